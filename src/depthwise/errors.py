@@ -1,0 +1,21 @@
+"""The exceptions that the library raises."""
+
+
+class Error(Exception):
+    """The base of every error raised by `depthwise`."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument, or its elements, have a type that cannot work."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is missing, or failed to compile or run a kernel."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """An allocation failed. The device can still be used."""

@@ -1,0 +1,119 @@
+"""The oracle: depthwise convolution in plain float64 NumPy. It shares no arithmetic with the kernels."""
+
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from depthwise import activation as activations
+from depthwise import dtypes
+from depthwise.activation import Activation
+from depthwise.dtypes import DType, HostArray
+
+Pair = tuple[int, int]
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def conv2d(
+    x: HostArray,
+    w: HostArray,
+    bias: HostArray | None = None,
+    *,
+    stride: Pair = (1, 1),
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0)),
+    dilation: Pair = (1, 1),
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+    activation: str | Activation | None = None,
+) -> HostArray:
+    """The float64 result. `x` has a batch axis, and `w` is (KH, KW, C·M) in both layouts."""
+    image = np.asarray(x, np.float64)
+    if layout == "NCHW":
+        image = image.transpose(0, 2, 3, 1)
+    weights = np.asarray(w, np.float64)
+    image = np.repeat(image, weights.shape[2] // image.shape[3], axis=3)
+
+    sizes, pads = [], []
+    for axis in range(2):
+        before, after = padding[axis]
+        room = image.shape[1 + axis] + before + after - (weights.shape[axis] - 1) * dilation[axis] - 1
+        steps = -(-room // stride[axis]) if ceil_mode else room // stride[axis]
+        sizes.append(steps + 1)
+        pads.append((before, after + max(0, steps * stride[axis] - room)))
+    image = np.pad(image, [(0, 0), *pads, (0, 0)])
+
+    total = np.zeros((image.shape[0], *sizes, image.shape[3]))
+    with np.errstate(all="ignore"):
+        for ky, kx in np.ndindex(*weights.shape[:2]):
+            window = image[:, ky * dilation[0] :: stride[0], kx * dilation[1] :: stride[1]]
+            total += window[:, : sizes[0], : sizes[1]] * weights[ky, kx]
+        if bias is not None:
+            total += np.asarray(bias, np.float64)
+    result = activate(total, activation)
+    return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+
+
+def _gate(x: HostArray, gate: HostArray) -> HostArray:
+    """x·gate, with the limit 0 where a closed gate meets −∞."""
+    return np.where(x == -np.inf, 0.0, x * gate)
+
+
+def _sigmoid(x: HostArray) -> HostArray:
+    return np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))
+
+
+_FUNCTIONS: dict[str, Callable[..., HostArray]] = {
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "bounded_relu": lambda x, upper: np.clip(x, 0, upper),
+    "clamp": lambda x, lower, upper: np.clip(x, lower, upper),
+    "leaky_relu": lambda x, slope: np.where(x < 0, slope * x, x),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+    "sigmoid": _sigmoid,
+    "tanh": lambda x, a, b: a * np.tanh(b * x),
+    "abs": np.abs,
+    "square": np.square,
+    "sqrt": np.sqrt,
+    "linear": lambda x, a, b: a * x + b,
+    "hard_swish": lambda x: _gate(x, np.clip(x + 3, 0, 6) / 6),
+    "hard_sigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "silu": lambda x: _gate(x, _sigmoid(x)),
+    "gelu": lambda x: _gate(x, _erfc(-x / math.sqrt(2)) / 2),
+    "gelu_tanh": lambda x: _gate(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def activate(x: HostArray, activation: str | Activation | None) -> HostArray:
+    chosen = activations.parse(activation)
+    with np.errstate(all="ignore"):
+        return _FUNCTIONS[chosen.name](np.asarray(x, np.float64), **dict(chosen.parameters))
+
+
+def error_ratio(result: HostArray, expected: HostArray, dtype: DType, taps: int) -> float:
+    """The worst error as a share of what rounding explains: a right result scores at most 1.
+
+    Allowed are one rounding to `dtype`, and the accumulator's roundings over `taps` terms at the
+    scale of the result. A NaN or infinity in the wrong place scores infinity.
+    """
+    got = np.asarray(result, np.float64)
+    if got.shape != expected.shape:
+        return math.inf
+    stored = ml_dtypes.finfo(dtypes.NUMPY[dtype])
+    summed = np.finfo(dtypes.NUMPY[dtypes.accumulator(dtype)])
+    with np.errstate(over="ignore"):
+        rounded = expected.astype(dtypes.NUMPY[dtype]).astype(np.float64)
+    finite = np.isfinite(rounded)
+    if not np.array_equal(got[~finite], rounded[~finite], equal_nan=True):
+        return math.inf
+    got, expected = got[finite], expected[finite]
+    if not np.isfinite(got).all():
+        return math.inf
+    if not got.size:
+        return 0.0
+    scale = max(1.0, float(np.abs(expected).max()))
+    allowed = np.abs(expected) * float(stored.eps) / 2 + float(stored.smallest_subnormal)
+    allowed += scale * float(summed.eps) * (4 + 2 * math.sqrt(taps))
+    return float((np.abs(got - expected) / allowed).max())

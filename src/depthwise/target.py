@@ -1,0 +1,41 @@
+"""What a device can do. Schedules ask these facts, never a device's name."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """A processor with vector registers."""
+
+    architecture: str  # "x86_64" or "aarch64", as LLVM spells them
+    vector_bytes: int
+    registers: int
+    masked_loads: bool  # loading some lanes costs about as much as loading all
+    masked_stores: bool
+    converts_float16: bool
+    has_float64: bool = True
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """A device that runs groups of threads."""
+
+    units: int  # multiprocessors, or compute units
+    max_group: int
+    shared_bytes: int  # the most that one group may have
+    shared_bytes_per_unit: int
+    has_float64: bool
+    warp: int = 32
+    registers: int = 255  # the most that one thread may have
+    registers_per_unit: int = 65536
+    threads_per_unit: int = 2048
+    # Multiply-adds a cycle and unit, in float32.
+    lanes_per_unit: int = 128
+    # Copies from global to shared memory that need no registers.
+    async_copy: bool = False
+    # 16×8×16 matrix products of 16-bit floats, computed by a warp.
+    matrix_products: bool = False
+
+
+Target: TypeAlias = CpuTarget | GpuTarget
