@@ -1,0 +1,115 @@
+"""The layers that the benchmark runs, apart from any type, layout or device."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from depthwise.activation import IDENTITY, Activation
+from depthwise.dtypes import HostArray
+from depthwise.errors import ArgumentError
+from depthwise.problem import Axis
+
+Pair: TypeAlias = tuple[int, int]
+Padding: TypeAlias = tuple[Pair, Pair]
+NO_PADDING: Padding = ((0, 0), (0, 0))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One depthwise layer. Pairs are (rows, columns), and a 1-D layer is a single row."""
+
+    name: str
+    size: Pair
+    channels: int
+    filter: Pair
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    padding: Padding = NO_PADDING
+    multiplier: int = 1
+    activation: Activation = IDENTITY
+    # Trained values, (KH, KW, C·M) and (C·M,). A layer without weights gets random ones.
+    weights: HostArray | None = field(default=None, compare=False, repr=False)
+    bias: HostArray | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        counts = (*self.size, *self.filter, *self.stride, *self.dilation, self.channels, self.multiplier)
+        if min(counts) < 1 or min(*self.padding[0], *self.padding[1]) < 0 or min(self.output_size) < 1:
+            raise ArgumentError(f"{self!r} has no output; sizes must be positive and the filter must fit")
+        for argument, values, shape in (
+            ("weights", self.weights, (*self.filter, self.out_channels)),
+            ("bias", self.bias, (self.out_channels,)),
+        ):
+            if values is not None and values.shape != shape:
+                raise ArgumentError(
+                    f"layer {self.name!r} has {argument} of shape {values.shape}, not {shape}"
+                )
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels * self.multiplier
+
+    @property
+    def taps(self) -> int:
+        return self.filter[0] * self.filter[1]
+
+    @property
+    def is_1d(self) -> bool:
+        return (self.size[0], self.filter[0], self.padding[0]) == (1, 1, (0, 0))
+
+    @property
+    def output_size(self) -> Pair:
+        return self.output_size_with(self.padding)
+
+    def output_size_with(self, padding: Padding) -> Pair:
+        rows, cols = (
+            (self.size[axis] + sum(padding[axis]) - self._span(axis)) // self.stride[axis] + 1
+            for axis in range(2)
+        )
+        return rows, cols
+
+    @property
+    def elements_per_image(self) -> int:
+        """Inputs plus outputs."""
+        rows, cols = self.output_size
+        return self.size[0] * self.size[1] * self.channels + rows * cols * self.out_channels
+
+    @property
+    def products_per_image(self) -> int:
+        """The multiply-adds that touch the image."""
+        before = (self.padding[0][0], self.padding[1][0])
+        axes = zip(self.size, self.output_size, self.filter, self.stride, self.dilation, before, strict=True)
+        rows, cols = (Axis(*axis).products_inside() for axis in axes)
+        return self.out_channels * rows * cols
+
+    def named_by_shape(self, prefix: str, suffix: str = "") -> "Layer":
+        """The same layer with a name such as `prefix_56x144_k5s2`: size, channels, filter and the rest."""
+
+        def spell(pair: Pair) -> str:
+            return str(pair[1]) if self.is_1d or pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
+
+        options = {"s": spell(self.stride), "d": spell(self.dilation), "m": str(self.multiplier)}
+        rest = "".join(letter + value for letter, value in options.items() if value != "1")
+        shape = f"{spell(self.size)}x{self.channels}_k{spell(self.filter)}{rest}"
+        return replace(self, name=f"{prefix}_{shape}{suffix}")
+
+    def _span(self, axis: int) -> int:
+        return (self.filter[axis] - 1) * self.dilation[axis] + 1
+
+
+@dataclass(frozen=True)
+class Network:
+    """The depthwise layers of a built-in network or a model file."""
+
+    layers: tuple[Layer, ...]
+    # For each depthwise layer that cannot be run, the reason.
+    left_out: tuple[str, ...] = ()
+
+
+def same_padding(size: Pair, filter: Pair, stride: Pair, dilation: Pair) -> Padding:
+    """The pads that give ceil(size / stride) outputs, with the odd unit at the far edge."""
+
+    def along(axis: int) -> Pair:
+        last_start = (size[axis] - 1) // stride[axis] * stride[axis]
+        total = max(0, last_start + (filter[axis] - 1) * dilation[axis] + 1 - size[axis])
+        return total // 2, total - total // 2
+
+    return along(0), along(1)

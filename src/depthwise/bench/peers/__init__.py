@@ -1,0 +1,52 @@
+"""The other libraries that the benchmark compares with. Each is imported only when it is needed."""
+
+import importlib
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+
+from depthwise.bench.host_timing import Timed
+from depthwise.bench.workload import Workload
+
+XNNPACK, PYTORCH, ONNX_RUNTIME = "XNNPACK", "PyTorch", "ONNX Runtime"
+_MODULES = {XNNPACK: "litert", PYTORCH: "pytorch", ONNX_RUNTIME: "onnx_runtime"}
+NAMES = tuple(_MODULES)
+
+
+class UnavailableError(Exception):
+    """A peer is not installed, or cannot run a layer."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A peer that is ready to run a workload on the CPU, and has got it right once."""
+
+    timed: Timed
+    allocates: bool
+    note: str
+
+
+def prepare(name: str, workload: Workload, threads: int) -> Contender:
+    module = _import(name)
+    try:
+        contender: Contender = module.prepare(workload, threads)
+    except UnavailableError:
+        raise
+    # Peers' own exceptions share no narrower base.
+    except Exception as error:
+        raise UnavailableError(first_line(error)) from error
+    return contender
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@cache
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"{error.name} is not installed: pip install 'depthwise[peers]'") from None
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"it fails to load: {first_line(error)}") from None

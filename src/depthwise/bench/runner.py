@@ -1,0 +1,94 @@
+"""Run layers on a device, and set each time beside the layer's floor."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import depthwise as dw
+from depthwise import ceilings, runtimes
+from depthwise.bench import host_timing, on_cpu, on_device, peers
+from depthwise.bench.layer import Layer
+from depthwise.bench.records import Measurement, Record
+from depthwise.bench.settings import Settings
+from depthwise.bench.workload import Workload
+from depthwise.errors import ArgumentError
+
+_GPU_COPY_BYTES = 1 << 30
+_OPENCL_CPU_COPY_BYTES = 1 << 26
+
+
+def resolve(settings: Settings) -> Settings:
+    """The settings as they will apply: the device's full name, and no more threads than there are cores."""
+    device = runtimes.get(settings.device).device
+    if settings.dtype not in device.dtypes:
+        raise ArgumentError(f"dtype is {settings.dtype!r}; {device} has {', '.join(device.dtypes)}")
+    with _thread_count(settings.threads):
+        return replace(settings, device=str(device), threads=dw.get_num_threads())
+
+
+def run(layers: Iterable[Layer], settings: Settings) -> list[Record]:
+    """Check each layer against the reference, then time it. `layers` is consumed one at a time."""
+    settings = resolve(settings)
+    device = runtimes.get(settings.device).device
+    measure = _method(device, settings)
+    records = []
+    with _thread_count(settings.threads):
+        multiply_add_rate = _multiply_add_rate(settings.device, settings.dtype, settings.threads)
+        for layer in layers:
+            workload = Workload.of(layer, settings)
+            moved, products = workload.bytes_moved, settings.batch * layer.products_per_image
+            memory_seconds = moved / _bandwidth(device, moved)
+            measurement = measure(workload)
+            records.append(
+                Record(layer, measurement, moved, products, memory_seconds, products / multiply_add_rate)
+            )
+    return records
+
+
+def _method(device: dw.Device, settings: Settings) -> Callable[[Workload], Measurement]:
+    if device.backend == "cpu":
+        return on_cpu.measure
+    if device.backend != "cuda":
+        return on_device.measure
+    try:
+        from depthwise.bench import on_cuda
+    except (ImportError, OSError):
+        pass
+    else:
+        if on_cuda.is_usable():
+            return on_cuda.measure
+    absent = {peers.PYTORCH: "no build of it for CUDA is installed"} if settings.peers else {}
+    return lambda workload: replace(on_device.measure(workload), absent=absent)
+
+
+def _bandwidth(device: dw.Device, moved: int) -> float:
+    """A CPU's layers run from whichever cache holds them; other devices' run from memory."""
+    if device.backend != "cpu":
+        return _memory_bandwidth(device)
+    host_timing.wait_for_idle_threads()
+    return ceilings.copy_bandwidth("cpu", moved)
+
+
+@cache
+def _memory_bandwidth(device: dw.Device) -> float:
+    return ceilings.copy_bandwidth(str(device), _GPU_COPY_BYTES if device.is_gpu else _OPENCL_CPU_COPY_BYTES)
+
+
+@cache
+def _multiply_add_rate(device: str, dtype: str, threads: int | None) -> float:
+    """Measured once in a process for each thread count, which the caller has set."""
+    return ceilings.multiply_add_rate(device, dtype)
+
+
+@contextmanager
+def _thread_count(threads: int | None) -> Iterator[None]:
+    previous = dw.get_num_threads()
+    if threads in (None, previous):
+        yield
+        return
+    dw.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        dw.set_num_threads(previous)

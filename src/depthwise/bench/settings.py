@@ -1,0 +1,31 @@
+"""How layers are run."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from depthwise import dtypes
+from depthwise.dtypes import DType
+from depthwise.errors import ArgumentError
+from depthwise.problem import Layout
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    dtype: DType = "float32"
+    # 1-D layers run as NLC or NCL.
+    layout: Layout = "NHWC"
+    batch: int = 1
+    # CPU threads for every contender; None is the library's current count.
+    threads: int | None = None
+    peers: bool = True
+    # Turns that each contender gets; its time is their median.
+    rounds: int = 5
+
+    def __post_init__(self) -> None:
+        for argument, choices in (("dtype", tuple(dtypes.NUMPY)), ("layout", get_args(Layout))):
+            if (value := getattr(self, argument)) not in choices:
+                raise ArgumentError(f"{argument} is {value!r}; choose one of {', '.join(choices)}")
+        for argument in ("batch", "threads", "rounds"):
+            if (value := getattr(self, argument)) is not None and value < 1:
+                raise ArgumentError(f"{argument} is {value}; it must be at least 1")

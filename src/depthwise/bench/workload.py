@@ -1,0 +1,166 @@
+"""A layer with data to run it on, and the result that it must give."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import depthwise as dw
+from depthwise import dtypes, reference
+from depthwise.bench.layer import NO_PADDING, Layer, Padding
+from depthwise.bench.settings import Settings
+from depthwise.dtypes import HostArray
+from depthwise.problem import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Only the batch's first and last images, the probes, are checked: the reference is slow."""
+
+    layer: Layer
+    settings: Settings
+    probes: HostArray  # (1 or 2, H, W, C)
+    weights: HostArray  # (KH, KW, C·M)
+    bias: HostArray | None
+    # How this differs from the layer that was asked for, when it was reshaped to suit a peer.
+    changes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, layer: Layer, settings: Settings) -> "Workload":
+        random = np.random.default_rng(0)
+        dtype = dtypes.NUMPY[settings.dtype]
+        probes = random.standard_normal((min(settings.batch, 2), *layer.size, layer.channels), np.float32)
+        weights = layer.weights
+        if weights is None:
+            weights = random.standard_normal((*layer.filter, layer.out_channels)) / math.sqrt(layer.taps)
+        bias = None if layer.bias is None else layer.bias.astype(dtype)
+        return cls(layer, settings, probes.astype(dtype), weights.astype(dtype, order="C"), bias)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Every input, weight and output, once."""
+        parameters = self.weights.size + (0 if self.bias is None else self.bias.size)
+        return (self.settings.batch * self.layer.elements_per_image + parameters) * self.probes.itemsize
+
+    @property
+    def probe_places(self) -> list[int]:
+        return sorted({0, self.settings.batch - 1})
+
+    @property
+    def channels_first_weights(self) -> HostArray:
+        """(C·M, 1, KH, KW)."""
+        return self.weights.transpose(2, 0, 1)[:, None].copy()
+
+    def probes_in(self, layout: Layout) -> HostArray:
+        return self.probes.transpose(0, 3, 1, 2).copy() if layout == "NCHW" else self.probes
+
+    def images(self, layout: Layout) -> HostArray:
+        """A new batch, in four dimensions: the first probe, repeated, and then the last."""
+        probes = self.probes_in(layout)
+        images = np.empty((self.settings.batch, *probes.shape[1:]), probes.dtype)
+        images[:-1], images[-1] = probes[0], probes[-1]
+        return images
+
+    def own_shape(self) -> tuple[int, ...]:
+        """The shape of the input to `plan`, which has no row axis in a 1-D layer."""
+        layer, batch = self.layer, self.settings.batch
+        size = layer.size[1:] if layer.is_1d else layer.size
+        return (
+            (batch, *size, layer.channels)
+            if self.settings.layout == "NHWC"
+            else (batch, layer.channels, *size)
+        )
+
+    def plan(self, x: Any) -> dw.Plan:
+        layer, channels_last = self.layer, self.settings.layout == "NHWC"
+        weights = self.weights if channels_last else self.channels_first_weights[:, 0]
+        geometry: dict[str, Any] = {
+            "stride": layer.stride,
+            "padding": layer.padding,
+            "dilation": layer.dilation,
+        }
+        layout: str = self.settings.layout
+        if layer.is_1d:
+            weights = weights[0] if channels_last else weights[:, 0]
+            geometry = {argument: pair[1] for argument, pair in geometry.items()}
+            layout = "NLC" if channels_last else "NCL"
+        return dw.plan(
+            x,
+            weights,
+            self.bias,
+            layout=layout,
+            activation=layer.activation,
+            device=self.settings.device,
+            **geometry,
+        )
+
+    def error_ratio(self, outputs: HostArray) -> float:
+        """Score our outputs for the probes: a right result scores at most 1."""
+        expected = reference.activate(self._sums, self.layer.activation)
+        # Rounding errors have the scale of the sums, which a clamp hides; they grow as the root of the taps.
+        hidden = _scale(self._sums) / _scale(expected)
+        taps = math.ceil(self.layer.taps * max(1.0, hidden) ** 2)
+        return reference.error_ratio(
+            self._as_nhwc(outputs, self.settings.layout), expected, self.settings.dtype, taps
+        )
+
+    def roughly_matches(self, outputs: HostArray, layout: Layout) -> bool:
+        """Whether a peer computed this layer. Peers may sum in 16 bits or TF32, or round twice."""
+        expected = reference.activate(self._sums, self.layer.activation)
+        tolerance = _scale(self._sums) * (0.05 if self.probes.itemsize == 2 else 0.002)
+        got = self._as_nhwc(outputs, layout).astype(np.float64)
+        return got.shape == expected.shape and np.allclose(
+            got, expected, rtol=0, atol=tolerance, equal_nan=True
+        )
+
+    def with_padding_among(self, *paddings: Padding) -> "Workload":
+        """The same work for a peer that knows only some paddings, at no cost to that peer."""
+        layer = self.layer
+        if layer.padding in (*paddings, NO_PADDING):
+            return self
+        for padding in paddings:
+            if layer.output_size_with(padding) == layer.output_size:
+                change = f"padding {padding}, which gives as many outputs"
+                return replace(self, layer=replace(layer, padding=padding), changes=(*self.changes, change))
+        probes = np.pad(self.probes, [(0, 0), *layer.padding, (0, 0)])
+        layer = replace(layer, size=(probes.shape[1], probes.shape[2]), padding=NO_PADDING)
+        return replace(self, layer=layer, probes=probes, changes=(*self.changes, "input padded beforehand"))
+
+    def as_column(self) -> "Workload":
+        """A 1-D layer as one column rather than one row. Its data lie the same in memory."""
+        row = self.layer
+        column = replace(
+            row,
+            size=row.size[::-1],
+            filter=row.filter[::-1],
+            stride=row.stride[::-1],
+            dilation=row.dilation[::-1],
+            padding=row.padding[::-1],
+            weights=None,
+        )
+        probes, weights = self.probes.swapaxes(1, 2).copy(), self.weights.swapaxes(0, 1).copy()
+        changes = (*self.changes, "run as one column")
+        return replace(self, layer=column, probes=probes, weights=weights, changes=changes)
+
+    @cached_property
+    def _sums(self) -> HostArray:
+        layer = self.layer
+        return reference.conv2d(
+            self.probes,
+            self.weights,
+            self.bias,
+            stride=layer.stride,
+            padding=layer.padding,
+            dilation=layer.dilation,
+        )
+
+    @staticmethod
+    def _as_nhwc(outputs: HostArray, layout: Layout) -> HostArray:
+        channels_last = outputs if layout == "NHWC" else np.moveaxis(outputs, 1, -1)
+        return channels_last if channels_last.ndim == 4 else channels_last[:, None]
+
+
+def _scale(values: HostArray) -> float:
+    return float(np.abs(values).max(initial=1.0, where=np.isfinite(values)))
