@@ -1,0 +1,30 @@
+"""The `depthwise` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from depthwise.cli import bench, check, devices
+from depthwise.errors import Error
+
+# 1 is a wrong result, and 2 is also what Typer gives to a bad option.
+_CANNOT_RUN = 2
+
+app = typer.Typer(
+    help="Fast depthwise convolution for CPUs and GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(devices.devices)
+app.command()(check.check)
+app.command()(bench.bench)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="depthwise")
+    except (Error, MemoryError) as error:
+        print(f"error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
+        sys.exit(_CANNOT_RUN)

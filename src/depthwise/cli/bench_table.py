@@ -1,0 +1,79 @@
+"""The benchmark's records as a table, with notes beneath it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich import box
+from rich.table import Table
+
+import depthwise as dw
+from depthwise.bench import Record, Settings, geometric_means, models, peers
+from depthwise.cli import terminal
+
+
+def show(
+    what: str, device: dw.Device, settings: Settings, records: Sequence[Record], left_out: tuple[str, ...]
+) -> None:
+    console = terminal.console()
+    how = f"{settings.dtype}, {settings.layout}, batch {settings.batch}"
+    if device.backend == "cpu":
+        how += ", 1 thread" if settings.threads == 1 else f", {settings.threads} threads"
+    console.print(f"{what} on {device} ({device.description})\n{how}\n", style="bold", soft_wrap=True)
+    console.print(_table(records))
+    console.print()
+    for note in _notes(records, settings, left_out):
+        console.print(note, style="dim", soft_wrap=True)
+
+
+def _table(records: Sequence[Record]) -> Table:
+    means = geometric_means(records)
+    compared = [name for name in peers.NAMES if name in means["speedup"]]
+    headings = ["µs", "GB/s", "of floor", *(f"vs {name}" for name in compared)]
+    if len(compared) > 1:
+        headings.append("vs fastest")
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1)
+    )
+    table.add_column("layer", overflow="fold")
+    for heading in headings:
+        # One word a line keeps three peers within 80 columns.
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+
+    def cells(figures: Mapping[str, float | None], speedups: Mapping[str, float]) -> list[str]:
+        values = [
+            _cell(figures["time_us"], "{:,.1f}"),
+            _cell(figures["gb_per_s"], "{:,.1f}"),
+            _cell(figures["floor_share"], "{:.0%}"),
+            *(_cell(speedups.get(name), "{:.2f}×") for name in compared),
+            _cell(figures["speedup_over_fastest"], "{:.2f}×"),
+        ]
+        return values[: len(headings)]
+
+    for record in records:
+        if record.measurement.correct:
+            speedups = {name: peer.speedup for name, peer in record.measurement.peers.items()}
+            table.add_row(record.layer.name, *cells(record.figures, speedups))
+        else:
+            table.add_row(record.layer.name, "WRONG", style="red")
+    table.add_row("geometric mean", *cells(means, means["speedup"]), style="bold")
+    return table
+
+
+def _cell(value: float | None, pattern: str) -> str:
+    return "–" if value is None else pattern.format(value)
+
+
+def _notes(records: Sequence[Record], settings: Settings, left_out: tuple[str, ...]) -> Iterator[str]:
+    correct = sum(record.measurement.correct for record in records)
+    yield f"{correct} of {len(records)} layers match the reference."
+    yield "The floor is the least time that this device's copy and multiply-add rates allow."
+    if left_out:
+        yield f"Layers left out: {models.count_reasons(left_out)}."
+    if settings.layout == "NHWC" and any(
+        peers.ONNX_RUNTIME in record.measurement.peers for record in records
+    ):
+        yield f"{peers.ONNX_RUNTIME} was given NCHW data, its own layout."
+    absences = Counter(absence for record in records for absence in record.measurement.absent.items())
+    for (name, reason), count in absences.items():
+        where = "" if count == len(records) else f" on {count} of {len(records)} layers"
+        yield f"{name} is absent{where}: {reason}"

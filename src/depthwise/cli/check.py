@@ -1,0 +1,37 @@
+"""`depthwise check`."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from depthwise import runtimes
+from depthwise.cli import conformance, terminal
+from depthwise.errors import Error
+
+
+def check(
+    device: Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")] = "cpu",
+) -> None:
+    """Compare a sample of layers on a device with the reference."""
+    found = runtimes.get(device).device
+    cases = conformance.sample(str(found), found.dtypes)
+    with terminal.progress(cases, str) as pending:
+        failures = [f"{case}: {failure}" for case in pending if (failure := _failure(case))]
+    console = terminal.console()
+    for failure in failures:
+        console.print(f"FAILED {failure}", style="red", soft_wrap=True)
+    passed = len(cases) - len(failures)
+    console.print(f"{found} ({found.description}): {passed} of {len(cases)} cases match the reference")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _failure(case: conformance.Case) -> str | None:
+    try:
+        ratio = conformance.error_ratio(case)
+    except Error as error:
+        return str(error)
+    if math.isinf(ratio):
+        return "some outputs were not written, or are not finite"
+    return None if ratio <= 1 else f"the error is {ratio:.3g} times what rounding explains"

@@ -1,0 +1,169 @@
+"""The `depthwise` command, as a user meets it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import depthwise as dw
+from depthwise import bench, reference, runtimes
+from depthwise.cli import conformance, main
+
+FLOAT_MODELS = [
+    "vww_96_float.tflite",
+    "face_detection_short_range.tflite",
+    "yunet_n_320_320.onnx",
+    "version-RFB-320.onnx",
+]
+ONE_LAYER = ("mobilenet_v2", "--layer", "7x960", "--rounds", "1")
+
+
+@pytest.fixture
+def command(capfd):
+    """Run the command in this process, and give its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def wrong_reference(monkeypatch):
+    right = reference.conv2d
+    monkeypatch.setattr(reference, "conv2d", lambda *arguments, **options: right(*arguments, **options) + 0.5)
+
+
+def assert_refused(outcome, message):
+    status, out, err = outcome
+    assert (status, out) == (2, "")
+    assert err.startswith("error: ") and err.count("\n") == 1
+    assert message in err
+
+
+def test_devices_lists_each_device_and_each_missing_back_end(command):
+    status, out, _ = command("devices")
+    assert status == 0
+    for device in dw.devices():
+        assert any(line.startswith(f"{device} ") for line in out.splitlines())
+    for backend, reason in runtimes.missing_backends().items():
+        assert f"{backend} is missing: {reason}" in out
+
+
+def test_check_passes(command, device, request, monkeypatch):
+    if not request.config.getoption("--full"):
+        whole = conformance.sample
+        monkeypatch.setattr(conformance, "sample", lambda *arguments: whole(*arguments)[::-7])
+    status, out, _ = command("check", "--device", device)
+    assert status == 0, out
+    assert "cases match the reference" in out
+
+
+def test_check_covers_every_type_in_both_layouts():
+    types = ("float16", "bfloat16", "float32", "float64")
+    covered = {(case.settings.dtype, case.settings.layout) for case in conformance.sample("cpu", types)}
+    assert covered == {(dtype, layout) for dtype in types for layout in ("NHWC", "NCHW")}
+
+
+def test_check_fails_on_a_mismatch(command, wrong_reference, monkeypatch):
+    cases = conformance.sample("cpu", ["float32"])[:1]
+    monkeypatch.setattr(conformance, "sample", lambda *arguments: cases)
+    status, out, _ = command("check")
+    assert status == 1
+    assert f"FAILED {cases[0]}" in out and "0 of 1 cases" in out
+
+
+def test_bench_prints_a_table(command):
+    status, out, err = command("bench", *ONE_LAYER, "--threads", "1")
+    assert (status, err) == (0, "")
+    for heading in ("GB/s", "floor", "XNNPACK", "PyTorch", "fastest", "geometric mean", "1 thread"):
+        assert heading in out
+    (row,) = (line for line in out.splitlines() if line.startswith("mobilenet_v2_7x960_k3"))
+    assert row.count("×") == 4
+
+
+def test_bench_writes_nothing_but_json_to_stdout():
+    options = ("--json", "--layout", "nchw", "--batch", "3", "--threads", "1", "--dtype", "float16")
+    done = subprocess.run(
+        [sys.executable, "-m", "depthwise", "bench", *ONE_LAYER, *options], capture_output=True, check=True
+    )
+    report = json.loads(done.stdout)
+    assert (
+        report["settings"].items() >= {"layout": "NCHW", "batch": 3, "threads": 1, "dtype": "float16"}.items()
+    )
+    (layer,) = report["layers"]
+    assert layer["bytes"] == 2 * (2 * 3 * 7 * 7 * 960 + 9 * 960)
+    assert layer["floor_share"] == pytest.approx(layer["floor_us"] / layer["time_us"])
+    assert "PyTorch" in layer["peers"] and "NHWC" in layer["absent"]["XNNPACK"]
+
+
+def test_bench_does_not_time_a_wrong_result(command, wrong_reference):
+    status, out, _ = command("bench", *ONE_LAYER, "--json")
+    (layer,) = json.loads(out)["layers"]
+    assert (status, layer["correct"], layer["time_us"]) == (1, False, None)
+    status, out, _ = command("bench", *ONE_LAYER)
+    assert status == 1 and "WRONG" in out
+
+
+@pytest.mark.parametrize("model", FLOAT_MODELS)
+def test_bench_runs_the_float_models(command, data, device, model, request):
+    path = data / "models" / model
+    names = [layer.name for layer in bench.load(path).layers]
+    if not request.config.getoption("--full"):
+        names = [names[0], names[-1]]
+    picks = [f"--layer={name}" for name in names]
+    status, out, _ = command(
+        "bench", path, "--device", device, "--json", "--no-peers", "--rounds", "1", *picks
+    )
+    layers = json.loads(out)["layers"]
+    assert [(layer["name"], layer["correct"]) for layer in layers] == [(name, True) for name in names]
+    assert status == 0 and all(layer["time_us"] > 0 for layer in layers)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "mobilenet"], "mobilenet_v2"),
+        (["bench", "absent.onnx"], "cannot be read"),
+        (["bench", "model.pt"], ".tflite or .onnx"),
+        (["bench", "suite", "--dtype", "int4"], "dtype is 'int4'"),
+        (["bench", "suite", "--layout", "CHWN"], "layout is 'CHWN'"),
+        (["bench", "suite", "--batch", "0"], "batch is 0"),
+        (["bench", "suite", "--threads", "-1"], "threads is -1"),
+        (["bench", "suite", "--layer", "resnet"], "no layer's name contains 'resnet'"),
+        (["bench", "suite", "--device", "abacus"], "abacus"),
+        (["check", "--device", "abacus"], "abacus"),
+    ],
+)
+def test_bad_argument_gets_one_line(command, arguments, message):
+    assert_refused(command(*arguments), message)
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html><html>Not found</html>", "not a"),
+    ],
+)
+def test_file_that_is_no_model_gets_one_line(command, tmp_path, suffix, content, message):
+    path = tmp_path / f"model{suffix}"
+    path.write_bytes(content)
+    assert_refused(command("bench", path), message)
+
+
+@pytest.mark.parametrize("model", FLOAT_MODELS)
+@pytest.mark.parametrize("kept", [0.001, 0.5, 0.99])
+def test_truncated_model_gets_one_line(command, data, tmp_path, model, kept):
+    content = (data / "models" / model).read_bytes()
+    (tmp_path / model).write_bytes(content[: int(len(content) * kept)])
+    assert_refused(command("bench", tmp_path / model), "truncated")
+
+
+def test_quantized_model_gets_one_line(command, data):
+    assert_refused(command("bench", data / "models" / "vww_96_int8.tflite"), "13 with quantized weights")
