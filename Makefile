@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
+REQUIREMENTS := pyproject.toml constraints.txt
+CODE := $(wildcard src tests benchmarks)
+
+.PHONY: demo test test-all lint
+# Two runs of pip must not share an environment.
+.NOTPARALLEL:
+
+demo: $(VENV)/.installed
+	$(BIN)/depthwise bench mobilenet_v2
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n 2
+
+test-all: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n 2 --full
+
+# mypy reads the types of the optional packages, which the test extra brings.
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# pip is the last thing that venv writes, so a half-made environment is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "depthwise needs Python 3.11 or later, and '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1 | head -n 1)"; \
+		echo "Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
+		exit 1; } >&2
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(REQUIREMENTS) | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-%: $(REQUIREMENTS) | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@
