@@ -42,9 +42,7 @@ def test_suite_is_the_published_one(data):
 
 
 def test_others_lie_outside_the_suite():
-    suite, others = (
-        {replace(each, name="") for each in bench.NETWORKS[name]} for name in ("suite", "others")
-    )
+    suite, others = ({replace(each, name="") for each in bench.NETWORKS[name]} for name in ("suite", "others"))
     assert not suite & others
 
 
@@ -93,9 +91,7 @@ def save_onnx(path, x_shape, w, **attributes):
 )
 def test_onnx_layer_computes_what_onnx_runtime_does(tmp_path, size, taps, attributes):
     random = np.random.default_rng(0)
-    path = save_onnx(
-        tmp_path / "m.onnx", ("N", 3, *size), random.random((6, 1, *taps)), group=3, **attributes
-    )
+    path = save_onnx(tmp_path / "m.onnx", ("N", 3, *size), random.random((6, 1, *taps)), group=3, **attributes)
     x = random.random((1, 3, *size), np.float32)
     (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
 
@@ -122,9 +118,7 @@ def test_onnx_model_with_nothing_to_run_is_refused(tmp_path, x_shape, w_shape, g
 def test_tflite_layer_is_read_as_it_was_written(tmp_path):
     size, taps, stride, dilation = (10, 7), (3, 2), (2, 1), (1, 3)
     padding = same_padding(size, taps, stride, dilation)
-    layer = Layer(
-        "", size, 3, taps, stride, dilation, padding, 2, dw.Activation("relu6"), bias=np.arange(6.0)
-    )
+    layer = Layer("", size, 3, taps, stride, dilation, padding, 2, dw.Activation("relu6"), bias=np.arange(6.0))
     workload = Workload.of(layer, Settings())
     (tmp_path / "m.tflite").write_bytes(tflite_writer.single_layer_model(workload))
 
@@ -212,6 +206,4 @@ def test_means_cover_the_layers_that_have_each_figure():
     wrong = replace(record(1.0), measurement=Measurement("", float("inf")))
     means = bench.geometric_means([record(1e-6, a=2, b=3), record(4e-6, a=8), wrong])
     assert means.pop("speedup") == pytest.approx({"a": 4, "b": 3})
-    assert means == pytest.approx(
-        {"time_us": 2, "gb_per_s": 2, "floor_share": 0.5, "speedup_over_fastest": 4}
-    )
+    assert means == pytest.approx({"time_us": 2, "gb_per_s": 2, "floor_share": 0.5, "speedup_over_fastest": 4})

@@ -91,9 +91,7 @@ def test_bench_writes_nothing_but_json_to_stdout():
         [sys.executable, "-m", "depthwise", "bench", *ONE_LAYER, *options], capture_output=True, check=True
     )
     report = json.loads(done.stdout)
-    assert (
-        report["settings"].items() >= {"layout": "NCHW", "batch": 3, "threads": 1, "dtype": "float16"}.items()
-    )
+    assert report["settings"].items() >= {"layout": "NCHW", "batch": 3, "threads": 1, "dtype": "float16"}.items()
     (layer,) = report["layers"]
     assert layer["bytes"] == 2 * (2 * 3 * 7 * 7 * 960 + 9 * 960)
     assert layer["floor_share"] == pytest.approx(layer["floor_us"] / layer["time_us"])
@@ -115,9 +113,7 @@ def test_bench_runs_the_float_models(command, data, device, model, request):
     if not request.config.getoption("--full"):
         names = [names[0], names[-1]]
     picks = [f"--layer={name}" for name in names]
-    status, out, _ = command(
-        "bench", path, "--device", device, "--json", "--no-peers", "--rounds", "1", *picks
-    )
+    status, out, _ = command("bench", path, "--device", device, "--json", "--no-peers", "--rounds", "1", *picks)
     layers = json.loads(out)["layers"]
     assert [(layer["name"], layer["correct"]) for layer in layers] == [(name, True) for name in names]
     assert status == 0 and all(layer["time_us"] > 0 for layer in layers)

@@ -1,0 +1,32 @@
+"""Fast depthwise convolution, with a kernel generated for each shape. Importing it opens no device."""
+
+from depthwise.activation import Activation
+from depthwise.arrays import DeviceArray
+from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError
+from depthwise.functional import conv1d, conv2d, to_device
+from depthwise.kernels import Schedule
+from depthwise.plan import Plan, plan
+from depthwise.runtimes import Device, devices
+from depthwise.runtimes.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "OutOfMemoryError",
+    "Plan",
+    "Schedule",
+    "conv1d",
+    "conv2d",
+    "devices",
+    "get_num_threads",
+    "plan",
+    "set_num_threads",
+    "to_device",
+]

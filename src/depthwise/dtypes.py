@@ -27,9 +27,7 @@ def accumulator(dtype: DType) -> DType:
 
 
 def unsupported(argument: str, found: object) -> ArgumentTypeError:
-    return ArgumentTypeError(
-        f"{argument} has type {found}; convert it to one of {', '.join(NUMPY)}",
-    )
+    return ArgumentTypeError(f"{argument} has type {found}; convert it to one of {', '.join(NUMPY)}")
 
 
 def parse(dtype: Any, argument: str) -> DType:

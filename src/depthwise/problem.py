@@ -123,8 +123,7 @@ class Problem:
     def is_elementwise(self) -> bool:
         """Whether each output depends on the input at its own place alone, so that `out=x` is safe."""
         return self.multiplier == 1 and all(
-            (axis.taps, axis.stride, axis.pad, axis.size) == (1, 1, 0, axis.outputs)
-            for axis in (self.rows, self.cols)
+            (axis.taps, axis.stride, axis.pad, axis.size) == (1, 1, 0, axis.outputs) for axis in (self.rows, self.cols)
         )
 
     @property

@@ -60,7 +60,7 @@ def _gate(x: HostArray, gate: HostArray) -> HostArray:
 
 
 def _sigmoid(x: HostArray) -> HostArray:
-    return np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))
+    return np.asarray(np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x))))
 
 
 _FUNCTIONS: dict[str, Callable[..., HostArray]] = {
@@ -101,7 +101,7 @@ def error_ratio(result: HostArray, expected: HostArray, dtype: DType, taps: int)
     got = np.asarray(result, np.float64)
     if got.shape != expected.shape:
         return math.inf
-    stored = ml_dtypes.finfo(dtypes.NUMPY[dtype])
+    stored = ml_dtypes.finfo(dtypes.NUMPY[dtype])  # type: ignore[no-untyped-call]
     summed = np.finfo(dtypes.NUMPY[dtypes.accumulator(dtype)])
     with np.errstate(over="ignore"):
         rounded = expected.astype(dtypes.NUMPY[dtype]).astype(np.float64)

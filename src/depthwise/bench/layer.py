@@ -39,9 +39,7 @@ class Layer:
             ("bias", self.bias, (self.out_channels,)),
         ):
             if values is not None and values.shape != shape:
-                raise ArgumentError(
-                    f"layer {self.name!r} has {argument} of shape {values.shape}, not {shape}"
-                )
+                raise ArgumentError(f"layer {self.name!r} has {argument} of shape {values.shape}, not {shape}")
 
     @property
     def out_channels(self) -> int:
@@ -61,8 +59,7 @@ class Layer:
 
     def output_size_with(self, padding: Padding) -> Pair:
         rows, cols = (
-            (self.size[axis] + sum(padding[axis]) - self._span(axis)) // self.stride[axis] + 1
-            for axis in range(2)
+            (self.size[axis] + sum(padding[axis]) - self._span(axis)) // self.stride[axis] + 1 for axis in range(2)
         )
         return rows, cols
 

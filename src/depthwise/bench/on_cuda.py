@@ -65,9 +65,7 @@ def measure(workload: Workload) -> Measurement:
                 absent[peers.PYTORCH] = peers.first_line(error)
             else:
                 seconds, peer_seconds = _interleaved([own, peer], settings.rounds)
-                return replace(
-                    checked, seconds=seconds, peers={peers.PYTORCH: PeerTime(peer_seconds, seconds, note)}
-                )
+                return replace(checked, seconds=seconds, peers={peers.PYTORCH: PeerTime(peer_seconds, seconds, note)})
         return replace(checked, seconds=_interleaved([own], settings.rounds)[0], absent=absent)
 
 

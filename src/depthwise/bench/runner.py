@@ -40,9 +40,7 @@ def run(layers: Iterable[Layer], settings: Settings) -> list[Record]:
             moved, products = workload.bytes_moved, settings.batch * layer.products_per_image
             memory_seconds = moved / _bandwidth(device, moved)
             measurement = measure(workload)
-            records.append(
-                Record(layer, measurement, moved, products, memory_seconds, products / multiply_add_rate)
-            )
+            records.append(Record(layer, measurement, moved, products, memory_seconds, products / multiply_add_rate))
     return records
 
 

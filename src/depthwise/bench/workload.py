@@ -67,33 +67,19 @@ class Workload:
         """The shape of the input to `plan`, which has no row axis in a 1-D layer."""
         layer, batch = self.layer, self.settings.batch
         size = layer.size[1:] if layer.is_1d else layer.size
-        return (
-            (batch, *size, layer.channels)
-            if self.settings.layout == "NHWC"
-            else (batch, layer.channels, *size)
-        )
+        return (batch, *size, layer.channels) if self.settings.layout == "NHWC" else (batch, layer.channels, *size)
 
     def plan(self, x: Any) -> dw.Plan:
         layer, channels_last = self.layer, self.settings.layout == "NHWC"
         weights = self.weights if channels_last else self.channels_first_weights[:, 0]
-        geometry: dict[str, Any] = {
-            "stride": layer.stride,
-            "padding": layer.padding,
-            "dilation": layer.dilation,
-        }
+        geometry: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
         layout: str = self.settings.layout
         if layer.is_1d:
             weights = weights[0] if channels_last else weights[:, 0]
             geometry = {argument: pair[1] for argument, pair in geometry.items()}
             layout = "NLC" if channels_last else "NCL"
         return dw.plan(
-            x,
-            weights,
-            self.bias,
-            layout=layout,
-            activation=layer.activation,
-            device=self.settings.device,
-            **geometry,
+            x, weights, self.bias, layout=layout, activation=layer.activation, device=self.settings.device, **geometry
         )
 
     def error_ratio(self, outputs: HostArray) -> float:
@@ -102,18 +88,14 @@ class Workload:
         # Rounding errors have the scale of the sums, which a clamp hides; they grow as the root of the taps.
         hidden = _scale(self._sums) / _scale(expected)
         taps = math.ceil(self.layer.taps * max(1.0, hidden) ** 2)
-        return reference.error_ratio(
-            self._as_nhwc(outputs, self.settings.layout), expected, self.settings.dtype, taps
-        )
+        return reference.error_ratio(self._as_nhwc(outputs, self.settings.layout), expected, self.settings.dtype, taps)
 
     def roughly_matches(self, outputs: HostArray, layout: Layout) -> bool:
         """Whether a peer computed this layer. Peers may sum in 16 bits or TF32, or round twice."""
         expected = reference.activate(self._sums, self.layer.activation)
         tolerance = _scale(self._sums) * (0.05 if self.probes.itemsize == 2 else 0.002)
         got = self._as_nhwc(outputs, layout).astype(np.float64)
-        return got.shape == expected.shape and np.allclose(
-            got, expected, rtol=0, atol=tolerance, equal_nan=True
-        )
+        return got.shape == expected.shape and np.allclose(got, expected, rtol=0, atol=tolerance, equal_nan=True)
 
     def with_padding_among(self, *paddings: Padding) -> "Workload":
         """The same work for a peer that knows only some paddings, at no cost to that peer."""
@@ -148,12 +130,7 @@ class Workload:
     def _sums(self) -> HostArray:
         layer = self.layer
         return reference.conv2d(
-            self.probes,
-            self.weights,
-            self.bias,
-            stride=layer.stride,
-            padding=layer.padding,
-            dilation=layer.dilation,
+            self.probes, self.weights, self.bias, stride=layer.stride, padding=layer.padding, dilation=layer.dilation
         )
 
     @staticmethod

@@ -17,25 +17,19 @@ def bench(
     what: Annotated[str, typer.Argument(help=f"A .tflite or .onnx file, or one of {', '.join(NETWORKS)}.")],
     device: Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")] = Settings.device,
     dtype: Annotated[str, typer.Option(help="float32, float16, bfloat16 or float64.")] = Settings.dtype,
-    layout: Annotated[
-        str, typer.Option(help="NHWC or NCHW; 1-D layers run as NLC or NCL.")
-    ] = Settings.layout,
+    layout: Annotated[str, typer.Option(help="NHWC or NCHW; 1-D layers run as NLC or NCL.")] = Settings.layout,
     batch: Annotated[int, typer.Option(help="Images in each call.")] = Settings.batch,
     threads: Annotated[int | None, typer.Option(help="CPU threads, for the peers too.")] = None,
     layer: Annotated[
         list[str] | None, typer.Option(help="Run only layers whose name contains this. May be repeated.")
     ] = None,
     peers: Annotated[bool, typer.Option(help="Compare with the other libraries that are installed.")] = True,
-    rounds: Annotated[
-        int, typer.Option(help="Turns for each contender; the median counts.")
-    ] = Settings.rounds,
+    rounds: Annotated[int, typer.Option(help="Turns for each contender; the median counts.")] = Settings.rounds,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Check and time a network's depthwise layers, beside other libraries."""
     # Settings refuses any other type or layout.
-    settings = Settings(
-        device, cast(DType, dtype), cast(Layout, layout.upper()), batch, threads, peers, rounds
-    )
+    settings = Settings(device, cast(DType, dtype), cast(Layout, layout.upper()), batch, threads, peers, rounds)
     network = load(what, layer or ())
     settings = resolve(settings)
     found = runtimes.get(settings.device).device

@@ -31,9 +31,7 @@ def _table(records: Sequence[Record]) -> Table:
     headings = ["µs", "GB/s", "of floor", *(f"vs {name}" for name in compared)]
     if len(compared) > 1:
         headings.append("vs fastest")
-    table = Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1)
-    )
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
     table.add_column("layer", overflow="fold")
     for heading in headings:
         # One word a line keeps three peers within 80 columns.
@@ -69,9 +67,7 @@ def _notes(records: Sequence[Record], settings: Settings, left_out: tuple[str, .
     yield "The floor is the least time that this device's copy and multiply-add rates allow."
     if left_out:
         yield f"Layers left out: {models.count_reasons(left_out)}."
-    if settings.layout == "NHWC" and any(
-        peers.ONNX_RUNTIME in record.measurement.peers for record in records
-    ):
+    if settings.layout == "NHWC" and any(peers.ONNX_RUNTIME in record.measurement.peers for record in records):
         yield f"{peers.ONNX_RUNTIME} was given NCHW data, its own layout."
     absences = Counter(absence for record in records for absence in record.measurement.absent.items())
     for (name, reason), count in absences.items():

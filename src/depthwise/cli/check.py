@@ -10,9 +10,7 @@ from depthwise.cli import conformance, terminal
 from depthwise.errors import Error
 
 
-def check(
-    device: Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")] = "cpu",
-) -> None:
+def check(device: Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")] = "cpu") -> None:
     """Compare a sample of layers on a device with the reference."""
     found = runtimes.get(device).device
     cases = conformance.sample(str(found), found.dtypes)

@@ -44,9 +44,7 @@ def sample(device: str, types: Sequence[DType]) -> list[Case]:
     """Every layer in both layouts. Most take the types in turn, since each case compiles a kernel."""
     pairs = [(layer, dtype, layout) for layer in _EVERY_TYPE for dtype in types for layout in _LAYOUTS]
     for side, layout in enumerate(_LAYOUTS):
-        pairs += [
-            (layer, types[(place + side) % len(types)], layout) for place, layer in enumerate(_ONE_TYPE)
-        ]
+        pairs += [(layer, types[(place + side) % len(types)], layout) for place, layer in enumerate(_ONE_TYPE)]
     return [Case(layer, Settings(device, dtype, layout, batch=2)) for layer, dtype, layout in pairs]
 
 

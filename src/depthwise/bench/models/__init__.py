@@ -21,9 +21,7 @@ def read(path: Path) -> Network:
     try:
         reader = importlib.import_module(READERS[suffix])
     except ImportError as error:
-        raise Error(
-            f"reading {suffix} files needs an extra: pip install 'depthwise[models]' ({error})"
-        ) from None
+        raise Error(f"reading {suffix} files needs an extra: pip install 'depthwise[models]' ({error})") from None
 
     found: list[Layer | str] = reader.depthwise_layers(path)
     layers = tuple(

@@ -44,29 +44,22 @@ class _Graph:
         self._model = model
         self._graph = model.Subgraphs(index)
         self._dequantized_from = {
-            operator.Outputs(0): operator.Inputs(0)
-            for operator in self._operators(tflite.BuiltinOperator.DEQUANTIZE)
+            operator.Outputs(0): operator.Inputs(0) for operator in self._operators(tflite.BuiltinOperator.DEQUANTIZE)
         }
 
     def depthwise_layers(self) -> list[Layer | str]:
-        return [
-            self._layer(operator) for operator in self._operators(tflite.BuiltinOperator.DEPTHWISE_CONV_2D)
-        ]
+        return [self._layer(operator) for operator in self._operators(tflite.BuiltinOperator.DEPTHWISE_CONV_2D)]
 
     def _operators(self, code: int) -> list[Any]:
         operators = (self._graph.Operators(index) for index in range(self._graph.OperatorsLength()))
-        return [
-            each for each in operators if self._model.OperatorCodes(each.OpcodeIndex()).BuiltinCode() == code
-        ]
+        return [each for each in operators if self._model.OperatorCodes(each.OpcodeIndex()).BuiltinCode() == code]
 
     def _layer(self, operator: Any) -> Layer | str:
         x_index, *parameter_indices = operator.InputsAsNumpy().tolist()
         x = self._graph.Tensors(x_index)
         # An absent bias has index −1, and float16 parameters lie behind a DEQUANTIZE.
         parameters = [
-            self._graph.Tensors(self._dequantized_from.get(index, index))
-            for index in parameter_indices
-            if index >= 0
+            self._graph.Tensors(self._dequantized_from.get(index, index)) for index in parameter_indices if index >= 0
         ]
         if any(tensor.Type() not in _FLOAT_TYPES for tensor in (x, *parameters)):
             return reasons.QUANTIZED

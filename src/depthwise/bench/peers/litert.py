@@ -22,9 +22,7 @@ def prepare(workload: Workload, threads: int) -> Contender:
     layer, settings = workload.layer, workload.settings
     if (settings.layout, settings.dtype) != ("NHWC", "float32"):
         raise UnavailableError("LiteRT runs float layers only in NHWC and float32")
-    workload = workload.with_padding_among(
-        same_padding(layer.size, layer.filter, layer.stride, layer.dilation)
-    )
+    workload = workload.with_padding_among(same_padding(layer.size, layer.filter, layer.stride, layer.dilation))
     with _native_logs_silenced():
         interpreter = Interpreter(model_content=single_layer_model(workload), num_threads=threads)
         interpreter.allocate_tensors()

@@ -1,0 +1,250 @@
+"""Validates users' arguments, and turns them and the arrays' shapes into a `Problem`."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from depthwise import activation as activations
+from depthwise import weight_forms
+from depthwise.activation import Activation
+from depthwise.dtypes import DType, accumulator
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.problem import Axis, Layout, Problem
+from depthwise.weight_forms import Reading
+
+Shape: TypeAlias = tuple[int, ...]
+Pair: TypeAlias = tuple[int, int]
+Padding: TypeAlias = tuple[Pair, Pair] | Literal["same", "causal"]
+
+# The largest stride, dilation or pad.
+LARGEST_STEP = 2**24
+_LAYOUTS: dict[int, dict[str, Layout]] = {2: {"NHWC": "NHWC", "NCHW": "NCHW"}, 1: {"NLC": "NHWC", "NCL": "NCHW"}}
+
+
+class Spec(NamedTuple):
+    """What validation needs to know of an array."""
+
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments that are no arrays. A 1-D layer has a unit filter along the rows."""
+
+    rank: int
+    layout_name: str
+    stride: Pair
+    padding: Padding
+    dilation: Pair
+    ceil_mode: bool
+    weight_form: str | None
+    activation: Activation
+
+    @property
+    def layout(self) -> Layout:
+        return _LAYOUTS[self.rank][self.layout_name]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A problem together with one call's shapes."""
+
+    problem: Problem
+    reading: Reading
+    batch: int
+    size: Pair
+    out_size: Pair
+    out_shape: Shape
+    # For each of the four axes of `problem.layout`, the caller's axis, or None where there is none.
+    axes: tuple[int | None, ...]
+
+
+def rank_of(layout: object) -> int:
+    return 1 if isinstance(layout, str) and layout.upper() in _LAYOUTS[1] else 2
+
+
+def parse_settings(
+    rank: int,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    layout: Any,
+    weight_layout: Any,
+    activation: Any,
+    quant: Any,
+) -> Settings:
+    if quant is not None:
+        raise ArgumentTypeError(f"quant is {quant!r}; only floating-point data is supported, so it must be None")
+    if not isinstance(layout, str) or layout.upper() not in _LAYOUTS[rank]:
+        error = ArgumentError if isinstance(layout, str) else ArgumentTypeError
+        raise error(f"layout is {layout!r}; a {rank}-D convolution takes {' or '.join(map(repr, _LAYOUTS[rank]))}")
+    if not isinstance(ceil_mode, int | np.bool_ | np.integer) or ceil_mode not in (0, 1):
+        raise ArgumentTypeError(f"ceil_mode is {ceil_mode!r}; give True or False")
+    return Settings(
+        rank,
+        layout.upper(),
+        _per_axis("stride", stride, rank),
+        _padding(padding, rank),
+        _per_axis("dilation", dilation, rank),
+        bool(ceil_mode),
+        weight_forms.parse(weight_layout, rank),
+        activations.parse(activation),
+    )
+
+
+def _items(value: Any) -> list[Any] | None:
+    is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return list(value) if is_sequence else None
+
+
+def _integer(name: str, given: object, value: Any, least: int, forms: str) -> int:
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {given!r}; give {forms}") from None
+    if not least <= number <= LARGEST_STEP:
+        raise ArgumentError(f"{name} is {given!r}; each value must be from {least} to {LARGEST_STEP}")
+    return number
+
+
+def _per_axis(name: str, value: Any, rank: int) -> Pair:
+    forms = "an int or (h, w)" if rank == 2 else "an int"
+    items = _items(value)
+    if items is not None and len(items) != rank:
+        raise ArgumentError(f"{name} is {value!r}; give {forms}")
+    numbers = [_integer(name, value, item, 1, forms) for item in items or [value] * rank]
+    return (numbers[0] if rank == 2 else 1, numbers[-1])
+
+
+def _padding(value: Any, rank: int) -> Padding:
+    if rank == 2:
+        forms = "an int, (h, w), ((top, bottom), (left, right)), 'valid' or 'same'"
+    else:
+        forms = "an int, (left, right), 'valid', 'same' or 'causal'"
+    if isinstance(value, str):
+        if value.lower() == "same":
+            return "same"
+        if value.lower() == "causal" and rank == 1:
+            return "causal"
+        if value.lower() != "valid":
+            raise ArgumentError(f"padding is {value!r}; give {forms}")
+        return ((0, 0), (0, 0))
+    axes = _items(value)
+    if axes is None:
+        axes = [value] * rank
+    elif rank == 1 and len(axes) == 2:
+        axes = [axes]
+    sides = [[axis, axis] if (pair := _items(axis)) is None else pair for axis in axes]
+    if len(axes) != rank or any(len(pair) != 2 for pair in sides):
+        raise ArgumentError(f"padding is {value!r}; give {forms}")
+    pads = [(_integer("padding", value, a, 0, forms), _integer("padding", value, b, 0, forms)) for a, b in sides]
+    return (pads[0] if rank == 2 else (0, 0), pads[-1])
+
+
+def parse_shape(shape: Any) -> Shape:
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        raise ArgumentTypeError(f"x is the shape {shape!r}; its sizes must be integers") from None
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"x is the shape {shape!r}; its sizes must not be negative")
+    return sizes
+
+
+def _axes(settings: Settings, shape: Shape) -> tuple[int | None, ...]:
+    name = settings.layout_name
+    if len(shape) not in (len(name), len(name) - 1):
+        raise ArgumentError(
+            f"x has shape {shape}; layout {name!r} takes {len(name)} axes, or {len(name) - 1} without the batch"
+        )
+    present = name.replace("L", "W")[len(name) - len(shape) :]
+    return tuple(present.index(axis) if axis in present else None for axis in settings.layout)
+
+
+def _axis(settings: Settings, index: int, size: int, taps: int) -> Axis:
+    stride, dilation = settings.stride[index], settings.dilation[index]
+    span = (taps - 1) * dilation + 1
+    if settings.padding == "same":
+        total = max(0, (-(-size // stride) - 1) * stride + span - size)
+        before, after = total // 2, total - total // 2
+    elif settings.padding == "causal":
+        before, after = span - 1, 0
+    else:
+        before, after = settings.padding[index]
+    room = size + before + after - span
+    if room < 0:
+        extent = "length" if settings.rank == 1 else ("height", "width")[index]
+        raise ArgumentError(
+            f"w has {taps} taps along the {extent}, which with dilation {dilation} span {span}, but x's {extent} "
+            f"is {size} with padding {(before, after)}; pad by {-room} more, or use a smaller filter or dilation"
+        )
+    # "same" states the output's size outright, so there is nothing to round.
+    rounds_up = settings.ceil_mode and settings.padding != "same"
+    outputs = (-(-room // stride) if rounds_up else room // stride) + 1
+    return Axis(size, outputs, taps, stride, dilation if taps > 1 else 1, before)
+
+
+def _check_type(name: str, found: DType, data: DType) -> None:
+    allowed = dict.fromkeys([data, accumulator(data)])
+    if found not in allowed:
+        raise ArgumentTypeError(f"{name} has type {found} and x has {data}; convert {name} to {' or '.join(allowed)}")
+
+
+def _read_weights(settings: Settings, x: Shape, w: Shape, channels: int, biases: int | None) -> Reading:
+    try:
+        return weight_forms.read(w, channels, settings.rank, settings.layout, settings.weight_form, biases)
+    except weight_forms.MisfitError as error:
+        message = f"{error}; x has shape {x}"
+    for name, layout in _LAYOUTS[settings.rank].items():
+        others = x[-1] if layout == "NHWC" else x[-settings.rank - 1]
+        if weight_forms.fitting(w, others, settings.rank, layout, settings.weight_form):
+            raise ArgumentError(f'{message}: did you mean layout="{name}"?')
+    for form in weight_forms.FORMS:
+        if weight_forms.fitting(w, channels, settings.rank, settings.layout, form):
+            spelled = weight_forms.spell(form, settings.rank)
+            raise ArgumentError(f'{message}: did you mean weight_layout="{spelled}"?')
+    raise ArgumentError(message)
+
+
+@functools.lru_cache(maxsize=1024)
+def describe(settings: Settings, x: Spec, w: Spec, bias: Spec | None) -> Layer:
+    """Check the arrays against each other and the settings."""
+    axes = _axes(settings, x.shape)
+    sizes = {name: 1 if axis is None else x.shape[axis] for name, axis in zip(settings.layout, axes, strict=True)}
+    if 0 in (sizes["H"], sizes["W"], sizes["C"]):
+        raise ArgumentError(f"x has shape {x.shape}; only its batch may be empty")
+    _check_type("w", w.dtype, x.dtype)
+    reading = _read_weights(settings, x.shape, w.shape, sizes["C"], math.prod(bias.shape) if bias else None)
+    out_channels = sizes["C"] * reading.multiplier
+    if bias:
+        _check_type("bias", bias.dtype, x.dtype)
+        if bias.shape != (out_channels,):
+            raise ArgumentError(
+                f"bias has shape {bias.shape}; it must be ({out_channels},), one value for each output channel"
+            )
+    rows, cols = _axis(settings, 0, sizes["H"], reading.height), _axis(settings, 1, sizes["W"], reading.width)
+    out = sizes | {"C": out_channels, "H": rows.nominal_outputs, "W": cols.nominal_outputs}
+    out_shape = tuple(out[name] for name, axis in zip(settings.layout, axes, strict=True) if axis is not None)
+    if max(math.prod(size or 1 for size in shape) for shape in (x.shape, out_shape)) >= 2**56:
+        raise ArgumentError(f"x has shape {x.shape} and the result {out_shape}; each must be under 2^56 elements")
+    problem = Problem(
+        settings.layout,
+        x.dtype,
+        sizes["C"],
+        reading.multiplier,
+        rows,
+        cols.with_runtime_size() if settings.rank == 1 else cols,
+        w.dtype,
+        "taps" if settings.layout == "NHWC" else "channels",
+        bias.dtype if bias else None,
+        settings.activation,
+    )
+    return Layer(problem, reading, sizes["N"], (sizes["H"], sizes["W"]), (out["H"], out["W"]), out_shape, axes)

@@ -1,0 +1,74 @@
+"""NumPy arrays, and whatever NumPy can turn into one."""
+
+import ctypes
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from depthwise import dtypes, runtimes
+from depthwise.arguments import Shape
+from depthwise.arrays.tensor import Kind, QuickKind, Tensor
+from depthwise.dtypes import DType, HostArray
+from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+
+_CACHE_LINE = 64
+# NumPy's C interface fixes the data pointer as the first field after the object header.
+_DATA_FIELD = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def _address(array: HostArray) -> int:
+    """`array.ctypes.data`, five times as fast."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def host_tensor(kind: Kind, array: Any, view: HostArray, name: str) -> Tensor:
+    dtype = dtypes.parse(view.dtype, name)
+    runtime = runtimes.get("cpu")
+    return Tensor(
+        kind, array, runtime, _address(view), view.shape, view.strides, dtype, view.flags.writeable, host=view
+    )
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
+    """An array that starts on a cache line, so that no vector straddles two, and its address."""
+    try:
+        storage = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"there is no memory for a {dtype} array of shape {shape}") from error
+    start = _address(storage)
+    skip = -start % _CACHE_LINE
+    return np.ndarray(shape, dtype, storage, skip), start + skip
+
+
+class _Numpy(QuickKind):
+    def inspect(self, array: Any, name: str) -> Tensor:
+        if type(array) is not np.ndarray and np.ma.is_masked(array):
+            raise ArgumentError(f"{name} has masked elements; fill them first, with {name}.filled(0)")
+        return host_tensor(self, array, np.asarray(array), name)
+
+    def empty(self, like: Tensor | None, shape: Shape, dtype: DType) -> Tensor:
+        return self.inspect(aligned_empty(shape, dtypes.NUMPY[dtype])[0], "the result")
+
+    def probe(self, array: Any) -> tuple[Hashable, int]:
+        return (array.shape, array.strides, array.dtype, array.flags.writeable), _address(array)
+
+    def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
+        return aligned_empty(shape, like.dtype)
+
+
+NUMPY = _Numpy()
+
+
+def from_sequence(values: Any, name: str, dtype: DType) -> Tensor:
+    """Nested lists of numbers, which have no type of their own."""
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ArgumentError(f"{name} is no regular nest of numbers ({error}); give an array") from None
+    if array.dtype.kind in "iuf" or array.dtype == dtypes.NUMPY["bfloat16"]:
+        with np.errstate(over="ignore"):
+            return NUMPY.inspect(array.astype(dtypes.NUMPY[dtype]), name)
+    raise ArgumentTypeError(f"{name} holds values of type {array.dtype}; it must hold real numbers")

@@ -1,0 +1,87 @@
+"""PyTorch's tensors, on the CPU or CUDA. Imported only once one has been seen."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from depthwise import dtypes, runtimes
+from depthwise.arguments import Shape
+from depthwise.arrays.host import host_tensor
+from depthwise.arrays.tensor import QuickKind, Tensor, numpy_view
+from depthwise.dtypes import DType
+from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from depthwise.runtimes.base import Stream
+
+_NAMES: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.NUMPY}
+
+
+def _public_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+# The private form, which PyTorch's own compiler calls, is twenty times as fast.
+_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+def new_tensor(like: torch.Tensor, shape: Shape, **options: Any) -> torch.Tensor:
+    try:
+        return torch.empty(shape, **{"dtype": like.dtype, "device": like.device, **options})
+    except RuntimeError as error:
+        if "memory" not in str(error):
+            raise
+        raise OutOfMemoryError(f"{like.device} has no memory for an array of shape {shape}: {error}") from error
+
+
+class _Torch(QuickKind):
+    def inspect(self, array: Any, name: str) -> Tensor:
+        if array.dtype not in _NAMES:
+            raise dtypes.unsupported(name, array.dtype)
+        if not (array.is_cuda or array.is_cpu) or (array.is_cuda and torch.version.hip):
+            raise ArgumentError(f"{name} is on {array.device}; move it to the CPU or an NVIDIA GPU")
+        dtype = _NAMES[array.dtype]
+        try:
+            plain = array.resolve_neg()
+            strides = tuple(step * dtypes.ITEMSIZE[dtype] for step in plain.stride())
+            address, shape = plain.data_ptr(), tuple(plain.shape)
+            if not address and plain.numel():
+                raise RuntimeError("it has no storage")
+        except RuntimeError as error:
+            raise ArgumentTypeError(f"{name} is no plain dense tensor ({error}); make it one first") from error
+        # Writing behind autograd's back would give wrong gradients.
+        writable = plain is array and not array.requires_grad
+        if array.is_cuda:
+            runtime, stream = runtimes.get(f"cuda:{array.get_device()}"), self.current_stream(array)
+            return Tensor(self, array, runtime, address, shape, strides, dtype, writable, stream, owner=plain)
+        view = numpy_view(address, shape, strides, dtypes.NUMPY[dtype], plain)
+        view.flags.writeable = writable
+        return host_tensor(self, array, view, name)
+
+    def empty(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
+        return self.inspect(new_tensor(like.array, shape, dtype=getattr(torch, dtype)), "the result")
+
+    def release(self, tensor: Tensor, stream: Stream, was_written: bool) -> None:
+        super().release(tensor, stream, was_written)
+        if was_written:
+            self.mark_written(tensor.array)
+
+    def probe(self, array: Any) -> tuple[Hashable, int]:
+        try:
+            facts = (array.shape, array.stride(), array.dtype, array.device, array.requires_grad, array.is_neg())
+            return facts, array.data_ptr()
+        except RuntimeError:  # left for `inspect` to explain
+            return None, 0
+
+    def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
+        array = new_tensor(like, shape)
+        return array, array.data_ptr()
+
+    def current_stream(self, array: Any) -> Stream:
+        return _stream(array.get_device()) if array.is_cuda else None
+
+    def mark_written(self, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+
+KIND = _Torch()

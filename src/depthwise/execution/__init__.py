@@ -1,0 +1,1 @@
+"""Runs a validated layer on arrays: compiles, moves what must be moved, launches and remembers how."""

@@ -1,0 +1,73 @@
+"""The short path: repeats a call that was already validated, on arrays that differ only in address."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from depthwise.arguments import Layer, Shape
+from depthwise.arrays import QUICK_KINDS, QuickKind, Tensor
+from depthwise.problem import FULL_ALIGNMENT
+from depthwise.runtimes.base import Launch
+
+_REMEMBERED = 2048
+_NOTHING = (None, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    launch: Launch
+    kind: QuickKind
+    out_shape: Shape
+    is_elementwise: bool
+    # For x, the weights and the bias: the distances to y at which their bytes may meet y's.
+    danger: tuple[range, ...]
+
+    @staticmethod
+    def of(launch: Launch, layer: Layer, x: Tensor, y: Tensor, others: list[Tensor]) -> "Replay | None":
+        if not isinstance(x.kind, QuickKind):
+            return None
+        for tensor in (x, y, *others):
+            kind = QUICK_KINDS.get(type(tensor.array))
+            if kind is None or tensor.stream != x.stream or kind.probe(tensor.array)[1] != tensor.address:
+                return None
+            if x.host is None and kind is not x.kind:  # two libraries' current streams may part later
+                return None
+        zones = [range(each.extent[0] - y.extent[1] + 1, each.extent[1] - y.extent[0]) for each in (x, *others)]
+        danger = (*zones, range(0), range(0))[:3]
+        return Replay(
+            launch, x.kind, layer.out_shape, layer.problem.is_elementwise and x.has_strides(y.strides), danger
+        )
+
+    def __call__(self, x: Any, out: Any, x_at: int, w_at: int, bias_at: int, y_at: int) -> Any:
+        """The result, or None if `out` lies so close to an input that the long path must look."""
+        kind = self.kind
+        if out is None:
+            out, y_at = kind.quick_empty(x, self.out_shape)
+        else:
+            x_zone, w_zone, bias_zone = self.danger
+            if y_at - x_at in x_zone and not (self.is_elementwise and y_at == x_at):
+                return None
+            if y_at - w_at in w_zone or y_at - bias_at in bias_zone:
+                return None
+            QUICK_KINDS[type(out)].mark_written(out)
+        self.launch(kind.current_stream(x), x_at, w_at, bias_at, y_at)
+        return out
+
+
+def probe(array: Any) -> tuple[Hashable, int]:
+    """What a replay depends on, and the address."""
+    if array is None:
+        return _NOTHING
+    kind = QUICK_KINDS.get(type(array))
+    if kind is None:
+        # Equal to no other key: the call may yet find that the class is a quick one, and be stored.
+        return object(), 0
+    facts, address = kind.probe(array)
+    return (facts, address and address % FULL_ALIGNMENT + 1), address
+
+
+def remember(replays: dict[Hashable, Replay], key: Hashable, replay: Replay | None) -> None:
+    if replay:
+        if len(replays) >= _REMEMBERED:
+            replays.clear()
+        replays[key] = replay

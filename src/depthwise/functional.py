@@ -1,0 +1,105 @@
+"""Convolutions in one call. They read the weights as they are now, and keep only compiled kernels."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from depthwise import arguments, arrays, runtimes
+from depthwise.activation import Activation
+from depthwise.arrays import DeviceArray
+from depthwise.arrays import device as device_arrays
+from depthwise.execution import copies
+from depthwise.execution.calls import Call, choose_runtime
+from depthwise.execution.replay import Replay, probe, remember
+from depthwise.runtimes import Device, DeviceRuntime
+
+_replays: dict[Hashable, Replay] = {}
+
+
+def conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+    weight_layout: str | None = None,
+    activation: str | Activation | None = None,
+    quant: None = None,
+    device: str | Device | None = None,
+    out: Any = None,
+) -> Any:
+    """A depthwise convolution, returned as the same kind of array as `x`.
+
+    x: (N, H, W, C) or (N, C, H, W), as `layout` says; N may be absent.
+    w: for NHWC (KH, KW, C·M), (1, KH, KW, C·M) or (KH, KW, C, M); for NCHW (C·M, 1, KH, KW) or
+        (C·M, KH, KW). `weight_layout` names any form. Output channel c·M + j reads input channel c.
+    bias: (C·M,).
+    stride, dilation: an int or (h, w).
+    padding: an int, (h, w), ((top, bottom), (left, right)), "valid" or "same".
+    ceil_mode: round the output size up, as if there were more padding at the far edge.
+    activation: a name such as "relu6", or an `Activation`.
+    device: where to compute; by default, where `x` lives.
+    out: written and returned. It may be `x` for a 1×1 filter with multiplier 1, stride 1 and no padding.
+    """
+    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
+    return _convolve(x, w, bias, out, options, device)
+
+
+def conv1d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str = "NLC",
+    weight_layout: str | None = None,
+    activation: str | Activation | None = None,
+    quant: None = None,
+    device: str | Device | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv2d`, along one axis.
+
+    x: (N, L, C) or (N, C, L), as `layout` says; N may be absent.
+    w: for NLC (K, C·M), (1, K, C·M) or (K, C, M); for NCL (C·M, 1, K) or (C·M, K).
+    padding: an int, (left, right), "valid", "same", or "causal", which pads on the left alone.
+    """
+    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
+    return _convolve(x, w, bias, out, options, device)
+
+
+def _convolve(x: Any, w: Any, bias: Any, out: Any, options: tuple[Any, ...], device: str | Device | None) -> Any:
+    (x_facts, x_at), (w_facts, w_at) = probe(x), probe(w)
+    (bias_facts, bias_at), (y_facts, y_at) = probe(bias), probe(out)
+    # Unlike the options themselves, their text is hashable and tells 1 from 1.0 and True.
+    key = (repr((options, device)), x_facts, w_facts, bias_facts, y_facts)
+    replay = _replays.get(key)
+    if replay and (result := replay(x, out, x_at, w_at, bias_at or w_at, y_at)) is not None:
+        return result
+    settings = arguments.parse_settings(*options)
+    data, weights, biases = arrays.inspect_operands(x, w, bias)
+    layer = arguments.describe(settings, data.spec, weights.spec, biases.spec if biases else None)
+    result, replay = Call(layer, choose_runtime(data, device), data).run(out, (weights, biases))
+    remember(_replays, key, replay)
+    return result
+
+
+def to_device(x: Any, device: str | Device) -> DeviceArray:
+    """A dense copy of `x` that stays on a device between calls."""
+    runtime, source = runtimes.get(device), arrays.inspect(x, "x", "float64")
+    if source.host is None and source.runtime is not runtime:
+        source = copies.to_host(source)
+    stream = runtime.default_stream
+    if source.host is not None and isinstance(runtime, DeviceRuntime):
+        return DeviceArray(copies.upload(source, runtime, stream))
+    result = device_arrays.allocate(runtime, source.shape, source.dtype, stream)
+    source.kind.acquire(source, stream)
+    copies.copy(source, result, stream)
+    source.kind.release(source, stream, was_written=False)
+    return DeviceArray(result)

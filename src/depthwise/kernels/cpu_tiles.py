@@ -1,0 +1,106 @@
+"""Register tiles on a CPU: walking them along an axis, and summing taps with each input loaded once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from depthwise.ir import Builder, Expr, Int, Name, all_of, ceil_div, maximum, minimum, multiply_add
+from depthwise.problem import Axis
+
+# The most that a kernel keeps on its thread's stack; some C libraries give a thread only 128 KiB.
+STACK_BYTES = 96 * 1024
+# Beyond this many multiply-adds in specialised edge tiles, one guarded tile serves every edge.
+_SPECIALISED_PRODUCTS = 2400
+_SPECIALISED_TILES = 12
+# Two multiply-add units with four cycles of latency each need this many independent sums.
+SUMS_IN_FLIGHT = 8
+
+Place = TypeVar("Place", bound=tuple[int, ...] | int)
+Tap = TypeVar("Tap", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Tiles of consecutive outputs along an axis. Interior tiles are whole and touch no padding."""
+
+    axis: Axis
+    tile: int
+    products_per_output: int
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.axis.nominal_outputs, self.tile)
+
+    @property
+    def interior(self) -> range:
+        axis, step = self.axis, self.tile * self.axis.stride
+        first = min(ceil_div(axis.pad, step), self.tiles)
+        inside = (axis.nominal_size + axis.pad - axis.reach(self.tile)) // step + 1
+        return range(first, max(first, min(inside, axis.nominal_outputs // self.tile)))
+
+    @property
+    def edges(self) -> int:
+        return self.tiles - len(self.interior)
+
+    @property
+    def is_specialised(self) -> bool:
+        """Whether each edge tile gets code of its own, which omits the taps in the padding."""
+        products = self.edges * self.tile * self.products_per_output
+        is_small = self.edges <= _SPECIALISED_TILES and products <= _SPECIALISED_PRODUCTS
+        return self.axis.size is not None and is_small
+
+    def emit(
+        self, k: Builder, size: Int, outputs: Int, first: Int, stop: Int, body: Callable[[Int, bool], None]
+    ) -> None:
+        """Run `body(first output, is interior)` for the tiles from `first` up to `stop`."""
+        if not self.is_specialised:
+            with k.loop("tile", first, stop) as tile:
+                start = k.let("tile_start", tile * self.tile)
+                source = start * self.axis.stride - self.axis.pad
+                inside = all_of(source >= 0, source + self.axis.reach(self.tile) <= size, start + self.tile <= outputs)
+                if isinstance(inside, bool):
+                    body(start, inside)
+                    return
+                with k.when(inside):
+                    body(start, True)
+                with k.otherwise():
+                    body(start, False)
+            return
+
+        def edges(tiles: range) -> None:
+            for tile in tiles:
+                with k.when(all_of(first <= tile, stop > tile)):
+                    body(tile * self.tile, False)
+
+        interior = self.interior
+        edges(range(interior.start))
+        if interior:
+            with k.loop("tile", maximum(first, interior.start), minimum(stop, interior.stop)) as tile:
+                body(k.let("tile_start", tile * self.tile), True)
+        edges(range(interior.stop, self.tiles))
+
+
+def accumulate(
+    k: Builder,
+    products: Iterable[tuple[Name, Tap, Place]],
+    weight: Callable[[Tap], Expr],
+    value: Callable[[Place], Expr],
+) -> None:
+    """Add weight(tap)·value(place) to each sum. The weights stay in registers as the values stream by."""
+    readers: Mapping[Place, list[tuple[Name, Tap]]] = defaultdict(list)
+    for total, tap, place in products:
+        readers[place].append((total, tap))
+    weights: dict[Tap, Expr] = {}
+    for place in sorted(readers):
+        loaded = value(place)
+        for total, tap in readers[place]:
+            if tap not in weights:
+                weights[tap] = weight(tap)
+            k.assign(total, multiply_add(loaded, weights[tap], total))
+
+
+def chunks(count: int, largest: int) -> list[range]:
+    """`range(count)` in nearly equal parts."""
+    size = ceil_div(count, ceil_div(count, largest))
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]

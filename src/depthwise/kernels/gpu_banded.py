@@ -1,0 +1,353 @@
+"""GPU, 16-bit floats, either layout: each filter row is a banded matrix, multiplied on tensor cores.
+
+    Y[m, ox] += Σ X[row(m, ky), ix] · T(ky)[ix, ox],   T(ky)[ix, ox] = w[ky, (ix + pad - ox·stride) / dilation]
+
+A warp takes 16 output rows m of one channel, drawn from several images so that small maps fill
+them. T is cut into 8×8 blocks; those off the band are skipped, and the rest depend only on their
+distance from the diagonal, so they are read from one small table of tap pairs. A row in the padding
+is read from a row of zeros. `gpu_banded_staging` moves the data in and out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+from depthwise.ir import (
+    THREAD,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Name,
+    Type,
+    all_of,
+    bitcast,
+    broadcast,
+    cast,
+    ceil_div,
+    is_nan,
+    lane,
+    minimum,
+    multiply_add,
+    pack,
+    select,
+    shared_size,
+    within,
+)
+from depthwise.kernels.frame import Frame
+from depthwise.kernels.gpu_banded_staging import BLOCK, Staging, StagingWriter
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions
+from depthwise.kernels.gpu_memory import Box, finished
+from depthwise.kernels.recipe import Sizes
+from depthwise.kernels.windows import taps_inside
+from depthwise.problem import Problem
+from depthwise.target import GpuTarget
+
+_TILE_ROWS = 16
+_MOST_INPUT_BLOCKS = 24
+_MOST_PASSES = 96
+# Up to this many blocks of the band stay in registers, with the loop over filter rows unrolled.
+_RESIDENT_BLOCKS = 36
+
+
+@dataclass(frozen=True)
+class GpuBanded(GpuRecipe):
+    channels: int  # a group's input channels
+    images: int  # a group's images
+    rows: int  # a group's output rows
+    blocks: int  # a group's output columns, in eights
+    warps: int
+
+    name = "banded"
+    summary = "each filter row is a banded matrix, multiplied on tensor cores"
+    layouts = ("NHWC", "NCHW")
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+        if not target.matrix_products:
+            return "this device has no tensor cores that it can use"
+        if problem.itemsize != 2 or problem.weight_dtype != problem.dtype:
+            return "it needs float16 or bfloat16 data, and weights of the same type"
+        if problem.rows.size is None or problem.cols.size is None or problem.taps == 1:
+            return "it is for 2-D layers with more than one tap"
+        return None
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, BLOCK)
+        widths = {ceil_div(across, ceil_div(across, most)) for most in (4, 8)}
+        heights = {ceil_div(height, ceil_div(height, most)) for most in (32, 64)} | {min(height, 16), min(height, 8)}
+        depths = (1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32)
+        for channels, images, rows, blocks in product(depths, (1, 2, 4, 8, 16), sorted(heights), sorted(widths)):
+            channels = min(channels, problem.channels)
+            tiles = ceil_div(images * rows, _TILE_ROWS)
+            tasks = channels * problem.multiplier * tiles
+            is_full = images * rows >= 0.85 * tiles * _TILE_ROWS
+            if is_full and rows >= min(height, problem.rows.span) and 4 <= tasks * blocks <= 512:
+                for warps in (4, 8, 16):
+                    if 1 <= tasks / warps <= 16 or (warps == 4 and tasks < 4):
+                        yield cls(problem, target, channels, images, rows, blocks, warps)
+
+    @property
+    def group_size(self) -> int:
+        return 32 * self.warps
+
+    @cached_property
+    def staging(self) -> Staging:
+        return Staging(self.problem, self.channels, self.images, self.rows, self.blocks, self.group_size)
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels * self.problem.multiplier
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.images * self.rows, _TILE_ROWS)
+
+    @property
+    def sharers(self) -> int:
+        """The warps that work on one channel."""
+        return max(1, self.warps // self.out_channels)
+
+    @cached_property
+    def band(self) -> dict[tuple[int, int], int]:
+        """For each (input block, output block) that a tap joins, its distance from the diagonal."""
+        cols, staging = self.problem.cols, self.staging
+        joined = {
+            (place // BLOCK, ox // BLOCK)
+            for ox in range(min(self.blocks * BLOCK, cols.nominal_outputs))
+            for start in [ox * cols.stride + staging.lead - cols.pad]
+            for place in range(start, start + cols.span, cols.dilation)
+            if 0 <= place < staging.in_columns
+        }
+        return {(i, j): i - j * cols.stride for i, j in sorted(joined)}
+
+    @cached_property
+    def diagonals(self) -> list[int]:
+        return sorted(set(self.band.values()))
+
+    @property
+    def table_row(self) -> int:
+        """The tap pairs that a warp's threads read for one filter row."""
+        return BLOCK * (self.diagonals[-1] - self.diagonals[0]) + 7 + 7 * self.problem.cols.stride
+
+    @property
+    def table_box(self) -> Box:
+        return Box((self.table_row, self.out_channels * self.problem.rows.taps), self.group_size)
+
+    @property
+    def is_resident(self) -> bool:
+        return self.problem.rows.taps * len(self.diagonals) <= _RESIDENT_BLOCKS
+
+    @property
+    def shared_bytes(self) -> int:
+        table = 4 * self.table_row * self.out_channels * self.problem.rows.taps
+        return shared_size(2 * self.staging.x_size) + shared_size(2 * self.staging.y_size) + shared_size(table)
+
+    def flaw(self) -> str | None:
+        if (
+            self.blocks > 16
+            or self.images > 64
+            or self.staging.in_blocks > _MOST_INPUT_BLOCKS
+            or self.problem.cols.taps > 256
+        ):
+            return f"a group may have at most 64 images, 16 blocks of outputs and {_MOST_INPUT_BLOCKS} of inputs"
+        if not self.band:
+            return "no window reaches the image"
+        if flaw := self.limit_flaw(self.shared_bytes):
+            return flaw
+        if self.staging.x_box.passes + self.staging.y_box.passes > _MOST_PASSES:
+            return "its threads are too few for what they stage"
+        return None
+
+    def usage(self) -> Usage:
+        problem, staging, rows = self.problem, self.staging, self.problem.rows
+        pairs = sum((i ^ 1, j) in self.band for i, j in self.band) / 2
+        singles = len(self.band) - 2 * pairs
+        covered = ceil_div(_TILE_ROWS, self.images) * rows.stride
+        turns = (
+            rows.taps
+            if self.is_resident
+            else min(rows.taps, rows.products_inside() / rows.nominal_outputs + min(covered, rows.nominal_size) / 2)
+        )
+        own = ceil_div(self.out_channels, self.warps) * ceil_div(self.tiles, self.sharers)
+        tasks, table_loads = self.out_channels * self.tiles, 0 if self.is_resident else len(self.diagonals)
+        outputs, moved = 4 * self.blocks, staging.usage()
+        return Usage(
+            registers=max(
+                moved.registers,
+                36
+                + outputs
+                + 2 * staging.in_blocks
+                + 1.5 * len(self.diagonals) * (rows.taps if self.is_resident else 1),
+            ),
+            arithmetic=moved.arithmetic
+            + own * (turns * (pairs + singles) + outputs * (2.5 + activation_instructions(problem.activation.name))),
+            loads=moved.loads
+            + 3 * self.table_box.passes
+            + own * (turns * (staging.in_blocks / 2 + table_loads) + outputs / 2),
+            overhead=moved.overhead + 8 * self.table_box.passes + own * (40 + 5 * turns),
+            cache_cycles=moved.cache_cycles
+            + 3 * self.table_box.passes * self.warps
+            + tasks * (turns * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
+            fetched_bytes=moved.fetched_bytes + 2 * self.out_channels * problem.taps,
+            round_trips=moved.round_trips + self.table_box.passes / 8 + own * turns / 25,
+            shared_bytes=self.shared_bytes,
+            matrix_cycles=tasks * turns * (1.6 * pairs + 1.1 * singles),
+        )
+
+    def work(self, sizes: Sizes) -> int:
+        return ceil_div(sizes.batch, self.images) * self.staging.groups_per_image
+
+    def build(self) -> Kernel:
+        return _Writer(self).write()
+
+
+class _Writer:
+    def __init__(self, recipe: GpuBanded) -> None:
+        self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.staging
+        self.k = Frame(recipe, "int64" if recipe.problem.access.wide else "int32")
+        self.k.kernel.group_size = recipe.group_size
+        self.data = StagingWriter(self.k, recipe.staging, recipe.target)
+
+    def write(self) -> Kernel:
+        k, recipe, data, problem = self.k, self.recipe, self.data, self.problem
+        data.load()
+        self.table = k.allocate("table", "int32", recipe.table_row * recipe.out_channels * problem.rows.taps, "shared")
+        self.fill_table()
+        data.copier.finish()
+
+        self.thread, warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)
+        self.quad, self.pair = k.let("quad", self.thread // 4), k.let("pair", self.thread % 4 * 2)
+        stop = k.let("stop_slot", minimum(problem.out_channels - data.first_out_channel, recipe.out_channels))
+        with k.loop("slot", warp // recipe.sharers, stop, max(1, recipe.warps // recipe.sharers)) as slot:
+            if recipe.warps % recipe.sharers:  # the warps left over would repeat the first ones' work
+                first_tile = select(
+                    warp < recipe.warps - recipe.warps % recipe.sharers, warp % recipe.sharers, recipe.tiles
+                )
+            else:
+                first_tile = warp % recipe.sharers
+            stride = problem.cols.stride
+            self.pairs = k.offset(
+                "pairs",
+                self.table,
+                slot * (problem.rows.taps * recipe.table_row) + self.pair + (7 - self.quad) * stride,
+            )
+            resident = [self.band_blocks(ky) for ky in range(problem.rows.taps)] if recipe.is_resident else []
+            start = k.initial(data.first_out_channel + slot)
+            with k.loop("tile", first_tile, recipe.tiles, recipe.sharers) as tile:
+                self.tile(slot, tile, start, resident)
+        k.barrier()
+        data.store()
+        return k.kernel
+
+    def fill_table(self) -> None:
+        """Entry q of a row holds the two taps that lie q and q + 1 inputs into the band."""
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
+        origin = BLOCK * recipe.diagonals[0] - 7 * cols.stride + cols.pad - self.staging.lead
+        (entries, lines), (entry_step, line_step) = recipe.table_box.extents, recipe.table_box.steps
+        first_entry, first_line = k.unflatten(THREAD, entry=entry_step)
+        batch = min(8, ceil_div(lines, line_step))
+        with k.when(first_line < line_step), k.loop("entry", first_entry, entries, entry_step) as entry:
+            reaches = [k.let("reach", entry + origin + side) for side in (0, 1)]
+            is_tap = [
+                all_of(within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1) for reach in reaches
+            ]
+            with k.loop("lines", first_line, lines, batch * line_step) as base:
+                words = {}
+                for number in range(batch):
+                    line = k.let("line", base + number * line_step)
+                    channel = k.let("w_channel", self.data.first_out_channel + line // problem.rows.taps)
+                    row = k.weight_index(channel, line % problem.rows.taps * cols.taps)
+                    exists = all_of(line < lines, channel < problem.out_channels)
+                    taps = [
+                        k.load("tap", k.w, row + k.weight_index(0, reach // cols.dilation), 1, all_of(exists, guard))
+                        for reach, guard in zip(reaches, is_tap, strict=True)
+                    ]
+                    words[number] = line, bitcast(pack(taps), "int32")
+                for line, word in words.values():
+                    k.store(self.table, line * entries + entry, word, line < lines)
+
+    def band_blocks(self, ky: Int) -> dict[int, Expr]:
+        recipe = self.recipe
+        return {
+            diagonal: self.k.load(
+                f"band_d{diagonal}", self.pairs, ky * recipe.table_row + BLOCK * (diagonal - recipe.diagonals[0])
+            )
+            for diagonal in recipe.diagonals
+        }
+
+    def tile(self, slot: Int, tile: Int, start: Expr, resident: list[dict[int, Expr]]) -> None:
+        k, recipe, data, rows = self.k, self.recipe, self.data, self.problem.rows
+        sums = [k.variable(f"acc_b{block}", broadcast(start, 4)) for block in range(recipe.blocks)]
+        # Threads 0-15 address the 16 rows of one input block, and threads 16-31 those of the next.
+        image, row = k.unflatten(tile * _TILE_ROWS + self.thread % 16, read_image=recipe.images)
+        iy = k.let("iy", (data.top + minimum(row, recipe.rows - 1)) * rows.stride - rows.pad)
+        side = k.let("side", self.thread // 16 * BLOCK)
+        first = k.let("first_row", data.x_index(slot // self.problem.multiplier, image, iy) + side)
+
+        def add_row(ky: Int, band: dict[int, Expr]) -> None:
+            is_inside = within(iy + ky * rows.dilation, k.height)
+            index = select(is_inside, first + ky * (rows.dilation * self.staging.x_row), side + self.staging.zeros)
+            self.multiply(sums, k.let("row_index", cast(index, "int32")), band)
+
+        for ky, band in enumerate(resident):
+            add_row(ky, band)
+        if not resident:
+            count = ceil_div(_TILE_ROWS, recipe.images) + (_TILE_ROWS % recipe.images > 0)
+            with k.loop(
+                "ky", *taps_inside(k, "ky", rows, k.height, data.top + tile * _TILE_ROWS // recipe.images, count)
+            ) as each:
+                add_row(each, self.band_blocks(each))
+        self.finish(slot, tile, start, sums)
+
+    def multiply(self, sums: list[Name], index: Expr, band: dict[int, Expr]) -> None:
+        k, recipe, blocks = self.k, self.recipe, self.staging.in_blocks
+        used = sorted({i - i % 2 for i, _ in recipe.band})
+        matrices = {
+            i: k.load_matrices(f"in_b{i}", self.data.x, index + i * BLOCK, 4 if i + 1 < blocks else 2) for i in used
+        }
+        for i, loaded in matrices.items():
+            for j, total in enumerate(sums):
+                if halves := [half for half in (0, 1) if (i + half, j) in recipe.band]:
+                    a = [lane(loaded, 2 * half + part) for half in halves for part in (0, 1)]
+                    k.matrix_product(total, a, [band[recipe.band[i + half, j]] for half in halves], self.problem.dtype)
+
+    def finish(self, slot: Int, tile: Int, start: Expr, sums: list[Name]) -> None:
+        k, recipe, staging = self.k, self.recipe, self.staging
+        for half in (0, 1):
+            image, row = k.unflatten(tile * _TILE_ROWS + self.quad + 8 * half, image=recipe.images)
+            with k.when(recipe.images * recipe.rows % _TILE_ROWS == 0 or row < recipe.rows):
+                y = k.offset("y_row", self.data.y, self.data.y_index(slot, image, row) + self.pair)
+                # Zero times any finite sum is zero, and NaN otherwise.
+                probe: Expr = Const(0.0, Type("float32"))
+                for block, total in enumerate(sums):
+                    pair = [lane(total, 2 * half + part) for part in (0, 1)]
+                    probe = k.let("probe", multiply_add(pair[0], 0.0, multiply_add(pair[1], 0.0, probe)))
+                    step = 2 - staging.out_columns % 2
+                    for part in range(0, 2, step):
+                        column = block * BLOCK + part
+                        is_kept = column + BLOCK <= staging.out_columns or self.pair < staging.out_columns - column
+                        k.store(y, column, finished(k, pair[part : part + step]), is_kept)
+                with k.when(is_nan(probe)):
+                    self.recompute(slot, image, row, start)
+
+    def recompute(self, slot: Int, image: Int, row: Int, start: Expr) -> None:
+        """The band's zeros spread a NaN or an infinity beyond its windows, so redo these outputs tap by tap."""
+        k, data, staging, rows, cols = self.k, self.data, self.staging, self.problem.rows, self.problem.cols
+        with k.loop("output", 0, 2 * self.recipe.blocks) as output:
+            column = k.let("column", output // 2 * BLOCK + output % 2 + self.pair)
+            with k.when(all_of(column < staging.out_columns, data.left + column < k.out_width)):
+                total = k.variable("exact", start)
+                with (
+                    k.loop("ky", *taps_inside(k, "ky", rows, k.height, data.top + row)) as ky,
+                    k.loop("kx", *taps_inside(k, "kx", cols, k.width, data.left + column)) as kx,
+                ):
+                    iy = (data.top + row) * rows.stride - rows.pad + ky * rows.dilation
+                    place = column * cols.stride + kx * cols.dilation + (staging.lead - cols.pad)
+                    value = k.load("in", data.x, data.x_index(slot // self.problem.multiplier, image, iy) + place)
+                    weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, ky * cols.taps + kx))
+                    k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
+                k.store(data.y, data.y_index(slot, image, row) + column, finished(k, [total]))

@@ -1,0 +1,123 @@
+"""The cost model that all GPU schedules share: from what a group does, to how long a launch takes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from depthwise.ir import ceil_div
+from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.target import GpuTarget
+
+# The batch is a run-time argument, so kernels are chosen for a typical one.
+NOMINAL_BATCH = 48
+_GROUPS_PER_UNIT = 32
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one group needs. Instructions are those of one thread."""
+
+    registers: float
+    arithmetic: float  # multiply-adds and conversions
+    loads: float  # memory instructions
+    overhead: float  # indices, guards and loops
+    cache_cycles: float  # passes through the first cache and shared memory
+    fetched_bytes: float  # to and from the second cache, counting whole sectors
+    round_trips: float  # waits for memory that cannot overlap each other
+    shared_bytes: int = 0
+    matrix_cycles: float = 0
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Cycles for each thing in a `Usage`, fitted by `benchmarks/fit_gpu.py`."""
+
+    memory_byte: float = 1 / 11.5
+    fetched_byte: float = 1 / 30
+    arithmetic: float = 1.15
+    load: float = 2.0
+    overhead: float = 1.0
+    cache_cycle: float = 1.0
+    matrix_cycle: float = 1.0
+    round_trip: float = 900
+    group: float = 20
+    lone_warp: float = 2.0  # how much slower a warp runs than the unit could issue for it
+    tail: float = 0.5
+    blend: float = 4.0  # the norm that combines the limits; infinity would be their maximum
+
+
+class GpuRecipe(Recipe[GpuTarget]):
+    @property
+    @abstractmethod
+    def group_size(self) -> int: ...
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    def nominal_sizes(self, batch: int) -> Sizes:
+        rows, cols = self.problem.rows, self.problem.cols
+        return Sizes(batch, 0, 0, rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs)
+
+    def limit_flaw(self, shared_bytes: int) -> str | None:
+        if self.group_size > self.target.max_group:
+            return f"a group has {self.group_size} threads, and the device allows {self.target.max_group}"
+        if shared_bytes > self.target.shared_bytes:
+            return f"a group needs {shared_bytes} bytes of shared memory, and may have {self.target.shared_bytes}"
+        return None
+
+    def cost(self) -> float:
+        return self.cycles(self.usage(), NOMINAL_BATCH, Rates()) / NOMINAL_BATCH
+
+    def cycles(self, usage: Usage, batch: int, rates: Rates) -> float:
+        """A launch's length: each unit is held back by its busiest part, or by too few groups in flight."""
+        problem, target = self.problem, self.target
+        groups, warps = self.work(self.nominal_sizes(batch)), ceil_div(self.group_size, target.warp)
+        registers = min(target.registers, 8 * math.ceil(usage.registers / 8))
+        resident = min(
+            _GROUPS_PER_UNIT,
+            target.threads_per_unit // (warps * target.warp),
+            target.registers_per_unit // (registers * warps * target.warp),
+            target.shared_bytes_per_unit // (usage.shared_bytes + 1024),
+        )
+        spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
+        instructions = spills * (
+            usage.arithmetic * rates.arithmetic + usage.loads * rates.load + usage.overhead * rates.overhead
+        )
+        moved = batch * (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+        limits = [
+            moved / groups * rates.memory_byte,
+            usage.fetched_bytes * rates.fetched_byte,
+            instructions * warps * target.warp / target.lanes_per_unit + rates.group,
+            usage.cache_cycles * rates.cache_cycle,
+            usage.matrix_cycles * rates.matrix_cycle,
+        ]
+        alone = usage.round_trips * rates.round_trip + instructions * rates.lone_warp + sum(limits[3:])
+        queued = ceil_div(groups, target.units)
+        limits[0] *= groups / target.units / queued  # memory is shared, so idle units cost it nothing
+        limits.append(alone / max(1, min(resident, queued)))
+        each = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
+        return float(queued * each + rates.tail * alone)
+
+
+def bank_passes(addresses: Iterable[int], nbytes: int) -> int:
+    """The cycles that shared memory takes to serve one warp's accesses at these byte addresses."""
+    listed, together = list(addresses), min(32, 128 // nbytes)
+    passes = 0
+    for start in range(0, len(listed), together):
+        banks = [0] * 32
+        for word in {address // 4 for address in listed[start : start + together]}:
+            banks[word % 32] += 1
+        passes += max(banks)
+    return passes
+
+
+def blocks_touched(addresses: Iterable[int], block: int) -> int:
+    return len({address // block for address in addresses})
+
+
+def activation_instructions(name: str) -> int:
+    """Roughly what an activation adds to each output."""
+    if name in ("softplus", "elu", "sigmoid", "tanh", "silu"):
+        return 28
+    return {"identity": 0, "gelu": 56, "gelu_tanh": 44}.get(name, 3)

@@ -1,0 +1,186 @@
+"""GPU, NCL: a thread sums consecutive outputs of one line, with wide accesses at any length.
+
+Lines of a run-time length begin at any alignment. So tiles are laid on the output's own aligned
+grid, and a thread loads the aligned pieces around its window, then shifts them into place.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+from depthwise.dtypes import ITEMSIZE
+from depthwise.ir import (
+    GROUP,
+    THREAD,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Pointer,
+    Type,
+    all_of,
+    cast,
+    ceil_div,
+    lane,
+    multiply_add,
+    pack,
+    select,
+    within,
+)
+from depthwise.kernels.frame import Frame
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions
+from depthwise.kernels.gpu_memory import access_width, finished
+from depthwise.kernels.recipe import Sizes
+from depthwise.problem import UNIT_AXIS, Problem
+from depthwise.target import GpuTarget
+
+_LONGEST_WINDOW = 112
+
+
+@dataclass(frozen=True)
+class GpuLines(GpuRecipe):
+    columns: int  # a thread's outputs
+    group: int  # threads in a group
+
+    name = "lines"
+    summary = "each thread sums consecutive outputs of a line, from aligned loads shifted into place"
+    layouts = ("NCHW",)
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+        return super().refusal(problem, target) if problem.rows == UNIT_AXIS else "it is for 1-D layers"
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        for columns in (2, 4, 8, 16, 24, 32):
+            yield cls(problem, target, columns, min(128, target.max_group))
+
+    @property
+    def group_size(self) -> int:
+        return self.group
+
+    @property
+    def width(self) -> int:
+        return access_width(self.problem.itemsize, self.problem.access.alignment, self.columns)
+
+    @property
+    def window(self) -> int:
+        return self.problem.cols.reach(self.columns)
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.window + self.width - 1, self.width)
+
+    def tiles(self, outputs: Int) -> Int:
+        return ceil_div(outputs + (self.width - 1), self.columns)
+
+    def flaw(self) -> str | None:
+        if self.window > _LONGEST_WINDOW:
+            return f"a tile's window is {self.window} inputs long, and may be at most {_LONGEST_WINDOW}"
+        return self.limit_flaw(0)
+
+    def usage(self) -> Usage:
+        problem, size, taps = self.problem, self.problem.itemsize, self.problem.taps
+        stores, warps = self.columns / self.width, self.group / 32
+        lines = min(32, max(1, 32 * self.columns * size / 128))
+        conversions = (size == 2) * (self.window + self.columns / 2) + (ITEMSIZE[problem.weight_dtype] == 2) * taps
+        return Usage(
+            registers=24
+            + (self.pieces * self.width * size / 4 + self.columns + min(taps, self.columns)) * (1 + size // 8),
+            arithmetic=self.columns * (taps + activation_instructions(problem.activation.name)) + conversions,
+            loads=self.pieces + stores + taps,
+            overhead=70 + self.window * (1 + (self.width.bit_length() - 1) * size / 4),
+            cache_cycles=warps * ((self.pieces * problem.cols.stride + stores) * lines + taps),
+            fetched_bytes=self.group
+            * self.columns
+            * size
+            * (problem.cols.stride + (1 if stores == 1 else max(1, 32 / self.width / size))),
+            round_trips=1.2,
+        )
+
+    def work(self, sizes: Sizes) -> int:
+        threads = sizes.batch * self.problem.out_channels * self.tiles(sizes.out_width)
+        assert isinstance(threads, int)
+        return ceil_div(threads, self.group)
+
+    def build(self) -> Kernel:
+        problem, cols, width = self.problem, self.problem.cols, self.width
+        k = Frame(self, "int64" if problem.access.wide else "int32")
+        k.kernel.group_size = self.group
+        flat = k.let("flat", cast(GROUP, k.index.scalar) * self.group + THREAD)
+        tile, channel, image = k.unflatten(
+            flat, tile=k.let("tiles", self.tiles(k.out_width)), channel=problem.out_channels
+        )
+        line = k.let("out_line", channel * k.out_width)
+        ox = k.let("ox", tile * self.columns - line % width)
+        with k.when(all_of(image < k.batch, ox < k.out_width)):
+            ix = k.let("ix", ox * cols.stride - cols.pad)
+            w = k.offset("w_channel", k.w, k.weight_index(channel, 0))
+            weights = [k.load(f"w_x{kx}", w, k.weight_index(0, kx)) for kx in range(cols.taps)]
+            sums = [k.initial(channel)] * self.columns
+            x = k.offset("x_image", k.x, image * k.x_image)
+            values = self.read_window(k, x, k.let("source", channel // problem.multiplier * k.width + ix), ix)
+            for kx, stored in enumerate(weights):
+                weight = k.widen(f"w_x{kx}", stored)
+                sums = [
+                    k.let(
+                        f"acc_x{column}", multiply_add(values[column * cols.stride + kx * cols.dilation], weight, total)
+                    )
+                    for column, total in enumerate(sums)
+                ]
+            y = k.offset("y_tile", k.y, image * k.y_image + (line + ox))
+            results = {start: finished(k, sums[start : start + width]) for start in range(0, self.columns, width)}
+            with k.when(all_of(ox >= 0, ox + self.columns <= k.out_width)):
+                for start, result in results.items():
+                    k.store(y, start, result)
+            with k.otherwise():
+                for column in range(self.columns):
+                    k.store(
+                        y,
+                        column,
+                        lane(results[column - column % width], column % width),
+                        within(ox + column, k.out_width),
+                    )
+        return k.kernel
+
+    def read_window(self, k: Frame, x: Pointer, source: Int, ix: Int) -> list[Expr]:
+        """The window that starts at `source` in the image and at `ix` in its line, with zeros outside the line."""
+        width, size = self.width, self.problem.channels * k.width
+        assert isinstance(source, Expr)
+        skew = k.let("skew", source & (width - 1))
+        base = k.let("base", source - skew)
+        stored = Type(self.problem.dtype, width)
+        pieces = [k.variable(f"piece{number}", Const(0, stored)) for number in range(self.pieces)]
+        with k.when(all_of(base >= 0, base + self.pieces * width <= size)):
+            for number, piece in enumerate(pieces):
+                k.assign(piece, k.load("in", x, base + number * width, width))
+        with k.otherwise():  # at either end of the image, where whole pieces would overrun it
+            for number, piece in enumerate(pieces):
+                places = [base + number * width + offset for offset in range(width)]
+                k.assign(piece, pack([k.load("in", x, place, 1, within(place, size)) for place in places]))
+
+        # The shift is made a power of two at a time, on whole 32-bit words while it can be.
+        per_word = min(width, max(1, 4 // stored.itemsize))
+        words = [
+            pack([lane(piece, start + i) for i in range(per_word)])
+            for piece in pieces
+            for start in range(0, width, per_word)
+        ]
+        distance = width // 2
+        while distance >= per_word:
+            moves = k.let(f"moves_{distance}", (skew & distance) > 0)
+            words = [
+                k.let("word", select(moves, far, near))
+                for near, far in zip(words, words[distance // per_word :], strict=False)
+            ]
+            distance //= 2
+        values = [k.widen("value", lane(word, index)) for word in words for index in range(per_word)]
+        if per_word > 1:
+            moves = k.let("moves_1", (skew & 1) > 0)
+            values = [select(moves, far, near) for near, far in pairwise(values)]
+        window = [k.variable(f"in_x{place}", value) for place, value in enumerate(values[: self.window])]
+        with k.when((ix < 0) | (ix + self.window > k.width)):  # type: ignore[operator]
+            for place, value in enumerate(window):
+                k.assign(value, select(within(ix + place, k.width), value, 0.0))
+        return list(window)

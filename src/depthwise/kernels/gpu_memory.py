@@ -1,0 +1,117 @@
+"""How GPU threads move data: runs of elements in the widest aligned accesses, and copies by a whole group."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from depthwise.ir import THREAD, Bool, Builder, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane, pack
+from depthwise.kernels.activations import activate
+from depthwise.kernels.frame import Frame
+from depthwise.problem import FULL_ALIGNMENT
+from depthwise.target import GpuTarget
+
+# Loads that a thread has in flight before it stores them, when it copies through registers.
+_COPY_BATCH = 16
+
+
+def access_width(itemsize: int, alignment: int, *counts: int) -> int:
+    """The most elements in one access, if addresses are `alignment` bytes plus multiples of the counts."""
+    return math.gcd(max(1, min(alignment, FULL_ALIGNMENT) // itemsize), *counts)
+
+
+def widened(k: Frame, name: str, loaded: Expr) -> list[Expr]:
+    """A loaded vector's lanes, in the accumulator's type."""
+    whole = k.widen(name, loaded)
+    return [lane(whole, index) for index in range(loaded.type.lanes)]
+
+
+def load_run(
+    k: Frame, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
+) -> list[Expr]:
+    pieces = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
+    return [value for piece in pieces for value in widened(k, name, piece)]
+
+
+def finished(k: Frame, sums: Sequence[Expr]) -> Expr:
+    """Complete sums, activated and rounded into one vector."""
+    results = [activate(k, k.problem.activation, total) for total in sums]
+    return k.let("out", cast(pack(results), k.problem.dtype))
+
+
+@dataclass(frozen=True)
+class Box:
+    """A grid of items, innermost axis first, shared out among a group's threads.
+
+    A thread keeps its place along the inner axes, and moves along the outer ones by constants, so
+    its addresses are computed once.
+    """
+
+    extents: tuple[int, ...]
+    threads: int
+
+    @property
+    def steps(self) -> list[int]:
+        """How much of each axis one pass covers."""
+        steps, room = [], self.threads
+        for extent in self.extents:
+            steps.append(min(extent, room))
+            room //= steps[-1]
+        return steps
+
+    @property
+    def passes(self) -> int:
+        return math.prod(ceil_div(extent, step) for extent, step in zip(self.extents, self.steps, strict=True))
+
+    def items(self, k: Builder) -> Iterator[tuple[list[Int], Bool]]:
+        """For each pass, a thread's coordinates and whether it has an item at all."""
+        steps = self.steps
+        *place, _ = k.unflatten(THREAD, **{f"box{axis}": step for axis, step in enumerate(steps)})
+        is_active = math.prod(steps) == self.threads or k.let("is_active", math.prod(steps) > THREAD)
+        for number in range(self.passes):
+            coordinates: list[Int] = []
+            guards: list[Bool] = [is_active]
+            for start, extent, step in zip(place, self.extents, steps, strict=True):
+                number, turn = divmod(number, ceil_div(extent, step))
+                coordinates.append(start + turn * step)
+                guards.append((turn + 1) * step <= extent or start < extent - turn * step)
+            yield coordinates, all_of(*guards)
+
+
+class Copier:
+    """Copies from global to shared memory with many loads in flight. `finish` makes them visible."""
+
+    def __init__(self, k: Builder, target: GpuTarget) -> None:
+        self.k, self.target = k, target
+        self.pending: list[tuple[Pointer, Int, Expr, Bool]] = []
+
+    def copy(
+        self, destination: Pointer, to: Int, source: Pointer, start: Int, width: int, wanted: Bool, is_real: Bool = True
+    ) -> None:
+        """Where `wanted`, copy `width` elements, or zeros unless `is_real`."""
+        if self.target.async_copy and Type(source.scalar, width).nbytes >= 4:
+            with self.k.when(wanted):
+                self.k.copy_async(destination, to, source, start, width, is_real)
+        else:
+            self.put(destination, to, self.k.load("staging", source, start, width, all_of(wanted, is_real)), wanted)
+            if len(self.pending) >= _COPY_BATCH:
+                self.flush()
+
+    def put(self, destination: Pointer, to: Int, value: Expr, wanted: Bool) -> None:
+        """Store a value that is still being loaded, once other loads have been started."""
+        self.pending.append((destination, to, value, wanted))
+
+    def copy_flat(self, destination: Pointer, source: Pointer, count: Int, most: int, width: int) -> None:
+        step = self.k.kernel.group_size * width
+        index = self.k.let("copied", THREAD * width)
+        for start in range(0, most, step):
+            is_whole = isinstance(count, int) and start + step <= count
+            self.copy(destination, index + start, source, index + start, width, is_whole or index < count - start)
+
+    def flush(self) -> None:
+        for destination, to, value, wanted in self.pending:
+            self.k.store(destination, to, value, wanted)
+        self.pending.clear()
+
+    def finish(self) -> None:
+        self.flush()
+        self.k.barrier()

@@ -1,0 +1,101 @@
+"""What every schedule offers: its candidates for a problem, and for each a cost and a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from depthwise.errors import ArgumentTypeError
+from depthwise.ir import Kernel
+from depthwise.problem import Layout, Problem
+from depthwise.target import Target
+
+TargetT = TypeVar("TargetT", bound=Target, covariant=True)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Schedule:
+    """A schedule's name, and values for some or all of its options; the rest are chosen."""
+
+    name: str
+    options: tuple[tuple[str, int], ...]
+
+    def __init__(self, name: str, **options: int) -> None:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"schedule is {name!r}; give a schedule's name or a dw.Schedule")
+        for option, value in options.items():
+            if not isinstance(value, Integral):
+                raise ArgumentTypeError(f"schedule {name!r} has {option}={value!r}; options are integers")
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "options", tuple(sorted((key, int(v)) for key, v in options.items())))
+
+    def __getitem__(self, option: str) -> int:
+        return dict(self.options)[option]
+
+    def __repr__(self) -> str:
+        return f"Schedule({self.name!r}{''.join(f', {key}={value}' for key, value in self.options)})"
+
+
+class Sizes(NamedTuple):
+    """The integer arguments of every convolution kernel, in order."""
+
+    batch: int
+    x_image: int  # elements from one image to the next
+    y_image: int
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+
+
+@dataclass(frozen=True)
+class Recipe(ABC, Generic[TargetT]):
+    """A schedule applied to a problem. A subclass's own fields are the schedule's options."""
+
+    problem: Problem
+    target: TargetT
+
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    layouts: ClassVar[tuple[Layout, ...]]
+    # The options that are switches, 0 or 1. All others are at least 1.
+    switches: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
+        """Why no choice of options can serve this problem, if so."""
+        return None if problem.layout in cls.layouts else f"it is for the {cls.layouts[0]} layout"
+
+    @classmethod
+    @abstractmethod
+    def candidates(cls, problem: Problem, target: TargetT) -> Iterator[Self]:  # type: ignore[misc]
+        """The plausible choices of options. Those with a `flaw` are dropped afterwards."""
+
+    @abstractmethod
+    def flaw(self) -> str | None:
+        """Why these options are illegal, if so."""
+
+    @abstractmethod
+    def cost(self) -> float:
+        """The estimated cycles for one image."""
+
+    @abstractmethod
+    def build(self) -> Kernel: ...
+
+    @abstractmethod
+    def work(self, sizes: Sizes) -> int:
+        """How many GPU groups, or items of CPU work, a call needs."""
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return [field.name for field in fields(cls)][2:]
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.name, **{option: getattr(self, option) for option in self.option_names()})
+
+
+def even_splits(total: int, largest: int) -> list[int]:
+    """The part sizes, up to `largest`, that waste least for their number of parts; largest first."""
+    return sorted({-(-total // -(-total // size)) for size in range(1, min(total, largest) + 1)}, reverse=True)

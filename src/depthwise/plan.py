@@ -1,0 +1,182 @@
+"""A layer with its weights prepared and its kernel compiled, ready to be called many times."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from depthwise import arguments, arrays, dtypes, runtimes
+from depthwise.activation import Activation
+from depthwise.arguments import Layer, Settings, Shape, Spec
+from depthwise.arrays import Tensor
+from depthwise.arrays.device import tensor_in
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.execution import calls, copies, programs
+from depthwise.execution.calls import Call, Weights
+from depthwise.execution.replay import Replay, probe, remember
+from depthwise.kernels import Schedule
+from depthwise.runtimes import Device, DeviceRuntime, Runtime
+
+
+class Plan:
+    """Made by `dw.plan`. It holds its own copy of the weights, and any thread may call it."""
+
+    def __init__(
+        self, settings: Settings, x: Spec, w: Tensor, bias: Tensor | None, runtime: Runtime, schedule: Schedule | None
+    ) -> None:
+        self._settings, self._x, self._asked = settings, x, schedule
+        self._weight_specs = (w.spec, bias.spec if bias else None)
+        self._layer = layer = arguments.describe(settings, x, *self._weight_specs)
+        programs.check_type(layer.problem, runtime)
+        order = layer.problem.weight_order
+        ordered = calls.filter_view(layer, copies.to_host(w)).with_axes(calls.WEIGHT_AXES[order])
+        self._host_weights = Weights(copies.to_host(ordered), copies.to_host(bias) if bias else None, order)
+        self._weights: dict[Runtime, Weights] = {}
+        self._runtime, self._replays = runtime, dict[Hashable, Replay]()
+        weights = self._weights_on(runtime)
+        self._w_at, self._bias_at = weights.addresses
+        self._kernel = programs.convolution(calls.specialise(layer, runtime, None, None, weights)[0], runtime, schedule)
+
+    def __call__(self, x: Any, out: Any = None) -> Any:
+        """Convolve `x`, whose batch (and, in 1-D, length) may differ from the planned one."""
+        (x_facts, x_at), (y_facts, y_at) = probe(x), probe(out)
+        replay = self._replays.get((x_facts, y_facts))
+        if replay and (result := replay(x, out, x_at, self._w_at, self._bias_at, y_at)) is not None:
+            return result
+        data = arrays.inspect(x, "x", self._x.dtype)
+        runtime = self._runtime if data.host is not None else data.runtime
+        if runtime.device != self.device:
+            raise ArgumentError(f"x is on {runtime.device}, but the plan is for {self.device}; move x, or plan again")
+        result, replay = Call(self._layer_for(data.spec), runtime, data, self._asked).run(
+            out, self._weights_on(runtime)
+        )
+        remember(self._replays, (x_facts, y_facts), replay)
+        return result
+
+    def _layer_for(self, x: Spec) -> Layer:
+        if x.dtype != self._x.dtype:
+            raise ArgumentTypeError(
+                f"x has type {x.dtype}, but the plan is for {self._x.dtype}; convert x, or plan again"
+            )
+        names = self._settings.layout_name[1:]
+        fixed = [None if name == "L" else size for name, size in zip(names, self._x.shape[-len(names) :], strict=True)]
+        if any(size not in (None, given) for size, given in zip(fixed[::-1], x.shape[::-1], strict=False)):
+            free = "batch and length" if "L" in names else "batch"
+            raise ArgumentError(
+                f"x has shape {x.shape}, but the plan is for {self._x.shape}; only the {free} may differ"
+            )
+        return arguments.describe(self._settings, x, *self._weight_specs)
+
+    def _weights_on(self, runtime: Runtime) -> Weights:
+        """One copy for each context of the device in which the plan is called."""
+        if not isinstance(runtime, DeviceRuntime):
+            return self._host_weights
+        if runtime not in self._weights:
+
+            def upload(tensor: Tensor) -> Tensor:
+                assert tensor.host is not None
+                return tensor_in(runtime.upload_shared(tensor.host), runtime, tensor.shape, tensor.dtype, None)
+
+            host = self._host_weights
+            self._weights.setdefault(
+                runtime, Weights(upload(host.w), upload(host.bias) if host.bias else None, host.order)
+            )
+        return self._weights[runtime]
+
+    @property
+    def device(self) -> Device:
+        return self._runtime.device
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.NUMPY[self._x.dtype]
+
+    @property
+    def input_shape(self) -> Shape:
+        return self._x.shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return self._layer.out_shape
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule in use, with every option fixed. It can be passed back to `dw.plan`."""
+        return self._kernel.recipe.schedule
+
+    @property
+    def source(self) -> str:
+        """The generated code: LLVM assembly, OpenCL C or CUDA C++."""
+        return self._kernel.source
+
+    def explain(self) -> str:
+        """The problem, the schedule, its tiles and why they were chosen."""
+        recipe = self._kernel.recipe
+        problem = recipe.problem
+        moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+        why = "the lowest estimated cost" + (
+            f" within {self._asked!r}, as asked" if self._asked else " of all schedules"
+        )
+        lines = [
+            f"device: {self.device} ({self.device.description})",
+            f"problem: {problem}".replace("\n", "\n  "),
+            f"work: {problem.products_per_image / moved:.2f} multiply-adds for each byte read or written",
+            f"schedule: {self.schedule!r}\n  {recipe.summary}",
+            f"chosen for: {why}, {self._kernel.cycles_per_output:.3g} cycles an output",
+        ]
+        return "\n".join(lines)
+
+    def __reduce__(self) -> Any:
+        raise ArgumentTypeError("a plan holds compiled code, and cannot be pickled or copied; call dw.plan again")
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.input_shape} -> {self.output_shape} {self.dtype} on {self.device}, {self.schedule!r}>"
+
+
+def _is_shape(x: Any) -> bool:
+    """No input has a single axis, so a flat sequence can only be a shape."""
+    return isinstance(x, tuple | list) and not any(hasattr(item, "__len__") for item in x)
+
+
+def plan(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str = "NHWC",
+    weight_layout: str | None = None,
+    activation: str | Activation | None = None,
+    quant: None = None,
+    device: str | Device | None = None,
+    dtype: Any = None,
+    tune: str = "off",
+    schedule: str | Schedule | None = None,
+) -> Plan:
+    """Prepare the weights and compile the kernel of `conv2d`, or of `conv1d` for layouts "NLC" and "NCL".
+
+    `x` is an example input, or a shape. A shape's type is `dtype`, or else the weights'; the pair
+    `(shape, dtype)` works too. `schedule` is a schedule's name, or a `Schedule` that also fixes options.
+    """
+    rank = arguments.rank_of(layout)
+    settings = arguments.parse_settings(
+        rank, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant
+    )
+    if not isinstance(tune, str) or tune != "off":
+        raise ArgumentError(f"tune is {tune!r}; the only mode is 'off', which takes the cost model's choice")
+    asked = schedule if schedule is None or isinstance(schedule, Schedule) else Schedule(schedule)
+    if isinstance(x, tuple) and len(x) == 2 and _is_shape(x[0]) and not isinstance(x[1], tuple | list | np.ndarray):
+        x, dtype = x
+    wanted = None if dtype is None else dtypes.parse(dtype, "dtype")
+    if _is_shape(x):
+        weights = arrays.inspect(w, "w", wanted or "float64")
+        spec = Spec(arguments.parse_shape(x), wanted or weights.dtype)
+        biases = None if bias is None else arrays.inspect(bias, "bias", spec.dtype)
+        return Plan(settings, spec, weights, biases, weights.runtime if device is None else runtimes.get(device), asked)
+    data, weights, biases = arrays.inspect_operands(x, w, bias)
+    if wanted not in (None, data.dtype):
+        raise ArgumentTypeError(f"dtype is {wanted}, but x has type {data.dtype}; omit dtype, or convert x")
+    return Plan(settings, data.spec, weights, biases, calls.choose_runtime(data, device), asked)

@@ -1,0 +1,14 @@
+"""IR -> text. Printers are pure: they open no device and compile nothing."""
+
+from depthwise.ir import Kernel
+from depthwise.printers.clike import print_clike
+from depthwise.printers.cuda import cuda_dialect
+from depthwise.printers.llvm import print_llvm
+from depthwise.printers.opencl import OPENCL
+from depthwise.target import CpuTarget, Target
+
+
+def print_kernel(kernel: Kernel, language: str, target: Target) -> str:
+    if isinstance(target, CpuTarget):
+        return print_llvm(kernel, target)
+    return print_clike(kernel, OPENCL if language == "opencl" else cuda_dialect(target))

@@ -1,0 +1,295 @@
+"""IR -> a C-like language, whose spellings a `Dialect` supplies.
+
+GPUs compute on scalars, so a vector is printed as its parts, and only loads and stores use vector
+types. A part is one lane, or one 32-bit word of two 16-bit lanes.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from depthwise.ir import ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Scalar, Type, shared_size
+from depthwise.ir import statements as st
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "shr": ">>",
+    "and": "&",
+    "or": "|",
+    "lt": "<",
+    "le": "<=",
+    "ne": "!=",
+}
+_UNSIGNED_INFIX = {"quotient": "/", "remainder": "%", "below": "<", "shl": "<<"}
+_FUNCTIONS = {"fma": "fma", "mad": "fma", "sqrt": "sqrt", "abs": "fabs"}
+# Names that schedules like, and that one of the languages has taken.
+_RESERVED = {"local", "global", "half", "step", "select", "min", "max", "kernel", "image", "result", "vector", "copy"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    scalars: Mapping[str, str]  # with "uint32" and "uint64" too
+    vector: Callable[[str, int], str]  # the type of several parts, from one part's
+    make_vector: str  # formats a type and its comma-separated parts
+    bitcasts: Mapping[str, str]  # the function that reinterprets bits as each scalar
+    spaces: Mapping[str, str]  # the qualifier of a pointer into each space
+    shared_array: str  # formats a type, name and count, and an offset in the group's memory
+    signature: str  # formats a name, parameters, group size and resident groups
+    pointer_parameter: str  # formats a type and a name
+    pointer_prologue: str  # the same, at the top of the body
+    read_only_load: str  # formats the address of something that the kernel never writes
+    group: str
+    thread: str
+    barrier: str
+    # Definitions, each printed only if its name is used; later ones may use earlier ones.
+    helpers: Mapping[str, str]
+
+
+def print_clike(kernel: Kernel, dialect: Dialect) -> str:
+    return _Printer(dialect).function(kernel)
+
+
+def _parts(type: Type) -> int:
+    return type.lanes // 2 if type.itemsize == 2 and type.lanes > 1 else type.lanes
+
+
+def _identifier(name: str) -> str:
+    return f"{name}_" if name in _RESERVED else name
+
+
+def _bare(text: str) -> str:
+    """An expression without its outermost parentheses."""
+    depth = 0
+    for character in text[:-1]:
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return text
+    return text[1:-1] if text.startswith("(") else text
+
+
+class _Printer:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.lines: list[str] = []
+        self.depth = 1
+        self.shared_bytes = 0
+        # Values that were loaded whole, and so are variables of a vector type.
+        self.vectors: set[Name] = set()
+
+    def function(self, kernel: Kernel) -> str:
+        dialect = self.dialect
+        parameters = []
+        for pointer in kernel.pointers:
+            spelling = {"type": self.pointee(pointer), "name": _identifier(pointer.name)}
+            parameters.append(dialect.pointer_parameter.format(**spelling))
+            if dialect.pointer_prologue:
+                self.line(dialect.pointer_prologue.format(**spelling))
+        parameters += [f"{dialect.scalars['int64']} {integer.name}" for integer in kernel.integers]
+        self.block(kernel.body)
+        signature = dialect.signature.format(
+            name=kernel.name,
+            parameters="\n    " + ",\n    ".join(parameters),
+            size=kernel.group_size,
+            resident=kernel.resident_groups,
+        )
+        text = "\n".join([signature + " {", *self.lines, "}\n"])
+        for name, definition in reversed(list(dialect.helpers.items())):
+            if not name or re.search(rf"\b{name}\b", text):
+                text = f"{definition}\n{text}"
+        return "".join(f"// {line}\n" for line in kernel.comment.splitlines()) + text
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def part_type(self, type: Type) -> str:
+        return self.dialect.scalars["uint32" if _parts(type) != type.lanes else type.scalar]
+
+    def whole_type(self, type: Type) -> str:
+        part, count = self.part_type(type), _parts(type)
+        return part if count == 1 else self.dialect.vector(part, count)
+
+    def pointee(self, pointer: Pointer, type: Type | None = None) -> str:
+        qualifiers = self.dialect.spaces[pointer.space] + ("" if pointer.writable else "const ")
+        return qualifiers + self.whole_type(type or Type(pointer.scalar))
+
+    def constant(self, value: Const) -> str:
+        scalar = value.type.scalar
+        if scalar == "bool":
+            return "true" if value.value else "false"
+        if not value.type.is_float or value.type.is_half:
+            return f"({int(value.value)})" if value.value < 0 else str(int(value.value))
+        with np.errstate(over="ignore"):
+            rounded = np.dtype(scalar).type(value.value)
+        suffix = "f" if scalar == "float32" else ""
+        text = f"(1.0{suffix} / 0.0{suffix})" if math.isinf(rounded) else f"{abs(rounded)!s}{suffix}"
+        return f"(-{text})" if rounded < 0 else text
+
+    def part(self, value: Expr, index: int = 0) -> str:
+        if isinstance(value, Const):
+            text = self.constant(value)
+            return f"(({self.part_type(value.type)}){text})" if value.type.scalar == "int64" else text
+        if isinstance(value, Name):
+            if _parts(value.type) == 1:
+                return _identifier(value.name)
+            return f"{_identifier(value.name)}.{'xyzw'[index]}" if value in self.vectors else f"{value.name}_{index}"
+        assert isinstance(value, Op)
+        match value.op:
+            case "group":
+                return self.dialect.group
+            case "thread":
+                return self.dialect.thread
+            case "cast":
+                return self.convert(value.operands[0], value.type, index)
+            case "bitcast":
+                source = value.operands[0]
+                if 2 in (source.type.itemsize, value.type.itemsize):
+                    return f"(({self.part_type(value.type)}){self.part(source, index)})"
+                return f"{self.dialect.bitcasts[value.type.scalar]}({_bare(self.part(source, index))})"
+            case "shuffle" | "pack":
+                return self.gather(value, index)
+        return self.arithmetic(value, [self.part(each, index if each.type.lanes > 1 else 0) for each in value.operands])
+
+    def arithmetic(self, op: Op, operands: list[str]) -> str:
+        a, b, kind = operands[0], operands[-1], op.operands[0].type
+        if op.op in _INFIX:
+            return f"({a} {_INFIX[op.op]} {b})"
+        if op.op in _UNSIGNED_INFIX:
+            unsigned = self.dialect.scalars[f"u{kind.scalar}"]
+            text = f"(({unsigned}){a} {_UNSIGNED_INFIX[op.op]} ({unsigned}){b})"
+            return text if op.op == "below" else f"(({self.part_type(op.type)}){text})"
+        if op.op in _FUNCTIONS:
+            return f"{_FUNCTIONS[op.op]}({', '.join(map(_bare, operands))})"
+        match op.op:
+            case "neg":
+                return f"(-{a})"
+            case "isnan":
+                return f"({a} != {a})"
+            case "select":
+                return f"({a} ? {operands[1]} : {b})"
+            case "min" | "max":
+                name = f"{op.op}_{kind.scalar}" if kind.is_float else op.op
+                return f"{name}({_bare(a)}, {_bare(b)})"
+        raise NotImplementedError(f"the C-like printer has no operation {op.op!r}")
+
+    def lane(self, value: Expr, index: int) -> str:
+        if index == ZERO_LANE:
+            return "0"
+        if _parts(value.type) == value.type.lanes:
+            return self.part(value, index)
+        word = self.part(value, index // 2)
+        return f"({word} >> 16)" if index % 2 else f"({word} & 0xffffu)"
+
+    def gather(self, op: Op, index: int) -> str:
+        def source(lane: int) -> tuple[Expr, int]:
+            return (op.operands[lane], 0) if op.op == "pack" else (op.operands[0], op.lanes[lane])
+
+        if _parts(op.type) == op.type.lanes:
+            return self.lane(*source(index))
+        (low, low_lane), (high, high_lane) = source(2 * index), source(2 * index + 1)
+        if low is high and low_lane % 2 == 0 and high_lane == low_lane + 1:
+            return self.part(low, low_lane // 2)
+        word = self.part_type(op.type)
+        return f"(({word}){self.lane(low, low_lane)} | (({word}){self.lane(high, high_lane)} << 16))"
+
+    def convert(self, value: Expr, wanted: Type, index: int) -> str:
+        if value.type.is_half:
+            side = "high" if index % 2 else "low"
+            return f"widen_{side}_{value.type.scalar}({_bare(self.part(value, index // 2))})"
+        if wanted.is_half and wanted.lanes == 1:
+            return f"(({self.part_type(wanted)})narrow_{wanted.scalar}({_bare(self.part(value))}, 0.0f))"
+        if wanted.is_half:
+            low, high = (_bare(self.part(value, 2 * index + side)) for side in (0, 1))
+            return f"narrow_{wanted.scalar}({low}, {high})"
+        return f"(({self.part_type(wanted)}){self.part(value, index)})"
+
+    def whole(self, value: Expr) -> str:
+        parts = [_bare(self.part(value, index)) for index in range(_parts(value.type))]
+        if len(parts) == 1:
+            return parts[0]
+        return self.dialect.make_vector.format(type=self.whole_type(value.type), parts=", ".join(parts))
+
+    def address(self, pointer: Pointer, index: Expr, type: Type | None = None) -> str:
+        text = f"{_identifier(pointer.name)} + {self.part(index)}"
+        return text if type is None or type.lanes == 1 else f"({self.pointee(pointer, type)}*)({text})"
+
+    def guarded(self, guard: Expr | None, text: str) -> None:
+        self.line(f"if ({_bare(self.part(guard))}) {text}" if guard else text)
+
+    def block(self, body: list[st.Statement]) -> None:
+        for statement in body:
+            self.statement(statement)
+
+    def nested(self, head: str, body: list[st.Statement]) -> None:
+        self.line(head + " {")
+        self.depth += 1
+        self.block(body)
+        self.depth -= 1
+        self.line("}")
+
+    def statement(self, statement: st.Statement) -> None:
+        match statement:
+            case st.Let(target, value) | st.Assign(target, value):
+                prefix = ""
+                if isinstance(statement, st.Let):
+                    prefix = f"{'' if statement.mutable else 'const '}{self.part_type(target.type)} "
+                for index in range(_parts(target.type)):
+                    self.line(f"{prefix}{self.part(target, index)} = {_bare(self.part(value, index))};")
+            case st.Allocate(pointer, count):
+                self.allocate(pointer, count)
+            case st.Offset(pointer, base, index):
+                self.line(f"{self.pointee(pointer)}* const {_identifier(pointer.name)} = {self.address(base, index)};")
+            case st.Load():
+                self.load(statement)
+            case st.Store(pointer, index, value, guard):
+                self.guarded(guard, f"*({self.address(pointer, index, value.type)}) = {self.whole(value)};")
+            case st.AsyncCopy(destination, to, source, start, lanes, guard):
+                size, condition = lanes * Type(source.scalar).itemsize, self.part(guard) if guard else "true"
+                self.line(
+                    f"copy_async_{size}({self.address(destination, to)}, {self.address(source, start)}, {condition});"
+                )
+            case st.Barrier():
+                self.line(self.dialect.barrier)
+            case st.LoadMatrices(target, pointer, index):
+                self.vectors.add(target)
+                call = f"load_matrices_{target.type.lanes}({self.address(pointer, index)})"
+                self.line(f"const {self.whole_type(target.type)} {target.name} = {call};")
+            case st.MatrixProduct(total, a, b, scalar):
+                operands = [self.part(total, index) for index in range(4)] + [self.part(each) for each in (*a, *b)]
+                self.line(f"matrix_product_{8 * len(b)}_{scalar}({', '.join(operands)});")
+            case st.Loop(counter, start, stop, step, body):
+                name, kind = self.part(counter), self.part_type(counter.type)
+                self.line("#pragma unroll 1")
+                self.nested(
+                    f"for ({kind} {name} = {_bare(self.part(start))}; {name} < {self.part(stop)}; {name} += {step})",
+                    body,
+                )
+            case st.Branch(condition, body, otherwise):
+                self.nested(f"if ({_bare(self.part(condition))})", body)
+                if otherwise:
+                    self.nested("else", otherwise)
+            case _:
+                raise NotImplementedError(f"a GPU kernel cannot hold {type(statement).__name__}")
+
+    def allocate(self, pointer: Pointer, count: int) -> None:
+        scalar: Scalar = pointer.scalar
+        spelling = {"type": self.dialect.scalars[scalar], "name": _identifier(pointer.name), "count": count}
+        self.line(self.dialect.shared_array.format(**spelling, offset=self.shared_bytes))
+        self.shared_bytes += shared_size(count * Type(scalar).itemsize)
+
+    def load(self, load: st.Load) -> None:
+        target, pointer = load.target, load.pointer
+        self.vectors.add(target)
+        address = self.address(pointer, load.index, target.type)
+        read = f"*({address})" if pointer.writable else self.dialect.read_only_load.format(address)
+        declaration = f"{self.whole_type(target.type)} {_identifier(target.name)}"
+        if load.guard:
+            self.line(f"{declaration} = {self.whole(Const(0, target.type))};")
+            self.guarded(load.guard, f"{_identifier(target.name)} = {read};")
+        else:
+            self.line(f"const {declaration} = {read};")

@@ -1,0 +1,144 @@
+"""CUDA C++ for NVRTC. It includes no header, so no toolkit is needed; the rest is inline PTX."""
+
+from depthwise.printers.clike import Dialect
+from depthwise.target import GpuTarget
+
+_INLINE = "__device__ __forceinline__"
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+_SHARED_ADDRESS = '"r"((unsigned)__cvta_generic_to_shared(shared))'
+
+
+def _extremes(has_nan_forms: bool) -> dict[str, str]:
+    helpers = {}
+    for name, order in (("min", "<"), ("max", ">")):
+        portable = f"return b {order} a ? b : a;"
+        native = f'asm("{name}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a;'
+        for scalar, kind, body in (
+            ("float32", "float", native if has_nan_forms else portable),
+            ("float64", "double", portable),
+        ):
+            helpers[f"{name}_{scalar}"] = f"{_INLINE} {kind} {name}_{scalar}({kind} a, {kind} b) {{ {body} }}"
+    return helpers
+
+
+def _conversions(has_pair_forms: bool) -> dict[str, str]:
+    def to_word(ptx: str) -> str:
+        return f'unsigned word; asm("{ptx}" : "=r"(word) : "f"(low), "f"(high)); return word;'
+
+    def from_half(side: str) -> str:
+        ptx = f"{{ .reg .f16 low, high; mov.b32 {{low, high}}, %1; cvt.f32.f16 %0, {side}; }}"
+        return f'float value; asm("{ptx}" : "=f"(value) : "r"(word)); return value;'
+
+    widen = {
+        "low_float16": from_half("low"),
+        "high_float16": from_half("high"),
+        "low_bfloat16": "return __uint_as_float(word << 16);",
+        "high_bfloat16": "return __uint_as_float(word & 0xffff0000u);",
+    }
+    narrow = {scalar: to_word(f"cvt.rn.{ptx}x2.f32 %0, %2, %1;") for scalar, ptx in _PTX_TYPES.items()}
+    if not has_pair_forms:
+        narrow = {
+            "float16": to_word("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"),
+            "bfloat16": "return round_bfloat16(low) >> 16 | (round_bfloat16(high) & 0xffff0000u);",
+        }
+    return {
+        "round_bfloat16": f"""{_INLINE} unsigned round_bfloat16(float value) {{
+  unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fc00000u : bits + 0x7fffu + (bits >> 16 & 1u);
+}}""",
+        **{
+            f"widen_{key}": f"{_INLINE} float widen_{key}(unsigned word) {{\n  {body}\n}}"
+            for key, body in widen.items()
+        },
+        **{
+            f"narrow_{key}": f"{_INLINE} unsigned narrow_{key}(float low, float high) {{\n  {body}\n}}"
+            for key, body in narrow.items()
+        },
+    }
+
+
+def _async_copy(size: int) -> str:
+    # Only the widest form may bypass the first cache.
+    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
+    return f"""{_INLINE} void copy_async_{size}(void* shared, const void* source, bool is_real) {{
+  asm volatile("{ptx}" :: {_SHARED_ADDRESS}, "l"(source), "r"(is_real ? {size} : 0) : "memory");
+}}"""
+
+
+def _load_matrices(count: int) -> str:
+    kind, parts = ("int", ["words"]) if count == 1 else (f"int{count}", [f"words.{part}" for part in "xyzw"[:count]])
+    ptx = f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {{{', '.join(f'%{i}' for i in range(count))}}}, [%{count}];"
+    outputs = ", ".join(f'"=r"({part})' for part in parts)
+    return f"""{_INLINE} {kind} load_matrices_{count}(const void* shared) {{
+  {kind} words;
+  asm volatile("{ptx}" : {outputs} : {_SHARED_ADDRESS} : "memory");
+  return words;
+}}"""
+
+
+def _matrix_product(depth: int, scalar: str) -> str:
+    words = [f"a{i}" for i in range(depth // 4)] + [f"b{i}" for i in range(depth // 8)]
+    operands = "{%4, %5, %6, %7}, {%8, %9}" if depth == 16 else "{%4, %5}, {%6}"
+    kind, sums = _PTX_TYPES[scalar], "{%0, %1, %2, %3}"
+    parameters = ", ".join([f"float& c{i}" for i in range(4)] + [f"int {word}" for word in words])
+    inputs = ", ".join(f'"r"({word})' for word in words)
+    return f"""{_INLINE} void matrix_product_{depth}_{scalar}({parameters}) {{
+  asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {sums}, {operands}, {sums};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : {inputs});
+}}"""
+
+
+def _vector(part: str, count: int) -> str:
+    return {"unsigned": "uint", "long long": "longlong"}.get(part, part) + str(count)
+
+
+def cuda_dialect(target: GpuTarget) -> Dialect:
+    # Asynchronous copies came with compute capability 8.0, as did the other newer instructions.
+    is_recent = target.async_copy
+    return Dialect(
+        scalars={
+            "bool": "bool",
+            "int16": "unsigned short",
+            "int32": "int",
+            "int64": "long long",
+            "uint32": "unsigned",
+            "uint64": "unsigned long long",
+            "float16": "unsigned short",
+            "bfloat16": "unsigned short",
+            "float32": "float",
+            "float64": "double",
+        },
+        vector=_vector,
+        make_vector="make_{type}({parts})",
+        bitcasts={
+            "int32": "__float_as_int",
+            "int64": "__double_as_longlong",
+            "float32": "__int_as_float",
+            "float64": "__longlong_as_double",
+        },
+        spaces={"global": "", "shared": ""},
+        shared_array="{type}* const {name} = ({type}*)(group_memory + {offset});",
+        signature='extern "C" __global__ void __launch_bounds__({size})\n{name}({parameters})',
+        pointer_parameter="{type}* __restrict__ {name}",
+        pointer_prologue="",
+        read_only_load="__ldg({})",
+        group="((int)blockIdx.x)",
+        thread="((int)threadIdx.x)",
+        barrier="wait_for_group();" if is_recent else "__syncthreads();",
+        helpers={
+            "group_memory": "extern __shared__ __align__(128) unsigned char group_memory[];",
+            "wait_for_group": f"""{_INLINE} void wait_for_group() {{
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}}""",
+            **_extremes(is_recent),
+            **_conversions(is_recent),
+            **{f"copy_async_{size}": _async_copy(size) for size in (4, 8, 16)},
+            **{f"load_matrices_{count}": _load_matrices(count) for count in (1, 2, 4)},
+            **{
+                f"matrix_product_{depth}_{scalar}": _matrix_product(depth, scalar)
+                for depth in (8, 16)
+                for scalar in _PTX_TYPES
+            },
+        },
+    )

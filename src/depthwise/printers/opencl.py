@@ -1,0 +1,63 @@
+"""OpenCL C 1.2, with no extension but the one that float64 data needs."""
+
+from depthwise.printers.clike import Dialect
+
+_HELPERS = {
+    # Activations track their rounding errors, which fusing behind their back would spoil.
+    "": "#pragma OPENCL FP_CONTRACT OFF",
+    "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
+    **{
+        f"{name}_{scalar}": f"{kind} {name}_{scalar}({kind} a, {kind} b) {{ return b {order} a ? b : a; }}"
+        for scalar, kind in (("float32", "float"), ("float64", "double"))
+        for name, order in (("min", "<"), ("max", ">"))
+    },
+    "widen_low_float16": """float widen_low_float16(uint word) {
+  ushort bits = (ushort)word;
+  return vload_half(0, (const __private half*)&bits);
+}""",
+    "widen_high_float16": "float widen_high_float16(uint word) { return widen_low_float16(word >> 16); }",
+    "narrow_float16": """uint narrow_float16(float low, float high) {
+  ushort low_bits, high_bits;
+  vstore_half_rte(low, 0, (__private half*)&low_bits);
+  vstore_half_rte(high, 0, (__private half*)&high_bits);
+  return low_bits | (uint)high_bits << 16;
+}""",
+    "widen_low_bfloat16": "float widen_low_bfloat16(uint word) { return as_float(word << 16); }",
+    "widen_high_bfloat16": "float widen_high_bfloat16(uint word) { return as_float(word & 0xffff0000u); }",
+    "round_bfloat16": """uint round_bfloat16(float value) {
+  uint bits = as_uint(value);
+  return value != value ? 0x7fc00000u : bits + 0x7fffu + (bits >> 16 & 1u);
+}""",
+    "narrow_bfloat16": """uint narrow_bfloat16(float low, float high) {
+  return round_bfloat16(low) >> 16 | (round_bfloat16(high) & 0xffff0000u);
+}""",
+}
+
+OPENCL = Dialect(
+    scalars={
+        "bool": "bool",
+        "int16": "ushort",
+        "int32": "int",
+        "int64": "long",
+        "uint32": "uint",
+        "uint64": "ulong",
+        "float16": "ushort",
+        "bfloat16": "ushort",
+        "float32": "float",
+        "float64": "double",
+    },
+    vector=lambda part, count: f"{part}{count}",
+    make_vector="({type})({parts})",
+    bitcasts={"int32": "as_int", "int64": "as_long", "float32": "as_float", "float64": "as_double"},
+    spaces={"global": "__global ", "shared": "__local "},
+    shared_array="__local {type} {name}[{count}] __attribute__((aligned(16)));",
+    signature="__kernel __attribute__((reqd_work_group_size({size}, 1, 1)))\nvoid {name}({parameters})",
+    # A buffer cannot be passed at an offset, so each comes with one.
+    pointer_parameter="{type}* restrict {name}_buffer, long {name}_offset",
+    pointer_prologue="{type}* const {name} = {name}_buffer + {name}_offset;",
+    read_only_load="*({})",
+    group="((int)get_group_id(0))",
+    thread="((int)get_local_id(0))",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    helpers=_HELPERS,
+)

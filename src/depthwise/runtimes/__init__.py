@@ -1,0 +1,71 @@
+"""The back ends. Each is imported, and its devices opened, only when it is first asked for."""
+
+import importlib
+import re
+import threading
+
+from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError
+from depthwise.runtimes.base import Device, DeviceRuntime, Runtime
+
+__all__ = ["Device", "DeviceRuntime", "Runtime", "devices", "get", "missing_backends"]
+
+# Each is a module here with a `discover()`, and all but the first are extras of the same name.
+BACKENDS = ("cpu", "opencl", "cuda")
+
+_found: dict[str, list[Runtime]] = {}
+_by_name: dict[str, Runtime] = {}
+_locks = {backend: threading.Lock() for backend in BACKENDS}
+
+
+def _discover(backend: str) -> list[Runtime]:
+    if backend not in _found:
+        with _locks[backend]:
+            if backend not in _found:
+                try:
+                    module = importlib.import_module(f"{__name__}.{backend}")
+                except ImportError as error:
+                    raise DeviceError(
+                        f"the {backend} back end is not installed ({error}); "
+                        f'install the extra with: pip install "depthwise[{backend}]"'
+                    ) from error
+                _found[backend] = module.discover()
+    return _found[backend]
+
+
+def get(device: "str | Device") -> Runtime:
+    """The runtime of a device, such as "cpu", "opencl" or "cuda:1"."""
+    if not isinstance(device, str | Device) and type(device).__module__ != "torch":
+        raise ArgumentTypeError(f"device is {device!r}; give a name such as 'cpu', 'opencl:0' or 'cuda:0'")
+    name = str(device)
+    if name not in _by_name:
+        parsed = re.fullmatch(r"([a-z]+)(?::([0-9]{1,6}))?", name)
+        if not parsed or parsed[1] not in BACKENDS:
+            raise ArgumentError(
+                f"device is {name!r}; give one of {', '.join(BACKENDS)}, with an optional index as in 'opencl:0'"
+            )
+        runtimes, index = _discover(parsed[1]), int(parsed[2] or 0)
+        if index >= len(runtimes):
+            names = ", ".join(str(runtime.device) for runtime in runtimes)
+            raise ArgumentError(f"device is {name!r}, but that back end has only {names}")
+        _by_name[name] = runtimes[index]
+    return _by_name[name]
+
+
+def _survey() -> tuple[list[Device], dict[str, str]]:
+    present, missing = [], {}
+    for backend in BACKENDS:
+        try:
+            present += [runtime.device for runtime in _discover(backend)]
+        except DeviceError as error:
+            missing[backend] = str(error)
+    return present, missing
+
+
+def devices() -> list[Device]:
+    """Every device that can run kernels here."""
+    return _survey()[0]
+
+
+def missing_backends() -> dict[str, str]:
+    """For each back end without a device, why and how to get one."""
+    return _survey()[1]

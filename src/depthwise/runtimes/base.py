@@ -1,0 +1,97 @@
+"""The interface of a back end: compile, launch and, on a device with its own memory, allocate and copy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from depthwise.dtypes import DType, HostArray
+from depthwise.ir import Kernel
+from depthwise.target import Target
+
+Language: TypeAlias = Literal["llvm", "opencl", "cuda"]
+# Where an array starts: an integer address, or on OpenCL a buffer and an offset in bytes.
+Address: TypeAlias = Any
+# What orders a device's work: a CUDA stream's handle or an OpenCL queue. The CPU has None.
+Stream: TypeAlias = Any
+# Runs a kernel, given a stream and then the address of each of its arrays.
+Launch: TypeAlias = Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device that can run kernels. `str(device)` is a name that `device=` takes."""
+
+    backend: str
+    index: int
+    description: str
+    dtypes: tuple[DType, ...]
+    is_gpu: bool
+
+    def __str__(self) -> str:
+        return "cpu" if self.backend == "cpu" else f"{self.backend}:{self.index}"
+
+
+class Program(ABC):
+    """A compiled kernel."""
+
+    @abstractmethod
+    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
+        """Fix all but the arrays. `cycles` is a rough cost, which tells a CPU whether threads will pay."""
+
+
+class Runtime(ABC):
+    language: ClassVar[Language]
+    device: Device
+    target: Target
+
+    @property
+    def default_stream(self) -> Stream:
+        return None
+
+    @abstractmethod
+    def compile(self, source: str, kernel: Kernel) -> Program: ...
+
+    def advance(self, address: Address, nbytes: int) -> Address:
+        return address + nbytes
+
+    def position(self, address: Address) -> tuple[int, int]:
+        """The space that an address is in, and its place there; this decides alignment and overlap."""
+        return 0, address
+
+
+class Memory:
+    """An allocation on a device, freed with this object."""
+
+    address: Address
+
+
+class DeviceRuntime(Runtime):
+    """A back end whose arrays live apart from the host's."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        """Memory for use on one stream."""
+
+    @abstractmethod
+    def upload(self, data: HostArray, stream: Stream) -> Memory:
+        """A contiguous array's copy for use on one stream. The array may change as soon as this returns."""
+
+    @abstractmethod
+    def upload_shared(self, data: HostArray) -> Memory:
+        """A contiguous array's copy for use on any stream; this may wait for the device."""
+
+    @abstractmethod
+    def download(self, address: Address, into: HostArray, stream: Stream) -> None:
+        """Fill a contiguous array, once the stream's earlier work is done."""
+
+    @abstractmethod
+    def order(self, earlier: Stream, later: Stream) -> None:
+        """Make later work on one stream wait for the work now on another, without blocking the host."""
+
+    def retain(self, owner: object, stream: Stream) -> None:
+        """Keep an object alive until the stream's work so far is done, if the driver does not."""
+
+    @abstractmethod
+    def time(self, calls: Sequence[Callable[[], object]]) -> float:
+        """The mean device seconds of calls that each launch one kernel on the default stream."""

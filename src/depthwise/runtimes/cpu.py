@@ -1,0 +1,64 @@
+"""The CPU back end: LLVM's machine code, run without the GIL on the caller's thread and the pool."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+
+from depthwise.dtypes import NUMPY
+from depthwise.ir import Kernel
+from depthwise.runtimes import jit, pool, threads
+from depthwise.runtimes.base import Device, Launch, Program, Runtime, Stream
+from depthwise.target import CpuTarget
+
+# A thread is worth asking for about this much work, and a chunk worth claiming for this much.
+_CYCLES_PER_THREAD = 6000
+_CYCLES_PER_CHUNK = 20000
+_CHUNKS_PER_THREAD = 8
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class _CpuProgram(Program):
+    def __init__(self, source: str, kernel: Kernel) -> None:
+        self.code = jit.Code(source)
+        self.entry = self.code.address(kernel.name)
+        self.pack = struct.Struct(f"{len(kernel.pointers)}Q").pack
+
+    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
+        pack, tail = self.pack, struct.pack(f"{len(integers)}q", *integers)
+        state: tuple[object, Callable[[bytes], object], bytes] = (None, len, b"")
+
+        def launch(stream: Stream, *addresses: int) -> None:
+            nonlocal state
+            epoch, run, head = state
+            if epoch is not threads.epoch:
+                epoch, run, head = state = (threads.epoch, *self.divide(work, cycles))
+            run(head + pack(*addresses) + tail)
+
+        return launch
+
+    def divide(self, work: int, cycles: float) -> tuple[Callable[[bytes], object], bytes]:
+        """What runs a job, and the job's header if that is the pool."""
+        wanted = min(threads.get_num_threads(), work, int(cycles // _CYCLES_PER_THREAD))
+        if wanted > 1:
+            run, count = pool.reserve(wanted)
+            if count > 1:
+                chunks = count * max(1, min(_CHUNKS_PER_THREAD, int(cycles / count // _CYCLES_PER_CHUNK)))
+                return run, struct.pack("Q3q", self.entry, work, count, -(-work // chunks))
+        kernel, begin, end = _KERNEL(self.entry), ctypes.c_int64(0), ctypes.c_int64(work)
+        return lambda arguments: kernel(arguments, begin, end), b""
+
+
+class CpuRuntime(Runtime):
+    language = "llvm"
+
+    def __init__(self, target: CpuTarget | None = None) -> None:
+        self.target = target = target or jit.host_target()
+        description = f"{target.architecture} {jit.host_name()}, {target.vector_bytes * 8}-bit vectors"
+        self.device = Device("cpu", 0, description, tuple(NUMPY), is_gpu=False)
+
+    def compile(self, source: str, kernel: Kernel) -> Program:
+        return _CpuProgram(source, kernel)
+
+
+def discover() -> list[Runtime]:
+    return [CpuRuntime()]

@@ -1,0 +1,265 @@
+"""The CUDA back end: the driver API, in each device's primary context, which PyTorch, CuPy and JAX share."""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from depthwise.dtypes import NUMPY, HostArray
+from depthwise.errors import DeviceError, OutOfMemoryError
+from depthwise.ir import Kernel
+from depthwise.runtimes import nvrtc
+from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.target import GpuTarget
+
+# The driver queues a copy from pageable memory up to this size without waiting for the stream.
+_QUEUED_COPY_BYTES = 65536
+_LARGEST_QUEUED_UPLOAD = 16 * _QUEUED_COPY_BYTES
+# Launches block once the driver's queue, of about a thousand, is full.
+_MOST_QUEUED = 256
+_PROCESS = os.getpid()
+
+
+def _checked(result: tuple[Any, ...], action: str) -> Any:
+    status = result[0]
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"CUDA could not {action}: the device is out of memory")
+    if status and os.getpid() != _PROCESS:
+        raise DeviceError("CUDA cannot be used after a fork; start the process with the 'spawn' method")
+    if status:
+        raise DeviceError(f"CUDA could not {action}: {status.name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: int, threads_per_unit: int) -> GpuTarget:
+    return GpuTarget(
+        units=units,
+        max_group=1024,
+        shared_bytes=shared_bytes,
+        shared_bytes_per_unit=shared_per_unit,
+        has_float64=True,
+        threads_per_unit=threads_per_unit,
+        lanes_per_unit=64 if capability in (60, 70, 72, 75, 80) else 128,
+        async_copy=capability >= 80,
+        matrix_products=capability >= 80,
+    )
+
+
+class _Allocation(Memory):
+    def __init__(self, address: int, free: Callable[[int], object]) -> None:
+        self.address = address
+        weakref.finalize(self, free, address).atexit = False
+
+
+class _CudaProgram(Program):
+    """Its module is never unloaded, since a captured graph may launch the kernel at any later time."""
+
+    def __init__(self, runtime: "CudaRuntime", image: bytes, kernel: Kernel) -> None:
+        self.runtime, self.group_size, self.shared_bytes = runtime, kernel.group_size, kernel.shared_bytes
+        self.arrays = len(kernel.pointers)
+        with runtime.current():
+            module = _checked(cu.cuModuleLoadData(image), "load a kernel")
+            self.function = _checked(cu.cuModuleGetFunction(module, kernel.name.encode()), "find a kernel")
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(cu.cuFuncSetAttribute(self.function, limit, kernel.shared_bytes), "reserve shared memory")
+
+    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
+        runtime, function, size, shared, arrays = (
+            self.runtime,
+            self.function,
+            self.group_size,
+            self.shared_bytes,
+            self.arrays,
+        )
+        count, context = arrays + len(integers), int(runtime.context)
+        # The arguments, then a pointer to each. The driver copies them during the launch.
+        block: Any = (ctypes.c_int64 * (2 * count))(*[0] * arrays, *integers)
+        table = ctypes.addressof(block) + 8 * count
+        block[count:] = range(ctypes.addressof(block), table, 8)
+        lock = threading.Lock()
+
+        def launch(stream: Stream, *addresses: int) -> None:
+            if int(cu.cuCtxGetCurrent()[1] or 0) != context:
+                with runtime.current():
+                    launch(stream, *addresses)
+                return
+            with lock:
+                block[:arrays] = addresses
+                result = cu.cuLaunchKernel(function, work, 1, 1, size, 1, 1, shared, stream, table, 0)
+            if result[0]:
+                _checked(result, "launch a kernel")
+
+        return launch
+
+
+class CudaRuntime(DeviceRuntime):
+    language = "cuda"
+
+    def __init__(self, index: int) -> None:
+        self.handle = _checked(cu.cuDeviceGet(index), "find a device")
+
+        def attribute(name: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(cu.cuDeviceGetAttribute(key, self.handle), "describe a device"))
+
+        name = _checked(cu.cuDeviceGetName(128, self.handle), "name a device").partition(b"\0")[0].decode()
+        self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        description = f"{name}, compute capability {self.capability / 10}"
+        self.device = Device("cuda", index, description, tuple(NUMPY), is_gpu=True)
+        self.target = target_of(
+            self.capability,
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        )
+        self._has_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
+        # Freeing these waits for the whole device, so it is left for a moment when we wait anyway.
+        self._dropped: deque[int] = deque()
+        self._retained: deque[tuple[Any, object]] = deque()
+        self._retained_lock = threading.Lock()
+
+    @functools.cached_property
+    def context(self) -> Any:
+        return _checked(cu.cuDevicePrimaryCtxRetain(self.handle), f"open {self.device}")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the device current, and then restore the caller's."""
+        _checked(cu.cuCtxPushCurrent(self.context), f"select {self.device}")
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    @property
+    def default_stream(self) -> Stream:
+        return 0
+
+    def compile(self, source: str, kernel: Kernel) -> Program:
+        return self.load(nvrtc.compile_source(source, self.capability), kernel)
+
+    def load(self, image: bytes, kernel: Kernel) -> Program:
+        return _CudaProgram(self, image, kernel)
+
+    def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        if not self._has_pools:
+            return self._allocate_shared(nbytes)
+
+        def free(address: int) -> None:
+            if os.getpid() == _PROCESS and not sys.is_finalizing():
+                with self.current():
+                    cu.cuMemFreeAsync(address, stream)
+
+        with self.current():
+            address = _checked(cu.cuMemAllocAsync(max(nbytes, 1), stream), f"allocate {nbytes} bytes")
+        return _Allocation(int(address), free)
+
+    def _allocate_shared(self, nbytes: int) -> Memory:
+        with self.current():
+            while self._dropped:
+                cu.cuMemFree(self._dropped.popleft())
+            address = _checked(cu.cuMemAlloc(max(nbytes, 1)), f"allocate {nbytes} bytes")
+        return _Allocation(int(address), self._dropped.append)
+
+    def upload(self, data: HostArray, stream: Stream) -> Memory:
+        with self.current():
+            if _checked(cu.cuStreamIsCapturing(stream), "query a stream"):
+                raise DeviceError(
+                    "a host array cannot be used while a CUDA graph is being captured; "
+                    "move the weights and bias to the device, or make a dw.plan beforehand"
+                )
+            memory = self.allocate(data.nbytes, stream)
+            step = _QUEUED_COPY_BYTES if data.nbytes <= _LARGEST_QUEUED_UPLOAD else data.nbytes
+            # A pinned array would be read later, when it may have changed; a pageable copy is read now.
+            source = data.copy() if self._is_pinned(data) else data
+            for start in range(0, data.nbytes, step):
+                size = min(step, data.nbytes - start)
+                copy = cu.cuMemcpyHtoDAsync(memory.address + start, source.ctypes.data + start, size, stream)
+                _checked(copy, "copy to the device")
+        return memory
+
+    @staticmethod
+    def _is_pinned(data: HostArray) -> bool:
+        return not cu.cuMemHostGetFlags(data.ctypes.data)[0]
+
+    def upload_shared(self, data: HostArray) -> Memory:
+        memory = self._allocate_shared(data.nbytes)
+        with self.current():
+            _checked(cu.cuMemcpyHtoD(memory.address, data.ctypes.data, data.nbytes), "copy to the device")
+            _checked(cu.cuStreamSynchronize(0), "copy to the device")
+        return memory
+
+    def download(self, address: Address, into: HostArray, stream: Stream) -> None:
+        with self.current():
+            _checked(cu.cuMemcpyDtoHAsync(into.ctypes.data, address, into.nbytes, stream), "copy from the device")
+            _checked(cu.cuStreamSynchronize(stream), "copy from the device")
+
+    def _mark(self, stream: Stream, flags: int = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)) -> Any:
+        event = _checked(cu.cuEventCreate(flags), "create an event")
+        _checked(cu.cuEventRecord(event, stream), "record an event")
+        return event
+
+    def order(self, earlier: Stream, later: Stream) -> None:
+        with self.current():
+            # A capture may depend on nothing outside it, and whoever began it has waited for the device.
+            if any(_checked(cu.cuStreamIsCapturing(each), "query a stream") for each in (earlier, later) if each):
+                return
+            event = self._mark(earlier)
+            _checked(cu.cuStreamWaitEvent(later, event, 0), "order two streams")
+            cu.cuEventDestroy(event)
+
+    def retain(self, owner: object, stream: Stream) -> None:
+        with self.current():
+            if not _checked(cu.cuStreamIsCapturing(stream), "query a stream"):
+                self._drop_finished()
+                self._retained.append((self._mark(stream), owner))
+
+    def _drop_finished(self) -> None:
+        with self._retained_lock:
+            while self._retained and cu.cuEventQuery(self._retained[0][0])[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
+                cu.cuEventDestroy(self._retained.popleft()[0])
+
+    def time(self, calls: Sequence[Callable[[], object]]) -> float:
+        # The stream is held back until every call is queued, so that the host's pace is not measured.
+        with self.current():
+            gate = _checked(cu.cuMemHostAlloc(4, cu.CU_MEMHOSTALLOC_DEVICEMAP), "allocate a flag")
+            flag = ctypes.c_uint32.from_address(gate)
+            for call in calls:  # anything that compiles or waits must do so before the gate is shut
+                call()
+            flag.value = 0
+            try:
+                on_device = _checked(cu.cuMemHostGetDevicePointer(gate, 0), "map a flag")
+                _checked(cu.cuStreamWaitValue32(0, on_device, 1, 0), "hold a stream")
+                start = self._mark(0, 0)
+                for call in calls[:_MOST_QUEUED]:
+                    call()
+                stop = self._mark(0, 0)
+            finally:
+                flag.value = 1
+                cu.cuStreamSynchronize(0)
+                cu.cuMemFreeHost(gate)
+            milliseconds = _checked(cu.cuEventElapsedTime(start, stop), "time its kernels")
+            cu.cuEventDestroy(start)
+            cu.cuEventDestroy(stop)
+        return float(milliseconds) * 1e-3 / len(calls[:_MOST_QUEUED])
+
+
+def discover() -> list[CudaRuntime]:
+    advice = "it needs an NVIDIA GPU and its driver"
+    try:
+        status = cu.cuInit(0)[0]
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(f"no CUDA driver was found; {advice}") from error
+    if status:
+        raise DeviceError(f"the CUDA driver found no usable device ({status.name}); {advice}")
+    nvrtc.architectures()
+    return [CudaRuntime(index) for index in range(_checked(cu.cuDeviceGetCount(), "count its devices"))]

@@ -1,0 +1,91 @@
+"""LLVM's view of the host: what it can do, and machine code for it."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from depthwise.errors import DeviceError
+from depthwise.target import CpuTarget
+
+# A fork in the middle of a compilation would leave the child with LLVM's lock held for ever.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@functools.cache
+def _host() -> tuple[str, str, dict[str, bool]]:
+    with _lock:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
+        try:
+            features = dict(llvm.get_host_cpu_features())
+        except RuntimeError:  # LLVM cannot ask on every system; the processor's name still implies most
+            features = {}
+        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def host_name() -> str:
+    return _host()[1]
+
+
+def host_target() -> CpuTarget:
+    triple, name, features = _host()
+    architecture = triple.split("-")[0].replace("arm64", "aarch64")
+    if architecture == "aarch64":
+        return CpuTarget(architecture, 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
+    if architecture != "x86_64":
+        raise DeviceError(f"the CPU back end runs on x86_64 and aarch64, and this is {architecture}")
+    if all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq")):
+        return CpuTarget(architecture, 64, 32, masked_loads=True, masked_stores=True, converts_float16=True)
+    has_avx = features.get("avx", False)
+    return CpuTarget(
+        architecture,
+        32 if has_avx else 16,
+        16,
+        masked_loads=has_avx,
+        # AMD's masked stores are microcoded before AVX-512.
+        masked_stores=has_avx and not name.startswith(("znver", "bdver", "btver")),
+        converts_float16=features.get("f16c", False),
+    )
+
+
+def _machine() -> Any:
+    triple, name, features = _host()
+    flags = ",".join(("+" if present else "-") + feature for feature, present in features.items())
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=name, features=flags, opt=2, jit=True)
+
+
+class Code:
+    """Machine code for a module of LLVM assembly, valid while this object lives."""
+
+    def __init__(self, source: str) -> None:
+        with _lock:
+            # A context of its own, since types and constants live as long as theirs does.
+            self._context = llvm.create_context()
+            try:
+                module = llvm.parse_assembly(source, self._context)
+                module.verify()
+                self._engine = llvm.create_mcjit_compiler(module, _machine())
+                self._engine.finalize_object()
+            except RuntimeError as error:
+                raise DeviceError(f"LLVM could not compile a kernel: {error}") from error
+
+    def address(self, function: str) -> int:
+        with _lock:
+            return int(self._engine.get_function_address(function))
+
+    def __del__(self, lock: Any = _lock) -> None:
+        # The engine must go before its context does.
+        with lock:
+            self.__dict__.pop("_engine", None)
+            self.__dict__.pop("_context", None)
+
+
+def assembly(source: str) -> str:
+    with _lock:
+        return str(_machine().emit_assembly(llvm.parse_assembly(source)))

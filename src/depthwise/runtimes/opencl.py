@@ -1,0 +1,209 @@
+"""The OpenCL back end, through PyOpenCL. An address is a buffer and an offset in bytes."""
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from depthwise.dtypes import NUMPY, HostArray
+from depthwise.errors import DeviceError, OutOfMemoryError
+from depthwise.ir import Kernel, Type
+from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.target import GpuTarget
+
+_HOW_TO_GET_ONE = "install your GPU's OpenCL driver, or one for the CPU with: pip install pocl-binary-distribution"
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+_OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+# A driver's threads do not survive a fork, so waiting for them in the child would hang.
+_PROCESS = os.getpid()
+
+
+@contextmanager
+def translated(action: str) -> Iterator[None]:
+    if os.getpid() != _PROCESS:
+        raise DeviceError("OpenCL cannot be used after a fork; start the process with the 'spawn' method")
+    try:
+        yield
+    except cl.Error as error:
+        kind = OutOfMemoryError if getattr(error, "code", None) in _OUT_OF_MEMORY else DeviceError
+        reason = "there is not enough memory: " if kind is OutOfMemoryError else ""
+        raise kind(f"OpenCL could not {action}: {reason}{error}") from error
+
+
+def _in_order(queue: Any) -> Any:
+    """The queue, made to finish its earlier commands first if it would not by itself."""
+    if queue.properties & _OUT_OF_ORDER:
+        cl.enqueue_barrier(queue)
+    return queue
+
+
+class _Buffer(Memory):
+    def __init__(self, buffer: Any) -> None:
+        self.address = (buffer, 0)
+
+
+class _OpenClProgram(Program):
+    def __init__(self, runtime: "OpenClRuntime", source: str, kernel: Kernel) -> None:
+        self.runtime, self.group_size = runtime, kernel.group_size
+        self.itemsizes = [Type(pointer.scalar).itemsize for pointer in kernel.pointers]
+        with translated("compile a kernel"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program = cl.Program(runtime.context, source).build(["-w"], devices=[runtime.handle])
+            self.kernel = cl.Kernel(program, kernel.name)
+        # Arguments are state of the kernel object, so setting them and launching must be one step.
+        self.lock = threading.Lock()
+
+    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
+        tail = [np.int64(integer) for integer in integers]
+
+        def launch(queue: Stream, *addresses: Address) -> None:
+            arguments = []
+            for (buffer, offset), itemsize in zip(addresses, self.itemsizes, strict=True):
+                arguments += [buffer, np.int64(offset // itemsize)]
+            with translated("launch a kernel"), self.lock:
+                for position, argument in enumerate(arguments + tail):
+                    self.kernel.set_arg(position, argument)
+                sizes = (work * self.group_size,), (self.group_size,)
+                event = cl.enqueue_nd_range_kernel(_in_order(queue), self.kernel, *sizes)
+                _in_order(queue)
+            if self.runtime.launches is not None:
+                self.runtime.launches.append(event)
+
+        return launch
+
+
+class OpenClRuntime(DeviceRuntime):
+    language = "opencl"
+
+    def __init__(self, handle: Any, index: int, context: Any = None) -> None:
+        self.handle, self._context, self._queue = handle, context, None
+        self._lock = threading.RLock()
+        self.launches: list[Any] | None = None
+        has_float64 = "cl_khr_fp64" in handle.extensions.split()
+        self.device = Device(
+            "opencl",
+            index,
+            f"{handle.name.strip()} ({handle.platform.name.strip()})",
+            tuple(dtype for dtype in NUMPY if has_float64 or dtype != "float64"),
+            is_gpu=not handle.type & cl.device_type.CPU,
+        )
+        self.target = GpuTarget(
+            units=handle.max_compute_units,
+            max_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 256),
+            # Drivers keep a little of the local memory for themselves.
+            shared_bytes=min(handle.local_mem_size, 49152) - 64,
+            shared_bytes_per_unit=min(handle.local_mem_size, 49152) * 4,
+            has_float64=has_float64,
+        )
+
+    @property
+    def context(self) -> Any:
+        with self._lock, translated(f"open {self.device}"):
+            self._context = self._context or cl.Context([self.handle])
+        return self._context
+
+    @property
+    def default_stream(self) -> Stream:
+        with self._lock, translated(f"open a queue on {self.device}"):
+            timed = cl.command_queue_properties.PROFILING_ENABLE
+            self._queue = self._queue or cl.CommandQueue(self.context, self.handle, timed)  # type: ignore[assignment]
+        return self._queue
+
+    def compile(self, source: str, kernel: Kernel) -> Program:
+        return _OpenClProgram(self, source, kernel)
+
+    def advance(self, address: Address, nbytes: int) -> Address:
+        return address[0], address[1] + nbytes
+
+    def position(self, address: Address) -> tuple[int, int]:
+        buffer, offset = address
+        if buffer is None:
+            return 0, 0
+        # A sub-buffer may overlap its parent and its siblings.
+        parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+        if parent is not None:
+            return self.position((parent, offset + buffer.get_info(cl.mem_info.OFFSET)))
+        if buffer.flags & cl.mem_flags.USE_HOST_PTR:
+            return 0, buffer.get_host_array((1,), np.uint8).ctypes.data + offset
+        return buffer.int_ptr, offset
+
+    def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        with translated(f"allocate {nbytes} bytes on {self.device}"):
+            return _Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1)))
+
+    def upload(self, data: HostArray, stream: Stream) -> Memory:
+        return self.upload_shared(data)
+
+    def upload_shared(self, data: HostArray) -> Memory:
+        if not data.size:
+            return self.allocate(0, None)
+        with translated(f"copy {data.nbytes} bytes to {self.device}"):
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+            return _Buffer(cl.Buffer(self.context, flags, hostbuf=data.reshape(-1).view(np.uint8)))
+
+    def download(self, address: Address, into: HostArray, stream: Stream) -> None:
+        with translated(f"copy {into.nbytes} bytes from {self.device}"):
+            cl.enqueue_copy(_in_order(stream), into.reshape(-1).view(np.uint8), address[0], src_offset=address[1])
+
+    def order(self, earlier: Stream, later: Stream) -> None:
+        with translated("order two queues"):
+            marker = cl.enqueue_marker(earlier)
+            earlier.flush()
+            cl.enqueue_barrier(later, wait_for=[marker])
+
+    def time(self, calls: Sequence[Callable[[], object]]) -> float:
+        events = self.launches = []
+        try:
+            for call in calls:
+                call()
+        finally:
+            self.launches = None
+        with translated("time its kernels"):
+            self.default_stream.finish()
+            return float(sum(event.profile.end - event.profile.start for event in events)) * 1e-9 / len(calls)
+
+
+@functools.cache
+def _handles() -> list[Any]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise DeviceError(f"no OpenCL driver was found ({error}); {_HOW_TO_GET_ONE}") from error
+    handles = []
+    for platform in platforms:
+        try:
+            handles += [handle for handle in platform.get_devices() if handle.available and handle.compiler_available]
+        except cl.Error:  # one broken driver must not hide the others
+            continue
+    if not handles:
+        raise DeviceError(f"no OpenCL driver has a device; {_HOW_TO_GET_ONE}")
+    return sorted(handles, key=lambda handle: not handle.type & cl.device_type.GPU)
+
+
+def discover() -> list[OpenClRuntime]:
+    """GPUs come first, so that "opencl" means one wherever there is one."""
+    with translated("list its devices"):
+        return [OpenClRuntime(handle, index) for index, handle in enumerate(_handles())]
+
+
+@functools.lru_cache(maxsize=16)
+def _runtime_in(context: Any, handle: Any) -> OpenClRuntime:
+    root = handle
+    while root not in _handles() and root.parent_device is not None:
+        root = root.parent_device
+    return OpenClRuntime(handle, _handles().index(root), context)
+
+
+def runtime_of(queue: Any) -> OpenClRuntime:
+    """The runtime for a user's own queue."""
+    return _runtime_in(queue.context, queue.device)

@@ -1,0 +1,98 @@
+"""Starts the native workers of `pool.ll`. They use CPython's portable locks, and never take the GIL."""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from depthwise.runtimes import jit
+from depthwise.runtimes.threads import MAX_THREADS
+
+# How long an idle worker spins before it sleeps: a few tenths of a millisecond.
+_SPINS = 8000
+# The sizes of pool.ll's records, in 64-bit words.
+_POOL_WORDS, _THREAD_WORDS = 16, 32
+_ALIGNMENT = 128
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    # A prototype of our own, since the attributes of `ctypes.pythonapi` are shared with other packages.
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _immortal(owner: object) -> None:
+    """Workers run until the process ends, so what they use must outlive the interpreter's clean-up."""
+    _python_function("Py_IncRef", None, ctypes.py_object)(owner)
+
+
+@functools.cache
+def _code() -> jit.Code:
+    pause = "pause" if jit.host_target().architecture == "x86_64" else "isb"
+    code = jit.Code(Path(__file__).with_name("pool.ll").read_text().replace('"PAUSE"', f'"{pause}"'))
+    _immortal(code)
+    return code
+
+
+class _Pool:
+    def __init__(self) -> None:
+        words = _POOL_WORDS + _THREAD_WORDS * MAX_THREADS
+        storage = ctypes.create_string_buffer(8 * words + _ALIGNMENT)
+        _immortal(storage)
+        self.address = -(-ctypes.addressof(storage) // _ALIGNMENT) * _ALIGNMENT
+        self.words = (ctypes.c_uint64 * words).from_address(self.address)
+        self.acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
+        self.words[1:5] = [_address(self.acquire), _address(release), _address(give_way), _SPINS]
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(_code().address("run"))
+        self.run = functools.partial(run, ctypes.c_void_p(self.address))
+        self.threads = 1
+
+    def grow(self, threads: int) -> None:
+        start = _python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+        allocate_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
+        while self.threads < threads:
+            lock = allocate_lock()
+            if not lock:
+                return
+            # Held from the start: a worker sleeps by taking it, and is woken by its release.
+            self.acquire(lock, 1)
+            first = _POOL_WORDS + _THREAD_WORDS * self.threads
+            self.words[first + 1 : first + 3] = [lock, self.address]
+            if start(_code().address("serve"), self.address + 8 * first) == -1:
+                return
+            self.threads += 1
+
+
+_pool: _Pool | None = None
+_lock = threading.Lock()
+
+
+def reserve(threads: int) -> tuple[Callable[[bytes], None], int]:
+    """A function that runs a job on the pool, and how many of the wanted threads the system allowed."""
+    global _pool
+    with _lock:
+        _pool = _pool or _Pool()
+        _pool.grow(threads)
+        return _pool.run, min(threads, _pool.threads)
+
+
+def _forget() -> None:
+    """A forked child has none of its parent's workers."""
+    global _pool, _lock
+    _pool, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

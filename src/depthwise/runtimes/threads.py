@@ -1,0 +1,65 @@
+"""How many threads the CPU back end uses."""
+
+import os
+from numbers import Integral
+from pathlib import Path
+
+from depthwise.errors import ArgumentError, ArgumentTypeError
+
+MAX_THREADS = 256
+_VARIABLE = "DEPTHWISE_NUM_THREADS"
+
+_requested: int | None = None
+# Replaced whenever launches must look at the count, and at the pool, again.
+epoch = object()
+
+
+def _allowed_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _big_cores(cores: set[int], topology: Path = Path("/sys/devices/system/cpu")) -> int:
+    """How many of the cores are no little ones, where Linux reports a big.LITTLE design."""
+    try:
+        capacities = [int((topology / f"cpu{core}" / "cpu_capacity").read_text()) for core in cores]
+    except (OSError, ValueError):
+        return len(cores)
+    return sum(capacity >= 0.6 * max(capacities) for capacity in capacities)
+
+
+def _from_environment() -> int | None:
+    text = os.environ.get(_VARIABLE, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentError(f"{_VARIABLE} is {text!r}; set it to a positive integer, or unset it")
+    return int(text)
+
+
+def get_num_threads() -> int:
+    """The most threads that one CPU call uses: never more than the cores that the process may run on."""
+    cores = _allowed_cores()
+    return min(_requested or _from_environment() or _big_cores(cores), len(cores), MAX_THREADS)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set the most threads that one CPU call uses. None restores the default."""
+    global _requested
+    if count is not None:
+        if not isinstance(count, Integral) or isinstance(count, bool):
+            raise ArgumentTypeError(f"count is {count!r}; give a positive integer, or None for the default")
+        if count < 1:
+            raise ArgumentError(f"count is {count}; give at least 1 thread, or None for the default")
+    _requested = None if count is None else int(count)
+    _renew()
+
+
+def _renew() -> None:
+    global epoch
+    epoch = object()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew)

@@ -1,0 +1,53 @@
+"""The default choice: the legal candidate that its schedule's cost model rates cheapest."""
+
+from dataclasses import replace
+from typing import Any
+
+from depthwise.errors import ArgumentError
+from depthwise.kernels import Recipe, Schedule, recipes_for
+from depthwise.problem import Problem
+from depthwise.target import Target
+
+
+def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
+    """Every legal candidate of every schedule."""
+    offered = (
+        recipe
+        for kind in recipes_for(target)
+        if kind.refusal(problem, target) is None
+        for recipe in kind.candidates(problem, target)
+    )
+    return list({recipe.schedule: recipe for recipe in offered if recipe.flaw() is None}.values())
+
+
+def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> Recipe[Any]:
+    legal = candidates(problem, target) if schedule is None else _matching(problem, target, schedule)
+    return min(legal, key=lambda recipe: recipe.cost())
+
+
+def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Recipe[Any]]:
+    """One schedule's candidates, with the caller's options in place of theirs."""
+    kinds = {kind.name: kind for kind in recipes_for(target)}
+    usable = ", ".join(name for name, kind in kinds.items() if kind.refusal(problem, target) is None)
+    kind = kinds.get(schedule.name)
+    reason = "this device has none of that name" if kind is None else kind.refusal(problem, target)
+    if kind is None or reason:
+        raise ArgumentError(f"schedule is {schedule.name!r}, but {reason}; this layer can use {usable}")
+    for option, value in schedule.options:
+        if option not in kind.option_names():
+            raise ArgumentError(
+                f"schedule {kind.name!r} has no option {option!r}; it takes {', '.join(kind.option_names())}"
+            )
+        low, high = (0, 1) if option in kind.switches else (1, 2**30)
+        if not low <= value <= high:
+            raise ArgumentError(f"schedule {kind.name!r} has {option}={value}; it must be from {low} to {high}")
+    fixed: dict[str, Any] = dict(schedule.options)
+    if len(fixed) == len(kind.option_names()):
+        offered = [kind(problem, target, **fixed)]
+    else:
+        offered = list(dict.fromkeys(replace(recipe, **fixed) for recipe in kind.candidates(problem, target)))
+    legal = [recipe for recipe in offered if recipe.flaw() is None]
+    if not legal:
+        reason = offered[0].flaw() if offered else "none of its tiles fits"
+        raise ArgumentError(f"schedule is {schedule!r}, which cannot run this layer: {reason}")
+    return legal
