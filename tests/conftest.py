@@ -5,6 +5,11 @@ import pytest
 from simulator import SimulatedRuntime
 
 from depthwise import runtimes
+from depthwise.execution import copies
+
+pytest.register_assert_rewrite("cases", "trials", "views")
+# JAX would take three quarters of the GPU's memory in each worker.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 SIMULATED = "cuda:999"
 # CI has no GPU, so only these must be present there.
@@ -13,6 +18,15 @@ REQUIRED_IN_CI = ("cpu", "opencl")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case rather than a seeded sample")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: outside the seeded sample, so run only with --full")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 def require(backend):
@@ -27,7 +41,8 @@ def require(backend):
 
 @pytest.fixture(params=runtimes.BACKENDS)
 def device(request):
-    return require(request.param)
+    """Each back end in turn. A test that parametrises it indirectly may also ask for "simulated"."""
+    return request.getfixturevalue("simulated") if request.param == "simulated" else require(request.param)
 
 
 @pytest.fixture
@@ -45,6 +60,13 @@ def simulated():
     """The name of a GPU with tensor cores that is simulated in NumPy."""
     runtimes._by_name[SIMULATED] = SimulatedRuntime()
     return SIMULATED
+
+
+@pytest.fixture
+def no_copies(monkeypatch):
+    """Fails the test if a convolution moves or rearranges an array. `dw.to_device` cannot be used under it."""
+    for name in ("copy", "upload"):
+        monkeypatch.setattr(copies, name, lambda *arguments: pytest.fail("an array was copied"))
 
 
 @pytest.fixture

@@ -1,0 +1,114 @@
+"""A layer to test: its seeded operands, the reference's answer, and the check of a result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import depthwise as dw
+from depthwise import dtypes, reference
+
+LAYOUTS = ("NHWC", "NCHW")
+DTYPES = tuple(dtypes.NUMPY)
+UNPADDED = ((0, 0), (0, 0))
+
+
+@dataclass(frozen=True)
+class Case:
+    """Weights are (KH, KW, C·M) in any layout. With "NLC" and "NCL", the first of each pair is ignored."""
+
+    size: tuple[int, int] = (9, 10)
+    channels: int = 8
+    taps: tuple[int, int] = (3, 3)
+    batch: int = 2
+    multiplier: int = 1
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    padding: tuple[tuple[int, int], tuple[int, int]] = ((1, 1), (1, 1))
+    ceil_mode: bool = False
+    layout: str = "NHWC"
+    dtype: str = "float32"
+    weight_dtype: str | None = None
+    has_bias: bool = True
+    activation: str | dw.Activation | None = None
+
+    @property
+    def rank(self):
+        return len(self.layout) - 2
+
+    @property
+    def is_channels_last(self):
+        return self.layout.endswith("C")
+
+    @property
+    def shape(self):
+        size = self.size[-self.rank :]
+        return (self.batch, *size, self.channels) if self.is_channels_last else (self.batch, self.channels, *size)
+
+    @property
+    def options(self):
+        geometry = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        if self.rank == 1:
+            geometry = {name: pair[1] for name, pair in geometry.items()}
+        rest = {"ceil_mode": self.ceil_mode, "layout": self.layout, "activation": self.activation}
+        return {**geometry, **rest, "weight_layout": "HWC"}
+
+    def operands(self, seed=0):
+        normal, taps = np.random.default_rng(seed).standard_normal, self.taps[-self.rank :]
+        weight_type, outputs = dtypes.NUMPY[self.weight_dtype or self.dtype], self.channels * self.multiplier
+        x = normal(self.shape).astype(dtypes.NUMPY[self.dtype])
+        w = (normal((*taps, outputs)) / np.sqrt(np.prod(taps))).astype(weight_type)
+        return x, w, normal(outputs).astype(weight_type) if self.has_bias else None
+
+    def expected(self, x, w, bias=None):
+        geometry = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        layout, row_axis = ("NHWC", 1) if self.is_channels_last else ("NCHW", 2)
+        if self.rank == 1:
+            x, w = np.expand_dims(x, row_axis), np.expand_dims(w, 0)
+            geometry["padding"] = ((0, 0), self.padding[1])
+        y = reference.conv2d(
+            x, w, bias, ceil_mode=self.ceil_mode, layout=layout, activation=self.activation, **geometry
+        )
+        return y.squeeze(row_axis) if self.rank == 1 else y
+
+    def blank(self, shape):
+        """An output in which whatever is left unwritten shows."""
+        return np.full(shape, np.nan, dtypes.NUMPY[self.dtype])
+
+    def convolve(self, *operands, **options):
+        return (dw.conv1d, dw.conv2d)[self.rank - 1](*operands, **self.options | options)
+
+    def plan(self, *operands, **options):
+        return dw.plan(*operands, **self.options | options)
+
+    def check(self, result, expected, note=""):
+        ratio = reference.error_ratio(on_host(result), expected, self.dtype, int(np.prod(self.taps[-self.rank :])))
+        assert ratio <= 1, f"{self} {note}"
+
+    def verify(self, device, operands=None, **options):
+        """Run on arrays that live on the device, and compare with the reference."""
+        x, w, bias = operands or self.operands()
+        expected = self.expected(x, w, bias)
+        out = dw.to_device(self.blank(expected.shape), device)
+        self.convolve(dw.to_device(x, device), w, bias, out=out, **options)
+        self.check(out, expected)
+
+
+def on_host(array):
+    """Any library's array in NumPy."""
+    if hasattr(array, "detach"):
+        return array.detach().cpu().double().numpy()
+    return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+def as_torch(array, device="cpu"):
+    import torch
+
+    return torch.from_numpy(array.astype(np.float64)).to(getattr(torch, array.dtype.name)).to(device)
+
+
+def same_padding(size, taps, stride, dilation):
+    totals = [
+        max(0, (-(-n // s) - 1) * s + (k - 1) * d + 1 - n)
+        for n, k, s, d in zip(size, taps, stride, dilation, strict=True)
+    ]
+    return tuple((total // 2, total - total // 2) for total in totals)

@@ -1,0 +1,66 @@
+"""Kernels built for other processors. LLVM splits or joins their vectors to fit this one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import trials
+
+import depthwise as dw
+from depthwise import dtypes, functional, runtimes
+from depthwise.runtimes import jit
+from depthwise.runtimes.cpu import CpuRuntime
+
+TARGETS = {
+    "like_neon": {"vector_bytes": 16, "registers": 32, "masked_loads": False, "masked_stores": False},
+    "like_avx512": {"vector_bytes": 64, "registers": 32, "masked_loads": True, "masked_stores": True},
+    "like_sse2": {
+        "vector_bytes": 16,
+        "registers": 16,
+        "masked_loads": False,
+        "masked_stores": False,
+        "converts_float16": False,
+    },
+}
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """Makes "cpu" mean the named target."""
+    changes = TARGETS.get(request.param, {})
+    monkeypatch.setitem(runtimes._by_name, "cpu", CpuRuntime(replace(jit.host_target(), **changes)))
+    monkeypatch.setattr(functional, "_replays", {})
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "twist", "seed"),
+    [
+        pytest.param(target, name, twist, 10 + turn, marks=pytest.mark.full if (turn + index) % 3 else ())
+        for index, target in enumerate(TARGETS)
+        for turn, (name, twist) in enumerate(trials.pairs("cpu"))
+    ],
+    indirect=["target"],
+)
+def test_schedule(target, name, twist, seed):
+    trials.run("cpu", name, twist, seed)
+
+
+def _assert_conversions_are_exact(device, dtype):
+    """Every 16-bit value is widened, scaled in float32 and rounded, which meets ties, subnormals and overflow."""
+    scales = np.float32([1, 1 + 2**-11, 1 + 2**-8, 1 - 2**-12, 0.5, 1.5, 2**-9, 1 / 3])
+    values = np.arange(2**16, dtype=np.uint16).view(dtypes.NUMPY[dtype])
+    x = np.repeat(values[None, :, None], scales.size, axis=2)
+    with np.errstate(all="ignore"):
+        expected = (x.astype(np.float32) * scales).astype(x.dtype).astype(np.float32)
+        np.testing.assert_array_equal(dw.conv1d(x, scales[None], device=device).astype(np.float32), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("target", TARGETS, indirect=True)
+def test_every_16_bit_value_converts_exactly(target, dtype):
+    _assert_conversions_are_exact("cpu", dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_converts_exactly_on_each_device(device, dtype):
+    _assert_conversions_are_exact(device, dtype)

@@ -1,0 +1,104 @@
+"""Seeded property tests: every schedule, and the default choice, against the reference."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import trials
+from cases import LAYOUTS, Case
+from sampling import on_devices
+from simulator import HOPPER
+
+import depthwise as dw
+from depthwise import runtimes
+from depthwise.execution import programs
+from depthwise.kernels import recipes_for
+
+SEEDS = 6
+
+
+def _trials(device, seeds):
+    """Each schedule meets each twist: by default with `seeds` seeds, which rotate, and under --full with all."""
+    for turn, (name, twist) in enumerate(trials.pairs(device)):
+        for seed in range(SEEDS):
+            yield pytest.param(
+                device, name, twist, seed, marks=() if (seed + turn) % SEEDS < seeds else pytest.mark.full
+            )
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "twist", "seed"),
+    [*_trials("cpu", 4), *_trials("opencl", 1), *_trials("cuda", 2), *_trials("simulated", 2)],
+    indirect=["device"],
+)
+def test_schedule(device, name, twist, seed):
+    trials.run(device, name, twist, seed)
+
+
+@on_devices("seed", {seed: seed for seed in range(150)}, cpu=40, opencl=10, cuda=30, simulated=8)
+def test_default_choice(device, seed):
+    rng = random.Random(seed)
+    case = trials.random_case(rng, rng.choice(["plain", "plain", "plain", "wide_image", "long_filter"]))
+    if case.dtype not in runtimes.get(device).device.dtypes:
+        case = replace(case, dtype="float32")
+    case.verify(device)
+
+
+EDGES = {
+    "filter_as_large_as_the_image": Case((14, 14), taps=(14, 14), padding=((0, 0), (0, 0))),
+    "51x5": Case((20, 12), taps=(51, 5), padding=((25, 25), (2, 2))),
+    "pads_beyond_the_filter": Case((4, 5), padding=((7, 0), (2, 9))),
+    "stride_beyond_the_image": Case((4, 5), stride=(9, 40), ceil_mode=True),
+    "windows_that_miss_the_image": Case((2, 2), taps=(2, 2), dilation=(7, 7), padding=((4, 4), (4, 4))),
+    "one_pixel": Case((1, 1), channels=1, batch=1),
+    "multiplier_64": Case(channels=1, multiplier=64, stride=(2, 2)),
+}
+EDGE_CASES = {f"{name}-{layout}": replace(case, layout=layout) for name, case in EDGES.items() for layout in LAYOUTS}
+
+
+@on_devices("case", EDGE_CASES, cpu=14, opencl=6, cuda=14, simulated=6)
+def test_edge_of_the_geometry(device, case):
+    case.verify(device)
+
+
+@pytest.mark.parametrize("device", ["simulated", "cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        (kind.name, layout)
+        for kind in recipes_for(HOPPER)
+        if kind.name in trials.TENSOR_CORE_SCHEDULES
+        for layout in kind.layouts
+    ],
+)
+def test_tensor_cores_keep_nan_and_infinity_to_their_windows(device, name, layout, dtype):
+    if not runtimes.get(device).target.matrix_products:
+        pytest.skip("this GPU has no tensor cores that the schedule can use")
+    case = Case((20, 20), taps=(5, 5), padding=((2, 2), (2, 2)), layout=layout, dtype=dtype, activation="relu")
+    x, w, bias = case.operands()
+    pixels = x if case.is_channels_last else np.moveaxis(x, 1, -1)
+    pixels[0, 0, 0, 0], pixels[0, 9, 15, 3], pixels[1, 19, 19, 7] = np.nan, np.inf, np.nan
+    expected = case.expected(x, w, bias)
+    assert np.isnan(expected).sum() == 18
+    out = dw.to_device(case.blank(expected.shape), device)
+    case.plan(x, w, bias, device=device, schedule=name)(dw.to_device(x, device), out=out)
+    case.check(out, expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_batch_too_large_for_one_launch_is_split(simulated, monkeypatch, layout):
+    monkeypatch.setattr(programs, "_MOST_THREADS", 1)
+    Case(batch=5, layout=layout).verify(simulated)
+
+
+@pytest.mark.parametrize(("dtype", "small"), [("float16", 2.0**-11), ("bfloat16", 2.0**-8)])
+@pytest.mark.parametrize("device", ["cpu", "cuda", "simulated"], indirect=True)
+def test_16_bit_sums_are_kept_in_float32(device, dtype, small):
+    case = Case((5, 5), taps=(5, 5), padding=((0, 0), (0, 0)), dtype=dtype)
+    x, w, _ = case.operands()
+    # Added to 1 in 16 bits, each of the small terms would be rounded away.
+    x[...], w[...] = small, 1
+    x[:, 0, 0] = 1
+    assert (case.convolve(x, w, device=device).astype(np.float64) == 1 + 24 * small).all()
