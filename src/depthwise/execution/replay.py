@@ -34,9 +34,9 @@ class Replay:
                 return None
         zones = [range(each.extent[0] - y.extent[1] + 1, each.extent[1] - y.extent[0]) for each in (x, *others)]
         danger = (*zones, range(0), range(0))[:3]
-        return Replay(
-            launch, x.kind, layer.out_shape, layer.problem.is_elementwise and x.has_strides(y.strides), danger
-        )
+        # A 1-D problem leaves its length open, so only the shapes show padding at the far end.
+        is_elementwise = layer.problem.is_elementwise and x.shape == y.shape and x.has_strides(y.strides)
+        return Replay(launch, x.kind, layer.out_shape, is_elementwise, danger)
 
     def __call__(self, x: Any, out: Any, x_at: int, w_at: int, bias_at: int, y_at: int) -> Any:
         """The result, or None if `out` lies so close to an input that the long path must look."""
