@@ -138,6 +138,12 @@ def _is_shape(x: Any) -> bool:
     return isinstance(x, tuple | list) and not any(hasattr(item, "__len__") for item in x)
 
 
+def _agreed(wanted: dtypes.DType | None, found: dtypes.DType) -> dtypes.DType:
+    if wanted not in (None, found):
+        raise ArgumentTypeError(f"dtype is {wanted}, but x has type {found}; omit dtype, or convert x")
+    return found
+
+
 def plan(
     x: Any,
     w: Any,
@@ -168,15 +174,15 @@ def plan(
     if not isinstance(tune, str) or tune != "off":
         raise ArgumentError(f"tune is {tune!r}; the only mode is 'off', which takes the cost model's choice")
     asked = schedule if schedule is None or isinstance(schedule, Schedule) else Schedule(schedule)
-    if isinstance(x, tuple) and len(x) == 2 and _is_shape(x[0]) and not isinstance(x[1], tuple | list | np.ndarray):
-        x, dtype = x
     wanted = None if dtype is None else dtypes.parse(dtype, "dtype")
+    if isinstance(x, tuple) and len(x) == 2 and _is_shape(x[0]) and not isinstance(x[1], tuple | list | np.ndarray):
+        x, paired = x
+        wanted = wanted if paired is None else _agreed(wanted, dtypes.parse(paired, "x"))
     if _is_shape(x):
         weights = arrays.inspect(w, "w", wanted or "float64")
         spec = Spec(arguments.parse_shape(x), wanted or weights.dtype)
         biases = None if bias is None else arrays.inspect(bias, "bias", spec.dtype)
         return Plan(settings, spec, weights, biases, weights.runtime if device is None else runtimes.get(device), asked)
     data, weights, biases = arrays.inspect_operands(x, w, bias)
-    if wanted not in (None, data.dtype):
-        raise ArgumentTypeError(f"dtype is {wanted}, but x has type {data.dtype}; omit dtype, or convert x")
+    _agreed(wanted, data.dtype)
     return Plan(settings, data.spec, weights, biases, calls.choose_runtime(data, device), asked)
