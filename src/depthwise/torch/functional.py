@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from depthwise import arguments, dtypes, functional
@@ -56,6 +57,8 @@ def _convolve(x: Any, w: Any, bias: Any, options: _Options, groups: int | None) 
             raise ArgumentTypeError(
                 f"{name} is a {getattr(tensor, 'layout', type(tensor).__name__)}; give a dense torch.Tensor"
             )
+        if tensor.is_nested:
+            raise ArgumentTypeError(f"{name} is a nested tensor; give a dense torch.Tensor")
         if tensor.device != x.device:
             raise ArgumentError(f"{name} is on {tensor.device} and input is on {x.device}; move {name} there")
     if x.ndim not in (rank + 1, rank + 2):
@@ -63,7 +66,7 @@ def _convolve(x: Any, w: Any, bias: Any, options: _Options, groups: int | None) 
             f"input has shape {tuple(x.shape)}; it must have {rank + 2} axes, or {rank + 1} without the batch"
         )
     channels = x.shape[-rank - 1]
-    if groups not in (None, channels):
+    if groups is not None and not (isinstance(groups, int | np.integer | torch.SymInt) and groups == channels):
         raise ArgumentError(
             f"groups is {groups!r}; a depthwise convolution has one for each of input's {channels} channels"
         )
@@ -108,11 +111,10 @@ def _forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, option
     rank, stride, padding, dilation = options
     convolve = (functional.conv1d, functional.conv2d)[rank - 1]
     shared = {"stride": stride, "padding": padding, "dilation": dilation, "weight_layout": "C1HW"}
-    y: torch.Tensor
     if not _is_channels_last(x, rank):
-        y = convolve(x, w, bias, layout=("NCL", "NCHW")[rank - 1], **shared)
-        return y
-    y = convolve(x.movedim(-rank - 1, -1), w, bias, layout=("NLC", "NHWC")[rank - 1], **shared)
+        planes: torch.Tensor = convolve(x, w, bias, layout=("NCL", "NCHW")[rank - 1], **shared)
+        return planes
+    y: torch.Tensor = convolve(x.movedim(-rank - 1, -1), w, bias, layout=("NLC", "NHWC")[rank - 1], **shared)
     # Detached, the result is no view, which autograd would forbid changing in place.
     return y.movedim(-1, -rank - 1).detach()
 
