@@ -1,0 +1,53 @@
+"""What importing the package does, and what happens without its extras."""
+
+import pytest
+from processes import run_python
+
+import depthwise as dw
+from depthwise import runtimes
+
+
+def test_import_opens_no_device_and_the_cpu_needs_no_extra():
+    code = """
+        import sys
+        import depthwise as dw
+        def loaded():
+            return sorted({"llvmlite", "pyopencl", "cuda", "torch", "onnx", "cupy", "jax"} & sys.modules.keys())
+        print(loaded())
+        dw.conv1d([[1.0]], [[1.0]])
+        print(loaded())
+    """
+    assert run_python(code).splitlines() == ["[]", "['llvmlite']"]
+
+
+@pytest.mark.parametrize(("extra", "module"), [("opencl", "pyopencl"), ("cuda", "cuda")])
+def test_missing_extra_is_an_error_and_no_fallback(extra, module):
+    code = f"""
+        import sys
+        sys.modules[{module!r}] = None
+        import depthwise as dw
+        assert {extra!r} not in [device.backend for device in dw.devices()]
+        try:
+            dw.conv1d([[1.0]], [[1.0]], device={extra!r})
+        except dw.DeviceError as error:
+            print(error)
+    """
+    assert f'pip install "depthwise[{extra}]"' in run_python(code)
+
+
+def test_missing_pytorch_says_how_to_get_it():
+    code = """
+        import sys
+        sys.modules["torch"] = None
+        try:
+            import depthwise.torch
+        except ImportError as error:
+            print(error)
+    """
+    assert 'pip install "depthwise[torch]"' in run_python(code)
+
+
+def test_each_device_is_found_by_its_name_and_by_itself():
+    assert str(dw.devices()[0]) == "cpu"
+    for device in dw.devices():
+        assert runtimes.get(str(device)).device == runtimes.get(device).device == device
