@@ -65,16 +65,22 @@ class SharedArray:
 
     def synchronise(self):
         self.writer = np.full(self.data.size, NOBODY)
-        self.reader = np.full(self.data.size, NOBODY)
+        self.reader = np.full(self.data.size, NOBODY)  # a warp, where `writer` is a thread
+        self.read_since_warp_barrier = np.zeros(self.data.size, bool)
 
     def read(self, where, threads):
         assert self.written[where].all(), "a read of shared memory that nobody wrote"
         assert ((self.writer[where] == NOBODY) | (self.writer[where] == threads)).all(), "a read races a write"
-        self.reader[where] = SEVERAL
+        warps = np.broadcast_to(threads // 32, where.shape)
+        earlier = self.reader[where]
+        self.reader[where] = warps
+        self.reader[where[(self.reader[where] != warps) | ((earlier != NOBODY) & (earlier != warps))]] = SEVERAL
+        self.read_since_warp_barrier[where] = True
         return self.data[where]
 
     def write(self, where, threads, values):
-        assert (self.reader[where] == NOBODY).all(), "a write races a read"
+        is_ordered = (self.reader[where] == threads // 32) & ~self.read_since_warp_barrier[where]
+        assert ((self.reader[where] == NOBODY) | is_ordered).all(), "a write races a read"
         assert ((self.writer[where] == NOBODY) | (self.writer[where] == threads)).all(), "two writes race"
         assert np.unique(where).size == where.size, "two writes race"
         self.data[where], self.written[where], self.writer[where] = values, True, threads
@@ -170,6 +176,10 @@ class Execution:
             case st.AsyncCopy(destination, to, source, start, lanes, guard):
                 values = self.read(source, start, lanes, self.narrowed(mask, guard))
                 self.write(destination, to, values, mask, writer=SEVERAL)
+            case st.Barrier(whole_group=False):
+                self.whole_warps(mask)
+                for array in self.shared:
+                    array.read_since_warp_barrier[:] = False
             case st.Barrier():
                 assert mask.all(), "only some threads reach a barrier"
                 for array in self.shared:

@@ -115,8 +115,8 @@ class Builder:
         condition = Const(False, BOOL) if guard is False else _guard(guard)
         self._block.append(st.AsyncCopy(destination, as_expr(to), source, as_expr(start, self.index), lanes, condition))
 
-    def barrier(self) -> None:
-        self._block.append(st.Barrier())
+    def barrier(self, *, whole_group: bool = True) -> None:
+        self._block.append(st.Barrier(whole_group))
 
     def load_matrices(self, name: str, pointer: Pointer, index: Int, count: int) -> Expr:
         target = Name(self._unique(name), Type("int32", count))

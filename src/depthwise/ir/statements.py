@@ -86,7 +86,7 @@ class Prefetch:
 class AsyncCopy:
     """Copy 4, 8 or 16 aligned bytes to shared memory, or zeros where `guard` is false.
 
-    The copy is complete after the next `Barrier`.
+    The copy is complete after the whole group's next `Barrier`.
     """
 
     destination: Pointer
@@ -99,7 +99,9 @@ class AsyncCopy:
 
 @dataclass(eq=False)
 class Barrier:
-    """Wait for every thread of the group, and for their writes to shared memory."""
+    """Wait for every thread of the group, or of the warp, and for their accesses to shared memory."""
+
+    whole_group: bool
 
 
 @dataclass(eq=False)
@@ -179,6 +181,6 @@ class Kernel:
     integers: list[Name] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     group_size: int = 1
-    # How many groups should fit on one unit at once, which bounds the compiler's use of registers.
-    resident_groups: int = 1
+    # The registers that the compiler is told a thread may use, where it takes such advice.
+    register_budget: int | None = None
     shared_bytes: int = 0

@@ -6,8 +6,8 @@ from depthwise.kernels.cpu_channels import CpuChannels
 from depthwise.kernels.cpu_direct import CpuDirect
 from depthwise.kernels.cpu_rows import CpuRows
 from depthwise.kernels.gpu_banded import GpuBanded
+from depthwise.kernels.gpu_interleaved import GpuInterleaved
 from depthwise.kernels.gpu_lines import GpuLines
-from depthwise.kernels.gpu_march import GpuMarch
 from depthwise.kernels.gpu_planes import GpuDirect, GpuShared
 from depthwise.kernels.gpu_registers import GpuRegisters
 from depthwise.kernels.recipe import Recipe, Schedule, Sizes
@@ -16,7 +16,7 @@ from depthwise.target import CpuTarget, Target
 __all__ = ["Recipe", "Schedule", "Sizes", "recipes_for"]
 
 _CPU: tuple[type[Recipe[Any]], ...] = (CpuChannels, CpuRows, CpuDirect)
-_GPU: tuple[type[Recipe[Any]], ...] = (GpuRegisters, GpuMarch, GpuShared, GpuDirect, GpuLines, GpuBanded)
+_GPU: tuple[type[Recipe[Any]], ...] = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved)
 
 
 def recipes_for(target: Target) -> tuple[type[Recipe[Any]], ...]:

@@ -16,6 +16,9 @@ from typing import Self
 
 from depthwise.ir import (
     THREAD,
+    Bool,
+    Pointer,
+    maximum,
     Const,
     Expr,
     Int,
@@ -38,7 +41,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.gpu_banded_staging import BLOCK, Staging, StagingWriter
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, finished
 from depthwise.kernels.recipe import Sizes
 from depthwise.kernels.windows import taps_inside
@@ -47,7 +50,7 @@ from depthwise.target import GpuTarget
 
 _TILE_ROWS = 16
 _MOST_INPUT_BLOCKS = 24
-_MOST_PASSES = 96
+_MOST_PASSES = 128
 # Up to this many blocks of the band stay in registers, with the loop over filter rows unrolled.
 _RESIDENT_BLOCKS = 36
 
@@ -66,13 +69,7 @@ class GpuBanded(GpuRecipe):
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        if not target.matrix_products:
-            return "this device has no tensor cores that it can use"
-        if problem.itemsize != 2 or problem.weight_dtype != problem.dtype:
-            return "it needs float16 or bfloat16 data, and weights of the same type"
-        if problem.rows.size is None or problem.cols.size is None or problem.taps == 1:
-            return "it is for 2-D layers with more than one tap"
-        return None
+        return matrix_refusal(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -135,7 +132,14 @@ class GpuBanded(GpuRecipe):
 
     @property
     def table_box(self) -> Box:
-        return Box((self.table_row, self.out_channels * self.problem.rows.taps), self.group_size)
+        """Neighbouring threads read neighbouring weights."""
+        row = (self.table_row, self.problem.rows.taps)
+        is_by_taps = self.problem.weight_order == "taps"
+        return Box((self.out_channels, *row) if is_by_taps else (*row, self.out_channels), self.group_size)
+
+    @property
+    def table_channel(self) -> int:
+        return self.table_row * self.problem.rows.taps | 1
 
     @property
     def is_resident(self) -> bool:
@@ -143,7 +147,7 @@ class GpuBanded(GpuRecipe):
 
     @property
     def shared_bytes(self) -> int:
-        table = 4 * self.table_row * self.out_channels * self.problem.rows.taps
+        table = 4 * self.table_channel * self.out_channels
         return shared_size(2 * self.staging.x_size) + shared_size(2 * self.staging.y_size) + shared_size(table)
 
     def flaw(self) -> str | None:
@@ -158,7 +162,7 @@ class GpuBanded(GpuRecipe):
             return "no window reaches the image"
         if flaw := self.limit_flaw(self.shared_bytes):
             return flaw
-        if self.staging.x_box.passes + self.staging.y_box.passes > _MOST_PASSES:
+        if self.staging.x_box.passes + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
             return "its threads are too few for what they stage"
         return None
 
@@ -188,14 +192,14 @@ class GpuBanded(GpuRecipe):
             loads=moved.loads
             + 3 * self.table_box.passes
             + own * (turns * (staging.in_blocks / 2 + table_loads) + outputs / 2),
-            overhead=moved.overhead + 8 * self.table_box.passes + own * (40 + 5 * turns),
+            overhead=moved.overhead + 4 * self.table_box.passes + own * (40 + 5 * turns),
             cache_cycles=moved.cache_cycles
             + 3 * self.table_box.passes * self.warps
             + tasks * (turns * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
             fetched_bytes=moved.fetched_bytes + 2 * self.out_channels * problem.taps,
             round_trips=moved.round_trips + self.table_box.passes / 8 + own * turns / 25,
             shared_bytes=self.shared_bytes,
-            matrix_cycles=tasks * turns * (1.6 * pairs + 1.1 * singles),
+            matrix_cycles=tasks * turns * (pairs + 0.8 * singles),
         )
 
     def work(self, sizes: Sizes) -> int:
@@ -208,14 +212,13 @@ class GpuBanded(GpuRecipe):
 class _Writer:
     def __init__(self, recipe: GpuBanded) -> None:
         self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.staging
-        self.k = Frame(recipe, "int64" if recipe.problem.access.wide else "int32")
-        self.k.kernel.group_size = recipe.group_size
+        self.k = recipe.frame()
         self.data = StagingWriter(self.k, recipe.staging, recipe.target)
 
     def write(self) -> Kernel:
         k, recipe, data, problem = self.k, self.recipe, self.data, self.problem
+        self.table = k.allocate("table", "int32", recipe.table_channel * recipe.out_channels, "shared")
         data.load()
-        self.table = k.allocate("table", "int32", recipe.table_row * recipe.out_channels * problem.rows.taps, "shared")
         self.fill_table()
         data.copier.finish()
 
@@ -233,7 +236,7 @@ class _Writer:
             self.pairs = k.offset(
                 "pairs",
                 self.table,
-                slot * (problem.rows.taps * recipe.table_row) + self.pair + (7 - self.quad) * stride,
+                slot * recipe.table_channel + self.pair + (7 - self.quad) * stride,
             )
             resident = [self.band_blocks(ky) for ky in range(problem.rows.taps)] if recipe.is_resident else []
             start = k.initial(data.first_out_channel + slot)
@@ -247,28 +250,29 @@ class _Writer:
         """Entry q of a row holds the two taps that lie q and q + 1 inputs into the band."""
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
         origin = BLOCK * recipe.diagonals[0] - 7 * cols.stride + cols.pad - self.staging.lead
-        (entries, lines), (entry_step, line_step) = recipe.table_box.extents, recipe.table_box.steps
-        first_entry, first_line = k.unflatten(THREAD, entry=entry_step)
-        batch = min(8, ceil_div(lines, line_step))
-        with k.when(first_line < line_step), k.loop("entry", first_entry, entries, entry_step) as entry:
-            reaches = [k.let("reach", entry + origin + side) for side in (0, 1)]
-            is_tap = [
-                all_of(within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1) for reach in reaches
-            ]
-            with k.loop("lines", first_line, lines, batch * line_step) as base:
-                words = {}
-                for number in range(batch):
-                    line = k.let("line", base + number * line_step)
-                    channel = k.let("w_channel", self.data.first_out_channel + line // problem.rows.taps)
-                    row = k.weight_index(channel, line % problem.rows.taps * cols.taps)
-                    exists = all_of(line < lines, channel < problem.out_channels)
-                    taps = [
-                        k.load("tap", k.w, row + k.weight_index(0, reach // cols.dilation), 1, all_of(exists, guard))
-                        for reach, guard in zip(reaches, is_tap, strict=True)
-                    ]
-                    words[number] = line, bitcast(pack(taps), "int32")
-                for line, word in words.values():
-                    k.store(self.table, line * entries + entry, word, line < lines)
+        turn = 1 if problem.weight_order == "taps" else 0  # how far the box's axes are rotated
+        place, passes = recipe.table_box.walk(k)
+        entry, ky, slot = place[turn:] + place[:turn]
+        w = k.offset("w_row", k.w, k.weight_index(self.data.first_out_channel + slot, ky * cols.taps))
+        sides: dict[int, list[tuple[Pointer, Bool]]] = {}
+        for moves, is_wanted in passes:
+            entry_move, ky_move, slot_move = moves[turn:] + moves[:turn]
+            if entry_move not in sides:
+                sides[entry_move] = [
+                    (
+                        k.offset("w_tap", w, k.weight_index(0, maximum(reach, 0) // cols.dilation)),
+                        k.let_condition(
+                            "is_tap", all_of(within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1)
+                        ),
+                    )
+                    for reach in (entry + entry_move + origin, entry + entry_move + origin + 1)
+                ]
+            exists = all_of(is_wanted, self.data.exists(0, (slot + slot_move) // problem.multiplier))
+            index = k.weight_index(slot_move, ky_move * cols.taps)
+            taps = [k.load("tap", pointer, index, 1, all_of(exists, is_tap)) for pointer, is_tap in sides[entry_move]]
+            to = (slot + slot_move) * recipe.table_channel + (ky + ky_move) * recipe.table_row + entry + entry_move
+            self.data.copier.put(self.table, to, bitcast(pack(taps), "int32"), is_wanted)
+            self.data.copier.flush(beyond=8)
 
     def band_blocks(self, ky: Int) -> dict[int, Expr]:
         recipe = self.recipe
@@ -286,7 +290,7 @@ class _Writer:
         image, row = k.unflatten(tile * _TILE_ROWS + self.thread % 16, read_image=recipe.images)
         iy = k.let("iy", (data.top + minimum(row, recipe.rows - 1)) * rows.stride - rows.pad)
         side = k.let("side", self.thread // 16 * BLOCK)
-        first = k.let("first_row", data.x_index(slot // self.problem.multiplier, image, iy) + side)
+        first = k.let("first_row", data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + side)
 
         def add_row(ky: Int, band: dict[int, Expr]) -> None:
             is_inside = within(iy + ky * rows.dilation, k.height)
@@ -347,7 +351,9 @@ class _Writer:
                 ):
                     iy = (data.top + row) * rows.stride - rows.pad + ky * rows.dilation
                     place = column * cols.stride + kx * cols.dilation + (staging.lead - cols.pad)
-                    value = k.load("in", data.x, data.x_index(slot // self.problem.multiplier, image, iy) + place)
+                    value = k.load(
+                        "in", data.x, data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + place
+                    )
                     weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, ky * cols.taps + kx))
                     k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
                 k.store(data.y, data.y_index(slot, image, row) + column, finished(k, [total]))

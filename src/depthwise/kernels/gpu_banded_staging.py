@@ -6,10 +6,11 @@ a thread loads two neighbouring pixels and stores one word for each channel.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from depthwise.ir import GROUP, THREAD, Bool, Const, Int, Type, all_of, ceil_div, lane, maximum, pack, within
+from depthwise.ir import GROUP, THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, pack, within
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.gpu_cost import Usage, bank_passes
 from depthwise.kernels.gpu_memory import Box, Copier, access_width
@@ -182,6 +183,19 @@ class Staging:
         )
 
 
+@dataclass(frozen=True)
+class _Place:
+    channel: Int
+    image: Int
+    row: Int
+    column: Int
+
+    def __add__(self, other: "_Place") -> "_Place":
+        return _Place(
+            self.channel + other.channel, self.image + other.image, self.row + other.row, self.column + other.column
+        )
+
+
 class StagingWriter:
     def __init__(self, k: Frame, staging: Staging, target: GpuTarget) -> None:
         self.k, self.staging, self.problem, self.copier = k, staging, staging.problem, Copier(k, target)
@@ -194,12 +208,13 @@ class StagingWriter:
         self.first_out_channel = k.let("first_out_channel", self.first_channel * self.problem.multiplier)
         self.top, self.left = (k.let("top", strip * staging.rows), k.let("left", segment * (staging.blocks * BLOCK)))
         self.in_top = k.let("in_top", maximum(self.top * rows.stride - rows.pad, 0))
+        self.in_left = k.let("in_left", self.left * self.problem.cols.stride - staging.lead)
         self.x = k.allocate("x_staged", self.problem.dtype, staging.x_size, "shared")
         self.y = k.allocate("y_staged", self.problem.dtype, staging.y_size, "shared")
 
-    def x_index(self, channel: Int, image: Int, iy: Int) -> Int:
+    def x_index(self, channel: Int, image: Int, row: Int) -> Int:
         staging = self.staging
-        index = (channel * staging.in_rows + iy - self.in_top) * staging.x_row + image * staging.x_image
+        index = (channel * staging.in_rows + row) * staging.x_row + image * staging.x_image
         return index + channel // 8 * staging.skew(staging.channels)
 
     def y_index(self, channel: Int, image: Int, row: Int) -> Int:
@@ -213,65 +228,71 @@ class StagingWriter:
         has_channel = channels % staging.channels == 0 or channel < channels - self.first_channel
         return all_of(staging.images == 1 or image < self.k.batch - self.first_image, has_channel)
 
+    def walk(self, box: Box, width: int, is_output: bool) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
+        """For each of a thread's items: its place in the group, its address in global memory, and whether it exists."""
+        k, problem = self.k, self.problem
+        if is_output:
+            tensor, image_step, height, length, pitch = k.y, k.y_image, k.out_height, k.out_width, problem.y_pitch
+            corner = _Place(self.first_out_channel, self.first_image, self.top, self.left)
+        else:
+            tensor, image_step, height, length, pitch = k.x, k.x_image, k.height, k.width, problem.x_pitch
+            corner = _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
+
+        def named(at: Sequence[Int]) -> _Place:
+            if self.staging.is_transposed:
+                return _Place(at[0] * width, at[3], at[2], at[1] * 2)
+            return _Place(at[2], at[3], at[1], at[0] * width)
+
+        def in_image(at: _Place) -> Int:
+            if self.staging.is_transposed:
+                return (at.row * length + at.column) * pitch + at.channel
+            return (at.channel * height + at.row) * length + at.column
+
+        coordinates, passes = box.walk(k)
+        first = named(coordinates)
+        pointers = {0: k.offset("global", tensor, (corner + first).image * image_step + in_image(corner + first))}
+        for moves, is_wanted in passes:
+            if moves[3] not in pointers:
+                pointers[moves[3]] = k.offset("global", pointers[0], moves[3] * image_step)
+            yield first + named(moves), pointers[moves[3]], in_image(named(moves)), is_wanted
+
     def load(self) -> None:
         k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[0]
         zero = Const(0, Type(problem.dtype, BLOCK))
         k.store(self.x, THREAD * BLOCK + staging.zeros, zero, staging.x_image // BLOCK >= THREAD)
-        x = k.offset("x_images", k.x, self.first_image * k.x_image)
-        origin = k.let("in_left", self.left * problem.cols.stride - staging.lead)
-        for number, (place, is_wanted) in enumerate(staging.x_box.items(k)):
-            if staging.is_transposed:
-                channel, column, row, image = place[0] * width, place[1] * 2, place[2], place[3]
-            else:
-                column, row, channel, image = place[0] * width, place[1], place[2], place[3]
-            iy, ix = self.in_top + row, origin + column
-            is_real = all_of(self.exists(image, channel), staging.grid[2] == 1 or iy < k.height)
-            index = self.x_index(channel, image, iy) + column
+        has_every_column = staging.grid[1] == 1 and staging.in_columns % BLOCK == 0
+        for at, x, source, is_wanted in self.walk(staging.x_box, width, is_output=False):
+            iy, ix = self.in_top + at.row, self.in_left + at.column
+            has_row = all_of(self.exists(at.image, at.channel), staging.grid[2] == 1 or iy < k.height)
+            is_real = [all_of(has_row, has_every_column or within(ix + side, k.width)) for side in (0, 1)]
+            index = self.x_index(at.channel, at.image, at.row) + at.column
             if not staging.is_transposed:
-                source = image * k.x_image + (((self.first_channel + channel) * k.height + iy) * k.width + ix)
-                is_whole = staging.grid[1] == 1 and staging.in_columns % BLOCK == 0
-                self.copier.copy(
-                    self.x, index, x, source, width, is_wanted, all_of(is_real, is_whole or within(ix, k.width))
-                )
+                self.copier.copy(self.x, index, x, source, width, is_wanted, is_real[0])
                 continue
-            source = image * k.x_image + ((iy * k.width + ix) * problem.x_pitch + self.first_channel + channel)
             pixels = [
-                k.load(
-                    "pixel",
-                    x,
-                    source + side * problem.x_pitch,
-                    width,
-                    all_of(is_wanted, is_real, within(ix + side, k.width)),
-                )
+                k.load("pixel", x, source + side * problem.x_pitch, width, all_of(is_wanted, is_real[side]))
                 for side in (0, 1)
             ]
             for offset in range(width):
                 word = pack([lane(pixel, offset) for pixel in pixels])
                 self.copier.put(self.x, index + offset * staging.in_rows * staging.x_row, word, is_wanted)
-            if (number + 1) % _PAIRS_IN_FLIGHT == 0:
-                self.copier.flush()
+            self.copier.flush(beyond=_PAIRS_IN_FLIGHT * width)
 
     def store(self) -> None:
         k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[1]
-        y = k.offset("y_images", k.y, self.first_image * k.y_image)
-        for place, is_wanted in staging.y_box.items(k):
-            if staging.is_transposed:
-                channel, column, row, image = place[0] * width, place[1] * 2, place[2], place[3]
-            else:
-                column, row, channel, image = place[0] * width, place[1], place[2], place[3]
-            oy, ox, out_channel = self.top + row, self.left + column, self.first_out_channel + channel
-            is_run = staging.has_whole_planes and not staging.is_transposed
-            source = (column // staging.y_strides[0] if is_run else channel) // problem.multiplier
+        is_run = staging.has_whole_planes and not staging.is_transposed
+        for at, y, destination, is_wanted in self.walk(staging.y_box, width, is_output=True):
+            oy, ox = self.top + at.row, self.left + at.column
+            channel = (at.column // staging.y_strides[0] if is_run else at.channel) // problem.multiplier
             has_row = problem.rows.nominal_outputs % staging.rows == 0 or oy < k.out_height
             has_column = staging.grid[1] == 1 or ox < k.out_width
-            with k.when(all_of(is_wanted, self.exists(image, source), has_row, has_column)):
-                index = self.y_index(channel, image, row) + column
-                if not staging.is_transposed:
-                    destination = image * k.y_image + ((out_channel * k.out_height + oy) * k.out_width + ox)
-                    k.store(y, destination, k.load("gathered", self.y, index, width))
-                    continue
+            is_kept = k.let_condition("is_kept", all_of(is_wanted, self.exists(at.image, channel), has_row, has_column))
+            index = self.y_index(at.channel, at.image, at.row) + at.column
+            if not staging.is_transposed:
+                k.store(y, destination, k.load("gathered", self.y, index, width, is_kept), is_kept)
+                continue
+            with k.when(is_kept):
                 words = [k.load("word", self.y, index + offset * staging.y_strides[0], 2) for offset in range(width)]
-                destination = image * k.y_image + ((oy * k.out_width + ox) * problem.y_pitch + out_channel)
                 k.store(y, destination, pack([lane(word, 0) for word in words]))
                 has_second = problem.cols.nominal_outputs % 2 == 0 or ox + 1 < k.out_width
                 k.store(y, destination + problem.y_pitch, pack([lane(word, 1) for word in words]), has_second)

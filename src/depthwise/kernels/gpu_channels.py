@@ -13,7 +13,7 @@ from functools import cached_property
 from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, register_use
 from depthwise.kernels.gpu_memory import Copier, access_width, finished, load_run
 from depthwise.kernels.gpu_tiles import TileWriter, Tiling, tiling
 from depthwise.kernels.recipe import Sizes
@@ -38,7 +38,7 @@ def span_choices(problem: Problem, lanes: int) -> list[int]:
     vectors, size = problem.out_channels // lanes, lanes * problem.itemsize
     divisors = [span for span in range(1, min(vectors, 128) + 1) if vectors % span == 0]
     in_sectors = [span for span in divisors if span * size % 32 == 0] or divisors
-    nearest = {min(in_sectors, key=lambda span: abs(math.log(span * size / run))) for run in (64, 256)}
+    nearest = {min(in_sectors, key=lambda span: abs(math.log(span * size / run))) for run in (128, 512)}
     return sorted(nearest | {vectors})
 
 
@@ -110,10 +110,10 @@ class ChannelRecipe(GpuRecipe):
         guarded: float,
         weights: float,
         live: float,
-        round_trips: float,
+        exposure: float,
         turns: float,
     ) -> Usage:
-        """From one channel's counts."""
+        """From one channel's counts. `exposure` is the share of a round trip that each turn of a loop waits."""
         problem, lanes, size = self.problem, self.lanes, self.problem.itemsize
         words, weight_size = 1 + (size == 8), ITEMSIZE[problem.weight_dtype]
         outputs, warps = self.rows * self.columns, self.group / 32
@@ -138,9 +138,12 @@ class ChannelRecipe(GpuRecipe):
         fetched = self.group * size * sectors * ((own + (reads - own) / shared_columns) * self.inputs + outputs * lanes)
         if self.chunks > 1:
             fetched += min(self.span, self.group) * lanes * problem.taps * weight_size
+        needed = 20 + words * (live * lanes + min(self.tilings[1].counts[0], 16) * self.inputs)
+        loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * lanes * weight_size / 4
+        budget, registers, waits = register_use(needed, loaded / max(1, turns))
         return Usage(
-            registers=20
-            + words * (live * lanes + min(reads, 2 * self.tilings[1].counts[0]) * self.inputs * size / 4 / words),
+            registers=registers,
+            register_budget=budget,
             arithmetic=(
                 products * lanes * words
                 + conversions
@@ -151,7 +154,7 @@ class ChannelRecipe(GpuRecipe):
             cache_cycles=warps
             * (x_loads * lines(self.inputs * size) + stores * lines(lanes * size) + w_loads * w_lines),
             fetched_bytes=fetched,
-            round_trips=round_trips + bool(self.staged_bytes),
+            round_trips=(turns * exposure or waits) + bool(self.staged_bytes),
             shared_bytes=self.staged_bytes,
         )
 
@@ -163,9 +166,8 @@ class ChannelRecipe(GpuRecipe):
 
 class ChannelWriter(TileWriter):
     def __init__(self, recipe: ChannelRecipe) -> None:
-        super().__init__(Frame(recipe, "int64" if recipe.problem.access.wide else "int32"), *recipe.tilings)
+        super().__init__(recipe.frame(), *recipe.tilings)
         self.recipe = recipe
-        self.k.kernel.group_size = recipe.group
         self.weight_pieces: dict[int, list[Expr]] = {}
 
     @contextmanager
@@ -193,9 +195,9 @@ class ChannelWriter(TileWriter):
             self.locate(row_tile, column_tile)
             self.row_step, self.column_step = k.width * problem.x_pitch, problem.x_pitch
             corner = self.iy * self.row_step + self.ix * problem.x_pitch + channel // problem.multiplier
-            self.x = k.offset("x_tile", k.offset("x_image", k.x, image * k.x_image), corner)
+            self.x = k.offset("x_tile", k.x, image * k.x_image + corner)
             corner = (self.oy * k.out_width + self.ox) * problem.y_pitch + channel
-            self.y = k.offset("y_tile", k.offset("y_image", k.y, image * k.y_image), corner)
+            self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
             self.start = [Const(0.0, Type(k.accumulator))] * recipe.lanes
             if problem.bias_dtype:
                 width = access_width(ITEMSIZE[problem.bias_dtype], problem.access.weight_alignment, recipe.lanes)

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from depthwise.ir import ceil_div
+from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.problem import Problem
 from depthwise.target import GpuTarget
 
 # The batch is a run-time argument, so kernels are chosen for a typical one.
@@ -27,6 +29,7 @@ class Usage:
     round_trips: float  # waits for memory that cannot overlap each other
     shared_bytes: int = 0
     matrix_cycles: float = 0
+    register_budget: int | None = None  # what the compiler should be told that it may use
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Rates:
     load: float = 2.0
     overhead: float = 1.0
     cache_cycle: float = 1.0
-    matrix_cycle: float = 1.0
+    matrix_cycle: float = 1.9
     round_trip: float = 900
     group: float = 20
     lone_warp: float = 2.0  # how much slower a warp runs than the unit could issue for it
@@ -65,6 +68,13 @@ class GpuRecipe(Recipe[GpuTarget]):
         if shared_bytes > self.target.shared_bytes:
             return f"a group needs {shared_bytes} bytes of shared memory, and may have {self.target.shared_bytes}"
         return None
+
+    def frame(self) -> Frame:
+        """The start of this recipe's kernel."""
+        k = Frame(self, "int64" if self.problem.access.wide else "int32")
+        k.kernel.group_size = self.group_size
+        k.kernel.register_budget = self.usage().register_budget
+        return k
 
     def cost(self) -> float:
         return self.cycles(self.usage(), NOMINAL_BATCH, Rates()) / NOMINAL_BATCH
@@ -98,6 +108,28 @@ class GpuRecipe(Recipe[GpuTarget]):
         limits.append(alone / max(1, min(resident, queued)))
         each = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
         return float(queued * each + rates.tail * alone)
+
+
+def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:
+    """Why tensor cores cannot serve a problem, if so."""
+    if not target.matrix_products:
+        return "this device has no tensor cores that it can use"
+    if problem.itemsize != 2 or problem.weight_dtype != problem.dtype:
+        return "it needs float16 or bfloat16 data, and weights of the same type"
+    if problem.rows.size is None or problem.cols.size is None or problem.taps == 1:
+        return "it is for 2-D layers with more than one tap"
+    return None
+
+
+def register_use(needed: float, loaded: float) -> tuple[int, float, float]:
+    """For straight-line code that must hold `needed` registers and loads `loaded` in all: the budget to
+    give the compiler, the registers that it will then use, and the round trips to memory.
+
+    Left to itself, NVIDIA's compiler saves registers by starting loads late, which costs up to a fifth.
+    """
+    budget = next((each for each in (128, 168) if needed <= each + 2), 255)
+    used = max(needed, min(budget, needed + loaded))
+    return budget, used, 1 + max(0, loaded / (used - needed + 16) - 1) / 2
 
 
 def bank_passes(addresses: Iterable[int], nbytes: int) -> int:

@@ -106,8 +106,7 @@ class GpuLines(GpuRecipe):
 
     def build(self) -> Kernel:
         problem, cols, width = self.problem, self.problem.cols, self.width
-        k = Frame(self, "int64" if problem.access.wide else "int32")
-        k.kernel.group_size = self.group
+        k = self.frame()
         flat = k.let("flat", cast(GROUP, k.index.scalar) * self.group + THREAD)
         tile, channel, image = k.unflatten(
             flat, tile=k.let("tiles", self.tiles(k.out_width)), channel=problem.out_channels
@@ -150,15 +149,16 @@ class GpuLines(GpuRecipe):
         assert isinstance(source, Expr)
         skew = k.let("skew", source & (width - 1))
         base = k.let("base", source - skew)
+        x = k.offset("x_window", x, base)
         stored = Type(self.problem.dtype, width)
         pieces = [k.variable(f"piece{number}", Const(0, stored)) for number in range(self.pieces)]
         with k.when(all_of(base >= 0, base + self.pieces * width <= size)):
             for number, piece in enumerate(pieces):
-                k.assign(piece, k.load("in", x, base + number * width, width))
+                k.assign(piece, k.load("in", x, number * width, width))
         with k.otherwise():  # at either end of the image, where whole pieces would overrun it
             for number, piece in enumerate(pieces):
-                places = [base + number * width + offset for offset in range(width)]
-                k.assign(piece, pack([k.load("in", x, place, 1, within(place, size)) for place in places]))
+                places = [number * width + offset for offset in range(width)]
+                k.assign(piece, pack([k.load("in", x, place, 1, within(base + place, size)) for place in places]))
 
         # The shift is made a power of two at a time, on whole 32-bit words while it can be.
         per_word = min(width, max(1, 4 // stored.itemsize))

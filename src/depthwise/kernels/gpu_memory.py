@@ -1,7 +1,7 @@
 """How GPU threads move data: runs of elements in the widest aligned accesses, and copies by a whole group."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from depthwise.ir import THREAD, Bool, Builder, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane, pack
@@ -62,19 +62,20 @@ class Box:
     def passes(self) -> int:
         return math.prod(ceil_div(extent, step) for extent, step in zip(self.extents, self.steps, strict=True))
 
-    def items(self, k: Builder) -> Iterator[tuple[list[Int], Bool]]:
-        """For each pass, a thread's coordinates and whether it has an item at all."""
-        steps = self.steps
+    def walk(self, k: Builder) -> tuple[list[Int], list[tuple[list[int], Bool]]]:
+        """A thread's first coordinates; and for each pass, how far it has moved and whether it has an item."""
+        steps, passes = self.steps, []
         *place, _ = k.unflatten(THREAD, **{f"box{axis}": step for axis, step in enumerate(steps)})
         is_active = math.prod(steps) == self.threads or k.let("is_active", math.prod(steps) > THREAD)
         for number in range(self.passes):
-            coordinates: list[Int] = []
+            moves: list[int] = []
             guards: list[Bool] = [is_active]
             for start, extent, step in zip(place, self.extents, steps, strict=True):
                 number, turn = divmod(number, ceil_div(extent, step))
-                coordinates.append(start + turn * step)
+                moves.append(turn * step)
                 guards.append((turn + 1) * step <= extent or start < extent - turn * step)
-            yield coordinates, all_of(*guards)
+            passes.append((moves, all_of(*guards)))
+        return place, passes
 
 
 class Copier:
@@ -93,8 +94,7 @@ class Copier:
                 self.k.copy_async(destination, to, source, start, width, is_real)
         else:
             self.put(destination, to, self.k.load("staging", source, start, width, all_of(wanted, is_real)), wanted)
-            if len(self.pending) >= _COPY_BATCH:
-                self.flush()
+            self.flush(beyond=_COPY_BATCH)
 
     def put(self, destination: Pointer, to: Int, value: Expr, wanted: Bool) -> None:
         """Store a value that is still being loaded, once other loads have been started."""
@@ -107,7 +107,10 @@ class Copier:
             is_whole = isinstance(count, int) and start + step <= count
             self.copy(destination, index + start, source, index + start, width, is_whole or index < count - start)
 
-    def flush(self) -> None:
+    def flush(self, beyond: int = 0) -> None:
+        """Store what is pending, if there are at least `beyond` values."""
+        if len(self.pending) < beyond:
+            return
         for destination, to, value, wanted in self.pending:
             self.k.store(destination, to, value, wanted)
         self.pending.clear()

@@ -31,7 +31,14 @@ from depthwise.ir import (
     shared_size,
 )
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, bank_passes, blocks_touched
+from depthwise.kernels.gpu_cost import (
+    GpuRecipe,
+    Usage,
+    activation_instructions,
+    bank_passes,
+    blocks_touched,
+    register_use,
+)
 from depthwise.kernels.gpu_memory import Copier, access_width, finished, widened
 from depthwise.kernels.gpu_tiles import (
     UNROLLED_TAPS,
@@ -139,9 +146,8 @@ class _Writer(TileWriter):
     w: Pointer
 
     def __init__(self, recipe: PlaneRecipe) -> None:
-        super().__init__(Frame(recipe, "int64" if recipe.problem.access.wide else "int32"), *recipe.tilings)
+        super().__init__(recipe.frame(), *recipe.tilings)
         self.recipe = recipe
-        self.k.kernel.group_size = recipe.group_size
         self.row_step, self.column_step = self.k.width, 1
 
     def sum(self, x: Pointer, y: Pointer, w: Pointer, channel: Int) -> None:
@@ -210,14 +216,18 @@ class GpuDirect(PlaneRecipe):
         filters = [channel * problem.taps * problem.itemsize for channel in channels]
         lines = [blocks_touched(addresses, 128) for addresses in (reads, writes, filters)]
         read_bytes = self.group * problem.itemsize * self.columns * problem.cols.stride * counts.rows_read
+        budget, registers, waits = register_use(
+            registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.turns)
+        )
         return Usage(
             registers=registers,
+            register_budget=budget,
             arithmetic=arithmetic,
             loads=loads + stores + counts.weights_read,
             overhead=overhead,
             cache_cycles=warps * (loads * lines[0] + stores * lines[1] + counts.weights_read * lines[2]),
             fetched_bytes=read_bytes / (counts.turns or 1) + warps * stores * 32 * blocks_touched(writes, 32),
-            round_trips=1 + counts.rows_read / 4,
+            round_trips=counts.turns / 2 or waits,
         )
 
     def work(self, sizes: Sizes) -> int:

@@ -51,10 +51,7 @@ class GpuRegisters(ChannelRecipe):
         places, guarded_places, _ = self.tilings[1].counts
         reads = counts.rows_read * places
         guarded = reads - (counts.rows_read - counts.guarded_rows) * (places - guarded_places)
-        round_trips = counts.turns or 1 + counts.rows_read / 4
-        return self.usage_of(
-            counts.products, reads, guarded, counts.weights_read, counts.live_values, round_trips, counts.turns
-        )
+        return self.usage_of(counts.products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.turns)
 
     def build(self) -> Kernel:
         writer = ChannelWriter(self)

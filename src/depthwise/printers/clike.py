@@ -1,7 +1,7 @@
 """IR -> a C-like language, whose spellings a `Dialect` supplies.
 
 GPUs compute on scalars, so a vector is printed as its parts, and only loads and stores use vector
-types. A part is one lane, or one 32-bit word of two 16-bit lanes.
+types. A part is one lane, or one 32-bit word of two 16-bit lanes; a lone 16-bit lane is the low half of a word.
 """
 
 import math
@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from depthwise.ir import ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Scalar, Type, shared_size
+from depthwise.ir import Const, Expr, Kernel, Name, Op, Pointer, Scalar, Type, shared_size
 from depthwise.ir import statements as st
+from depthwise.ir.expressions import split_constant
 
 _INFIX = {
     "add": "+",
@@ -40,10 +41,13 @@ class Dialect:
     bitcasts: Mapping[str, str]  # the function that reinterprets bits as each scalar
     spaces: Mapping[str, str]  # the qualifier of a pointer into each space
     shared_array: str  # formats a type, name and count, and an offset in the group's memory
-    signature: str  # formats a name, parameters, group size and resident groups
+    signature: str  # formats a name, parameters and bounds
+    bounds: Callable[[Kernel], str]  # states the group size, and any budget of registers
     pointer_parameter: str  # formats a type and a name
     pointer_prologue: str  # the same, at the top of the body
     read_only_load: str  # formats the address of something that the kernel never writes
+    global_offset: str  # formats the address that a new global pointer is given
+    join_halves: tuple[str, ...]  # format two words into one of their low or high halves: ll, hl, lh, hh
     group: str
     thread: str
     barrier: str
@@ -95,8 +99,7 @@ class _Printer:
         signature = dialect.signature.format(
             name=kernel.name,
             parameters="\n    " + ",\n    ".join(parameters),
-            size=kernel.group_size,
-            resident=kernel.resident_groups,
+            bounds=dialect.bounds(kernel),
         )
         text = "\n".join([signature + " {", *self.lines, "}\n"])
         for name, definition in reversed(list(dialect.helpers.items())):
@@ -108,7 +111,7 @@ class _Printer:
         self.lines.append("  " * self.depth + text)
 
     def part_type(self, type: Type) -> str:
-        return self.dialect.scalars["uint32" if _parts(type) != type.lanes else type.scalar]
+        return self.dialect.scalars["uint32" if type.itemsize == 2 else type.scalar]
 
     def whole_type(self, type: Type) -> str:
         part, count = self.part_type(type), _parts(type)
@@ -116,7 +119,7 @@ class _Printer:
 
     def pointee(self, pointer: Pointer, type: Type | None = None) -> str:
         qualifiers = self.dialect.spaces[pointer.space] + ("" if pointer.writable else "const ")
-        return qualifiers + self.whole_type(type or Type(pointer.scalar))
+        return qualifiers + (self.whole_type(type) if type else self.dialect.scalars[pointer.scalar])
 
     def constant(self, value: Const) -> str:
         scalar = value.type.scalar
@@ -177,32 +180,33 @@ class _Printer:
                 return f"{name}({_bare(a)}, {_bare(b)})"
         raise NotImplementedError(f"the C-like printer has no operation {op.op!r}")
 
-    def lane(self, value: Expr, index: int) -> str:
-        if index == ZERO_LANE:
-            return "0"
-        if _parts(value.type) == value.type.lanes:
-            return self.part(value, index)
-        word = self.part(value, index // 2)
-        return f"({word} >> 16)" if index % 2 else f"({word} & 0xffffu)"
-
     def gather(self, op: Op, index: int) -> str:
         def source(lane: int) -> tuple[Expr, int]:
-            return (op.operands[lane], 0) if op.op == "pack" else (op.operands[0], op.lanes[lane])
+            value: Expr = op
+            while isinstance(value, Op) and value.op in ("pack", "shuffle"):
+                value, lane = (
+                    (value.operands[lane], 0) if value.op == "pack" else (value.operands[0], value.lanes[lane])
+                )
+            return value, lane
 
-        if _parts(op.type) == op.type.lanes:
-            return self.lane(*source(index))
-        (low, low_lane), (high, high_lane) = source(2 * index), source(2 * index + 1)
-        if low is high and low_lane % 2 == 0 and high_lane == low_lane + 1:
-            return self.part(low, low_lane // 2)
-        word = self.part_type(op.type)
-        return f"(({word}){self.lane(low, low_lane)} | (({word}){self.lane(high, high_lane)} << 16))"
+        if op.type.itemsize != 2:
+            return self.part(*source(index))
+        low, low_lane = source(2 * index)
+        low_word = self.part(low, low_lane // 2)
+        if op.type.lanes == 1:
+            return f"({low_word} >> 16)" if low_lane % 2 else low_word
+        high, high_lane = source(2 * index + 1)
+        high_word, sides = self.part(high, high_lane // 2), low_lane % 2 + 2 * (high_lane % 2)
+        if low_word == high_word and sides == 2:
+            return low_word
+        return self.dialect.join_halves[sides].format(low_word, high_word)
 
     def convert(self, value: Expr, wanted: Type, index: int) -> str:
         if value.type.is_half:
             side = "high" if index % 2 else "low"
             return f"widen_{side}_{value.type.scalar}({_bare(self.part(value, index // 2))})"
         if wanted.is_half and wanted.lanes == 1:
-            return f"(({self.part_type(wanted)})narrow_{wanted.scalar}({_bare(self.part(value))}, 0.0f))"
+            return f"narrow_{wanted.scalar}({_bare(self.part(value))}, 0.0f)"
         if wanted.is_half:
             low, high = (_bare(self.part(value, 2 * index + side)) for side in (0, 1))
             return f"narrow_{wanted.scalar}({low}, {high})"
@@ -215,7 +219,9 @@ class _Printer:
         return self.dialect.make_vector.format(type=self.whole_type(value.type), parts=", ".join(parts))
 
     def address(self, pointer: Pointer, index: Expr, type: Type | None = None) -> str:
-        text = f"{_identifier(pointer.name)} + {self.part(index)}"
+        base, shift = split_constant(index)
+        terms = [_identifier(pointer.name), *([self.part(base)] if base else []), *([str(shift)] if shift else [])]
+        text = " + ".join(terms)
         return text if type is None or type.lanes == 1 else f"({self.pointee(pointer, type)}*)({text})"
 
     def guarded(self, guard: Expr | None, text: str) -> None:
@@ -243,7 +249,9 @@ class _Printer:
             case st.Allocate(pointer, count):
                 self.allocate(pointer, count)
             case st.Offset(pointer, base, index):
-                self.line(f"{self.pointee(pointer)}* const {_identifier(pointer.name)} = {self.address(base, index)};")
+                address = self.address(base, index)
+                address = self.dialect.global_offset.format(address) if base.space == "global" else address
+                self.line(f"{self.pointee(pointer)}* const {_identifier(pointer.name)} = {address};")
             case st.Load():
                 self.load(statement)
             case st.Store(pointer, index, value, guard):
@@ -253,8 +261,8 @@ class _Printer:
                 self.line(
                     f"copy_async_{size}({self.address(destination, to)}, {self.address(source, start)}, {condition});"
                 )
-            case st.Barrier():
-                self.line(self.dialect.barrier)
+            case st.Barrier(whole_group):
+                self.line(self.dialect.barrier if whole_group else "__syncwarp();")
             case st.LoadMatrices(target, pointer, index):
                 self.vectors.add(target)
                 call = f"load_matrices_{target.type.lanes}({self.address(pointer, index)})"

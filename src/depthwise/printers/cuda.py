@@ -1,5 +1,6 @@
 """CUDA C++ for NVRTC. It includes no header, so no toolkit is needed; the rest is inline PTX."""
 
+from depthwise.ir import Kernel, ceil_div
 from depthwise.printers.clike import Dialect
 from depthwise.target import GpuTarget
 
@@ -59,7 +60,7 @@ def _conversions(has_pair_forms: bool) -> dict[str, str]:
 
 def _async_copy(size: int) -> str:
     # Only the widest form may bypass the first cache.
-    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
+    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [%0], [%1], {size}, %2;"
     return f"""{_INLINE} void copy_async_{size}(void* shared, const void* source, bool is_real) {{
   asm volatile("{ptx}" :: {_SHARED_ADDRESS}, "l"(source), "r"(is_real ? {size} : 0) : "memory");
 }}"""
@@ -95,6 +96,14 @@ def _vector(part: str, count: int) -> str:
 def cuda_dialect(target: GpuTarget) -> Dialect:
     # Asynchronous copies came with compute capability 8.0, as did the other newer instructions.
     is_recent = target.async_copy
+
+    def bounds(kernel: Kernel) -> str:
+        if kernel.register_budget is None:
+            return f"__launch_bounds__({kernel.group_size})"
+        threads = ceil_div(kernel.group_size, target.warp) * target.warp
+        resident = max(1, target.registers_per_unit // (kernel.register_budget * threads))
+        return f"__launch_bounds__({kernel.group_size}, {resident})"
+
     return Dialect(
         scalars={
             "bool": "bool",
@@ -118,15 +127,24 @@ def cuda_dialect(target: GpuTarget) -> Dialect:
         },
         spaces={"global": "", "shared": ""},
         shared_array="{type}* const {name} = ({type}*)(group_memory + {offset});",
-        signature='extern "C" __global__ void __launch_bounds__({size})\n{name}({parameters})',
+        signature='extern "C" __global__ void {bounds}\n{name}({parameters})',
+        bounds=bounds,
         pointer_parameter="{type}* __restrict__ {name}",
         pointer_prologue="",
         read_only_load="__ldg({})",
+        global_offset="settled({})",
+        join_halves=tuple(f"__byte_perm({{0}}, {{1}}, 0x{high}{low})" for high in (54, 76) for low in (10, 32)),
         group="((int)blockIdx.x)",
         thread="((int)threadIdx.x)",
         barrier="wait_for_group();" if is_recent else "__syncthreads();",
         helpers={
             "group_memory": "extern __shared__ __align__(128) unsigned char group_memory[];",
+            "settled": f"""// Keeps the compiler from working an address out again beside each guarded access.
+template <class T> {_INLINE} T* settled(T* pointer) {{
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}}""",
             "wait_for_group": f"""{_INLINE} void wait_for_group() {{
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();

@@ -51,11 +51,17 @@ OPENCL = Dialect(
     bitcasts={"int32": "as_int", "int64": "as_long", "float32": "as_float", "float64": "as_double"},
     spaces={"global": "__global ", "shared": "__local "},
     shared_array="__local {type} {name}[{count}] __attribute__((aligned(16)));",
-    signature="__kernel __attribute__((reqd_work_group_size({size}, 1, 1)))\nvoid {name}({parameters})",
+    # NVIDIA's compiler ignores the budget of registers in its options if the group's size is stated.
+    signature="#ifndef HAS_REGISTER_BUDGET\n{bounds}\n#endif\n__kernel void {name}({parameters})",
+    bounds=lambda kernel: f"__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))",
     # A buffer cannot be passed at an offset, so each comes with one.
     pointer_parameter="{type}* restrict {name}_buffer, long {name}_offset",
     pointer_prologue="{type}* const {name} = {name}_buffer + {name}_offset;",
     read_only_load="*({})",
+    global_offset="{}",
+    join_halves=tuple(
+        f"({low} | {high})" for high in ("{1} << 16", "({1} & 0xffff0000u)") for low in ("({0} & 0xffffu)", "{0} >> 16")
+    ),
     group="((int)get_group_id(0))",
     thread="((int)get_local_id(0))",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",

@@ -56,9 +56,12 @@ class _OpenClProgram(Program):
     def __init__(self, runtime: "OpenClRuntime", source: str, kernel: Kernel) -> None:
         self.runtime, self.group_size = runtime, kernel.group_size
         self.itemsizes = [Type(pointer.scalar).itemsize for pointer in kernel.pointers]
+        options = ["-w"]
+        if kernel.register_budget and "cl_nv_compiler_options" in runtime.handle.extensions:
+            options += [f"-cl-nv-maxrregcount={kernel.register_budget}", "-DHAS_REGISTER_BUDGET"]
         with translated("compile a kernel"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(runtime.context, source).build(["-w"], devices=[runtime.handle])
+            program = cl.Program(runtime.context, source).build(options, devices=[runtime.handle])
             self.kernel = cl.Kernel(program, kernel.name)
         # Arguments are state of the kernel object, so setting them and launching must be one step.
         self.lock = threading.Lock()
@@ -187,7 +190,8 @@ def _handles() -> list[Any]:
             continue
     if not handles:
         raise DeviceError(f"no OpenCL driver has a device; {_HOW_TO_GET_ONE}")
-    return sorted(handles, key=lambda handle: not handle.type & cl.device_type.GPU)
+    # A driver that is registered twice lists its devices twice.
+    return sorted(dict.fromkeys(handles), key=lambda handle: not handle.type & cl.device_type.GPU)
 
 
 def discover() -> list[OpenClRuntime]:

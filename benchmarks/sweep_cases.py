@@ -1,0 +1,51 @@
+"""The benchmark's layers as kernel problems, for the sweeps and the fits."""
+
+import random
+from dataclasses import replace
+from typing import NamedTuple
+
+from depthwise import bench
+from depthwise.kernels import Sizes
+from depthwise.problem import Axis, Problem
+
+
+def random_layer(seed):
+    """A plausible layer of no network, so that the fits see more than the usual sizes."""
+    choose = random.Random(seed).choice
+    size = choose([5, 8, 10, 12, 16, 17, 20, 24, 32, 35, 40, 48, 64, 80, 96, 129, 160])
+    channels = choose([c for c in (16, 36, 48, 72, 120, 200, 320, 480, 1152) if 3e4 < c * size**2 < 7e5] or [1152])
+    taps, stride = choose([3, 3, 3, 5, 5, 7, 7, 9, 13]), choose([1, 1, 1, 2])
+    dilation = choose([1, 1, 1, 2, 4]) if stride == 1 and taps < 7 else 1
+    pads = (dilation * (taps // 2),) * 2
+    layer = bench.Layer("", (size, size), channels, (taps, taps), (stride,) * 2, (dilation,) * 2, (pads, pads))
+    return layer.named_by_shape("random")
+
+
+NETWORKS = {**bench.NETWORKS, "random": [random_layer(seed) for seed in range(24)]}
+LAYERS = {layer.name: layer for network in NETWORKS.values() for layer in network}
+
+
+class Case(NamedTuple):
+    layer: str
+    dtype: str
+    layout: str
+    weight_order: str
+    batch: int
+
+    @property
+    def problem(self):
+        layer = LAYERS[self.layer]
+        before = [pads[0] for pads in layer.padding]
+        rows, cols = map(Axis, layer.size, layer.output_size, layer.filter, layer.stride, layer.dilation, before)
+        if layer.is_1d:
+            rows, cols = Axis(1, 1), replace(cols, size=None, outputs=None)
+        return Problem(
+            self.layout, self.dtype, layer.channels, layer.multiplier, rows, cols, self.dtype, self.weight_order
+        )
+
+    @property
+    def sizes(self):
+        layer = LAYERS[self.layer]
+        (height, width), (out_height, out_width) = layer.size, layer.output_size
+        images = layer.channels * height * width, layer.out_channels * out_height * out_width
+        return Sizes(self.batch, *images, height, width, out_height, out_width)
