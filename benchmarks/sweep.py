@@ -87,8 +87,8 @@ def sweep_cpu(runtime, jobs):
             program = runtime.compile(print_kernel(kernel, "llvm", runtime.target), kernel)
             launches[recipe] = partial(program.bind(recipe.work(sizes), sizes, 0), None, x, w, w, y)
         # Interleaved, so that a noisy moment does not fall on one candidate.
-        for _, (recipe, launch) in product(range(4), launches.items()):
-            deadline = time.perf_counter() + 0.002
+        for _, (recipe, launch) in product(range(10), launches.items()):
+            deadline = time.perf_counter() + 0.001
             while (start := time.perf_counter()) < deadline:
                 launch()
                 best[recipe] = min(best.get(recipe, np.inf), time.perf_counter() - start)

@@ -34,7 +34,7 @@ TWISTS = (
     "not_finite",
     "64_bit_offsets",
 )
-_IMPOSSIBLE = {("march", "in_place"), *itertools.product(TENSOR_CORE_SCHEDULES, ("float32_weights", "in_place"))}
+_IMPOSSIBLE = set(itertools.product(TENSOR_CORE_SCHEDULES, ("float32_weights", "in_place")))
 # Keeps the reference and the simulated GPU quick.
 _MOST_PRODUCTS = 1_500_000
 

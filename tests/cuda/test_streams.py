@@ -7,6 +7,7 @@ import pytest
 from cases import LAYOUTS, Case, as_torch
 
 import depthwise as dw
+from depthwise import reference
 
 torch = pytest.importorskip("torch")
 dwt = pytest.importorskip("depthwise.torch")
@@ -144,3 +145,16 @@ def test_host_weights_are_refused_during_a_capture_which_survives():
         y = call(x)
     graph.replay()
     CASE.check(y, EXPECTED)
+
+
+def test_arrays_and_plans_may_be_dropped_during_a_capture():
+    x, call = as_torch(X, "cuda"), _caller("plan")
+    call(x)
+    dropped = [dw.to_device(X, "cuda"), _caller("plan")]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dropped.clear()
+        gc.collect()
+        y = call(x)
+    graph.replay()
+    assert reference.error_ratio(y.cpu().numpy(), EXPECTED, CASE.dtype, taps=9) <= 1

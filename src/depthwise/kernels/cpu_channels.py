@@ -2,11 +2,13 @@
 
     channel block -> output row -> tile of columns -> channel vector -> filter row -> filter columns
 
-Filter rows are clipped to the image and edge tiles are specialised, so no input is padded or copied.
+Filter rows are clipped to the image and edge tiles are specialised, so nothing is padded. Under a large
+filter, pixels lie too far apart to stay in the cache, so a block's strip of input is first packed.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -14,6 +16,7 @@ from depthwise import dtypes
 from depthwise.ir import (
     WORK_BEGIN,
     WORK_END,
+    Bool,
     Const,
     Expr,
     Int,
@@ -23,12 +26,13 @@ from depthwise.ir import (
     as_expr,
     ceil_div,
     differs,
+    maximum,
     minimum,
     resize,
     shuffle,
     within,
 )
-from depthwise.kernels.cpu_tiles import STACK_BYTES, SUMS_IN_FLIGHT, Walk, accumulate, chunks
+from depthwise.kernels.cpu_tiles import STACK_BYTES, Walk, accumulate, chunks
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
@@ -40,6 +44,25 @@ _UNROLLED_TAPS = 64
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
 _CACHE_LINE = 64
+_FIRST_CACHE = 32768
+# Tensors of this size in all no longer gain from the second cache.
+_SECOND_CACHE_REACH = 2**21
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
+
+    load: float = 0.245
+    latency: float = 3.48
+    row: float = 1.44
+    tile: float = 1.17
+    miss: float = 0.469
+    item: float = 5.61
+    block: float = 1.83
+    copy: float = 1.51
+    stream: float = 0.108
+    run: float = 1.44
 
 
 @dataclass(frozen=True)
@@ -47,25 +70,28 @@ class CpuChannels(Recipe[CpuTarget]):
     lanes: int  # output channels in a vector
     columns: int  # outputs in a tile
     block: int  # channel vectors that are finished over the whole image before the next are begun
-    stage: int  # copy a block's weights to the stack, contiguous and converted
-    prefetch: int  # fetch the next output row's new input while computing this one
+    stage_weights: int  # copy a block's weights to the stack, contiguous and converted
+    strip: int  # output rows whose input is copied to the stack likewise; 0 reads it where it lies
 
     name = "channels"
     summary = "vectors of channels, in register tiles along each output row"
     layouts = ("NHWC",)
-    switches = ("stage", "prefetch")
+    switches = ("stage_weights",)
+    optional = ("strip",)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
         for lanes in (native, 2 * native):
             largest = target.registers * native // lanes - 2
-            for columns in even_splits(problem.cols.nominal_outputs, min(largest, 16)):
-                vectors = cls(problem, target, lanes, columns, 1, 0, 0).vectors
-                for block in sorted({min(vectors, 2**power) for power in range(8)} | {vectors}):
-                    for stage in (0, 1):
-                        for prefetch in (0, 1):
-                            yield cls(problem, target, lanes, columns, block, stage, prefetch)
+            for columns in even_splits(problem.cols.nominal_outputs, min(largest, 14))[:7]:
+                plain = cls(problem, target, lanes, columns, 1, 0, 0)
+                for block in sorted({min(plain.vectors, 2**power) for power in range(6)} | {plain.vectors}):
+                    yield replace(plain, block=block)
+                    yield (staged := replace(plain, block=block, stage_weights=1))
+                    if problem.taps > 9 and block * lanes * problem.itemsize <= 4 * _CACHE_LINE:
+                        strips = (replace(staged, strip=rows) for rows in even_splits(problem.rows.nominal_outputs, 64))
+                        yield next((each for each in strips if each.stack_bytes <= STACK_BYTES), staged)
 
     @cached_property
     def inputs_per_vector(self) -> int:
@@ -100,46 +126,88 @@ class CpuChannels(Recipe[CpuTarget]):
     def segment_tiles(self) -> int:
         return ceil_div(_SEGMENT, self.columns)
 
+    @cached_property
+    def staged_size(self) -> tuple[int, int]:
+        """The rows and columns of input in an item's strip."""
+        rows, cols = self.problem.rows, self.problem.cols
+        height, width = rows.reach(self.strip), cols.reach(self.segment_tiles * self.columns)
+        return min(height, rows.size or height), min(width, cols.size or width)
+
+    @property
+    def stack_bytes(self) -> int:
+        vectors = self.stage_weights * self.problem.taps + (math.prod(self.staged_size) if self.strip else 0)
+        return self.block * vectors * self.vector_bytes
+
     def flaw(self) -> str | None:
-        if self.lanes > 64 or self.columns > 32:
-            return "lanes must be at most 64, and columns at most 32"
-        if self.stage and self.block * self.problem.taps * self.vector_bytes > STACK_BYTES:
-            return f"a staged block's weights must fit in {STACK_BYTES} bytes"
+        if self.lanes not in (1, 2, 4, 8, 16, 32, 64) or self.columns > 32:
+            return "lanes must be a power of two up to 64, and columns at most 32"
+        if self.stack_bytes > STACK_BYTES:
+            return f"it stages {self.stack_bytes} bytes, and may stage {STACK_BYTES}"
         return None
 
     def cost(self) -> float:
+        return self.cycles(Rates())
+
+    def cycles(self, rates: "Rates") -> float:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
         width = ceil_div(self.vector_bytes, self.target.vector_bytes)
         parts = chunks(cols.taps, self.taps_at_once)
-        products = self.columns * cols.taps
-        inputs = sum(
-            min(self.columns * len(part), (self.columns - 1) * cols.stride + (len(part) - 1) * cols.dilation + 1)
-            for part in parts
-        )
-        is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
+        inputs = sum(min(self.columns * len(part), replace(cols, taps=len(part)).reach(self.columns)) for part in parts)
         gather = 1 if problem.weight_order == "taps" else self.lanes / width
-        weights = cols.taps * (1 if self.stage or is_raw else 2 * gather)
-        conversions = inputs * ((problem.itemsize == 2) + (problem.multiplier > 1))
-        busy = width * (max(products + conversions, inputs + weights) + 0.25 * (inputs + weights)) / 2
-        row_cycles = max(busy, cols.taps * SUMS_IN_FLIGHT / 2) + 2
-        tiles = self.vectors * self.walk.tiles
-        cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * 6)
-        cycles += self.stage * self.vectors * problem.taps * width * 2 * gather
+        is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
+        loads = inputs + cols.taps * (1 if self.stage_weights or is_raw else 2 * gather)
+        conversions = (problem.itemsize == 2) + (problem.multiplier > 1)
+        # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
+        fill = cols.nominal_outputs / (self.walk.tiles * self.columns)
+        products = self.columns * cols.taps + (0 if self.strip else inputs * conversions)
+        busy = fill * width * (max(products, loads) + rates.load * loads) / 2
+        row_cycles = max(busy, cols.taps * rates.latency) + rates.row + rates.miss * self.misses_per_row(inputs)
+        cycles = (
+            self.vectors * self.walk.tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
+        )
 
-        # A block's weights are read again for every tile, so they should stay in the first cache.
-        block_weights = self.block * problem.taps * self.vector_bytes
-        if block_weights > 16384 or (not self.stage and problem.taps > 32):
-            cycles *= 1.15 if self.stage else 1.25
-        # Short runs of each pixel defeat the hardware's prefetcher.
-        run = self.block * self.lanes * problem.itemsize
-        traffic = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize / 32
-        if self.block < self.vectors:
-            traffic *= 1 + 4 * _CACHE_LINE / run
-        return cycles + traffic * (0.9 if self.prefetch else 1)
+        blocks = ceil_div(self.vectors, self.block)
+        cycles += blocks * rows.nominal_outputs * (rates.item + rates.block * self.walk.tiles)
+        cycles += self.stage_weights * self.vectors * problem.taps * width * gather * rates.copy
+        if self.strip:
+            items = ceil_div(rows.nominal_outputs, self.strip) * ceil_div(self.walk.tiles, self.segment_tiles)
+            cycles += self.vectors * items * math.prod(self.staged_size) * width * (rates.copy + conversions)
+        # Hardware prefetchers want long runs, and few of them at once.
+        moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+        scatter = rates.stream * self.columns * cols.stride
+        if blocks > 1:
+            scatter += rates.run * _CACHE_LINE / (self.block * self.lanes * problem.itemsize)
+        return cycles + moved / _CACHE_LINE * scatter * min(1, moved / _SECOND_CACHE_REACH)
+
+    def misses_per_row(self, inputs: int) -> float:
+        """The cache lines that one vector's filter row must bring into the first cache."""
+        problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
+        places = min(inputs, cols.reach(self.columns), cols.nominal_size)
+        height = min(rows.taps, rows.nominal_size)
+
+        def misses(lines: int, uses: int, pitch: int, nbytes: int, kept: int) -> float:
+            # Lines a power of two apart compete for a few of the cache's sets.
+            room = _FIRST_CACHE // max(_CACHE_LINE, math.gcd(pitch, 4096))
+            if kept * self.block * nbytes <= _FIRST_CACHE * 3 // 4 and kept <= room:
+                return 0
+            whole = ceil_div(nbytes, _CACHE_LINE)
+            if lines > room:
+                return uses * whole
+            return lines * (whole if lines * height > room or self.block == 1 else nbytes / _CACHE_LINE)
+
+        stored, window = self.lanes * problem.itemsize, height * min(cols.nominal_size, _SEGMENT)
+        weights = (problem.out_channels * problem.itemsize, stored)
+        if self.stage_weights:
+            weights = (1, max(self.vector_bytes, _CACHE_LINE // self.block))
+        total = misses(cols.taps, cols.taps, *weights, height * cols.taps) / (1 + self.stage_weights)
+        if self.strip:
+            return total + misses(places, inputs, 1, self.vector_bytes, window) / 4
+        return total + misses(places, inputs, problem.x_pitch * problem.itemsize, stored, window)
 
     def work(self, sizes: Sizes) -> int:
         segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns)
-        return sizes.batch * ceil_div(self.vectors, self.block) * sizes.out_height * segments
+        strips = ceil_div(sizes.out_height, self.strip or 1)
+        return sizes.batch * ceil_div(self.vectors, self.block) * strips * segments
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -152,31 +220,65 @@ class _Writer:
 
     def write(self) -> Kernel:
         k, recipe, rows = self.k, self.recipe, self.problem.rows
-        if recipe.stage:
+        if recipe.stage_weights:
             count = recipe.block * self.problem.taps * recipe.lanes
-            self.staged = k.allocate("staged", k.accumulator, count, "stack")
+            self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "stack")
             staged_block = k.variable("staged_block", Const(-1, k.index))
         tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            segment, self.oy, block, image = k.unflatten(
+            segment, strip, block, image = k.unflatten(
                 item,
                 segment=ceil_div(tiles, recipe.segment_tiles),
-                oy=k.out_height,
+                strip=ceil_div(k.out_height, recipe.strip or 1),
                 block=ceil_div(recipe.vectors, recipe.block),
             )
             self.first_vector = k.let("first_vector", block * recipe.block)
-            if recipe.stage:
+            if recipe.stage_weights:
                 with k.when(differs(staged_block, block)):
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
-            self.iy = k.let("iy", self.oy * rows.stride - rows.pad)
-            self.filter_rows = taps_inside(k, "ky", rows, k.height, self.oy)
-            self.x = k.offset("x_top", k.x, image * k.x_image + self.iy * k.width * self.problem.x_pitch)
-            self.y = k.offset("y_row", k.y, image * k.y_image + self.oy * k.out_width * self.problem.y_pitch)
             first = k.let("first_tile", segment * recipe.segment_tiles)
             stop = k.let("stop_tile", minimum(first + recipe.segment_tiles, tiles))
-            recipe.walk.emit(k, k.width, k.out_width, first, stop, self.tile)
+            top = k.let("first_row", strip * (recipe.strip or 1))
+            # The input's origin, and the elements between its pixels and between its rows.
+            x = k.offset("x_image", k.x, image * k.x_image)
+            self.pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
+            if recipe.strip:
+                x = self.stage_input(x, top, first * recipe.columns)
+            with k.loop("row", 0, minimum(k.out_height - top, recipe.strip) if recipe.strip else 1) as row:
+                oy = k.let("oy", top + row)
+                self.filter_rows = taps_inside(k, "ky", rows, k.height, oy)
+                self.x = k.offset("x_top", x, (oy * rows.stride - rows.pad) * self.row_step)
+                self.y = k.offset("y_row", k.y, image * k.y_image + oy * k.out_width * self.problem.y_pitch)
+                recipe.walk.emit(k, k.width, k.out_width, first, stop, self.tile)
         return k.kernel
+
+    def stage_input(self, x: Pointer, oy: Int, ox: Int) -> Pointer:
+        """Pack the strip's input as [vector][row][column][lane], and return where its image would begin."""
+        k, recipe, rows, cols, lanes = self.k, self.recipe, self.problem.rows, self.problem.cols, self.recipe.lanes
+        height, width = recipe.staged_size
+        staged = k.allocate("staged_input", k.accumulator, recipe.block * height * width * lanes, "stack")
+        top = k.let("top", maximum(oy * rows.stride - rows.pad, 0))
+        left = k.let("left", maximum(ox * cols.stride - cols.pad, 0))
+        origin = k.offset("staged_origin", staged, 0 - (top * width + left) * lanes)
+        with (
+            k.loop("iy", top, minimum(top + height, k.height)) as iy,
+            k.loop("ix", left, minimum(left + width, k.width)) as ix,
+        ):
+            for vector in self.each_vector():
+                value = self.raw_input(vector, x, iy * self.row_step + ix * self.pitch + vector.source, "in")
+                k.store(origin, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
+        self.pitch, self.row_step = lanes, width * lanes
+        return origin
+
+    def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str, guard: Bool = True) -> Expr:
+        """A pixel's value for each of the vector's output channels."""
+        k, multiplier = self.k, self.problem.multiplier
+        loaded = k.load(name, x, index, vector.inputs, guard)
+        if multiplier == 1:
+            return k.widen(name, k.let(name, resize(loaded, vector.register_lanes)))
+        pattern = [min(lane // multiplier, vector.inputs - 1) for lane in range(vector.register_lanes)]
+        return k.let(name, shuffle(k.widen(name, loaded), pattern))
 
     def each_vector(self) -> Iterator["_Vector"]:
         """Loop over the block's whole vectors, then handle the narrower last one if it is here."""
@@ -209,7 +311,7 @@ class _Writer:
             source = k.offset("w_channel", k.w, k.weight_index(vector.channel, 0))
             with k.loop("tap", 0, taps) as tap:
                 weights = resize(self.raw_weights(vector, source, tap), self.recipe.lanes)
-                k.store(self.staged, (vector.slot * taps + tap) * self.recipe.lanes, weights)
+                k.store(self.staged_weights, (vector.slot * taps + tap) * self.recipe.lanes, weights)
 
     def tile(self, ox: Int, is_interior: bool) -> None:
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
@@ -217,15 +319,13 @@ class _Writer:
         if isinstance(ox, int) and isinstance(k.out_width, int):
             count = min(count, k.out_width - ox)
         ix = k.let("ix", ox * cols.stride - cols.pad)
-        row_step = k.width * problem.x_pitch
         for vector in self.each_vector():
             start = resize(k.initial(vector.channel, vector.lanes), vector.register_lanes)
             sums = [k.variable(f"acc_x{column}", start) for column in range(count)]
-            x = k.offset("x_tile", self.x, ix * problem.x_pitch + vector.source)
-            if recipe.prefetch:
-                self.prefetch(x, count)
+            lanes_at = vector.slot * (math.prod(recipe.staged_size) * recipe.lanes) if recipe.strip else vector.source
+            x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
             with k.loop("ky", *self.filter_rows) as ky:
-                row = k.offset("x_row", x, ky * problem.rows.dilation * row_step)
+                row = k.offset("x_row", x, ky * problem.rows.dilation * self.row_step)
                 if cols.taps <= _UNROLLED_TAPS:
                     self.filter_row(vector, sums, row, ky * cols.taps, cols.taps, None if is_interior else ix)
                 else:
@@ -235,15 +335,6 @@ class _Writer:
                 result = resize(k.finish(total), vector.lanes)
                 k.store(y, column * problem.y_pitch, result, is_interior or ox + column < k.out_width)
 
-    def prefetch(self, x: Pointer, count: int) -> None:
-        k, rows, cols, pitch = self.k, self.problem.rows, self.problem.cols, self.problem.x_pitch
-        for column in range(count * min(cols.stride, cols.taps)):
-            if rows.size == 1:
-                k.prefetch(x, (cols.reach(count) + column) * pitch)
-            else:
-                for row in range(min(rows.stride, rows.taps, 2)):
-                    k.prefetch(x, ((rows.span - 1 + rows.stride - row) * k.width + cols.pad + column) * pitch)
-
     def long_filter_row(
         self, vector: "_Vector", sums: list[Name], row: Pointer, ky: Int, ox: Int, is_interior: bool
     ) -> None:
@@ -252,7 +343,7 @@ class _Writer:
         whole = cols.taps - cols.taps % step
 
         def part(kx: Int, taps: int) -> None:
-            shifted = k.offset("x_part", row, kx * cols.dilation * self.problem.x_pitch)
+            shifted = k.offset("x_part", row, kx * cols.dilation * self.pitch)
             ix = None if is_interior else k.let("ix_part", ox * cols.stride - cols.pad + kx * cols.dilation)
             self.filter_row(vector, sums, shifted, ky * cols.taps + kx, taps, ix)
 
@@ -266,23 +357,21 @@ class _Writer:
     ) -> None:
         """Add consecutive taps to the sums. `ix` is where `row` points, if that may be near an edge."""
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
-        if recipe.stage:
-            w = k.offset("w_row", self.staged, (vector.slot * problem.taps + first_tap) * recipe.lanes)
+        if recipe.stage_weights:
+            w = k.offset("w_row", self.staged_weights, (vector.slot * problem.taps + first_tap) * recipe.lanes)
         else:
             w = k.offset("w_row", k.w, k.weight_index(vector.channel, first_tap))
 
         def weight(kx: int) -> Expr:
-            if recipe.stage:
+            if recipe.stage_weights:
                 return resize(k.load(f"w_x{kx}", w, kx * recipe.lanes, recipe.lanes), vector.register_lanes)
             return self.raw_weights(vector, w, kx)
 
         def value(place: int) -> Expr:
             guard = ix is None or within(ix + place, k.width)
-            loaded = k.load(f"in_x{place}", row, place * problem.x_pitch, vector.inputs, guard)
-            if problem.multiplier == 1:
-                return k.widen(f"in_x{place}", k.let(f"in_x{place}", resize(loaded, vector.register_lanes)))
-            pattern = [min(i // problem.multiplier, vector.inputs - 1) for i in range(vector.register_lanes)]
-            return k.let(f"in_x{place}", shuffle(k.widen(f"in_x{place}", loaded), pattern))
+            if recipe.strip:
+                return k.load(f"in_x{place}", row, place * self.pitch, vector.register_lanes, guard)
+            return self.raw_input(vector, row, place * self.pitch, f"in_x{place}", guard)
 
         for part in chunks(taps, recipe.taps_at_once):
             products = [

@@ -79,7 +79,7 @@ class CpuRows(Recipe[CpuTarget]):
         for rows in even_splits(height, sums)[:8]:
             for vectors in even_splits(ceil_div(width, lanes), min(8, sums // rows)):
                 down, across = ceil_div(height, rows), ceil_div(width, lanes * vectors)
-                for budget in (_STRIP_BYTES // 2, _STRIP_BYTES, 2 * _STRIP_BYTES, STACK_BYTES):
+                for budget in (_STRIP_BYTES // 2, _STRIP_BYTES, 2 * _STRIP_BYTES, 6 * _STRIP_BYTES):
                     segment = across
                     while segment > 1 and cls(problem, target, lanes, rows, vectors, 1, segment, 1, 0).bytes > budget:
                         segment = ceil_div(segment, 2)

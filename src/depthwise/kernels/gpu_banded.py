@@ -182,10 +182,7 @@ class GpuBanded(GpuRecipe):
         return Usage(
             registers=max(
                 moved.registers,
-                36
-                + outputs
-                + 2 * staging.in_blocks
-                + 1.5 * len(self.diagonals) * (rows.taps if self.is_resident else 1),
+                20 + outputs + 2 * staging.in_blocks + len(self.diagonals) * (rows.taps if self.is_resident else 1),
             ),
             arithmetic=moved.arithmetic
             + own * (turns * (pairs + singles) + outputs * (2.5 + activation_instructions(problem.activation.name))),
@@ -196,8 +193,10 @@ class GpuBanded(GpuRecipe):
             cache_cycles=moved.cache_cycles
             + 3 * self.table_box.passes * self.warps
             + tasks * (turns * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
-            fetched_bytes=moved.fetched_bytes + 2 * self.out_channels * problem.taps,
+            sectors=moved.sectors + self.out_channels * problem.taps / 16,
             round_trips=moved.round_trips + self.table_box.passes / 8 + own * turns / 25,
+            requests=moved.requests,
+            barriers=2,
             shared_bytes=self.shared_bytes,
             matrix_cycles=tasks * turns * (pairs + 0.8 * singles),
         )

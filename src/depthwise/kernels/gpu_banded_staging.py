@@ -12,7 +12,7 @@ from functools import cached_property
 
 from depthwise.ir import GROUP, THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, pack, within
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.gpu_cost import Usage, bank_passes
+from depthwise.kernels.gpu_cost import Usage, bank_passes, blocks_per_run
 from depthwise.kernels.gpu_memory import Box, Copier, access_width
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
@@ -158,28 +158,36 @@ class Staging:
         x_passes, y_passes, warps = self.x_box.passes, self.y_box.passes, self.threads / 32
         read = self.images * self.channels * self.in_rows * min(self.in_columns, problem.cols.nominal_size)
         written = self.images * self.channels * problem.multiplier * self.rows * self.out_columns
+        if self.is_transposed:
+            run, step, shuffles = 2 * self.channels, 2 * problem.x_pitch, x_passes * x_width + y_passes * y_width
+        else:
+            planes = self.channels if self.has_whole_planes else 1
+            run, step = (
+                2 * self.out_columns * (self.rows * planes if self.grid[1] == 1 else 1),
+                2 * problem.cols.nominal_size,
+            )
+        runs = 2 * (read + written) / run
+        sectors, lines = (runs * blocks_per_run(run, math.gcd(run, step), block) for block in (32, 128))
         if not self.is_transposed:
-            cycles = 2 * warps * (x_passes * max(1, x_width / 2) + y_passes * max(1, y_width / 2))
-            run = (
-                2 * self.channels * self.rows * self.out_columns
-                if self.has_whole_planes
-                else 2 * self.out_columns * (self.rows if self.grid[1] == 1 else 1)
-            )
-            loads = x_passes * (1 + (x_width == 1)) + 2 * y_passes
             return Usage(
-                32, 0, loads, 80 + 3 * (x_passes + y_passes), cycles, 2 * (read + written) * (1 + 32 / run), 1.5
+                registers=32,
+                arithmetic=0,
+                loads=x_passes * (1 + (x_width == 1)) + 2 * y_passes,
+                overhead=80 + 3 * (x_passes + y_passes),
+                cache_cycles=2 * warps * (x_passes * max(1, x_width / 2) + y_passes * max(1, y_width / 2)),
+                sectors=sectors,
+                round_trips=1.5,
+                requests=lines,
             )
-        shuffles = x_passes * x_width + y_passes * y_width
-        pixels = (read + written / problem.multiplier) / self.channels
-        sectors = max(1, 16 / self.channels) + 16 / self.channels
         return Usage(
             registers=32 + min(x_passes, _PAIRS_IN_FLIGHT) * x_width,
             arithmetic=shuffles,
             loads=shuffles + 2 * (x_passes + y_passes),
             overhead=80 + 8 * x_passes + 4 * y_passes,
-            cache_cycles=warps * shuffles + pixels,
-            fetched_bytes=2 * (read + written) * sectors,
+            cache_cycles=warps * shuffles + lines,
+            sectors=sectors,
             round_trips=0.5 + ceil_div(x_passes, _PAIRS_IN_FLIGHT),
+            requests=lines,
         )
 
 

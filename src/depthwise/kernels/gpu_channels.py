@@ -13,13 +13,14 @@ from functools import cached_property
 from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, register_use
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, blocks_per_run, register_use
 from depthwise.kernels.gpu_memory import Copier, access_width, finished, load_run
 from depthwise.kernels.gpu_tiles import TileWriter, Tiling, tiling
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem import Problem
 
 _STAGED_WEIGHT_BYTES = 32768
+_CACHED_WEIGHT_BYTES = 131072
 
 
 def lane_choices(problem: Problem) -> list[int]:
@@ -124,20 +125,26 @@ class ChannelRecipe(GpuRecipe):
         def lines(run: int) -> float:
             """The cache lines that a warp touches, if each thread takes `run` bytes."""
             along = min(self.span, 32)
-            return 32 / along * ((along * run - math.gcd(along * run, 128)) / 128 + 1)
+            return 32 / along * blocks_per_run(along * run, along * run, 128)
 
         w_lines = max(1, min(self.span, 32) * lanes * weight_size / 128)
         if is_scattered and not self.staged_bytes:
             w_lines = min(self.span, 32, w_lines * problem.taps)
         conversions = (size == 2) * (reads * self.inputs + outputs * lanes / 2) + (weight_size == 2) * weights * lanes
         # Neighbouring tiles of a group share their columns through the first cache.
-        run = self.span * lanes * size
         shared_columns = min(max(1, self.group / self.span), self.tilings[1].nominal_count)
         own = min(reads, reads / max(1, self.tilings[1].counts[0]) * self.columns * problem.cols.stride)
-        sectors = 1 if self.chunks == 1 else ceil_div(run, 32) * 32 / run + 32 / run
-        fetched = self.group * size * sectors * ((own + (reads - own) / shared_columns) * self.inputs + outputs * lanes)
-        if self.chunks > 1:
-            fetched += min(self.span, self.group) * lanes * problem.taps * weight_size
+        along, places = min(self.span, self.group), own + (reads - own) / shared_columns
+        runs = [(places, along * self.inputs * size, problem.x_pitch), (outputs, along * lanes * size, problem.y_pitch)]
+
+        def blocks(block: int) -> float:
+            """How many of them the group touches in the second cache."""
+            each = (count * blocks_per_run(run, math.gcd(run, pitch * size), block) for count, run, pitch in runs)
+            return self.group / along * sum(each)
+
+        weight_bytes: float = along * lanes * problem.taps * weight_size
+        # The first cache keeps the weights from one group to the next, if they are few.
+        weight_bytes *= min(1, problem.out_channels * problem.taps * weight_size / _CACHED_WEIGHT_BYTES)
         needed = 20 + words * (live * lanes + min(self.tilings[1].counts[0], 16) * self.inputs)
         loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * lanes * weight_size / 4
         budget, registers, waits = register_use(needed, loaded / max(1, turns))
@@ -153,7 +160,11 @@ class ChannelRecipe(GpuRecipe):
             overhead=60 + guarded * (1 + self.inputs * size / 8) + 10 * turns + self.staged_bytes / self.group / 4,
             cache_cycles=warps
             * (x_loads * lines(self.inputs * size) + stores * lines(lanes * size) + w_loads * w_lines),
-            fetched_bytes=fetched,
+            sectors=blocks(32) + weight_bytes / 32,
+            global_loads=x_loads * lines(self.inputs * size) + (0 if self.staged_bytes else w_loads * w_lines),
+            requests=blocks(128) + weight_bytes / 128,
+            unrolled=0 if turns else products * lanes,
+            barriers=bool(self.staged_bytes),
             round_trips=(turns * exposure or waits) + bool(self.staged_bytes),
             shared_bytes=self.staged_bytes,
         )

@@ -25,8 +25,12 @@ class Usage:
     loads: float  # memory instructions
     overhead: float  # indices, guards and loops
     cache_cycles: float  # passes through the first cache and shared memory
-    fetched_bytes: float  # to and from the second cache, counting whole sectors
+    sectors: float  # of 32 bytes, to and from the second cache
     round_trips: float  # waits for memory that cannot overlap each other
+    requests: float = 0  # to the second cache; each is of up to a line
+    unrolled: float = 0  # instructions that a thread runs only once, and so must be fetched as it goes
+    global_loads: float = 0  # those that the arithmetic waits for, rather than a barrier
+    barriers: int = 0
     shared_bytes: int = 0
     matrix_cycles: float = 0
     register_budget: int | None = None  # what the compiler should be told that it may use
@@ -34,20 +38,56 @@ class Usage:
 
 @dataclass(frozen=True)
 class Rates:
-    """Cycles for each thing in a `Usage`, fitted by `benchmarks/fit_gpu.py`."""
+    """Cycles for each thing in a `Usage`, fitted by `benchmarks/fit.py`."""
 
-    memory_byte: float = 1 / 11.5
-    fetched_byte: float = 1 / 30
-    arithmetic: float = 1.15
-    load: float = 2.0
-    overhead: float = 1.0
-    cache_cycle: float = 1.0
-    matrix_cycle: float = 1.9
-    round_trip: float = 900
-    group: float = 20
-    lone_warp: float = 2.0  # how much slower a warp runs than the unit could issue for it
-    tail: float = 0.5
-    blend: float = 4.0  # the norm that combines the limits; infinity would be their maximum
+    memory_byte: float = 0.101
+    arithmetic: float = 0.776
+    load: float = 2.74
+    overhead: float = 1.5
+    cache_cycle: float = 0.537
+    matrix_cycle: float = 1.37
+    round_trip: float = 416.0
+    group: float = 1.26
+    lone_warp: float = 1.72  # how much slower a warp runs than the unit could issue for it
+    lone_group: float = 0.245  # how much of its work a group does one thing at a time
+    request: float = 3.02
+    sector: float = 0.00346
+    long_code: float = 0.0191
+    global_load: float = 0.209
+    barrier: float = 144.0
+    interference: float = 0.0108  # what the parts that are not the busiest still cost
+    tail: float = 1.2
+    blend: float = 2.83  # the norm that combines the limits; infinity would be their maximum
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A launch, as one unit sees it."""
+
+    usage: Usage
+    queued: int  # groups in all
+    resident: int  # groups at once
+    memory_bytes: float  # a group's share of the tensors
+    issue: float  # cycles to issue one instruction for a whole group
+    spills: float  # the factor on instructions from running out of registers
+
+    def cycles(self, rates: Rates) -> float:
+        """The unit is held back by its busiest part, or by too few groups in flight to hide their waits."""
+        usage = self.usage
+        instructions = usage.arithmetic * rates.arithmetic + usage.loads * rates.load + usage.overhead * rates.overhead
+        instructions *= self.spills * (1 + rates.long_code * (usage.unrolled / 1000) ** 2)
+        limits = [
+            self.memory_bytes * rates.memory_byte,
+            usage.requests * rates.request + usage.sectors * rates.sector,
+            instructions * self.issue + rates.group,
+            usage.cache_cycles * rates.cache_cycle,
+            usage.matrix_cycles * rates.matrix_cycle,
+        ]
+        waits = usage.round_trips * rates.round_trip + usage.barriers * rates.barrier * self.issue
+        waits += usage.global_loads * rates.global_load
+        alone = waits + instructions * rates.lone_warp + sum(limits[1:]) * rates.lone_group
+        each = sum(limit**rates.blend for limit in (*limits, alone / self.resident)) ** (1 / rates.blend)
+        return float(self.queued * (each + rates.interference * sum(limits[1:])) + rates.tail * alone)
 
 
 class GpuRecipe(Recipe[GpuTarget]):
@@ -77,11 +117,10 @@ class GpuRecipe(Recipe[GpuTarget]):
         return k
 
     def cost(self) -> float:
-        return self.cycles(self.usage(), NOMINAL_BATCH, Rates()) / NOMINAL_BATCH
+        return self.estimate(NOMINAL_BATCH).cycles(Rates()) / NOMINAL_BATCH
 
-    def cycles(self, usage: Usage, batch: int, rates: Rates) -> float:
-        """A launch's length: each unit is held back by its busiest part, or by too few groups in flight."""
-        problem, target = self.problem, self.target
+    def estimate(self, batch: int) -> Estimate:
+        problem, target, usage = self.problem, self.target, self.usage()
         groups, warps = self.work(self.nominal_sizes(batch)), ceil_div(self.group_size, target.warp)
         registers = min(target.registers, 8 * math.ceil(usage.registers / 8))
         resident = min(
@@ -91,23 +130,16 @@ class GpuRecipe(Recipe[GpuTarget]):
             target.shared_bytes_per_unit // (usage.shared_bytes + 1024),
         )
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
-        instructions = spills * (
-            usage.arithmetic * rates.arithmetic + usage.loads * rates.load + usage.overhead * rates.overhead
-        )
-        moved = batch * (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
-        limits = [
-            moved / groups * rates.memory_byte,
-            usage.fetched_bytes * rates.fetched_byte,
-            instructions * warps * target.warp / target.lanes_per_unit + rates.group,
-            usage.cache_cycles * rates.cache_cycle,
-            usage.matrix_cycles * rates.matrix_cycle,
-        ]
-        alone = usage.round_trips * rates.round_trip + instructions * rates.lone_warp + sum(limits[3:])
         queued = ceil_div(groups, target.units)
-        limits[0] *= groups / target.units / queued  # memory is shared, so idle units cost it nothing
-        limits.append(alone / max(1, min(resident, queued)))
-        each = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
-        return float(queued * each + rates.tail * alone)
+        moved = batch * (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+        issue = warps * target.warp / target.lanes_per_unit
+        return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
+
+
+def blocks_per_run(run: int, step: int, block: int) -> float:
+    """The mean number of aligned blocks that `run` bytes touch, if they start at any multiple of `step`."""
+    step = math.gcd(step, block)
+    return (ceil_div(run, step) - 1) * step / block + 1
 
 
 def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:

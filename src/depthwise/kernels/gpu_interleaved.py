@@ -37,7 +37,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, matrix_refusal
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, blocks_per_run, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, finished
 from depthwise.kernels.gpu_tiles import Tiling, tiling
 from depthwise.kernels.recipe import Sizes
@@ -82,7 +82,7 @@ class GpuInterleaved(GpuRecipe):
         height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, 2)
         widths = {ceil_div(across, ceil_div(across, most)) for most in (8, _PAIRS)}
         heights = {ceil_div(height, ceil_div(height, most)) for most in (8, 16, 20, 32)}
-        for warps, rows, pairs in product((4, 6, 8, 12, 16), sorted(heights), sorted(widths)):
+        for warps, rows, pairs in product((4, 8, 12, 16), sorted(heights), sorted(widths)):
             yield cls(problem, target, min(warps, problem.channels // _QUAD), _PAIRS // pairs, rows, pairs)
 
     @property
@@ -148,16 +148,21 @@ class GpuInterleaved(GpuRecipe):
         products = row_products * ceil_div(blocks, 2)
         pixels_in = min(rows_in, problem.rows.nominal_size) * min(self.staged_columns, problem.cols.nominal_size)
         pixels = self.images * (pixels_in + self.rows * 2 * self.pairs)
+        step = math.gcd(run, 2 * problem.x_pitch)
+        lines = pixels * blocks_per_run(run, step, 128)
         weight_lines = 3 if problem.weight_order == "taps" else 2
         return Usage(
-            registers=30 + weights + 4 * ceil_div(problem.rows.taps, problem.rows.stride) + 4 * blocks,
+            registers=12 + weights + 4 * ceil_div(problem.rows.taps, problem.rows.stride) + 4 * blocks,
             arithmetic=products + self.rows * 4 * (1.5 + activation_instructions(problem.activation.name)),
             loads=copies_in + 2 * copies_out + weights + rows_in * blocks / 2 + 2 * self.rows,
             overhead=140 + 3 * (copies_in + copies_out + weights),
             cache_cycles=self.warps
             * (2 * (copies_in + copies_out + rows_in * blocks + self.rows) + weight_lines * weights)
-            + pixels * ceil_div(run, 128),
-            fetched_bytes=pixels * (ceil_div(run, 32) * 32 + 32),
+            + lines,
+            sectors=pixels * blocks_per_run(run, step, 32),
+            requests=lines,
+            unrolled=4 * products,
+            barriers=2,
             round_trips=1.5 + products / 200,
             shared_bytes=self.shared_bytes,
             matrix_cycles=self.warps * products,

@@ -92,11 +92,11 @@ class GpuLines(GpuRecipe):
             loads=self.pieces + stores + taps,
             overhead=70 + self.window * (1 + (self.width.bit_length() - 1) * size / 4),
             cache_cycles=warps * ((self.pieces * problem.cols.stride + stores) * lines + taps),
-            fetched_bytes=self.group
-            * self.columns
-            * size
-            * (problem.cols.stride + (1 if stores == 1 else max(1, 32 / self.width / size))),
+            sectors=self.group * self.columns * size / 32 * (problem.cols.stride + (1 if stores == 1 else 2)),
+            global_loads=self.pieces * lines + taps,
             round_trips=1.2,
+            requests=warps * lines * (problem.cols.stride + stores),
+            unrolled=self.columns * taps,
         )
 
     def work(self, sizes: Sizes) -> int:

@@ -226,8 +226,11 @@ class GpuDirect(PlaneRecipe):
             loads=loads + stores + counts.weights_read,
             overhead=overhead,
             cache_cycles=warps * (loads * lines[0] + stores * lines[1] + counts.weights_read * lines[2]),
-            fetched_bytes=read_bytes / (counts.turns or 1) + warps * stores * 32 * blocks_touched(writes, 32),
+            sectors=read_bytes / (counts.turns or 1) / 32 + warps * stores * blocks_touched(writes, 32),
+            global_loads=loads * lines[0] + counts.weights_read * lines[2],
             round_trips=counts.turns / 2 or waits,
+            requests=read_bytes / (counts.turns or 1) / 128 + warps * stores * lines[1],
+            unrolled=self.unroll * arithmetic,
         )
 
     def work(self, sizes: Sizes) -> int:
@@ -376,8 +379,11 @@ class GpuShared(PlaneRecipe):
             cache_cycles=warps
             * (loads * bank_passes(reads, self.widths[0] * size) + stores * store_cycles + counts.weights_read)
             + copy_cycles,
-            fetched_bytes=(self.staged[0] + self.staged[2]) * size + out_bytes,
+            sectors=((self.staged[0] + self.staged[2]) * size + out_bytes) / 32,
             round_trips=1.3 + 0.2 * self.stage_output + (not is_async) * x_passes / 16,
+            requests=sum(self.staged) * size / 128 + (not self.stage_output) * warps * stores * store_cycles,
+            unrolled=self.unroll * arithmetic,
+            barriers=1 + self.stage_output,
             shared_bytes=self.shared_bytes,
         )
 

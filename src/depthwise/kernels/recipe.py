@@ -59,8 +59,9 @@ class Recipe(ABC, Generic[TargetT]):
     name: ClassVar[str]
     summary: ClassVar[str]
     layouts: ClassVar[tuple[Layout, ...]]
-    # The options that are switches, 0 or 1. All others are at least 1.
+    # The options that are switches, 0 or 1, and the sizes that may be 0. All others are at least 1.
     switches: ClassVar[tuple[str, ...]] = ()
+    optional: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def refusal(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]

@@ -26,6 +26,8 @@ _LARGEST_QUEUED_UPLOAD = 16 * _QUEUED_COPY_BYTES
 # Launches block once the driver's queue, of about a thousand, is full.
 _MOST_QUEUED = 256
 _PROCESS = os.getpid()
+_NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def _checked(result: tuple[Any, ...], action: str) -> Any:
@@ -155,9 +157,16 @@ class CudaRuntime(DeviceRuntime):
             return self._allocate_shared(nbytes)
 
         def free(address: int) -> None:
-            if os.getpid() == _PROCESS and not sys.is_finalizing():
-                with self.current():
+            if os.getpid() != _PROCESS or sys.is_finalizing():
+                return
+            # The collector may run during someone's capture, which touching the default stream could spoil.
+            with self.current():
+                if cu.cuStreamIsCapturing(stream) == (cu.CUresult.CUDA_SUCCESS, _NOT_CAPTURING):
+                    mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
                     cu.cuMemFreeAsync(address, stream)
+                    cu.cuThreadExchangeStreamCaptureMode(mode)
+                else:
+                    self._dropped.append(address)
 
         with self.current():
             address = _checked(cu.cuMemAllocAsync(max(nbytes, 1), stream), f"allocate {nbytes} bytes")

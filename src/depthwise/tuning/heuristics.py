@@ -38,7 +38,7 @@ def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Reci
             raise ArgumentError(
                 f"schedule {kind.name!r} has no option {option!r}; it takes {', '.join(kind.option_names())}"
             )
-        low, high = (0, 1) if option in kind.switches else (1, 2**30)
+        low, high = (0, 1) if option in kind.switches else (int(option not in kind.optional), 2**30)
         if not low <= value <= high:
             raise ArgumentError(f"schedule {kind.name!r} has {option}={value}; it must be from {low} to {high}")
     fixed: dict[str, Any] = dict(schedule.options)

@@ -1,0 +1,87 @@
+"""Fits a cost model's rates to the times from `sweep.py`, and says how far its choices are from the best.
+
+    python benchmarks/fit.py cuda sweep.jsonl --judge others.jsonl
+
+It needs SciPy. Copy the rates that it prints into the `Rates` class.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from dataclasses import asdict
+
+import numpy as np
+from scipy.optimize import least_squares
+from sweep_cases import Case
+
+from depthwise import runtimes
+from depthwise.kernels import cpu_channels, gpu_cost, recipes_for
+from depthwise.runtimes.cuda import target_of
+
+# Roughly, so that the rates keep their meaning.
+CYCLES_PER_US = 2000
+H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, threads_per_unit=2048)
+
+
+def read(paths, target):
+    """For each case, its (recipe, function from rates to cycles, microseconds)."""
+    kinds, cases = {kind.name: kind for kind in recipes_for(target)}, defaultdict(list)
+    for path in paths:
+        with open(path) as lines:
+            for line in map(json.loads, lines):
+                case = Case(*line["case"])
+                recipe = kinds[line["schedule"]](case.problem, target, **line["options"])
+                if isinstance(recipe, gpu_cost.GpuRecipe):
+                    cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))
+                elif isinstance(recipe, cpu_channels.CpuChannels):
+                    cases[path, case].append((recipe, recipe.cycles, line["us"]))
+    return cases
+
+
+def residuals(cases, rates):
+    """Only the order within a case matters, and most of all among its fastest candidates."""
+    for samples in cases.values():
+        measured = np.log([us for *_, us in samples])
+        errors = np.log([cycles(rates) for _, cycles, _ in samples]) - measured
+        weights = 0.3 + np.exp(-6 * (measured - measured.min()))
+        offset = np.average(errors, weights=weights)
+        yield from weights * (errors - offset) / len(samples) ** 0.25
+        yield 0.1 * (offset - np.log(CYCLES_PER_US))
+
+
+def report(title, cases, rates):
+    losses = []
+    for (_, case), samples in cases.items():
+        chosen, best = min(samples, key=lambda sample: sample[1](rates)), min(samples, key=lambda sample: sample[2])
+        losses.append((chosen[2] / best[2], case, chosen[0].schedule, best[0].schedule))
+    mean = np.exp(np.mean(np.log([loss[0] for loss in losses])))
+    print(f"{title}: choices take {mean:.3f}× the best measured, over {len(losses)} cases")
+    return sorted(losses, key=lambda loss: -loss[0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("sweeps", nargs="+")
+    parser.add_argument("--judge", nargs="+", default=[], help="sweeps to judge the fit on, and not fit to")
+    parser.add_argument("--worst", type=int, default=8, help="how many of the worst choices to list")
+    options = parser.parse_args()
+    is_gpu = options.device == "cuda"
+    target, kind = (H100, gpu_cost.Rates) if is_gpu else (runtimes.get("cpu").target, cpu_channels.Rates)
+    cases, start = read(options.sweeps, target), np.log(list(asdict(kind()).values()))
+    report("current rates", cases, kind())
+
+    def loss(logs):
+        return [*residuals(cases, kind(*np.exp(logs).tolist())), *0.03 * (logs - start)]
+
+    rates = kind(*np.exp(least_squares(loss, start, loss="soft_l1", f_scale=0.05, max_nfev=25).x).tolist())
+    print(", ".join(f"{name}={value:.3g}" for name, value in asdict(rates).items()))
+    losses = report("fitted rates", cases, rates)
+    if options.judge:
+        losses = report("cases not fitted to", read(options.judge, target), rates)
+    for ratio, case, chosen, best in losses[: options.worst]:
+        print(f"{ratio:.2f}× {' '.join(case[:4])}\n    chose {chosen}\n    best  {best}")
+
+
+if __name__ == "__main__":
+    main()
