@@ -19,7 +19,7 @@ from depthwise.kernels import cpu_channels, gpu_cost, recipes_for
 from depthwise.runtimes.cuda import target_of
 
 # Roughly, so that the rates keep their meaning.
-CYCLES_PER_US = 2000
+CYCLES_PER_US = {"cpu": 3000, "cuda": 1900}
 H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, threads_per_unit=2048)
 
 
@@ -38,7 +38,7 @@ def read(paths, target):
     return cases
 
 
-def residuals(cases, rates):
+def residuals(cases, rates, clock):
     """Only the order within a case matters, and most of all among its fastest candidates."""
     for samples in cases.values():
         measured = np.log([us for *_, us in samples])
@@ -46,7 +46,7 @@ def residuals(cases, rates):
         weights = 0.3 + np.exp(-6 * (measured - measured.min()))
         offset = np.average(errors, weights=weights)
         yield from weights * (errors - offset) / len(samples) ** 0.25
-        yield 0.1 * (offset - np.log(CYCLES_PER_US))
+        yield 0.1 * (offset - np.log(clock))
 
 
 def report(title, cases, rates):
@@ -72,7 +72,7 @@ def main():
     report("current rates", cases, kind())
 
     def loss(logs):
-        return [*residuals(cases, kind(*np.exp(logs).tolist())), *0.03 * (logs - start)]
+        return [*residuals(cases, kind(*np.exp(logs).tolist()), CYCLES_PER_US[options.device]), *0.03 * (logs - start)]
 
     rates = kind(*np.exp(least_squares(loss, start, loss="soft_l1", f_scale=0.05, max_nfev=25).x).tolist())
     print(", ".join(f"{name}={value:.3g}" for name, value in asdict(rates).items()))

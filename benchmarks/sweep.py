@@ -81,7 +81,7 @@ def sweep_cpu(runtime, jobs):
             arrays.append(aligned_empty((count,), dtypes.NUMPY[case.dtype]))
             arrays[-1][0][:] = np.random.default_rng(0).standard_normal(count, np.float32)
         (_, x), (_, w), (_, y) = arrays
-        launches, best = {}, {}
+        launches, times = {}, {}
         for _, recipe in group:
             kernel = recipe.build()
             program = runtime.compile(print_kernel(kernel, "llvm", runtime.target), kernel)
@@ -91,8 +91,8 @@ def sweep_cpu(runtime, jobs):
             deadline = time.perf_counter() + 0.001
             while (start := time.perf_counter()) < deadline:
                 launch()
-                best[recipe] = min(best.get(recipe, np.inf), time.perf_counter() - start)
-        yield from ((case, recipe, {"us": 1e6 * seconds}) for recipe, seconds in best.items())
+                times.setdefault(recipe, []).append(time.perf_counter() - start)
+        yield from ((case, recipe, {"us": 1e6 * np.median(seconds)}) for recipe, seconds in times.items())
 
 
 def main():

@@ -1,15 +1,21 @@
 """Kernels built for other processors. LLVM splits or joins their vectors to fit this one."""
 
+import re
 from dataclasses import replace
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import trials
 
 import depthwise as dw
 from depthwise import dtypes, functional, runtimes
+from depthwise.kernels.cpu_direct import CpuDirect
+from depthwise.printers import print_kernel
+from depthwise.problem import Axis, Problem
 from depthwise.runtimes import jit
 from depthwise.runtimes.cpu import CpuRuntime
+from depthwise.target import CpuTarget
 
 TARGETS = {
     "like_neon": {"vector_bytes": 16, "registers": 32, "masked_loads": False, "masked_stores": False},
@@ -64,3 +70,14 @@ def test_every_16_bit_value_converts_exactly(target, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_value_converts_exactly_on_each_device(device, dtype):
     _assert_conversions_are_exact(device, dtype)
+
+
+def test_a_lone_16_bit_output_is_stored_under_a_mask_on_avx512():
+    """LLVM would otherwise store four bytes for it. Only the assembly shows that on other processors."""
+    if jit.host_target().architecture != "x86_64":
+        pytest.skip("this LLVM is set up for another architecture")
+    target = CpuTarget("x86_64", 64, 32, masked_loads=True, masked_stores=True, converts_float16=True)
+    problem = Problem("NCHW", "bfloat16", 2, 1, Axis(14, 7, 5, 2, 1, 2), Axis(4, 1, 7, 5), "bfloat16", "channels")
+    source = print_kernel(CpuDirect(problem, target, lanes=16, vectors=1).build(), "llvm", target)
+    machine = llvm.Target.from_triple("x86_64-unknown-linux").create_target_machine(cpu="skylake-avx512", opt=2)
+    assert re.search(r"(vpmovdw|vmovdqu16)\s.*\) \{%k\d\}$", machine.emit_assembly(llvm.parse_assembly(source)), re.M)

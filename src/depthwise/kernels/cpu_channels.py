@@ -45,6 +45,7 @@ _UNROLLED_TAPS = 64
 _SEGMENT = 128
 _CACHE_LINE = 64
 _FIRST_CACHE = 32768
+_PAGE = 4096
 # Tensors of this size in all no longer gain from the second cache.
 _SECOND_CACHE_REACH = 2**21
 
@@ -53,16 +54,21 @@ _SECOND_CACHE_REACH = 2**21
 class Rates:
     """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
 
-    load: float = 0.245
-    latency: float = 3.48
-    row: float = 1.44
-    tile: float = 1.17
-    miss: float = 0.469
-    item: float = 5.61
-    block: float = 1.83
-    copy: float = 1.51
-    stream: float = 0.108
-    run: float = 1.44
+    load: float = 0.234
+    latency: float = 2.45  # of one tap's multiply-adds, which follow the last tap's
+    blend: float = 3.55  # the norm that combines throughput and latency
+    row: float = 0.061
+    tile: float = 0.13
+    block: float = 1.81
+    miss: float = 0.6
+    crowding: float = 0.482  # how much fuller the first cache is than the data alone would make it
+    conflict: float = 1.01
+    weight_conflict: float = 1.29
+    copy: float = 2.15
+    copy_weight: float = 1.45
+    stream: float = 0.0847
+    run: float = 1.66
+    page: float = 1.64
 
 
 @dataclass(frozen=True)
@@ -82,11 +88,15 @@ class CpuChannels(Recipe[CpuTarget]):
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
+        # Small filters are bound by memory, which is fastest in long runs: whole pixels, unless all is cached.
+        is_cached = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize < _SECOND_CACHE_REACH // 2
+        fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         for lanes in (native, 2 * native):
             largest = target.registers * native // lanes - 2
             for columns in even_splits(problem.cols.nominal_outputs, min(largest, 14))[:7]:
                 plain = cls(problem, target, lanes, columns, 1, 0, 0)
-                for block in sorted({min(plain.vectors, 2**power) for power in range(6)} | {plain.vectors}):
+                blocks = {min(plain.vectors, 2**power) for power in range(6)}
+                for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
                     yield replace(plain, block=block)
                     yield (staged := replace(plain, block=block, stage_weights=1))
                     if problem.taps > 9 and block * lanes * problem.itemsize <= 4 * _CACHE_LINE:
@@ -148,7 +158,7 @@ class CpuChannels(Recipe[CpuTarget]):
     def cost(self) -> float:
         return self.cycles(Rates())
 
-    def cycles(self, rates: "Rates") -> float:
+    def cycles(self, rates: Rates) -> float:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
         width = ceil_div(self.vector_bytes, self.target.vector_bytes)
         parts = chunks(cols.taps, self.taps_at_once)
@@ -161,48 +171,47 @@ class CpuChannels(Recipe[CpuTarget]):
         fill = cols.nominal_outputs / (self.walk.tiles * self.columns)
         products = self.columns * cols.taps + (0 if self.strip else inputs * conversions)
         busy = fill * width * (max(products, loads) + rates.load * loads) / 2
-        row_cycles = max(busy, cols.taps * rates.latency) + rates.row + rates.miss * self.misses_per_row(inputs)
-        cycles = (
-            self.vectors * self.walk.tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
-        )
+        latency = cols.taps * rates.latency
+        row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + rates.row
+        row_cycles += self.miss_cycles(inputs, rates)
+        tiles = self.vectors * self.walk.tiles
+        cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
 
         blocks = ceil_div(self.vectors, self.block)
-        cycles += blocks * rows.nominal_outputs * (rates.item + rates.block * self.walk.tiles)
-        cycles += self.stage_weights * self.vectors * problem.taps * width * gather * rates.copy
+        cycles += blocks * rows.nominal_outputs * rates.block * self.walk.tiles
+        cycles += self.stage_weights * self.vectors * problem.taps * width * gather * rates.copy_weight
         if self.strip:
             items = ceil_div(rows.nominal_outputs, self.strip) * ceil_div(self.walk.tiles, self.segment_tiles)
             cycles += self.vectors * items * math.prod(self.staged_size) * width * (rates.copy + conversions)
-        # Hardware prefetchers want long runs, and few of them at once.
+        # Hardware prefetchers follow a few streams at once, and only within a page.
         moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
         scatter = rates.stream * self.columns * cols.stride
         if blocks > 1:
-            scatter += rates.run * _CACHE_LINE / (self.block * self.lanes * problem.itemsize)
-        return cycles + moved / _CACHE_LINE * scatter * min(1, moved / _SECOND_CACHE_REACH)
+            per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
+            scatter += per_run * _CACHE_LINE / (self.block * self.lanes * problem.itemsize)
+        return float(cycles + moved / _CACHE_LINE * scatter * min(1, moved / _SECOND_CACHE_REACH))
 
-    def misses_per_row(self, inputs: int) -> float:
-        """The cache lines that one vector's filter row must bring into the first cache."""
+    def miss_cycles(self, inputs: int, rates: Rates) -> float:
+        """What one vector's filter row loses to lines that have left the first cache."""
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        places = min(inputs, cols.reach(self.columns), cols.nominal_size)
-        height = min(rows.taps, rows.nominal_size)
+        places, height = min(inputs, cols.reach(self.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
+        window = min(rows.span, rows.nominal_size) * min(cols.nominal_size, _SEGMENT)
+        nbytes = self.vector_bytes if self.strip else self.lanes * problem.itemsize
+        # Between two uses of a line, the block's whole window of input and all its weights go by.
+        crowd = self.block * (window * nbytes + height * cols.taps * self.vector_bytes) / _FIRST_CACHE
+        evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
+        cycles = evicted * rates.miss * (places * nbytes + cols.taps * self.vector_bytes) / _CACHE_LINE
 
-        def misses(lines: int, uses: int, pitch: int, nbytes: int, kept: int) -> float:
+        def conflicts(lines: int, pitch: int) -> float:
             # Lines a power of two apart compete for a few of the cache's sets.
-            room = _FIRST_CACHE // max(_CACHE_LINE, math.gcd(pitch, 4096))
-            if kept * self.block * nbytes <= _FIRST_CACHE * 3 // 4 and kept <= room:
-                return 0
-            whole = ceil_div(nbytes, _CACHE_LINE)
-            if lines > room:
-                return uses * whole
-            return lines * (whole if lines * height > room or self.block == 1 else nbytes / _CACHE_LINE)
+            room = _FIRST_CACHE // max(_CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
+            return lines * (1 - 1 / (1 + (lines * height / room) ** 2)) * ceil_div(nbytes, _CACHE_LINE)
 
-        stored, window = self.lanes * problem.itemsize, height * min(cols.nominal_size, _SEGMENT)
-        weights = (problem.out_channels * problem.itemsize, stored)
-        if self.stage_weights:
-            weights = (1, max(self.vector_bytes, _CACHE_LINE // self.block))
-        total = misses(cols.taps, cols.taps, *weights, height * cols.taps) / (1 + self.stage_weights)
-        if self.strip:
-            return total + misses(places, inputs, 1, self.vector_bytes, window) / 4
-        return total + misses(places, inputs, problem.x_pitch * problem.itemsize, stored, window)
+        if not self.strip:
+            cycles += rates.conflict * conflicts(places, problem.x_pitch)
+        if not self.stage_weights:
+            cycles += rates.weight_conflict * conflicts(cols.taps, problem.out_channels)
+        return cycles
 
     def work(self, sizes: Sizes) -> int:
         segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns)

@@ -46,7 +46,7 @@ _TALLEST_FILTER = 64
 # A tile with more multiply-adds than this loops over the filter's columns.
 _UNROLLED_PRODUCTS = 400
 # What a staged strip should take of the first cache, which also sees the input and output go by.
-_STRIP_BYTES = 16384
+_STRIP_BYTES = 12288
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class CpuRows(Recipe[CpuTarget]):
                     ]
                     fitting = next((each for each in strips if each.bytes <= budget), strips[-1])
                     is_whole = fitting.strip == down and segment == across
-                    planes = max(1, min(problem.channels, 8, budget // 2 // fitting.bytes)) if is_whole else 1
+                    planes = max(1, min(problem.channels, 8, budget // 4 // fitting.bytes)) if is_whole else 1
                     for prefetch in (0, 1):
                         yield cls(problem, target, lanes, rows, vectors, fitting.strip, segment, planes, prefetch)
 

@@ -295,10 +295,20 @@ class _Printer:
         address, type = self.address(store.pointer, store.index), value.type
         if guard:
             data, mask = (_spell(type), self.value(value)), (_spell(guard.type), self.value(guard))
+            if type.itemsize == 2:
+                # LLVM 22 turns a narrowing store, under a mask known to have one lane, into a store twice as wide.
+                mask = (mask[0], self.hidden(guard))
             alignment = ("i32", str(type.itemsize))
             self.call("void", f"masked.store.{_suffix(type)}.p0", data, ("ptr", address), alignment, mask)
         else:
             self.lines.append(f"  store {self.typed(value)}, ptr {address}, align {type.itemsize}")
+
+    def hidden(self, mask: Expr) -> str:
+        """The same mask, of which the optimiser knows nothing."""
+        bits = f"i{mask.type.lanes}"
+        word = self.emit(f"zext {bits} {self.emit(f'bitcast {self.typed(mask)} to {bits}')} to i64")
+        word = self.emit(f'call i64 asm "", "=r,0"(i64 {word})')
+        return self.emit(f"bitcast {bits} {self.emit(f'trunc i64 {word} to {bits}')} to {_spell(mask.type)}")
 
     def carried(self, body: list[st.Statement]) -> list[Name]:
         """The variables from outside a block that it changes."""

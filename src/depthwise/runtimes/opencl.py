@@ -165,14 +165,20 @@ class OpenClRuntime(DeviceRuntime):
             cl.enqueue_barrier(later, wait_for=[marker])
 
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
-        events = self.launches = []
-        try:
-            for call in calls:
-                call()
-        finally:
-            self.launches = None
+        # The queue is held back until every call is in it: a kernel that meets an idle device reads as slower.
         with translated("time its kernels"):
-            self.default_stream.finish()
+            gate, queue = cl.UserEvent(self.context), self.default_stream
+            for call in calls:  # anything that compiles or waits must do so before the gate is shut
+                call()
+            cl.enqueue_barrier(queue, wait_for=[gate])
+            events = self.launches = []
+            try:
+                for call in calls:
+                    call()
+            finally:
+                self.launches = None
+                gate.set_status(cl.command_execution_status.COMPLETE)
+            queue.finish()
             return float(sum(event.profile.end - event.profile.start for event in events)) * 1e-9 / len(calls)
 
 
