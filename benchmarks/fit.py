@@ -9,13 +9,14 @@ import argparse
 import json
 from collections import defaultdict
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 from scipy.optimize import least_squares
 from sweep_cases import Case
 
 from depthwise import runtimes
-from depthwise.kernels import cpu_channels, gpu_cost, recipes_for
+from depthwise.kernels import cpu_channels, cpu_channels_cost, gpu_cost, recipes_for
 from depthwise.runtimes.cuda import target_of
 
 # Roughly, so that the rates keep their meaning.
@@ -34,7 +35,7 @@ def read(paths, target):
                 if isinstance(recipe, gpu_cost.GpuRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))
                 elif isinstance(recipe, cpu_channels.CpuChannels):
-                    cases[path, case].append((recipe, recipe.cycles, line["us"]))
+                    cases[path, case].append((recipe, partial(cpu_channels_cost.cycles, recipe), line["us"]))
     return cases
 
 
@@ -67,7 +68,7 @@ def main():
     parser.add_argument("--worst", type=int, default=8, help="how many of the worst choices to list")
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
-    target, kind = (H100, gpu_cost.Rates) if is_gpu else (runtimes.get("cpu").target, cpu_channels.Rates)
+    target, kind = (H100, gpu_cost.Rates) if is_gpu else (runtimes.get("cpu").target, cpu_channels_cost.Rates)
     cases, start = read(options.sweeps, target), np.log(list(asdict(kind()).values()))
     report("current rates", cases, kind())
 

@@ -9,7 +9,7 @@ from depthwise.arrays import DeviceArray
 from depthwise.arrays import device as device_arrays
 from depthwise.execution import copies
 from depthwise.execution.calls import Call, choose_runtime
-from depthwise.execution.replay import Replay, probe, remember
+from depthwise.execution.replay import PROBES, Replay, remember
 from depthwise.runtimes import Device, DeviceRuntime
 
 _replays: dict[Hashable, Replay] = {}
@@ -75,12 +75,12 @@ def conv1d(
 
 
 def _convolve(x: Any, w: Any, bias: Any, out: Any, options: tuple[Any, ...], device: str | Device | None) -> Any:
-    (x_facts, x_at), (w_facts, w_at) = probe(x), probe(w)
-    (bias_facts, bias_at), (y_facts, y_at) = probe(bias), probe(out)
+    (x_facts, x_at), (w_facts, w_at) = PROBES[type(x)](x), PROBES[type(w)](w)
+    (bias_facts, bias_at), (y_facts, y_at) = PROBES[type(bias)](bias), PROBES[type(out)](out)
     # Unlike the options themselves, their text is hashable and tells 1 from 1.0 and True.
     key = (repr((options, device)), x_facts, w_facts, bias_facts, y_facts)
     replay = _replays.get(key)
-    if replay and (result := replay(x, out, x_at, w_at, bias_at or w_at, y_at)) is not None:
+    if replay and (result := replay.run(x, out, x_at, w_at, bias_at or w_at, y_at)) is not None:
         return result
     settings = arguments.parse_settings(*options)
     data, weights, biases = arrays.inspect_operands(x, w, bias)

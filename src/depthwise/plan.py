@@ -13,7 +13,7 @@ from depthwise.arrays.device import tensor_in
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.execution import calls, copies, programs
 from depthwise.execution.calls import Call, Weights
-from depthwise.execution.replay import Replay, probe, remember
+from depthwise.execution.replay import PROBES, Replay, remember
 from depthwise.kernels import Schedule
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
 
@@ -39,9 +39,9 @@ class Plan:
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Convolve `x`, whose batch (and, in 1-D, length) may differ from the planned one."""
-        (x_facts, x_at), (y_facts, y_at) = probe(x), probe(out)
+        (x_facts, x_at), (y_facts, y_at) = PROBES[type(x)](x), PROBES[type(out)](out)
         replay = self._replays.get((x_facts, y_facts))
-        if replay and (result := replay(x, out, x_at, self._w_at, self._bias_at, y_at)) is not None:
+        if replay and (result := replay.run(x, out, x_at, self._w_at, self._bias_at, y_at)) is not None:
             return result
         data = arrays.inspect(x, "x", self._x.dtype)
         runtime = self._runtime if data.host is not None else data.runtime

@@ -10,6 +10,7 @@ from depthwise.arguments import Shape
 from depthwise.arrays.tensor import QuickKind, Tensor
 from depthwise.dtypes import DType
 from depthwise.errors import OutOfMemoryError
+from depthwise.problem import FULL_ALIGNMENT
 from depthwise.runtimes.base import Stream
 
 
@@ -31,7 +32,15 @@ class _CuPy(QuickKind):
         return self.inspect(_new_array(like.array, shape, dtypes.NUMPY[dtype]), "the result")
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        return (array.shape, array.strides, array.dtype, array.data.device_id), array.data.ptr
+        memory = array.data
+        return (
+            array.shape,
+            array.strides,
+            array.dtype,
+            memory.ptr % FULL_ALIGNMENT,
+            memory.device_id,
+            "cupy",
+        ), memory.ptr
 
     def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
         array = _new_array(like, shape, like.dtype)

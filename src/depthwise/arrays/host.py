@@ -12,16 +12,18 @@ from depthwise.arguments import Shape
 from depthwise.arrays.tensor import Kind, QuickKind, Tensor
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from depthwise.problem import FULL_ALIGNMENT
 
 _CACHE_LINE = 64
-# NumPy's C interface fixes the data pointer as the first field after the object header.
-_DATA_FIELD = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
+# NumPy's C interface fixes the data pointer as the first field after the object header. Indexed by an
+# array's own address in words, this gives `array.ctypes.data` at a twentieth of the cost.
+_DATA_FIELDS: Any = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+_WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
 def _address(array: HostArray) -> int:
-    """`array.ctypes.data`, five times as fast."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    address: int = _DATA_FIELDS[id(array) // _WORD]
+    return address
 
 
 def host_tensor(kind: Kind, array: Any, view: HostArray, name: str) -> Tensor:
@@ -53,7 +55,8 @@ class _Numpy(QuickKind):
         return self.inspect(aligned_empty(shape, dtypes.NUMPY[dtype])[0], "the result")
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        return (array.shape, array.strides, array.dtype, array.flags.writeable), _address(array)
+        address = _DATA_FIELDS[id(array) // _WORD]
+        return (array.shape, array.strides, array.dtype, array.flags.writeable, address % FULL_ALIGNMENT), address
 
     def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
         return aligned_empty(shape, like.dtype)

@@ -11,6 +11,7 @@ from depthwise.arrays.host import host_tensor
 from depthwise.arrays.tensor import QuickKind, Tensor, numpy_view
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from depthwise.problem import FULL_ALIGNMENT
 from depthwise.runtimes.base import Stream
 
 _NAMES: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.NUMPY}
@@ -34,6 +35,8 @@ def new_tensor(like: torch.Tensor, shape: Shape, **options: Any) -> torch.Tensor
 
 
 class _Torch(QuickKind):
+    is_watched = True
+
     def inspect(self, array: Any, name: str) -> Tensor:
         if array.dtype not in _NAMES:
             raise dtypes.unsupported(name, array.dtype)
@@ -68,9 +71,10 @@ class _Torch(QuickKind):
     def probe(self, array: Any) -> tuple[Hashable, int]:
         try:
             facts = (array.shape, array.stride(), array.dtype, array.device, array.requires_grad, array.is_neg())
-            return facts, array.data_ptr()
+            address = array.data_ptr()
+            return (facts, address and address % FULL_ALIGNMENT + 1), address
         except RuntimeError:  # left for `inspect` to explain
-            return None, 0
+            return object(), 0
 
     def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
         array = new_tensor(like, shape)

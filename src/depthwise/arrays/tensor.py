@@ -123,9 +123,12 @@ class Kind(ABC):
 class QuickKind(Kind):
     """A library whose arrays are cheap to look at, so that a repeated call can skip validation."""
 
+    # Whether the library wants `mark_written` called.
+    is_watched = False
+
     @abstractmethod
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        """All that `inspect` would find but the address, and the address."""
+        """All that `inspect` would find, with only the alignment of the address; and the address."""
 
     @abstractmethod
     def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
@@ -135,4 +138,4 @@ class QuickKind(Kind):
         return None
 
     def mark_written(self, array: Any) -> None:
-        """Tell the library that an array's contents have changed, if it cares."""
+        """Tell the library that an array's contents have changed."""

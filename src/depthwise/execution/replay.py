@@ -1,16 +1,14 @@
 """The short path: repeats a call that was already validated, on arrays that differ only in address."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from depthwise.arguments import Layer, Shape
 from depthwise.arrays import QUICK_KINDS, QuickKind, Tensor
-from depthwise.problem import FULL_ALIGNMENT
-from depthwise.runtimes.base import Launch
+from depthwise.runtimes.base import Launch, Stream
 
 _REMEMBERED = 2048
-_NOTHING = (None, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +19,9 @@ class Replay:
     is_elementwise: bool
     # For x, the weights and the bias: the distances to y at which their bytes may meet y's.
     danger: tuple[range, ...]
+    # These are None where there is nothing to do, which saves a call.
+    current_stream: Callable[[Any], Stream] | None
+    mark_written: Callable[[Any], None] | None
 
     @staticmethod
     def of(launch: Launch, layer: Layer, x: Tensor, y: Tensor, others: list[Tensor]) -> "Replay | None":
@@ -36,34 +37,38 @@ class Replay:
         danger = (*zones, range(0), range(0))[:3]
         # A 1-D problem leaves its length open, so only the shapes show padding at the far end.
         is_elementwise = layer.problem.is_elementwise and x.shape == y.shape and x.has_strides(y.strides)
-        return Replay(launch, x.kind, layer.out_shape, is_elementwise, danger)
+        current_stream = x.kind.current_stream if x.host is None else None
+        mark_written = y.kind.mark_written if isinstance(y.kind, QuickKind) and y.kind.is_watched else None
+        return Replay(launch, x.kind, layer.out_shape, is_elementwise, danger, current_stream, mark_written)
 
-    def __call__(self, x: Any, out: Any, x_at: int, w_at: int, bias_at: int, y_at: int) -> Any:
+    def run(self, x: Any, out: Any, x_at: int, w_at: int, bias_at: int, y_at: int) -> Any:
         """The result, or None if `out` lies so close to an input that the long path must look."""
-        kind = self.kind
         if out is None:
-            out, y_at = kind.quick_empty(x, self.out_shape)
+            out, y_at = self.kind.quick_empty(x, self.out_shape)
         else:
             x_zone, w_zone, bias_zone = self.danger
             if y_at - x_at in x_zone and not (self.is_elementwise and y_at == x_at):
                 return None
-            if y_at - w_at in w_zone or y_at - bias_at in bias_zone:
+            if w_zone and (y_at - w_at in w_zone or y_at - bias_at in bias_zone):
                 return None
-            QUICK_KINDS[type(out)].mark_written(out)
-        self.launch(kind.current_stream(x), x_at, w_at, bias_at, y_at)
+            if self.mark_written:
+                self.mark_written(out)
+        self.launch(self.current_stream and self.current_stream(x), x_at, w_at, bias_at, y_at)
         return out
 
 
-def probe(array: Any) -> tuple[Hashable, int]:
-    """What a replay depends on, and the address."""
-    if array is None:
-        return _NOTHING
-    kind = QUICK_KINDS.get(type(array))
-    if kind is None:
-        # Equal to no other key: the call may yet find that the class is a quick one, and be stored.
-        return object(), 0
-    facts, address = kind.probe(array)
-    return (facts, address and address % FULL_ALIGNMENT + 1), address
+def _probe_other(array: Any) -> tuple[Hashable, int]:
+    # Equal to no other key: the call may yet find that the class is a quick one, and be stored.
+    return object(), 0
+
+
+class _Probes(dict[type, Callable[[Any], tuple[Hashable, int]]]):
+    def __missing__(self, cls: type) -> Callable[[Any], tuple[Hashable, int]]:
+        return self.setdefault(cls, QUICK_KINDS[cls].probe) if cls in QUICK_KINDS else _probe_other
+
+
+# For an argument's class: a function that gives what a replay depends on, and the address.
+PROBES = _Probes({type(None): lambda _: (None, 0)})
 
 
 def remember(replays: dict[Hashable, Replay], key: Hashable, replay: Replay | None) -> None:

@@ -6,10 +6,11 @@ from depthwise.kernels.cpu_channels import CpuChannels
 from depthwise.kernels.cpu_direct import CpuDirect
 from depthwise.kernels.cpu_rows import CpuRows
 from depthwise.kernels.gpu_banded import GpuBanded
+from depthwise.kernels.gpu_direct import GpuDirect
 from depthwise.kernels.gpu_interleaved import GpuInterleaved
 from depthwise.kernels.gpu_lines import GpuLines
-from depthwise.kernels.gpu_planes import GpuDirect, GpuShared
 from depthwise.kernels.gpu_registers import GpuRegisters
+from depthwise.kernels.gpu_shared import GpuShared
 from depthwise.kernels.recipe import Recipe, Schedule, Sizes
 from depthwise.target import CpuTarget, Target
 

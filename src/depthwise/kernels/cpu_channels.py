@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 from depthwise import dtypes
 from depthwise.ir import (
@@ -32,43 +32,20 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.cpu_tiles import STACK_BYTES, Walk, accumulate, chunks
+from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH, Rates, cycles
+from depthwise.kernels.cpu_tiles import CACHE_LINE, STACK_BYTES, Phases, Walk, accumulate, chunks
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
-from depthwise.problem import Problem
+from depthwise.problem import Axis, Problem
 from depthwise.target import CpuTarget
 
 # Wider filter rows are looped over rather than unrolled.
 _UNROLLED_TAPS = 64
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
-_CACHE_LINE = 64
-_FIRST_CACHE = 32768
-_PAGE = 4096
-# Tensors of this size in all no longer gain from the second cache.
-_SECOND_CACHE_REACH = 2**21
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
-
-    load: float = 0.234
-    latency: float = 2.45  # of one tap's multiply-adds, which follow the last tap's
-    blend: float = 3.55  # the norm that combines throughput and latency
-    row: float = 0.061
-    tile: float = 0.13
-    block: float = 1.81
-    miss: float = 0.6
-    crowding: float = 0.482  # how much fuller the first cache is than the data alone would make it
-    conflict: float = 1.01
-    weight_conflict: float = 1.29
-    copy: float = 2.15
-    copy_weight: float = 1.45
-    stream: float = 0.0847
-    run: float = 1.66
-    page: float = 1.64
+IntT = TypeVar("IntT", int, Int)
+_SECOND_CACHE_SHARE = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -89,17 +66,17 @@ class CpuChannels(Recipe[CpuTarget]):
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
         # Small filters are bound by memory, which is fastest in long runs: whole pixels, unless all is cached.
-        is_cached = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize < _SECOND_CACHE_REACH // 2
+        is_cached = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize < SECOND_CACHE_REACH // 2
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         for lanes in (native, 2 * native):
             largest = target.registers * native // lanes - 2
-            for columns in even_splits(problem.cols.nominal_outputs, min(largest, 14))[:7]:
+            for columns in even_splits(Phases(problem.cols, is_split=True).first.nominal_outputs, min(largest, 14))[:7]:
                 plain = cls(problem, target, lanes, columns, 1, 0, 0)
                 blocks = {min(plain.vectors, 2**power) for power in range(6)}
                 for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
                     yield replace(plain, block=block)
                     yield (staged := replace(plain, block=block, stage_weights=1))
-                    if problem.taps > 9 and block * lanes * problem.itemsize <= 4 * _CACHE_LINE:
+                    if problem.taps > 9 and block * lanes * problem.itemsize <= 4 * CACHE_LINE:
                         strips = (replace(staged, strip=rows) for rows in even_splits(problem.rows.nominal_outputs, 64))
                         yield next((each for each in strips if each.stack_bytes <= STACK_BYTES), staged)
 
@@ -127,14 +104,21 @@ class CpuChannels(Recipe[CpuTarget]):
         return max(1, registers - self.columns - spare)
 
     @cached_property
-    def walk(self) -> Walk:
-        cols = self.problem.cols
-        looped = cols.taps > _UNROLLED_TAPS
-        return Walk(cols.with_runtime_size() if looped else cols, self.columns, cols.taps)
+    def phases(self) -> Phases:
+        return Phases(self.problem.cols, is_split=not self.strip)
 
-    @property
+    def walk(self, axis: Axis) -> Walk:
+        return Walk(axis.with_runtime_size() if axis.taps > _UNROLLED_TAPS else axis, self.columns, axis.taps)
+
+    @cached_property
     def segment_tiles(self) -> int:
-        return ceil_div(_SEGMENT, self.columns)
+        """A segment's rows of input are used again by the next output rows, so they should stay in the second cache."""
+        problem, count = self.problem, self.phases.count
+        pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
+        fitting = _SECOND_CACHE_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
+        outputs = _SEGMENT if self.strip or problem.rows.taps == 1 else min(_SEGMENT, fitting)
+        most, tiles = max(1, outputs // (count * self.columns)), self.walk(self.phases.first).tiles
+        return ceil_div(tiles, ceil_div(tiles, most))
 
     @cached_property
     def staged_size(self) -> tuple[int, int]:
@@ -156,67 +140,19 @@ class CpuChannels(Recipe[CpuTarget]):
         return None
 
     def cost(self) -> float:
-        return self.cycles(Rates())
-
-    def cycles(self, rates: Rates) -> float:
-        problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        width = ceil_div(self.vector_bytes, self.target.vector_bytes)
-        parts = chunks(cols.taps, self.taps_at_once)
-        inputs = sum(min(self.columns * len(part), replace(cols, taps=len(part)).reach(self.columns)) for part in parts)
-        gather = 1 if problem.weight_order == "taps" else self.lanes / width
-        is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
-        loads = inputs + cols.taps * (1 if self.stage_weights or is_raw else 2 * gather)
-        conversions = (problem.itemsize == 2) + (problem.multiplier > 1)
-        # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
-        fill = cols.nominal_outputs / (self.walk.tiles * self.columns)
-        products = self.columns * cols.taps + (0 if self.strip else inputs * conversions)
-        busy = fill * width * (max(products, loads) + rates.load * loads) / 2
-        latency = cols.taps * rates.latency
-        row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + rates.row
-        row_cycles += self.miss_cycles(inputs, rates)
-        tiles = self.vectors * self.walk.tiles
-        cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
-
-        blocks = ceil_div(self.vectors, self.block)
-        cycles += blocks * rows.nominal_outputs * rates.block * self.walk.tiles
-        cycles += self.stage_weights * self.vectors * problem.taps * width * gather * rates.copy_weight
-        if self.strip:
-            items = ceil_div(rows.nominal_outputs, self.strip) * ceil_div(self.walk.tiles, self.segment_tiles)
-            cycles += self.vectors * items * math.prod(self.staged_size) * width * (rates.copy + conversions)
-        # Hardware prefetchers follow a few streams at once, and only within a page.
-        moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
-        scatter = rates.stream * self.columns * cols.stride
-        if blocks > 1:
-            per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
-            scatter += per_run * _CACHE_LINE / (self.block * self.lanes * problem.itemsize)
-        return float(cycles + moved / _CACHE_LINE * scatter * min(1, moved / _SECOND_CACHE_REACH))
-
-    def miss_cycles(self, inputs: int, rates: Rates) -> float:
-        """What one vector's filter row loses to lines that have left the first cache."""
-        problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        places, height = min(inputs, cols.reach(self.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
-        window = min(rows.span, rows.nominal_size) * min(cols.nominal_size, _SEGMENT)
-        nbytes = self.vector_bytes if self.strip else self.lanes * problem.itemsize
-        # Between two uses of a line, the block's whole window of input and all its weights go by.
-        crowd = self.block * (window * nbytes + height * cols.taps * self.vector_bytes) / _FIRST_CACHE
-        evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
-        cycles = evicted * rates.miss * (places * nbytes + cols.taps * self.vector_bytes) / _CACHE_LINE
-
-        def conflicts(lines: int, pitch: int) -> float:
-            # Lines a power of two apart compete for a few of the cache's sets.
-            room = _FIRST_CACHE // max(_CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
-            return lines * (1 - 1 / (1 + (lines * height / room) ** 2)) * ceil_div(nbytes, _CACHE_LINE)
-
-        if not self.strip:
-            cycles += rates.conflict * conflicts(places, problem.x_pitch)
-        if not self.stage_weights:
-            cycles += rates.weight_conflict * conflicts(cols.taps, problem.out_channels)
-        return cycles
+        return cycles(self, Rates())
 
     def work(self, sizes: Sizes) -> int:
-        segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns)
-        strips = ceil_div(sizes.out_height, self.strip or 1)
-        return sizes.batch * ceil_div(self.vectors, self.block) * strips * segments
+        segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns * self.phases.count)
+        return sizes.batch * ceil_div(self.vectors, self.block) * self.strips(sizes.out_height) * segments
+
+    @property
+    def row_phases(self) -> int:
+        """Output rows are visited this far apart, so that each shares input rows with the last."""
+        return Phases(self.problem.rows, is_split=not self.strip).count
+
+    def strips(self, out_height: IntT) -> IntT:
+        return ceil_div(out_height, self.strip or self.row_phases) * self.row_phases
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -233,12 +169,12 @@ class _Writer:
             count = recipe.block * self.problem.taps * recipe.lanes
             self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "stack")
             staged_block = k.variable("staged_block", Const(-1, k.index))
-        tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns))
+        tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            segment, strip, block, image = k.unflatten(
+            strip, segment, block, image = k.unflatten(
                 item,
+                strip=recipe.strips(k.out_height),
                 segment=ceil_div(tiles, recipe.segment_tiles),
-                strip=ceil_div(k.out_height, recipe.strip or 1),
                 block=ceil_div(recipe.vectors, recipe.block),
             )
             self.first_vector = k.let("first_vector", block * recipe.block)
@@ -247,20 +183,43 @@ class _Writer:
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
             first = k.let("first_tile", segment * recipe.segment_tiles)
-            stop = k.let("stop_tile", minimum(first + recipe.segment_tiles, tiles))
-            top = k.let("first_row", strip * (recipe.strip or 1))
+            turn, row_phase = k.unflatten(strip, turn=ceil_div(k.out_height, recipe.strip or recipe.row_phases))
+            top = k.let(
+                "first_row", turn * (recipe.strip or recipe.row_phases) + (row_phase if recipe.row_phases > 1 else 0)
+            )
             # The input's origin, and the elements between its pixels and between its rows.
             x = k.offset("x_image", k.x, image * k.x_image)
-            self.pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
+            pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
             if recipe.strip:
                 x = self.stage_input(x, top, first * recipe.columns)
-            with k.loop("row", 0, minimum(k.out_height - top, recipe.strip) if recipe.strip else 1) as row:
-                oy = k.let("oy", top + row)
+                pitch, self.row_step = recipe.lanes, recipe.staged_size[1] * recipe.lanes
+            with k.loop("oy", top, minimum(top + (recipe.strip or 1), k.out_height)) as oy:
                 self.filter_rows = taps_inside(k, "ky", rows, k.height, oy)
-                self.x = k.offset("x_top", x, (oy * rows.stride - rows.pad) * self.row_step)
-                self.y = k.offset("y_row", k.y, image * k.y_image + oy * k.out_width * self.problem.y_pitch)
-                recipe.walk.emit(k, k.width, k.out_width, first, stop, self.tile)
+                x = k.offset("x_top", x, (oy * rows.stride - rows.pad) * self.row_step)
+                self.row(
+                    x, pitch, k.offset("y_row", k.y, image * k.y_image + oy * k.out_width * self.problem.y_pitch), first
+                )
         return k.kernel
+
+    def row(self, x: Pointer, pitch: int, y: Pointer, first_tile: Int) -> None:
+        """A segment of an output row, one phase of the dilation at a time."""
+        k, recipe, count = self.k, self.recipe, self.recipe.phases.count
+        self.pitch, self.y_pitch = pitch * count, self.problem.y_pitch * count
+        for phases, shift, self.cols in recipe.phases.alike:
+            with k.loop("phase", phases.start, phases.stop) as phase:
+                self.x = k.offset("x_phase", x, (phase + shift) * pitch)
+                self.y = k.offset("y_phase", y, phase * self.problem.y_pitch)
+                self.width, self.out_width = (
+                    k.let(name, ceil_div(whole - start, count)) if known is None else known
+                    for name, known, whole, start in (
+                        ("phase_width", self.cols.size, k.width, phase + shift),
+                        ("phase_out_width", self.cols.outputs, k.out_width, phase),
+                    )
+                )
+                stop = k.let(
+                    "stop_tile", minimum(first_tile + recipe.segment_tiles, ceil_div(self.out_width, recipe.columns))
+                )
+                recipe.walk(self.cols).emit(k, self.width, self.out_width, first_tile, stop, self.tile)
 
     def stage_input(self, x: Pointer, oy: Int, ox: Int) -> Pointer:
         """Pack the strip's input as [vector][row][column][lane], and return where its image would begin."""
@@ -275,9 +234,8 @@ class _Writer:
             k.loop("ix", left, minimum(left + width, k.width)) as ix,
         ):
             for vector in self.each_vector():
-                value = self.raw_input(vector, x, iy * self.row_step + ix * self.pitch + vector.source, "in")
+                value = self.raw_input(vector, x, (iy * k.width + ix) * self.problem.x_pitch + vector.source, "in")
                 k.store(origin, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
-        self.pitch, self.row_step = lanes, width * lanes
         return origin
 
     def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str, guard: Bool = True) -> Expr:
@@ -323,10 +281,10 @@ class _Writer:
                 k.store(self.staged_weights, (vector.slot * taps + tap) * self.recipe.lanes, weights)
 
     def tile(self, ox: Int, is_interior: bool) -> None:
-        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
         count = recipe.columns
-        if isinstance(ox, int) and isinstance(k.out_width, int):
-            count = min(count, k.out_width - ox)
+        if isinstance(ox, int) and isinstance(self.out_width, int):
+            count = min(count, self.out_width - ox)
         ix = k.let("ix", ox * cols.stride - cols.pad)
         for vector in self.each_vector():
             start = resize(k.initial(vector.channel, vector.lanes), vector.register_lanes)
@@ -339,16 +297,16 @@ class _Writer:
                     self.filter_row(vector, sums, row, ky * cols.taps, cols.taps, None if is_interior else ix)
                 else:
                     self.long_filter_row(vector, sums, row, ky, ox, is_interior)
-            y = k.offset("y_tile", self.y, ox * problem.y_pitch + vector.channel)
+            y = k.offset("y_tile", self.y, ox * self.y_pitch + vector.channel)
             for column, total in enumerate(sums):
                 result = resize(k.finish(total), vector.lanes)
-                k.store(y, column * problem.y_pitch, result, is_interior or ox + column < k.out_width)
+                k.store(y, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
 
     def long_filter_row(
         self, vector: "_Vector", sums: list[Name], row: Pointer, ky: Int, ox: Int, is_interior: bool
     ) -> None:
-        k, cols, step = self.k, self.problem.cols, self.recipe.taps_at_once
-        first, stop = (0, cols.taps) if is_interior else taps_inside(k, "kx", cols, k.width, ox, len(sums))
+        k, cols, step = self.k, self.cols, self.recipe.taps_at_once
+        first, stop = (0, cols.taps) if is_interior else taps_inside(k, "kx", cols, self.width, ox, len(sums))
         whole = cols.taps - cols.taps % step
 
         def part(kx: Int, taps: int) -> None:
@@ -365,7 +323,7 @@ class _Writer:
         self, vector: "_Vector", sums: list[Name], row: Pointer, first_tap: Int, taps: int, ix: Int | None
     ) -> None:
         """Add consecutive taps to the sums. `ix` is where `row` points, if that may be near an edge."""
-        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
         if recipe.stage_weights:
             w = k.offset("w_row", self.staged_weights, (vector.slot * problem.taps + first_tap) * recipe.lanes)
         else:
@@ -377,7 +335,7 @@ class _Writer:
             return self.raw_weights(vector, w, kx)
 
         def value(place: int) -> Expr:
-            guard = ix is None or within(ix + place, k.width)
+            guard = ix is None or within(ix + place, self.width)
             if recipe.strip:
                 return k.load(f"in_x{place}", row, place * self.pitch, vector.register_lanes, guard)
             return self.raw_input(vector, row, place * self.pitch, f"in_x{place}", guard)
@@ -388,7 +346,7 @@ class _Writer:
                 for column, total in enumerate(sums)
                 for kx in part
                 for place in [column * cols.stride + kx * cols.dilation]
-                if ix is None or within(ix + place, k.width) is not False
+                if ix is None or within(ix + place, self.width) is not False
             ]
             accumulate(k, products, weight, value)
 

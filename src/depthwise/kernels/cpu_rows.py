@@ -34,7 +34,7 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.cpu_tiles import STACK_BYTES, SUMS_IN_FLIGHT, Walk, accumulate, chunks
+from depthwise.kernels.cpu_tiles import CACHE_LINE, STACK_BYTES, SUMS_IN_FLIGHT, Walk, accumulate, chunks
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
@@ -156,7 +156,7 @@ class CpuRows(Recipe[CpuTarget]):
             for part in chunks(rows.taps, self.taps_at_once)
         )
         # Unaligned vectors cross cache lines, and then take two loads.
-        loads = inputs * (1 + self.target.vector_bytes / 64) + rows.taps
+        loads = inputs * (1 + self.target.vector_bytes / CACHE_LINE) + rows.taps
         column_cycles = max((max(products, loads) + 0.25 * loads) / 2, rows.taps * SUMS_IN_FLIGHT / 2)
         across = ceil_div(cols.nominal_outputs, self.columns)
         reaching = min(cols.taps, ceil_div(cols.nominal_size + self.columns * cols.stride, cols.dilation))
@@ -316,7 +316,7 @@ class _Writer:
         else:
             ahead = recipe.planes * k.height * minimum(k.width, recipe.segment * recipe.columns * cols.stride)
         x = k.offset("x_ahead", self.x, oy * rows.stride * k.width + (self.left + ox) * cols.stride + ahead)
-        line = 64 // self.problem.itemsize
+        line = CACHE_LINE // self.problem.itemsize
         for row in range(0, count * min(rows.stride, 2), max(1, line // cols.nominal_size)):
             for column in range(0, recipe.columns * cols.stride, line):
                 k.prefetch(x, row * k.width + column)

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 from depthwise.ir import Builder, Expr, Int, Name, all_of, ceil_div, maximum, minimum, multiply_add
 from depthwise.problem import Axis
@@ -15,6 +17,7 @@ _SPECIALISED_PRODUCTS = 2400
 _SPECIALISED_TILES = 12
 # Two multiply-add units with four cycles of latency each need this many independent sums.
 SUMS_IN_FLIGHT = 8
+CACHE_LINE = 64
 
 Place = TypeVar("Place", bound=tuple[int, ...] | int)
 Tap = TypeVar("Tap", bound=Hashable)
@@ -79,6 +82,46 @@ class Walk:
             with k.loop("tile", maximum(first, interior.start), minimum(stop, interior.stop)) as tile:
                 body(k.let("tile_start", tile * self.tile), True)
         edges(range(interior.stop, self.tiles))
+
+
+class PhaseRun(NamedTuple):
+    phases: range
+    shift: int  # from a phase's first output to its first input
+    axis: Axis  # what each of these phases computes
+
+
+@dataclass(frozen=True)
+class Phases:
+    """A dilated axis as `count` interleaved undilated ones, whose neighbouring outputs share inputs."""
+
+    axis: Axis
+    is_split: bool
+
+    @property
+    def count(self) -> int:
+        axis = self.axis
+        return axis.dilation if self.is_split and axis.stride == 1 and axis.dilation < axis.nominal_outputs else 1
+
+    @property
+    def first(self) -> Axis:
+        return self.alike[0].axis
+
+    @cached_property
+    def alike(self) -> list[PhaseRun]:
+        """The phases in runs that can share code: at most four."""
+        axis, count = self.axis, self.count
+        if count == 1:
+            return [PhaseRun(range(1), 0, axis)]
+        cuts = {0, axis.pad % count, count}
+        if axis.size is not None:
+            cuts |= {(axis.size + axis.pad) % count, axis.nominal_outputs % count}
+        runs = []
+        for start, stop in pairwise(sorted(cuts)):
+            before, source = divmod(start - axis.pad, count)
+            size = None if axis.size is None else ceil_div(axis.size - source, count)
+            outputs = None if axis.outputs is None else ceil_div(axis.outputs - start, count)
+            runs.append(PhaseRun(range(start, stop), source - start, Axis(size, outputs, axis.taps, pad=-before)))
+        return runs
 
 
 def accumulate(

@@ -17,13 +17,12 @@ from typing import Self
 from depthwise.ir import (
     THREAD,
     Bool,
-    Pointer,
-    maximum,
     Const,
     Expr,
     Int,
     Kernel,
     Name,
+    Pointer,
     Type,
     all_of,
     bitcast,
@@ -32,6 +31,7 @@ from depthwise.ir import (
     ceil_div,
     is_nan,
     lane,
+    maximum,
     minimum,
     multiply_add,
     pack,
@@ -39,7 +39,6 @@ from depthwise.ir import (
     shared_size,
     within,
 )
-from depthwise.kernels.frame import Frame
 from depthwise.kernels.gpu_banded_staging import BLOCK, Staging, StagingWriter
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, finished

@@ -12,7 +12,6 @@ from functools import cached_property
 
 from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
-from depthwise.kernels.frame import Frame
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, blocks_per_run, register_use
 from depthwise.kernels.gpu_memory import Copier, access_width, finished, load_run
 from depthwise.kernels.gpu_tiles import TileWriter, Tiling, tiling

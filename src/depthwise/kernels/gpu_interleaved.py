@@ -28,15 +28,14 @@ from depthwise.ir import (
     bitcast,
     ceil_div,
     differs,
-    maximum,
     is_nan,
     lane,
+    maximum,
     minimum,
     multiply_add,
     pack,
     within,
 )
-from depthwise.kernels.frame import Frame
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, blocks_per_run, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, finished
 from depthwise.kernels.gpu_tiles import Tiling, tiling

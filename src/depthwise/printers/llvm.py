@@ -1,6 +1,6 @@
 """IR -> LLVM assembly, already in SSA form so that no optimisation pass is needed before code generation.
 
-The function is `void name(ptr arguments, i64 work_begin, i64 work_end)`, where `arguments` holds
+The function is `void name(i64 work_begin, i64 work_end, ptr arguments)`, where `arguments` holds
 the kernel's pointers and then its integers, eight bytes each.
 """
 
@@ -106,7 +106,7 @@ class _Printer:
         return "\n".join(
             [
                 *(f"; {line}" for line in kernel.comment.splitlines()),
-                f"define void @{kernel.name}(ptr %arguments, i64 %work_begin, i64 %work_end) #0 {{",
+                f"define void @{kernel.name}(i64 %work_begin, i64 %work_end, ptr %arguments) #0 {{",
                 "entry:",
                 *self.lines,
                 "  ret void\n}",

@@ -1,6 +1,7 @@
 """The CPU back end: LLVM's machine code, run without the GIL on the caller's thread and the pool."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 
@@ -11,10 +12,9 @@ from depthwise.runtimes.base import Device, Launch, Program, Runtime, Stream
 from depthwise.target import CpuTarget
 
 # A thread is worth asking for about this much work, and a chunk worth claiming for this much.
-_CYCLES_PER_THREAD = 6000
+_CYCLES_PER_THREAD = 15000
 _CYCLES_PER_CHUNK = 20000
 _CHUNKS_PER_THREAD = 8
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class _CpuProgram(Program):
@@ -44,8 +44,7 @@ class _CpuProgram(Program):
             if count > 1:
                 chunks = count * max(1, min(_CHUNKS_PER_THREAD, int(cycles / count // _CYCLES_PER_CHUNK)))
                 return run, struct.pack("Q3q", self.entry, work, count, -(-work // chunks))
-        kernel, begin, end = _KERNEL(self.entry), ctypes.c_int64(0), ctypes.c_int64(work)
-        return lambda arguments: kernel(arguments, begin, end), b""
+        return functools.partial(jit.FUNCTION(self.entry), ctypes.c_int64(0), ctypes.c_int64(work)), b""
 
 
 class CpuRuntime(Runtime):

@@ -1,5 +1,6 @@
 """LLVM's view of the host: what it can do, and machine code for it."""
 
+import ctypes
 import functools
 import os
 import threading
@@ -9,6 +10,9 @@ import llvmlite.binding as llvm
 
 from depthwise.errors import DeviceError
 from depthwise.target import CpuTarget
+
+# Calls native code without the GIL. Declaring no argument types spares a conversion of each.
+FUNCTION = ctypes.CFUNCTYPE(None)
 
 # A fork in the middle of a compilation would leave the child with LLVM's lock held for ever.
 _lock = threading.RLock()

@@ -37,7 +37,7 @@ compute:
   %full = add i64 %begin, %chunk
   %fits = icmp slt i64 %full, %stop
   %end = select i1 %fits, i64 %full, i64 %stop
-  call void %kernel(ptr %arguments, i64 %begin, i64 %end)
+  call void %kernel(i64 %begin, i64 %end, ptr %arguments)
   br label %look
 exhausted:
   %visited.next = add i64 %visited, 1
@@ -104,7 +104,7 @@ entry:
 alone:                                        ; another caller has the workers
   %kernel = load ptr, ptr %job, align 1
   %arguments = getelementptr %Job, ptr %job, i64 1
-  call void %kernel(ptr %arguments, i64 0, i64 %work)
+  call void %kernel(i64 0, i64 %work, ptr %arguments)
   ret void
 share:
   %owner = phi i64 [0, %entry], [%owner.next, %share]

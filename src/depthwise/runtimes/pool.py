@@ -55,7 +55,7 @@ class _Pool:
             give_way = ctypes.CDLL(None).sched_yield
         release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
         self.words[1:5] = [_address(self.acquire), _address(release), _address(give_way), _SPINS]
-        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(_code().address("run"))
+        run = jit.FUNCTION(_code().address("run"))
         self.run = functools.partial(run, ctypes.c_void_p(self.address))
         self.threads = 1
 

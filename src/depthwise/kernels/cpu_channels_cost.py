@@ -1,0 +1,99 @@
+"""The cost model of `cpu_channels`: arithmetic, then what the caches add to it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from depthwise import dtypes
+from depthwise.ir import ceil_div
+from depthwise.kernels.cpu_tiles import CACHE_LINE, chunks
+
+if TYPE_CHECKING:
+    from depthwise.kernels.cpu_channels import CpuChannels
+
+_FIRST_CACHE = 32768
+_PAGE = 4096
+# Tensors of this size in all no longer gain from the second cache.
+SECOND_CACHE_REACH = 2**21
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
+
+    load: float = 0.191
+    latency: float = 1.1  # of one tap's multiply-adds, which follow the last tap's
+    blend: float = 1.48  # the norm that combines throughput and latency
+    row: float = 0.0329
+    tile: float = 0.0551
+    block: float = 0.458
+    miss: float = 0.629
+    crowding: float = 0.54  # how much fuller the first cache is than the data alone would make it
+    conflict: float = 0.936
+    weight_conflict: float = 1.33
+    copy: float = 2.72
+    copy_weight: float = 1.22
+    stream: float = 0.0454
+    run: float = 1.04
+    page: float = 2.97
+
+
+def cycles(recipe: "CpuChannels", rates: Rates) -> float:
+    problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
+    across = recipe.walk(cols).tiles * recipe.phases.count
+    width = ceil_div(recipe.vector_bytes, recipe.target.vector_bytes)
+    parts = chunks(cols.taps, recipe.taps_at_once)
+    inputs = sum(min(recipe.columns * len(part), replace(cols, taps=len(part)).reach(recipe.columns)) for part in parts)
+    gather = 1 if problem.weight_order == "taps" else recipe.lanes / width
+    is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
+    loads = inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
+    conversions = (problem.itemsize == 2) + (problem.multiplier > 1)
+    # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
+    fill = problem.cols.nominal_outputs / (across * recipe.columns)
+    products = recipe.columns * cols.taps + (0 if recipe.strip else inputs * conversions)
+    busy = fill * width * (max(products, loads) + rates.load * loads) / 2
+    latency = cols.taps * rates.latency
+    row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + rates.row
+    row_cycles += _miss_cycles(recipe, inputs, rates)
+    tiles = recipe.vectors * across
+    cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
+
+    blocks = ceil_div(recipe.vectors, recipe.block)
+    cycles += blocks * rows.nominal_outputs * rates.block * across
+    cycles += recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
+    if recipe.strip:
+        items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(across, recipe.segment_tiles)
+        cycles += recipe.vectors * items * math.prod(recipe.staged_size) * width * (rates.copy + conversions)
+    # Hardware prefetchers follow a few streams at once, and only within a page.
+    moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+    scatter = rates.stream * recipe.columns * cols.stride
+    if blocks > 1:
+        per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
+        scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)
+    distance = moved / SECOND_CACHE_REACH
+    return float(cycles + moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3))
+
+
+def _miss_cycles(recipe: "CpuChannels", inputs: int, rates: Rates) -> float:
+    """What one vector's filter row loses to lines that have left the first cache."""
+    problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
+    places, height = min(inputs, cols.reach(recipe.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
+    window = height * min(problem.cols.nominal_size, recipe.segment_tiles * recipe.columns * recipe.phases.count)
+    nbytes = recipe.vector_bytes if recipe.strip else recipe.lanes * problem.itemsize
+    # Between two uses of a line, the block's whole window of input and all its weights go by.
+    crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / _FIRST_CACHE
+    evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
+    cycles = evicted * rates.miss * (places * nbytes + cols.taps * recipe.vector_bytes) / CACHE_LINE
+
+    def conflicts(lines: int, loads: int, pitch: int) -> float:
+        # Lines a power of two apart compete for a few of the cache's sets.
+        room = _FIRST_CACHE // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
+        return loads * (1 - 1 / (1 + (lines * height / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
+
+    if not recipe.strip:
+        cycles += rates.conflict * conflicts(
+            places, min(inputs, cols.nominal_size), problem.x_pitch * recipe.phases.count
+        )
+    if not recipe.stage_weights:
+        cycles += rates.weight_conflict * conflicts(cols.taps, cols.taps, problem.out_channels)
+    return cycles
