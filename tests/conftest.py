@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from simulator import SimulatedRuntime
 
+import depthwise as dw
 from depthwise import runtimes
 from depthwise.execution import copies
 
@@ -37,6 +38,13 @@ def require(backend):
     if reason:
         pytest.skip(reason)
     return backend
+
+
+@pytest.fixture(autouse=True)
+def default_thread_count():
+    """The count belongs to the process, so one test's would otherwise reach the next."""
+    yield
+    dw.set_num_threads(None)
 
 
 @pytest.fixture(params=runtimes.BACKENDS)
