@@ -23,8 +23,6 @@ def eight_cores(monkeypatch):
     """Lets the pool have more threads than this machine may have cores."""
     monkeypatch.setattr(threads, "_allowed_cores", lambda: set(range(8)))
     monkeypatch.delenv("DEPTHWISE_NUM_THREADS", raising=False)
-    yield
-    dw.set_num_threads(None)
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW", "NLC", "NCL"])
@@ -168,6 +166,36 @@ def test_fork_while_the_pool_is_busy():
         case.verify("cpu")
     """
     assert run_python(code, DEPTHWISE_NUM_THREADS="3") == "0 0 0"
+
+
+@linux_only
+@pytest.mark.parametrize("stage", ["cpu.discover", "heuristics.choose", "CpuChannels.build", "jit._machine"])
+def test_fork_waits_for_a_thread_that_is_planning(stage):
+    code = f"""
+        import os, signal, threading
+        from cases import Case
+        from depthwise.kernels.cpu_channels import CpuChannels
+        from depthwise.runtimes import cpu, jit
+        from depthwise.tuning import heuristics
+        # `held` stands for any lock that the stage takes.
+        real, held, entered, forking = {stage}, threading.Lock(), threading.Event(), threading.Event()
+        def paused(*arguments):
+            with held:
+                entered.set()
+                forking.wait()
+                return real(*arguments)
+        {stage} = paused
+        os.register_at_fork(before=forking.set)
+        planner = threading.Thread(target=Case().verify, args=["cpu"])
+        planner.start()
+        entered.wait()
+        if not (child := os.fork()):
+            signal.alarm(30)
+            Case((5, 6)).verify("cpu")
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code) == "0"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")

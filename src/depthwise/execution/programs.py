@@ -9,7 +9,7 @@ from depthwise.ir import Kernel
 from depthwise.kernels import Recipe, Schedule, Sizes
 from depthwise.printers import print_kernel
 from depthwise.problem import Problem
-from depthwise.runtimes import Runtime
+from depthwise.runtimes import Runtime, forks
 from depthwise.runtimes.base import Address, Launch, Program, Stream
 from depthwise.tuning import heuristics
 
@@ -60,7 +60,9 @@ def check_type(problem: Problem, runtime: Runtime) -> None:
 
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
 def convolution(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> Convolution:
-    recipe = heuristics.choose(problem, runtime.target, schedule)
-    kernel = recipe.build()
+    # Recipes use `cached_property`, which before Python 3.12 holds one lock for a whole class.
+    with forks.guard:
+        recipe = heuristics.choose(problem, runtime.target, schedule)
+        kernel, cycles = recipe.build(), recipe.cost()
     source, program = compile_kernel(kernel, runtime)
-    return Convolution(runtime, recipe, source, program, kernel.group_size, recipe.cost() / problem.outputs_per_image)
+    return Convolution(runtime, recipe, source, program, kernel.group_size, cycles / problem.outputs_per_image)

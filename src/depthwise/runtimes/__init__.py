@@ -5,6 +5,7 @@ import re
 import threading
 
 from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError
+from depthwise.runtimes import forks
 from depthwise.runtimes.base import Device, DeviceRuntime, Runtime
 
 __all__ = ["Device", "DeviceRuntime", "Runtime", "devices", "get", "missing_backends"]
@@ -14,7 +15,8 @@ BACKENDS = ("cpu", "opencl", "cuda")
 
 _found: dict[str, list[Runtime]] = {}
 _by_name: dict[str, Runtime] = {}
-_locks = {backend: threading.Lock() for backend in BACKENDS}
+# Only the CPU can be used after a fork, so only its import must not be cut in two by one.
+_locks = {backend: forks.guard if backend == "cpu" else threading.RLock() for backend in BACKENDS}
 
 
 def _discover(backend: str) -> list[Runtime]:

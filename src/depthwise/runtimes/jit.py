@@ -2,22 +2,19 @@
 
 import ctypes
 import functools
-import os
-import threading
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from depthwise.errors import DeviceError
+from depthwise.runtimes import forks
 from depthwise.target import CpuTarget
 
 # Calls native code without the GIL. Declaring no argument types spares a conversion of each.
 FUNCTION = ctypes.CFUNCTYPE(None)
 
 # A fork in the middle of a compilation would leave the child with LLVM's lock held for ever.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = forks.guard
 
 
 @functools.cache
