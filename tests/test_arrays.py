@@ -1,6 +1,8 @@
 """Host arrays as people have them give the same result as clean ones."""
 
+import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -181,6 +183,19 @@ def test_views_that_no_kernel_can_walk_are_copied_on_the_device(device, layout):
     source, out = View(x, device, np.nan, axis=2, spare=3), View(case.blank(expected.shape), device, 77, 0, 2, 3)
     case.convolve(source.array, View(w, device, np.nan, axis=1, spare=2).array, bias, out=out.array)
     case.check(out.read(), expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda array: pickle.loads(pickle.dumps(array))])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_duplicate_of_a_device_array_has_its_own_memory(device, duplicate, dtype):
+    case = Case(taps=(1, 1), padding=((0, 0), (0, 0)), dtype=dtype)
+    x, w, bias = case.operands()
+    original = dw.to_device(x, device)
+    twin = duplicate(original)
+    assert twin.device == original.device
+    case.convolve(twin, w, bias, out=twin)
+    case.check(twin, case.expected(x, w, bias))
+    assert original.numpy().tobytes() == x.tobytes()
 
 
 def test_weights_are_read_afresh_at_each_call(device):

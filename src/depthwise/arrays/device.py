@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from depthwise import dtypes
+from depthwise import dtypes, runtimes
 from depthwise.arguments import Shape
 from depthwise.arrays import capsules
 from depthwise.arrays.host import aligned_empty
@@ -77,8 +77,23 @@ class DeviceArray:
             tensor.runtime.order(tensor.stream, stream)
         return capsules.make(tensor, device, max_version)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By value: a copy of the fields would keep the address of memory that it does not own.
+        return _restore, (self.numpy(), str(self.device))
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={str(self.device)!r})"
+
+
+def _restore(values: HostArray, device: str) -> DeviceArray:
+    runtime, dtype = runtimes.get(device), dtypes.parse(values.dtype, "the array")
+    stream = runtime.default_stream
+    if isinstance(runtime, DeviceRuntime):
+        return DeviceArray(tensor_in(runtime.upload(values, stream), runtime, values.shape, dtype, stream))
+    tensor = allocate(runtime, values.shape, dtype, stream)
+    assert tensor.host is not None
+    tensor.host[...] = values
+    return DeviceArray(tensor)
 
 
 def tensor_in(memory: Memory, runtime: Runtime, shape: Shape, dtype: DType, stream: Stream) -> Tensor:
