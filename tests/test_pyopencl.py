@@ -96,6 +96,30 @@ def test_unusable_arrays(cl, queue):
         CASE.convolve(x, dw.to_device(W, "opencl"))
 
 
+@pytest.mark.parametrize("name", ["x", "w", "bias", "out"])
+@pytest.mark.parametrize("fault", ["short", "shifted", "reversed"])
+def test_array_that_leaves_its_buffer_is_refused(cl, queue, name, fault):
+    given = {"x": X, "w": W, "bias": BIAS, "out": np.zeros_like(X)}
+    operands = {key: cl.array.to_device(queue, array) for key, array in given.items()}
+    good = operands[name]
+    changes = {
+        "short": {"data": good.data.get_sub_region(0, good.nbytes - 4)},
+        "shifted": {"data": good.data, "offset": 4},
+        "reversed": {"data": good.data, "strides": tuple(-stride for stride in good.strides)},
+    }
+    bad = cl.array.Array(queue, good.shape, good.dtype, **changes[fault])
+    with pytest.raises(dw.ArgumentError, match=f"{name} spans bytes"):
+        CASE.convolve(**operands | {name: bad})
+    assert not operands["out"].get().any()
+
+
+def test_arrays_from_a_memory_pool(cl, queue):
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    x = cl.array.to_device(queue, X, allocator=MemoryPool(ImmediateAllocator(queue)))
+    CASE.check(CASE.convolve(x, W, BIAS), EXPECTED)
+
+
 def test_source_needs_no_extension(opencl):
     source = Case(dtype="float16").plan(X.astype(np.float16), W, device=opencl).source
     assert "EXTENSION" not in source

@@ -26,7 +26,15 @@ class _PyOpenCL(Kind):
         writable = buffer is None or not buffer.flags & cl.mem_flags.READ_ONLY
         runtime, address = opencl.runtime_of(array.queue), (buffer, int(array.offset))
         shape, strides = tuple(map(int, array.shape)), tuple(map(int, array.strides))
-        return Tensor(self, array, runtime, address, shape, strides, dtype, writable, array.queue)
+        tensor = Tensor(self, array, runtime, address, shape, strides, dtype, writable, array.queue)
+        # PyOpenCL lays any shape over any buffer without a check.
+        first, stop = (address[1] + reach for reach in tensor.extent)
+        if tensor.size and (first < 0 or stop > buffer.size):
+            raise ArgumentError(
+                f"{name} spans bytes {first} to {stop} of a buffer of {buffer.size}; "
+                "give it a shape, strides and offset that stay inside"
+            )
+        return tensor
 
     def empty(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
         with opencl.translated(f"allocate an array of shape {shape}"):
