@@ -88,6 +88,25 @@ def test_workers_are_started_once_and_only_as_allowed(setup, started):
     assert run_python(code, DEPTHWISE_NUM_THREADS="3") == str(started)
 
 
+@linux_only
+def test_workers_ignore_a_small_stack_size():
+    code = """
+        import threading
+        import depthwise as dw
+        from cases import Case
+        from depthwise.runtimes import threads
+        threads._allowed_cores = lambda: range(8)
+        threading.stack_size(2**16)
+        case = Case((56, 56), channels=64, taps=(7, 7), padding=((3, 3), (3, 3)))
+        x, w, bias = case.operands()
+        plan = case.plan(x, w, bias, schedule=dw.Schedule("channels", lanes=8, block=1, strip=56))
+        results = [plan(x) for _ in range(20)]
+        case.check(results[-1], case.expected(x, w, bias))
+        print(threading.stack_size())
+    """
+    assert run_python(code, DEPTHWISE_NUM_THREADS="3") == str(2**16)
+
+
 def test_several_python_threads_share_a_plan_and_the_function(device, eight_cores):
     dw.set_num_threads(3)
     _, w, bias = LARGE.operands()
