@@ -92,6 +92,22 @@ def test_bad_argument(changes, kind, message):
     assert not out.any()
 
 
+@pytest.mark.parametrize(
+    ("call", "x", "w", "meant"),
+    [
+        (dw.plan, (1, 9, 4), (3, 4), "NLC"),
+        (dw.conv2d, (9, 4), (3, 4), "NLC"),
+        (dw.conv2d, (4, 9), (4, 1, 5), "NCL"),
+        (dw.conv1d, (1, 6, 6, 4), (3, 3, 4), "NHWC"),
+        (dw.conv1d, (1, 4, 6, 6), (4, 1, 3, 3), "NCHW"),
+    ],
+)
+def test_shapes_of_the_other_rank_get_a_hint(call, x, w, meant):
+    with pytest.raises(VALUE, match=f'did you mean .*conv{len(meant) - 2}d.*layout="{meant}"'):
+        call(np.ones(x), np.ones(w))
+    dw.plan(x, np.ones(w), layout=meant)
+
+
 def test_errors_are_also_the_builtin_ones():
     builtins = {VALUE: ValueError, TYPE: TypeError, dw.DeviceError: RuntimeError, dw.OutOfMemoryError: MemoryError}
     for ours, builtin in builtins.items():

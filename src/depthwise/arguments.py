@@ -159,11 +159,25 @@ def parse_shape(shape: Any) -> Shape:
     return sizes
 
 
-def _axes(settings: Settings, shape: Shape) -> tuple[int | None, ...]:
+def _other_rank_hint(settings: Settings, x: Shape, w: Shape) -> str:
+    """The end of an error's message, if the shapes would suit a layer with the other number of axes."""
+    rank = 3 - settings.rank
+    for name, layout in _LAYOUTS[rank].items():
+        if len(x) in (rank + 1, rank + 2) and weight_forms.fitting(w, _channels(x, rank, layout), rank, layout, None):
+            return f': did you mean a {rank}-D layer (conv{rank}d, or plan), with layout="{name}"?'
+    return ""
+
+
+def _channels(x: Shape, rank: int, layout: Layout) -> int:
+    return x[-1] if layout == "NHWC" else x[-rank - 1]
+
+
+def _axes(settings: Settings, shape: Shape, w: Shape) -> tuple[int | None, ...]:
     name = settings.layout_name
     if len(shape) not in (len(name), len(name) - 1):
         raise ArgumentError(
             f"x has shape {shape}; layout {name!r} takes {len(name)} axes, or {len(name) - 1} without the batch"
+            + _other_rank_hint(settings, shape, w)
         )
     present = name.replace("L", "W")[len(name) - len(shape) :]
     return tuple(present.index(axis) if axis in present else None for axis in settings.layout)
@@ -204,20 +218,19 @@ def _read_weights(settings: Settings, x: Shape, w: Shape, channels: int, biases:
     except weight_forms.MisfitError as error:
         message = f"{error}; x has shape {x}"
     for name, layout in _LAYOUTS[settings.rank].items():
-        others = x[-1] if layout == "NHWC" else x[-settings.rank - 1]
-        if weight_forms.fitting(w, others, settings.rank, layout, settings.weight_form):
+        if weight_forms.fitting(w, _channels(x, settings.rank, layout), settings.rank, layout, settings.weight_form):
             raise ArgumentError(f'{message}: did you mean layout="{name}"?')
     for form in weight_forms.FORMS:
         if weight_forms.fitting(w, channels, settings.rank, settings.layout, form):
             spelled = weight_forms.spell(form, settings.rank)
             raise ArgumentError(f'{message}: did you mean weight_layout="{spelled}"?')
-    raise ArgumentError(message)
+    raise ArgumentError(message + _other_rank_hint(settings, x, w))
 
 
 @functools.lru_cache(maxsize=1024)
 def describe(settings: Settings, x: Spec, w: Spec, bias: Spec | None) -> Layer:
     """Check the arrays against each other and the settings."""
-    axes = _axes(settings, x.shape)
+    axes = _axes(settings, x.shape, w.shape)
     sizes = {name: 1 if axis is None else x.shape[axis] for name, axis in zip(settings.layout, axes, strict=True)}
     if 0 in (sizes["H"], sizes["W"], sizes["C"]):
         raise ArgumentError(f"x has shape {x.shape}; only its batch may be empty")
