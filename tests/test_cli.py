@@ -76,6 +76,19 @@ def test_check_fails_on_a_mismatch(command, wrong_reference, monkeypatch):
     assert f"FAILED {cases[0]}" in out and "0 of 1 cases" in out
 
 
+def test_check_does_not_blame_the_device_for_a_bad_setting(command, monkeypatch):
+    monkeypatch.setenv("DEPTHWISE_NUM_THREADS", "many")
+    assert_refused(command("check"), "DEPTHWISE_NUM_THREADS is 'many'")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"), [(["--version"], dw.__version__), (["-h"], "devices"), (["bench", "-h"], "layout")]
+)
+def test_customary_options(command, arguments, expected):
+    status, out, _ = command(*arguments)
+    assert status == 0 and expected in out
+
+
 def test_bench_prints_a_table(command):
     status, out, err = command("bench", *ONE_LAYER, "--threads", "1")
     assert (status, err) == (0, "")

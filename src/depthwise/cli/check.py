@@ -7,7 +7,7 @@ import typer
 
 from depthwise import runtimes
 from depthwise.cli import conformance, terminal
-from depthwise.errors import Error
+from depthwise.errors import DeviceError
 
 
 def check(device: Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")] = "cpu") -> None:
@@ -28,7 +28,7 @@ def check(device: Annotated[str, typer.Option(help="A name that `depthwise devic
 def _failure(case: conformance.Case) -> str | None:
     try:
         ratio = conformance.error_ratio(case)
-    except Error as error:
+    except DeviceError as error:
         return str(error)
     if math.isinf(ratio):
         return "some outputs were not written, or are not finite"
