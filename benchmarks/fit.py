@@ -43,7 +43,10 @@ def residuals(cases, rates, clock):
     """Only the order within a case matters, and most of all among its fastest candidates."""
     for samples in cases.values():
         measured = np.log([us for *_, us in samples])
-        errors = np.log([cycles(rates) for _, cycles, _ in samples]) - measured
+        estimated = np.log([cycles(rates) for _, cycles, _ in samples])
+        # What the choice loses to the best, smoothed over the candidates that are nearly chosen.
+        yield 4 * np.average(measured - measured.min(), weights=np.exp((estimated.min() - estimated) / 0.02))
+        errors = estimated - measured
         weights = 0.3 + np.exp(-6 * (measured - measured.min()))
         offset = np.average(errors, weights=weights)
         yield from weights * (errors - offset) / len(samples) ** 0.25
@@ -75,7 +78,7 @@ def main():
     def loss(logs):
         return [*residuals(cases, kind(*np.exp(logs).tolist()), CYCLES_PER_US[options.device]), *0.03 * (logs - start)]
 
-    rates = kind(*np.exp(least_squares(loss, start, loss="soft_l1", f_scale=0.05, max_nfev=25).x).tolist())
+    rates = kind(*np.exp(least_squares(loss, start, loss="soft_l1", f_scale=0.2, max_nfev=25).x).tolist())
     print(", ".join(f"{name}={value:.3g}" for name, value in asdict(rates).items()))
     losses = report("fitted rates", cases, rates)
     if options.judge:

@@ -89,7 +89,7 @@ def test_workers_are_started_once_and_only_as_allowed(setup, started):
 
 
 @linux_only
-def test_workers_ignore_a_small_stack_size():
+def test_callers_and_workers_may_have_small_stacks():
     code = """
         import threading
         import depthwise as dw
@@ -100,11 +100,14 @@ def test_workers_ignore_a_small_stack_size():
         case = Case((56, 56), channels=64, taps=(7, 7), padding=((3, 3), (3, 3)))
         x, w, bias = case.operands()
         plan = case.plan(x, w, bias, schedule=dw.Schedule("channels", lanes=8, block=1, strip=56))
-        results = [plan(x) for _ in range(20)]
+        results = []
+        caller = threading.Thread(target=lambda: results.extend(plan(x) for _ in range(20)))
+        caller.start()
+        caller.join()
         case.check(results[-1], case.expected(x, w, bias))
-        print(threading.stack_size())
+        print(len(results))
     """
-    assert run_python(code, DEPTHWISE_NUM_THREADS="3") == str(2**16)
+    assert run_python(code, DEPTHWISE_NUM_THREADS="3") == "20"
 
 
 def test_several_python_threads_share_a_plan_and_the_function(device, eight_cores):

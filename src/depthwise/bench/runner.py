@@ -1,7 +1,6 @@
 """Run layers on a device, and set each time beside the layer's floor."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -13,6 +12,7 @@ from depthwise.bench.records import Measurement, Record
 from depthwise.bench.settings import Settings
 from depthwise.bench.workload import Workload
 from depthwise.errors import ArgumentError
+from depthwise.runtimes.threads import num_threads
 
 _GPU_COPY_BYTES = 1 << 30
 _OPENCL_CPU_COPY_BYTES = 1 << 26
@@ -23,7 +23,7 @@ def resolve(settings: Settings) -> Settings:
     device = runtimes.get(settings.device).device
     if settings.dtype not in device.dtypes:
         raise ArgumentError(f"dtype is {settings.dtype!r}; {device} has {', '.join(device.dtypes)}")
-    with _thread_count(settings.threads):
+    with num_threads(settings.threads):
         return replace(settings, device=str(device), threads=dw.get_num_threads())
 
 
@@ -33,7 +33,7 @@ def run(layers: Iterable[Layer], settings: Settings) -> list[Record]:
     device = runtimes.get(settings.device).device
     measure = _method(device, settings)
     records = []
-    with _thread_count(settings.threads):
+    with num_threads(settings.threads):
         multiply_add_rate = _multiply_add_rate(settings.device, settings.dtype, settings.threads)
         for layer in layers:
             workload = Workload.of(layer, settings)
@@ -77,16 +77,3 @@ def _memory_bandwidth(device: dw.Device) -> float:
 def _multiply_add_rate(device: str, dtype: str, threads: int | None) -> float:
     """Measured once in a process for each thread count, which the caller has set."""
     return ceilings.multiply_add_rate(device, dtype)
-
-
-@contextmanager
-def _thread_count(threads: int | None) -> Iterator[None]:
-    previous = dw.get_num_threads()
-    if threads in (None, previous):
-        yield
-        return
-    dw.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        dw.set_num_threads(previous)

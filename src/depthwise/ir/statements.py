@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 from depthwise.ir.expressions import Expr, Name
 from depthwise.ir.types import Scalar
 
-# "shared" memory belongs to a GPU group, and "stack" memory to a CPU thread.
-Space: TypeAlias = Literal["global", "shared", "stack"]
+# "shared" memory belongs to a GPU group, and "scratch" memory to a CPU thread.
+Space: TypeAlias = Literal["global", "shared", "scratch"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH, Rates, cycles
-from depthwise.kernels.cpu_tiles import CACHE_LINE, STACK_BYTES, Phases, Walk, accumulate, chunks
+from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, Phases, Walk, accumulate, chunks
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
@@ -53,8 +53,8 @@ class CpuChannels(Recipe[CpuTarget]):
     lanes: int  # output channels in a vector
     columns: int  # outputs in a tile
     block: int  # channel vectors that are finished over the whole image before the next are begun
-    stage_weights: int  # copy a block's weights to the stack, contiguous and converted
-    strip: int  # output rows whose input is copied to the stack likewise; 0 reads it where it lies
+    stage_weights: int  # copy a block's weights to scratch memory, contiguous and converted
+    strip: int  # output rows whose input is copied to scratch memory likewise; 0 reads it where it lies
 
     name = "channels"
     summary = "vectors of channels, in register tiles along each output row"
@@ -78,7 +78,7 @@ class CpuChannels(Recipe[CpuTarget]):
                     yield (staged := replace(plain, block=block, stage_weights=1))
                     if problem.taps > 9 and block * lanes * problem.itemsize <= 4 * CACHE_LINE:
                         strips = (replace(staged, strip=rows) for rows in even_splits(problem.rows.nominal_outputs, 64))
-                        yield next((each for each in strips if each.stack_bytes <= STACK_BYTES), staged)
+                        yield next((each for each in strips if each.scratch_bytes <= SCRATCH_BYTES), staged)
 
     @cached_property
     def inputs_per_vector(self) -> int:
@@ -128,15 +128,15 @@ class CpuChannels(Recipe[CpuTarget]):
         return min(height, rows.size or height), min(width, cols.size or width)
 
     @property
-    def stack_bytes(self) -> int:
+    def scratch_bytes(self) -> int:
         vectors = self.stage_weights * self.problem.taps + (math.prod(self.staged_size) if self.strip else 0)
         return self.block * vectors * self.vector_bytes
 
     def flaw(self) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16, 32, 64) or self.columns > 32:
             return "lanes must be a power of two up to 64, and columns at most 32"
-        if self.stack_bytes > STACK_BYTES:
-            return f"it stages {self.stack_bytes} bytes, and may stage {STACK_BYTES}"
+        if self.scratch_bytes > SCRATCH_BYTES:
+            return f"it stages {self.scratch_bytes} bytes, and may stage {SCRATCH_BYTES}"
         return None
 
     def cost(self) -> float:
@@ -167,7 +167,7 @@ class _Writer:
         k, recipe, rows = self.k, self.recipe, self.problem.rows
         if recipe.stage_weights:
             count = recipe.block * self.problem.taps * recipe.lanes
-            self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "stack")
+            self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "scratch")
             staged_block = k.variable("staged_block", Const(-1, k.index))
         tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
@@ -225,7 +225,7 @@ class _Writer:
         """Pack the strip's input as [vector][row][column][lane], and return where its image would begin."""
         k, recipe, rows, cols, lanes = self.k, self.recipe, self.problem.rows, self.problem.cols, self.recipe.lanes
         height, width = recipe.staged_size
-        staged = k.allocate("staged_input", k.accumulator, recipe.block * height * width * lanes, "stack")
+        staged = k.allocate("staged_input", k.accumulator, recipe.block * height * width * lanes, "scratch")
         top = k.let("top", maximum(oy * rows.stride - rows.pad, 0))
         left = k.let("left", maximum(ox * cols.stride - cols.pad, 0))
         origin = k.offset("staged_origin", staged, 0 - (top * width + left) * lanes)

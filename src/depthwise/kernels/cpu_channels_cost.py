@@ -21,21 +21,21 @@ SECOND_CACHE_REACH = 2**21
 class Rates:
     """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
 
-    load: float = 0.191
-    latency: float = 1.1  # of one tap's multiply-adds, which follow the last tap's
-    blend: float = 1.48  # the norm that combines throughput and latency
-    row: float = 0.0329
-    tile: float = 0.0551
-    block: float = 0.458
-    miss: float = 0.629
-    crowding: float = 0.54  # how much fuller the first cache is than the data alone would make it
-    conflict: float = 0.936
-    weight_conflict: float = 1.33
-    copy: float = 2.72
-    copy_weight: float = 1.22
-    stream: float = 0.0454
-    run: float = 1.04
-    page: float = 2.97
+    load: float = 0.316
+    latency: float = 2.58  # of one tap's multiply-adds, which follow the last tap's
+    blend: float = 3.28  # the norm that combines throughput and latency
+    row: float = 0.033
+    tile: float = 0.0544
+    block: float = 0.593
+    miss: float = 0.938
+    crowding: float = 0.69  # how much fuller the first cache is than the data alone would make it
+    conflict: float = 1.19
+    weight_conflict: float = 1.52
+    copy: float = 3.69
+    copy_weight: float = 1.96
+    stream: float = 0.0636
+    run: float = 1.19
+    page: float = 2.02
 
 
 def cycles(recipe: "CpuChannels", rates: Rates) -> float:

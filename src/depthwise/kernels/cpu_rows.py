@@ -2,7 +2,7 @@
 
     stage a strip -> tile of rows -> tile of columns -> filter column -> filter rows
 
-Each strip is first copied to a small buffer on the stack: converted, with zeros at either side, and
+Each strip is first copied to a small scratch buffer: converted, with zeros at either side, and
 split into the phases of the stride. Every tap is then one plain vector load.
 """
 
@@ -34,7 +34,7 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.cpu_tiles import CACHE_LINE, STACK_BYTES, SUMS_IN_FLIGHT, Walk, accumulate, chunks
+from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, SUMS_IN_FLIGHT, Walk, accumulate, chunks
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
@@ -144,8 +144,8 @@ class CpuRows(Recipe[CpuTarget]):
     def flaw(self) -> str | None:
         if self.lanes not in (2, 4, 8, 16) or self.rows * self.vectors > 32:
             return "lanes must be 2, 4, 8 or 16, and rows × vectors at most 32"
-        if self.bytes > STACK_BYTES:
-            return f"the staged strips take {self.bytes} bytes, and must fit in {STACK_BYTES}"
+        if self.bytes > SCRATCH_BYTES:
+            return f"the staged strips take {self.bytes} bytes, and must fit in {SCRATCH_BYTES}"
         return None
 
     def cost(self) -> float:
@@ -184,7 +184,7 @@ class _Writer:
 
     def write(self) -> Kernel:
         k, recipe, problem, rows = self.k, self.recipe, self.problem, self.problem.rows
-        staged = k.allocate("staged", k.accumulator, recipe.planes * recipe.plane_size, "stack")
+        staged = k.allocate("staged", k.accumulator, recipe.planes * recipe.plane_size, "scratch")
         if recipe.has_whole_rows:
             with k.loop("cleared", 0, recipe.planes * recipe.plane_size, recipe.lanes) as cleared:
                 k.store(staged, cleared, Const(0.0, Type(k.accumulator, recipe.lanes)))

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 from depthwise.ir import Builder, Expr, Int, Name, all_of, ceil_div, maximum, minimum, multiply_add
 from depthwise.problem import Axis
 
-# The most that a kernel keeps on its thread's stack. Python gives each thread a megabyte or more.
-STACK_BYTES = 192 * 1024
+# The most that a kernel stages for each thread, whatever the image's size.
+SCRATCH_BYTES = 192 * 1024
 # Beyond this many multiply-adds in specialised edge tiles, one guarded tile serves every edge.
 _SPECIALISED_PRODUCTS = 2400
 _SPECIALISED_TILES = 12

@@ -40,24 +40,24 @@ class Usage:
 class Rates:
     """Cycles for each thing in a `Usage`, fitted by `benchmarks/fit.py`."""
 
-    memory_byte: float = 0.095
-    arithmetic: float = 0.7
-    load: float = 2.98
-    overhead: float = 1.33
-    cache_cycle: float = 0.24
-    matrix_cycle: float = 1.33
-    round_trip: float = 406.0
-    group: float = 0.705
-    lone_warp: float = 1.6  # how much slower a warp runs than the unit could issue for it
-    lone_group: float = 0.303  # how much of its work a group does one thing at a time
-    request: float = 2.81
-    sector: float = 0.00175
-    long_code: float = 0.0193
-    global_load: float = 0.138
-    barrier: float = 127.0
-    interference: float = 0.00963  # what the parts that are not the busiest still cost
-    tail: float = 1.2
-    blend: float = 2.72  # the norm that combines the limits; infinity would be their maximum
+    memory_byte: float = 0.0861
+    arithmetic: float = 0.903
+    load: float = 2.89
+    overhead: float = 1.52
+    cache_cycle: float = 0.479
+    matrix_cycle: float = 0.981
+    round_trip: float = 369.0
+    group: float = 0.4
+    lone_warp: float = 0.959  # how much slower a warp runs than the unit could issue for it
+    lone_group: float = 0.328  # how much of its work a group does one thing at a time
+    request: float = 2.32
+    sector: float = 0.00101
+    long_code: float = 0.0181
+    global_load: float = 0.426
+    barrier: float = 41.4
+    interference: float = 0.00906  # what the parts that are not the busiest still cost
+    tail: float = 1.52
+    blend: float = 2.4  # the norm that combines the limits; infinity would be their maximum
 
 
 @dataclass(frozen=True)

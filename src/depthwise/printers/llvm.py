@@ -41,6 +41,7 @@ _INTEGER_OPS = {
     "ne": "icmp ne",
     "below": "icmp ult",
 }
+_STACK_ARRAY_BYTES = 12288
 _INTRINSICS = {"fma": "fma", "mad": "fmuladd", "sqrt": "sqrt", "abs": "fabs"}
 
 
@@ -90,6 +91,7 @@ class _Printer:
         self.registers: dict[Name | Pointer, str] = {WORK_BEGIN: "%work_begin", WORK_END: "%work_end"}
         # Shared subexpressions of the statement being printed.
         self.seen: dict[Expr, str] = {}
+        self.heap_blocks: list[str] = []
         self.hint = "t"
         self.count = 0
         self.label = "entry"
@@ -109,6 +111,7 @@ class _Printer:
                 f"define void @{kernel.name}(i64 %work_begin, i64 %work_end, ptr %arguments) #0 {{",
                 "entry:",
                 *self.lines,
+                *(f"  call void @free(ptr {block})" for block in self.heap_blocks),
                 "  ret void\n}",
                 *self.declarations,
                 f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" '
@@ -230,7 +233,7 @@ class _Printer:
             case st.Let(target, value) | st.Assign(target, value):
                 self.registers[target] = self.value(value)
             case st.Allocate(pointer, count):
-                self.registers[pointer] = self.emit(f"alloca [{count} x {_SCALARS[pointer.scalar]}], align 64")
+                self.registers[pointer] = self.allocate(count * Type(pointer.scalar).itemsize)
             case st.Offset(pointer, base, index):
                 self.registers[pointer] = self.address(base, index)
             case st.Load():
@@ -246,6 +249,19 @@ class _Printer:
                 self.branch(statement)
             case _:
                 raise NotImplementedError(f"a CPU kernel cannot hold {type(statement).__name__}")
+
+    def allocate(self, nbytes: int) -> str:
+        """Threads' stacks may be small, so a large array goes there only if the heap has no room."""
+        if nbytes <= _STACK_ARRAY_BYTES:
+            return self.emit(f"alloca [{nbytes} x i8], align 64")
+        self.declarations |= dict.fromkeys(["declare ptr @malloc(i64)", "declare void @free(ptr)"])
+        block = self.emit(f"call ptr @malloc(i64 {nbytes + 64})")
+        self.heap_blocks.append(block)
+        has_failed = self.emit(f"icmp eq ptr {block}, null")
+        spare = self.emit(f"alloca i8, i64 {self.emit(f'select i1 {has_failed}, i64 {nbytes + 64}, i64 0')}")
+        start = self.emit(f"select i1 {has_failed}, ptr {spare}, ptr {block}")
+        beyond = self.emit(f"getelementptr i8, ptr {start}, i64 63")
+        return self.call("ptr", "ptrmask.p0.i64", ("ptr", beyond), ("i64", "-64"))
 
     def padded(self, type: Type, is_cheap: bool) -> int:
         """The lanes of the one masked access that replaces several narrow ones, if that pays."""

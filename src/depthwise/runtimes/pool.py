@@ -5,8 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ _SPINS = 8000
 # The sizes of pool.ll's records, in 64-bit words.
 _POOL_WORDS, _THREAD_WORDS = 16, 32
 _ALIGNMENT = 128
-# Ample for the strips that kernels stage on the stack.
-_STACK_BYTES = 2**21
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -34,16 +31,6 @@ def _address(function: Any) -> int:
 def _immortal(owner: object) -> None:
     """Workers run until the process ends, so what they use must outlive the interpreter's clean-up."""
     _python_function("Py_IncRef", None, ctypes.py_object)(owner)
-
-
-@contextmanager
-def _roomy_stacks() -> Iterator[None]:
-    """Workers would otherwise get whatever small size the program gave `threading.stack_size`."""
-    previous = threading.stack_size(_STACK_BYTES)
-    try:
-        yield
-    finally:
-        threading.stack_size(previous)
 
 
 @functools.cache
@@ -84,9 +71,8 @@ class _Pool:
             first = _POOL_WORDS + _THREAD_WORDS * self.threads
             self.words[first + 1 : first + 3] = [lock, self.address]
             serve = _code().address("serve")
-            with _roomy_stacks():
-                if start(serve, self.address + 8 * first) == -1:
-                    return
+            if start(serve, self.address + 8 * first) == -1:
+                return
             self.threads += 1
 
 

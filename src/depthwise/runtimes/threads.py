@@ -1,6 +1,8 @@
 """How many threads the CPU back end uses."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 
@@ -54,6 +56,17 @@ def set_num_threads(count: int | None) -> None:
             raise ArgumentError(f"count is {count}; give at least 1 thread, or None for the default")
     _requested = None if count is None else int(count)
     _renew()
+
+
+@contextmanager
+def num_threads(count: int | None) -> Iterator[None]:
+    """Set the count, if one is given, and then restore what was asked for before."""
+    previous = _requested
+    set_num_threads(previous if count is None else count)
+    try:
+        yield
+    finally:
+        set_num_threads(previous)
 
 
 def _renew() -> None:
