@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +28,7 @@ _LARGEST_QUEUED_UPLOAD = 16 * _QUEUED_COPY_BYTES
 _MOST_QUEUED = 256
 _PROCESS = os.getpid()
 _NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+_UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -126,8 +128,8 @@ class CudaRuntime(DeviceRuntime):
         self._has_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
         # Freeing these waits for the whole device, so it is left for a moment when we wait anyway.
         self._dropped: deque[int] = deque()
-        self._retained: deque[tuple[Any, object]] = deque()
-        self._retained_lock = threading.Lock()
+        # Lets go of borrowed arrays once their kernels end; until then their library cannot free or donate them.
+        self._keeper = ThreadPoolExecutor(1, "depthwise-cuda")
 
     @functools.cached_property
     def context(self) -> Any:
@@ -212,7 +214,7 @@ class CudaRuntime(DeviceRuntime):
             _checked(cu.cuMemcpyDtoHAsync(into.ctypes.data, address, into.nbytes, stream), "copy from the device")
             _checked(cu.cuStreamSynchronize(stream), "copy from the device")
 
-    def _mark(self, stream: Stream, flags: int = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)) -> Any:
+    def _mark(self, stream: Stream, flags: int = _UNTIMED) -> Any:
         event = _checked(cu.cuEventCreate(flags), "create an event")
         _checked(cu.cuEventRecord(event, stream), "record an event")
         return event
@@ -228,14 +230,21 @@ class CudaRuntime(DeviceRuntime):
 
     def retain(self, owner: object, stream: Stream) -> None:
         with self.current():
-            if not _checked(cu.cuStreamIsCapturing(stream), "query a stream"):
-                self._drop_finished()
-                self._retained.append((self._mark(stream), owner))
+            if _checked(cu.cuStreamIsCapturing(stream), "query a stream"):
+                return
+            event = self._mark(stream, _UNTIMED | int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC))
+        try:
+            self._keeper.submit(self._hold_until, event, owner)
+        except RuntimeError:  # the interpreter is exiting, and starts no more work in other threads
+            self._hold_until(event, owner)
 
-    def _drop_finished(self) -> None:
-        with self._retained_lock:
-            while self._retained and cu.cuEventQuery(self._retained[0][0])[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
-                cu.cuEventDestroy(self._retained.popleft()[0])
+    def _hold_until(self, event: Any, owner: object) -> None:
+        with self.current():
+            # Otherwise waiting would spoil a capture in any other thread.
+            mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+            cu.cuEventSynchronize(event)
+            cu.cuEventDestroy(event)
+            cu.cuThreadExchangeStreamCaptureMode(mode)
 
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
         # The stream is held back until every call is queued, so that the host's pace is not measured.
