@@ -152,3 +152,53 @@ def test_bad_argument(changes, message):
 def test_nested_tensor_is_refused():
     with pytest.raises(dw.ArgumentTypeError, match="input is a nested tensor"):
         dwt.conv2d(torch.nested.nested_tensor([torch.ones(6, 9, 10)]), torch.ones(6, 1, 3, 3))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("channels", "size"), [(1, (5, 4)), (1, (1, 4)), (3, (1, 1)), (3, (5, 1)), (3, (1, 4))])
+@pytest.mark.parametrize("is_slice", [False, True])
+def test_memory_format_where_axes_have_length_one(place, memory_format, channels, size, is_slice, no_copies):
+    whole = torch.empty(2, channels + 2 * is_slice, *size, device=place, memory_format=memory_format).normal_()
+    x, w = whole[:, :channels], torch.randn(2 * channels, 1, 3, 3, device=place)
+    y = dwt.conv2d(x, w, padding=2)
+    assert y.is_contiguous(memory_format=memory_format)
+    expected = torch.nn.functional.conv2d(x.cpu().double(), w.cpu().double(), padding=2, groups=channels)
+    assert reference.error_ratio(on_host(y), on_host(expected), "float32", 9) <= 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", ["strided", "1d_same_unbatched"])
+@pytest.mark.parametrize("dual", [(0,), (1,), (2,), (0, 1, 2)])
+def test_forward_mode_derivatives(place, name, channels_last, dual):
+    forward_ad, operands = torch.autograd.forward_ad, _operands(name, place, torch.float64, channels_last)
+    with forward_ad.dual_level():
+        given = [forward_ad.make_dual(t, t.cos()) if index in dual else t for index, t in enumerate(operands)]
+        ours, theirs = (forward_ad.unpack_dual(_convolve(each, name, *given)) for each in (dwt, torch.nn.functional))
+        torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("way", ["depthwise_torch", "function", "plan"])
+def test_tracing_is_refused_since_it_would_record_no_kernel(place, way):
+    x, w, bias = _operands("3x3", place)
+    layer = {
+        "depthwise_torch": lambda x: dwt.conv2d(x, w, bias),
+        "function": lambda x: dw.conv2d(x, w, bias, layout="NCHW"),
+        "plan": dw.plan(x, w, bias, layout="NCHW"),
+    }[way]
+    layer(x)  # so that the short path is open
+    with pytest.raises(dw.ArgumentTypeError, match="being traced"):
+        torch.jit.trace(lambda x: layer(x), x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_compiler_leaves_the_library_untraced(place):
+    graphs, (x, w, bias) = [], _operands("3x3", place)
+    torch.compiler.reset()
+    layer = torch.compile(
+        lambda x: dwt.conv2d(x.sin(), w, bias, padding=1).cos(), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for each in (x, 2 * x):
+        assert torch.equal(layer(each), dwt.conv2d(each.sin(), w, bias, padding=1).cos())
+    assert [[node.target for node in graph.graph.nodes if "call" in node.op] for graph in graphs] == [["sin"], ["cos"]]

@@ -38,6 +38,11 @@ class _Torch(QuickKind):
     is_watched = True
 
     def inspect(self, array: Any, name: str) -> Tensor:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise ArgumentTypeError(
+                f"{name} is being traced by torch.jit.trace, which would leave the convolution out; "
+                "trace torch.nn.functional's instead"
+            )
         if array.dtype not in _NAMES:
             raise dtypes.unsupported(name, array.dtype)
         if not (array.is_cuda or array.is_cpu) or (array.is_cuda and torch.version.hip):

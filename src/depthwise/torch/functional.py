@@ -1,9 +1,11 @@
 """`conv1d` and `conv2d` on tensors. The forward pass is this library's, and the gradients are PyTorch's."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from depthwise import arguments, dtypes, functional
 from depthwise.arguments import Spec
@@ -50,6 +52,14 @@ def conv1d(
 
 
 def _convolve(x: Any, w: Any, bias: Any, options: _Options, groups: int | None) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # the compiler would trace planning and launching, piece by piece
+        untraced = torch.compiler.disable(_convolve_now)  # type: ignore[no-untyped-call]
+        result: torch.Tensor = untraced(x, w, bias, options, groups)
+        return result
+    return _convolve_now(x, w, bias, options, groups)
+
+
+def _convolve_now(x: Any, w: Any, bias: Any, options: _Options, groups: int | None) -> torch.Tensor:
     rank = options.rank
     tensors = {"input": x, "weight": w} if bias is None else {"input": x, "weight": w, "bias": bias}
     for name, tensor in tensors.items():
@@ -79,10 +89,17 @@ def _convolve(x: Any, w: Any, bias: Any, options: _Options, groups: int | None) 
             t.to(low) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
             for t in (x, w, bias)
         )
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+    if _is_differentiated(tensors.values()):
         result: torch.Tensor = _Convolution.apply(x, w, bias, options)  # type: ignore[no-untyped-call]
         return result
     return _forward(x, w, bias, options)
+
+
+def _is_differentiated(tensors: Collection[torch.Tensor]) -> bool:
+    """Whether autograd, in reverse or forward mode, must be told of the call."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
+    return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)  # type: ignore[no-untyped-call]
 
 
 def _unwrapped(value: Any) -> Any:
@@ -99,19 +116,22 @@ def _describe(x: torch.Tensor, w: torch.Tensor, options: _Options) -> arguments.
     return arguments.describe(settings, x_spec, w_spec, None)
 
 
-def _is_channels_last(x: torch.Tensor, rank: int) -> bool:
-    """Whether the channels are innermost in memory. Where both layouts fit, contiguous wins."""
-    if x.is_contiguous():
+def _is_channels_last(x: torch.Tensor, w: torch.Tensor, rank: int) -> bool:
+    """Whether the channels are innermost in memory. As in PyTorch, the strides of unit axes settle a tie."""
+    channels, step = x.shape[-rank - 1], x.stride(-rank - 1)
+    if x.is_contiguous() and (step != 1 or w.shape[:1] == (1,)):
         return False
-    steps = [step for size, step in zip(x.shape[-rank:], x.stride()[-rank:], strict=True) if size > 1 and step]
-    return bool(steps) and x.shape[-rank - 1] > 1 and 0 < x.stride(-rank - 1) < min(steps)
+    steps = [each for size, each in zip(x.shape[-rank:], x.stride()[-rank:], strict=True) if size > 1 and each]
+    if not steps:
+        return channels > 1 and 0 < channels * step <= min(x.stride()[-rank:])
+    return 0 < step < min(steps) if channels > 1 else step == 1
 
 
 def _forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, options: _Options) -> torch.Tensor:
     rank, stride, padding, dilation = options
     convolve = (functional.conv1d, functional.conv2d)[rank - 1]
     shared = {"stride": stride, "padding": padding, "dilation": dilation, "weight_layout": "C1HW"}
-    if not _is_channels_last(x, rank):
+    if not _is_channels_last(x, w, rank):
         planes: torch.Tensor = convolve(x, w, bias, layout=("NCL", "NCHW")[rank - 1], **shared)
         return planes
     y: torch.Tensor = convolve(x.movedim(-rank - 1, -1), w, bias, layout=("NLC", "NHWC")[rank - 1], **shared)
@@ -125,8 +145,14 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, options: _Options
     ) -> torch.Tensor:
         ctx.save_for_backward(x, w)
+        ctx.save_for_forward(x, w)
         ctx.options, ctx.bias_dtype = options, None if bias is None else bias.dtype
         return _forward(x, w, bias, options)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
+        (x, w), (dx, dw, dbias, _) = ctx.saved_tensors, tangents
+        return _convolve(x, dw, None, ctx.options, None) + _convolve(dx, w, dbias, ctx.options, None)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
