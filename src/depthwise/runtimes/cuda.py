@@ -200,7 +200,9 @@ class CudaRuntime(DeviceRuntime):
 
     @staticmethod
     def _is_pinned(data: HostArray) -> bool:
-        return not cu.cuMemHostGetFlags(data.ctypes.data)[0]
+        # Unlike the other queries, this one does not count ordinary memory as an error, which tools would report.
+        kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        return bool(_checked(cu.cuPointerGetAttributes(1, [kind], data.ctypes.data), "describe an address")[0])
 
     def upload_shared(self, data: HostArray) -> Memory:
         memory = self._allocate_shared(data.nbytes)
