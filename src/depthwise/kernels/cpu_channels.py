@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Self, TypeVar
 
 from depthwise import dtypes
@@ -33,7 +34,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH, Rates, cycles
-from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, Phases, Walk, accumulate, chunks
+from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, Phases, Walk, accumulate, chunks, exceeds_caches
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
@@ -42,6 +43,8 @@ from depthwise.target import CpuTarget
 
 # Wider filter rows are looped over rather than unrolled.
 _UNROLLED_TAPS = 64
+# Larger filters take long enough for memory to keep up unaided.
+_PREFETCHED_TAPS = 49
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
 IntT = TypeVar("IntT", int, Int)
@@ -169,6 +172,8 @@ class _Writer:
             count = recipe.block * self.problem.taps * recipe.lanes
             self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "scratch")
             staged_block = k.variable("staged_block", Const(-1, k.index))
+        can_prefetch = not recipe.strip and recipe.phases.count == 1 and self.problem.taps <= _PREFETCHED_TAPS
+        self.is_streaming = can_prefetch and exceeds_caches(k)
         tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             strip, segment, block, image = k.unflatten(
@@ -291,6 +296,8 @@ class _Writer:
             sums = [k.variable(f"acc_x{column}", start) for column in range(count)]
             lanes_at = vector.slot * (math.prod(recipe.staged_size) * recipe.lanes) if recipe.strip else vector.source
             x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
+            with k.when(self.is_streaming):
+                self.prefetch(vector, ix, ox, count)
             with k.loop("ky", *self.filter_rows) as ky:
                 row = k.offset("x_row", x, ky * problem.rows.dilation * self.row_step)
                 if cols.taps <= _UNROLLED_TAPS:
@@ -301,6 +308,32 @@ class _Writer:
             for column, total in enumerate(sums):
                 result = resize(k.finish(total), vector.lanes)
                 k.store(y, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
+
+    def prefetch(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> None:
+        """Fetch this vector's share of what the next tile newly reads, and of what it writes."""
+        k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.cols
+        line = CACHE_LINE // self.problem.itemsize
+        new_rows = [(rows.taps - 1 - row) * rows.dilation for row in range(min(rows.stride, rows.taps, 2))]
+        ahead = ix + recipe.columns * cols.stride + cols.span - 1
+        for tensor, pixel, pixels, pitch, channel, shifts in (
+            (
+                self.x,
+                ahead,
+                count * min(cols.stride, 2),
+                self.pitch,
+                vector.source,
+                [row * self.row_step for row in new_rows],
+            ),
+            (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel, [0]),
+        ):
+            if recipe.block >= recipe.vectors:  # whole pixels are one run, which memory serves best in order
+                lines = min(pixels * 4, ceil_div(pixels * pitch, recipe.vectors * line))
+                first, offsets = vector.slot * (lines * line), range(0, lines * line, line)
+            else:
+                first, offsets = channel, range(0, pixels * pitch, pitch)
+            pointer = k.offset("ahead", tensor, pixel * pitch + first)
+            for shift, offset in product(shifts, offsets):
+                k.prefetch(pointer, shift + offset)
 
     def long_filter_row(
         self, vector: "_Vector", sums: list[Name], row: Pointer, ky: Int, ox: Int, is_interior: bool

@@ -66,7 +66,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
         cycles += recipe.vectors * items * math.prod(recipe.staged_size) * width * (rates.copy + conversions)
     # Hardware prefetchers follow a few streams at once, and only within a page.
     moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
-    scatter = rates.stream * recipe.columns * cols.stride
+    scatter = rates.stream * recipe.columns * cols.stride * min(recipe.phases.count, 2)
     if blocks > 1:
         per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
         scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)

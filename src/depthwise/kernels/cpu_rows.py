@@ -34,7 +34,15 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, SUMS_IN_FLIGHT, Walk, accumulate, chunks
+from depthwise.kernels.cpu_tiles import (
+    CACHE_LINE,
+    SCRATCH_BYTES,
+    SUMS_IN_FLIGHT,
+    Walk,
+    accumulate,
+    chunks,
+    exceeds_caches,
+)
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.kernels.windows import taps_inside
@@ -188,6 +196,7 @@ class _Writer:
         if recipe.has_whole_rows:
             with k.loop("cleared", 0, recipe.planes * recipe.plane_size, recipe.lanes) as cleared:
                 k.store(staged, cleared, Const(0.0, Type(k.accumulator, recipe.lanes)))
+        self.is_streaming = exceeds_caches(k)
         tiles = k.let("tiles", ceil_div(k.out_height, recipe.rows))
         in_plane, out_plane = k.height * k.width, k.out_height * k.out_width
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
@@ -310,16 +319,24 @@ class _Writer:
         self.store(sums, oy, is_interior, ox)
 
     def prefetch(self, oy: Int, count: int, ox: Int) -> None:
+        """Fetch this tile's counterpart in the next item."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
-        if recipe.strip * recipe.rows < rows.nominal_outputs:
-            ahead = recipe.strip * recipe.rows * rows.stride * k.width
-        else:
-            ahead = recipe.planes * k.height * minimum(k.width, recipe.segment * recipe.columns * cols.stride)
-        x = k.offset("x_ahead", self.x, oy * rows.stride * k.width + (self.left + ox) * cols.stride + ahead)
         line = CACHE_LINE // self.problem.itemsize
-        for row in range(0, count * min(rows.stride, 2), max(1, line // cols.nominal_size)):
-            for column in range(0, recipe.columns * cols.stride, line):
-                k.prefetch(x, row * k.width + column)
+
+        def fetch(plane: Pointer, height: Int, width: Int, down: int, across: int, planes: int) -> None:
+            if recipe.strip * recipe.rows < rows.nominal_outputs:
+                ahead = recipe.strip * recipe.rows * down * width
+            else:
+                ahead = planes * height * minimum(width, recipe.segment * recipe.columns * across)
+            pointer = k.offset("ahead", plane, oy * down * width + (self.left + ox) * across + ahead)
+            rows_in_line = max(1, line // width) if isinstance(width, int) else 1
+            for row in range(0, count * min(down, 2), rows_in_line):
+                for column in range(0, recipe.columns * across, line):
+                    k.prefetch(pointer, row * width + column)
+
+        fetch(self.x, k.height, k.width, rows.stride, cols.stride, recipe.planes)
+        with k.when(self.is_streaming):
+            fetch(self.y, k.out_height, k.out_width, 1, 1, recipe.planes * self.problem.multiplier)
 
     def filter_columns(
         self,

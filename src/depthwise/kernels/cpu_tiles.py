@@ -7,7 +7,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from depthwise.ir import Builder, Expr, Int, Name, all_of, ceil_div, maximum, minimum, multiply_add
+from depthwise.ir import Builder, Expr, Int, Name, all_of, as_expr, ceil_div, maximum, minimum, multiply_add
+from depthwise.kernels.frame import Frame
 from depthwise.problem import Axis
 
 # The most that a kernel stages for each thread, whatever the image's size.
@@ -18,6 +19,7 @@ _SPECIALISED_TILES = 12
 # Two multiply-add units with four cycles of latency each need this many independent sums.
 SUMS_IN_FLIGHT = 8
 CACHE_LINE = 64
+_LAST_CACHE_BYTES = 16 << 20
 
 Place = TypeVar("Place", bound=tuple[int, ...] | int)
 Tap = TypeVar("Tap", bound=Hashable)
@@ -122,6 +124,13 @@ class Phases:
             outputs = None if axis.outputs is None else ceil_div(axis.outputs - start, count)
             runs.append(PhaseRun(range(start, stop), source - start, Axis(size, outputs, axis.taps, pad=-before)))
         return runs
+
+
+def exceeds_caches(k: Frame) -> Expr:
+    """Whether a call's tensors come from main memory, where prefetching can halve the time; in cache it costs."""
+    problem = k.problem
+    image = k.height * k.width * problem.channels + k.out_height * k.out_width * problem.out_channels
+    return k.let("is_streaming", as_expr(k.batch * image) > _LAST_CACHE_BYTES // problem.itemsize)
 
 
 def accumulate(
