@@ -175,6 +175,7 @@ class OpenClRuntime(DeviceRuntime):
             try:
                 for call in calls:
                     call()
+                queue.flush()
             finally:
                 self.launches = None
                 gate.set_status(cl.command_execution_status.COMPLETE)
