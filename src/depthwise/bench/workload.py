@@ -9,6 +9,7 @@ import numpy as np
 
 import depthwise as dw
 from depthwise import dtypes, reference
+from depthwise.arrays.host import aligned_empty
 from depthwise.bench.layer import NO_PADDING, Layer, Padding
 from depthwise.bench.settings import Settings
 from depthwise.dtypes import HostArray
@@ -59,7 +60,8 @@ class Workload:
     def images(self, layout: Layout) -> HostArray:
         """A new batch, in four dimensions: the first probe, repeated, and then the last."""
         probes = self.probes_in(layout)
-        images = np.empty((self.settings.batch, *probes.shape[1:]), probes.dtype)
+        # LiteRT and PyTorch keep their tensors on cache lines, so every contender gets that.
+        images = aligned_empty((self.settings.batch, *probes.shape[1:]), probes.dtype)[0]
         images[:-1], images[-1] = probes[0], probes[-1]
         return images
 

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from depthwise.arrays.host import aligned_empty
 from depthwise.bench.host_timing import Timed
 from depthwise.bench.peers import Contender, UnavailableError
 from depthwise.bench.peers.common import clamp_bounds, require_match
@@ -29,7 +30,8 @@ def prepare(workload: Workload, threads: int) -> Contender:
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     x = workload.images("NCHW")
-    y = np.full((settings.batch, layer.out_channels, *layer.output_size), np.nan, x.dtype)
+    y = aligned_empty((settings.batch, layer.out_channels, *layer.output_size), x.dtype)[0]
+    y.fill(np.nan)
     # These share the arrays' memory, and keep it alive.
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in (x, y)]
     binding = session.io_binding()
