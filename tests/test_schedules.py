@@ -13,7 +13,7 @@ from simulator import HOPPER
 import depthwise as dw
 from depthwise import runtimes
 from depthwise.execution import programs
-from depthwise.kernels import recipes_for
+from depthwise.kernels import cpu_tiles, recipes_for
 
 SEEDS = 6
 
@@ -102,3 +102,14 @@ def test_16_bit_sums_are_kept_in_float32(device, dtype, small):
     x[...], w[...] = small, 1
     x[:, 0, 0] = 1
     assert (case.convolve(x, w, device=device).astype(np.float64) == 1 + 24 * small).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("stride", [(1, 1), (2, 2)])
+def test_a_batch_too_large_for_the_caches(layout, stride):
+    """CPU kernels then prefetch, also past the tensors' ends."""
+    case = Case((57, 57), 72, batch=16, stride=stride, layout=layout)
+    x, w, bias = case.operands()
+    expected = case.expected(x, w, bias)
+    assert (x.size + expected.size) * x.itemsize > cpu_tiles._LAST_CACHE_BYTES
+    case.check(case.convolve(x, w, bias, out=case.blank(expected.shape)), expected)

@@ -85,8 +85,3 @@ class Code:
         with lock:
             self.__dict__.pop("_engine", None)
             self.__dict__.pop("_context", None)
-
-
-def assembly(source: str) -> str:
-    with _lock:
-        return str(_machine().emit_assembly(llvm.parse_assembly(source)))
