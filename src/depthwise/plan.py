@@ -113,7 +113,7 @@ class Plan:
         """The problem, the schedule, its tiles and why they were chosen."""
         recipe = self._kernel.recipe
         problem = recipe.problem
-        moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+        moved = problem.bytes_per_image
         why = "the lowest estimated cost" + (
             f" within {self._asked!r}, as asked" if self._asked else " of all schedules"
         )

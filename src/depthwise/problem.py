@@ -127,12 +127,14 @@ class Problem:
         )
 
     @property
-    def inputs_per_image(self) -> int:
-        return self.channels * self.rows.nominal_size * self.cols.nominal_size
-
-    @property
     def outputs_per_image(self) -> int:
         return self.out_channels * self.rows.nominal_outputs * self.cols.nominal_outputs
+
+    @property
+    def bytes_per_image(self) -> int:
+        """Every input and output, once."""
+        inputs = self.channels * self.rows.nominal_size * self.cols.nominal_size
+        return (inputs + self.outputs_per_image) * self.itemsize
 
     @property
     def products_per_image(self) -> int:

@@ -153,13 +153,13 @@ class Call:
 
         replay = None
         if layer.batch:
-            used = [tensor for tensor in (x, *others.values(), y) if tensor.runtime is self.runtime]
+            used = (x, *others.values(), y)
             for tensor in used:
                 tensor.kind.acquire(tensor, self.stream)
             ready = weights if isinstance(weights, Weights) else self.readable_weights(*weights)
             replay = self.launch(y, ready, list(others.values()))
-            for tensor in (x, *others.values(), y):
-                tensor.kind.release(tensor, self.stream if tensor.host is None else None, tensor is y)
+            for tensor in used:
+                tensor.kind.release(tensor, self.stream, tensor is y)
         return (x.kind.deliver(y, x) if out is None else out), replay
 
     def launch(self, y: Tensor, weights: Weights, others: list[Tensor]) -> Replay | None:

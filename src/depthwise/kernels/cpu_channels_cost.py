@@ -65,7 +65,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(across, recipe.segment_tiles)
         cycles += recipe.vectors * items * math.prod(recipe.staged_size) * width * (rates.copy + conversions)
     # Hardware prefetchers follow a few streams at once, and only within a page.
-    moved = (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+    moved = problem.bytes_per_image
     scatter = rates.stream * recipe.columns * cols.stride * min(recipe.phases.count, 2)
     if blocks > 1:
         per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)

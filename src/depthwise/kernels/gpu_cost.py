@@ -131,7 +131,7 @@ class GpuRecipe(Recipe[GpuTarget]):
         )
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
         queued = ceil_div(groups, target.units)
-        moved = batch * (problem.inputs_per_image + problem.outputs_per_image) * problem.itemsize
+        moved = batch * problem.bytes_per_image
         issue = warps * target.warp / target.lanes_per_unit
         return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
 
