@@ -52,6 +52,8 @@ OPERATIONS = {
     "fma": fused,
     "mad": fused,
     "sqrt": np.sqrt,
+    "rough_exp2": np.exp2,
+    "rough_reciprocal": np.reciprocal,
     "isnan": np.isnan,
     "select": np.where,
 }

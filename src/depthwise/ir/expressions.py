@@ -280,6 +280,16 @@ def sqrt(value: Expr) -> Expr:
     return Op("sqrt", value.type, value)
 
 
+def rough_exp2(value: Expr) -> Expr:
+    """A GPU's own 2^value in float32: good to about 20 bits, and it may flush subnormals to zero."""
+    return Op("rough_exp2", value.type, value)
+
+
+def rough_reciprocal(value: Expr) -> Expr:
+    """A GPU's own 1/value, on the terms of `rough_exp2`."""
+    return Op("rough_reciprocal", value.type, value)
+
+
 def cast(value: Expr, scalar: Scalar) -> Expr:
     """Convert between two float types (rounding to nearest even) or two integer types."""
     if value.type.scalar == scalar:

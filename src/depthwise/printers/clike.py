@@ -171,6 +171,8 @@ class _Printer:
         match op.op:
             case "neg":
                 return f"(-{a})"
+            case "rough_exp2" | "rough_reciprocal":
+                return f"{op.op}({_bare(a)})"
             case "isnan":
                 return f"({a} != {a})"
             case "select":

@@ -58,6 +58,11 @@ def _conversions(has_pair_forms: bool) -> dict[str, str]:
     }
 
 
+def _rough(name: str, instruction: str) -> str:
+    body = f'asm("{instruction}.approx.ftz.f32 %0, %0;" : "+f"(value)); return value;'
+    return f"{_INLINE} float {name}(float value) {{ {body} }}"
+
+
 def _async_copy(size: int) -> str:
     # Only the widest form may bypass the first cache.
     ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [%0], [%1], {size}, %2;"
@@ -149,6 +154,8 @@ template <class T> {_INLINE} T* settled(T* pointer) {{
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }}""",
+            "rough_exp2": _rough("rough_exp2", "ex2"),
+            "rough_reciprocal": _rough("rough_reciprocal", "rcp"),
             **_extremes(is_recent),
             **_conversions(is_recent),
             **{f"copy_async_{size}": _async_copy(size) for size in (4, 8, 16)},

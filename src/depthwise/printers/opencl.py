@@ -11,6 +11,8 @@ _HELPERS = {
         for scalar, kind in (("float32", "float"), ("float64", "double"))
         for name, order in (("min", "<"), ("max", ">"))
     },
+    "rough_exp2": "float rough_exp2(float value) { return native_exp2(value); }",
+    "rough_reciprocal": "float rough_reciprocal(float value) { return native_recip(value); }",
     "widen_low_float16": """float widen_low_float16(uint word) {
   ushort bits = (ushort)word;
   return vload_half(0, (const __private half*)&bits);
