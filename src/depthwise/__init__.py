@@ -4,6 +4,14 @@ from depthwise.activation import Activation
 from depthwise.arrays import DeviceArray
 from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError
 from depthwise.functional import conv1d, conv2d, to_device
+from depthwise.gradients import (
+    conv1d_input_gradient,
+    conv1d_weight_gradient,
+    conv2d_input_gradient,
+    conv2d_weight_gradient,
+    conv_transpose1d,
+    conv_transpose2d,
+)
 from depthwise.kernels import Schedule
 from depthwise.plan import Plan, plan
 from depthwise.runtimes import Device, devices
@@ -23,7 +31,13 @@ __all__ = [
     "Plan",
     "Schedule",
     "conv1d",
+    "conv1d_input_gradient",
+    "conv1d_weight_gradient",
     "conv2d",
+    "conv2d_input_gradient",
+    "conv2d_weight_gradient",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "devices",
     "get_num_threads",
     "plan",

@@ -89,9 +89,9 @@ def parse_settings(
     return Settings(
         rank,
         layout.upper(),
-        _per_axis("stride", stride, rank),
+        per_axis("stride", stride, rank),
         _padding(padding, rank),
-        _per_axis("dilation", dilation, rank),
+        per_axis("dilation", dilation, rank),
         bool(ceil_mode),
         weight_forms.parse(weight_layout, rank),
         activations.parse(activation),
@@ -115,13 +115,13 @@ def _integer(name: str, given: object, value: Any, least: int, forms: str) -> in
     return number
 
 
-def _per_axis(name: str, value: Any, rank: int) -> Pair:
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Pair:
     forms = "an int or (h, w)" if rank == 2 else "an int"
     items = _items(value)
     if items is not None and len(items) != rank:
         raise ArgumentError(f"{name} is {value!r}; give {forms}")
-    numbers = [_integer(name, value, item, 1, forms) for item in items or [value] * rank]
-    return (numbers[0] if rank == 2 else 1, numbers[-1])
+    numbers = [_integer(name, value, item, least, forms) for item in items or [value] * rank]
+    return (numbers[0] if rank == 2 else least, numbers[-1])
 
 
 def _padding(value: Any, rank: int) -> Padding:
@@ -149,13 +149,14 @@ def _padding(value: Any, rank: int) -> Padding:
     return (pads[0] if rank == 2 else (0, 0), pads[-1])
 
 
-def parse_shape(shape: Any) -> Shape:
+def parse_shape(shape: Any, name: str = "x") -> Shape:
+    subject = "x is the shape" if name == "x" else f"{name} is"
     try:
         sizes = tuple(operator.index(size) for size in shape)
     except TypeError:
-        raise ArgumentTypeError(f"x is the shape {shape!r}; its sizes must be integers") from None
+        raise ArgumentTypeError(f"{subject} {shape!r}; its sizes must be integers") from None
     if any(size < 0 for size in sizes):
-        raise ArgumentError(f"x is the shape {shape!r}; its sizes must not be negative")
+        raise ArgumentError(f"{subject} {shape!r}; its sizes must not be negative")
     return sizes
 
 
@@ -183,7 +184,7 @@ def _axes(settings: Settings, shape: Shape, w: Shape) -> tuple[int | None, ...]:
     return tuple(present.index(axis) if axis in present else None for axis in settings.layout)
 
 
-def _axis(settings: Settings, index: int, size: int, taps: int) -> Axis:
+def walk(settings: Settings, index: int, size: int, taps: int) -> Axis:
     stride, dilation = settings.stride[index], settings.dilation[index]
     span = (taps - 1) * dilation + 1
     if settings.padding == "same":
@@ -212,7 +213,9 @@ def _check_type(name: str, found: DType, data: DType) -> None:
         raise ArgumentTypeError(f"{name} has type {found} and x has {data}; convert {name} to {' or '.join(allowed)}")
 
 
-def _read_weights(settings: Settings, x: Shape, w: Shape, channels: int, biases: int | None) -> Reading:
+def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, biases: int | None) -> Reading:
+    _check_type("w", weights.dtype, data.dtype)
+    x, w = data.shape, weights.shape
     try:
         return weight_forms.read(w, channels, settings.rank, settings.layout, settings.weight_form, biases)
     except weight_forms.MisfitError as error:
@@ -227,23 +230,37 @@ def _read_weights(settings: Settings, x: Shape, w: Shape, channels: int, biases:
     raise ArgumentError(message + _other_rank_hint(settings, x, w))
 
 
+def named_sizes(settings: Settings, x: Shape, w: Shape) -> tuple[tuple[int | None, ...], dict[str, int]]:
+    """`Layer.axes`, and x's size along each of N, H, W and C."""
+    axes = _axes(settings, x, w)
+    sizes = {name: 1 if axis is None else x[axis] for name, axis in zip(settings.layout, axes, strict=True)}
+    if 0 in (sizes["H"], sizes["W"], sizes["C"]):
+        raise ArgumentError(f"x has shape {x}; only its batch may be empty")
+    return axes, sizes
+
+
 @functools.lru_cache(maxsize=1024)
 def describe(settings: Settings, x: Spec, w: Spec, bias: Spec | None) -> Layer:
     """Check the arrays against each other and the settings."""
-    axes = _axes(settings, x.shape, w.shape)
-    sizes = {name: 1 if axis is None else x.shape[axis] for name, axis in zip(settings.layout, axes, strict=True)}
-    if 0 in (sizes["H"], sizes["W"], sizes["C"]):
-        raise ArgumentError(f"x has shape {x.shape}; only its batch may be empty")
-    _check_type("w", w.dtype, x.dtype)
-    reading = _read_weights(settings, x.shape, w.shape, sizes["C"], math.prod(bias.shape) if bias else None)
-    out_channels = sizes["C"] * reading.multiplier
+    sizes = named_sizes(settings, x.shape, w.shape)[1]
+    reading = read_weights(settings, x, w, sizes["C"], math.prod(bias.shape) if bias else None)
+    rows, cols = walk(settings, 0, sizes["H"], reading.height), walk(settings, 1, sizes["W"], reading.width)
+    return assemble(settings, x, w, bias, reading, rows, cols)
+
+
+def assemble(
+    settings: Settings, x: Spec, w: Spec, bias: Spec | None, reading: Reading, rows: Axis, cols: Axis, fan_in: int = 1
+) -> Layer:
+    """The layer with these walks, once its bias and its size have been checked."""
+    axes, sizes = named_sizes(settings, x.shape, w.shape)
+    multiplier = reading.multiplier // fan_in
+    out_channels = sizes["C"] * multiplier // fan_in
     if bias:
         _check_type("bias", bias.dtype, x.dtype)
         if bias.shape != (out_channels,):
             raise ArgumentError(
                 f"bias has shape {bias.shape}; it must be ({out_channels},), one value for each output channel"
             )
-    rows, cols = _axis(settings, 0, sizes["H"], reading.height), _axis(settings, 1, sizes["W"], reading.width)
     out = sizes | {"C": out_channels, "H": rows.nominal_outputs, "W": cols.nominal_outputs}
     out_shape = tuple(out[name] for name, axis in zip(settings.layout, axes, strict=True) if axis is not None)
     if max(math.prod(size or 1 for size in shape) for shape in (x.shape, out_shape)) >= 2**56:
@@ -252,12 +269,13 @@ def describe(settings: Settings, x: Spec, w: Spec, bias: Spec | None) -> Layer:
         settings.layout,
         x.dtype,
         sizes["C"],
-        reading.multiplier,
+        multiplier,
         rows,
         cols.with_runtime_size() if settings.rank == 1 else cols,
         w.dtype,
         "taps" if settings.layout == "NHWC" else "channels",
         bias.dtype if bias else None,
         settings.activation,
+        fan_in=fan_in,
     )
     return Layer(problem, reading, sizes["N"], (sizes["H"], sizes["W"]), (out["H"], out["W"]), out_shape, axes)

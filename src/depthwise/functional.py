@@ -1,18 +1,15 @@
 """Convolutions in one call. They read the weights as they are now, and keep only compiled kernels."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from depthwise import arguments, arrays, runtimes
 from depthwise.activation import Activation
+from depthwise.arguments import Layer, Spec
 from depthwise.arrays import DeviceArray
 from depthwise.arrays import device as device_arrays
 from depthwise.execution import copies
-from depthwise.execution.calls import Call, choose_runtime
-from depthwise.execution.replay import PROBES, Replay, remember
+from depthwise.execution.functions import convolve
 from depthwise.runtimes import Device, DeviceRuntime
-
-_replays: dict[Hashable, Replay] = {}
 
 
 def conv2d(
@@ -45,7 +42,7 @@ def conv2d(
     out: written and returned. It may be `x` for a 1×1 filter with multiplier 1, stride 1 and no padding.
     """
     options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
-    return _convolve(x, w, bias, out, options, device)
+    return convolve(x, w, bias, out, _describe, options, device)
 
 
 def conv1d(
@@ -71,23 +68,11 @@ def conv1d(
     padding: an int, (left, right), "valid", "same", or "causal", which pads on the left alone.
     """
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
-    return _convolve(x, w, bias, out, options, device)
+    return convolve(x, w, bias, out, _describe, options, device)
 
 
-def _convolve(x: Any, w: Any, bias: Any, out: Any, options: tuple[Any, ...], device: str | Device | None) -> Any:
-    (x_facts, x_at), (w_facts, w_at) = PROBES[type(x)](x), PROBES[type(w)](w)
-    (bias_facts, bias_at), (y_facts, y_at) = PROBES[type(bias)](bias), PROBES[type(out)](out)
-    # Unlike the options themselves, their text is hashable and tells 1 from 1.0 and True.
-    key = (repr((options, device)), x_facts, w_facts, bias_facts, y_facts)
-    replay = _replays.get(key)
-    if replay and (result := replay.run(x, out, x_at, w_at, bias_at or w_at, y_at)) is not None:
-        return result
-    settings = arguments.parse_settings(*options)
-    data, weights, biases = arrays.inspect_operands(x, w, bias)
-    layer = arguments.describe(settings, data.spec, weights.spec, biases.spec if biases else None)
-    result, replay = Call(layer, choose_runtime(data, device), data).run(out, (weights, biases))
-    remember(_replays, key, replay)
-    return result
+def _describe(options: tuple[Any, ...], x: Spec, w: Spec, bias: Spec | None) -> Layer:
+    return arguments.describe(arguments.parse_settings(*options), x, w, bias)
 
 
 def to_device(x: Any, device: str | Device) -> DeviceArray:

@@ -22,6 +22,9 @@ class Axis:
 
     `size` and `outputs` are None when they are run-time arguments. Padding at the far edge needs
     no field: it is whatever the last outputs reach beyond `size`.
+
+    A transposed convolution's stride is `spread`: its inputs lie that far apart, and a tap that falls
+    between two of them is skipped. Its `pad` is counted in the same units, and may be negative.
     """
 
     size: int | None
@@ -30,6 +33,7 @@ class Axis:
     stride: int = 1
     dilation: int = 1
     pad: int = 0
+    spread: int = 1
 
     @property
     def span(self) -> int:
@@ -42,14 +46,31 @@ class Axis:
 
     @property
     def nominal_size(self) -> int:
-        return NOMINAL_LENGTH * self.stride if self.size is None else self.size
+        return -(-NOMINAL_LENGTH * self.stride // self.spread) if self.size is None else self.size
+
+    @property
+    def lead(self) -> int:
+        """The inputs' worth of padding that the first output's window begins with."""
+        return self.pad // self.spread
+
+    def place(self, output: int, tap: int) -> int | None:
+        """Which input a tap reads, counted from `lead` before the image; None if it falls between two."""
+        place, between = divmod(output * self.stride + tap * self.dilation - self.pad % self.spread, self.spread)
+        return None if between else place
 
     def reach(self, outputs: int) -> int:
-        """The distance that the windows of consecutive outputs cover."""
-        return (outputs - 1) * self.stride + self.span
+        """The inputs that the windows of consecutive outputs cover, if the first is a multiple of `spread`."""
+        return ((outputs - 1) * self.stride + self.span - 1 - self.pad % self.spread) // self.spread + 1
+
+    def transposed(self) -> "Axis":
+        """The walk that takes gradients back to the input. It meets the taps in reverse order."""
+        return Axis(self.outputs, self.size, self.taps, 1, self.dilation, self.span - 1 - self.pad, self.stride)
 
     def products_inside(self) -> int:
         """How many (output, tap) pairs read the image rather than the padding."""
+        if self.spread > 1:
+            sizes, pad = (self.nominal_outputs, self.nominal_size), self.span - 1 - self.pad
+            return Axis(*sizes, self.taps, self.spread, self.dilation, pad).products_inside()
         total = 0
         for tap in range(self.taps):
             shift = tap * self.dilation - self.pad
@@ -63,7 +84,8 @@ class Axis:
 
     def __str__(self) -> str:
         sizes = "any size" if self.size is None else f"{self.size} -> {self.outputs}"
-        return f"{sizes}, {self.taps} taps, stride {self.stride}, dilation {self.dilation}, pad {self.pad}"
+        step = f"stride {self.stride}" if self.spread == 1 else f"inputs {self.spread} apart"
+        return f"{sizes}, {self.taps} taps, {step}, dilation {self.dilation}, pad {self.pad}"
 
 
 UNIT_AXIS = Axis(size=1, outputs=1)
@@ -98,10 +120,27 @@ class Problem:
     bias_dtype: DType | None = None
     activation: Activation = IDENTITY
     access: Access = Access()
+    # Adjacent input channels that are summed into one output channel: what a multiplier is to its input's gradient.
+    fan_in: int = 1
+    # The taps lie in memory in reverse order.
+    is_flipped: bool = False
+    # float32 weights beside 16-bit data may be rounded to its type, as tensor cores need.
+    may_round_weights: bool = False
+    # The kernel reads x and y's gradient, and writes the gradients of the weights and, if there is one, the bias.
+    is_weight_gradient: bool = False
+
+    @property
+    def filters(self) -> int:
+        return self.channels * self.multiplier
 
     @property
     def out_channels(self) -> int:
-        return self.channels * self.multiplier
+        return self.filters // self.fan_in
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is an ordinary convolution, but for the order of its taps."""
+        return self.fan_in == 1 and all(axis.spread == 1 and axis.pad >= 0 for axis in (self.rows, self.cols))
 
     @property
     def taps(self) -> int:
@@ -122,8 +161,13 @@ class Problem:
     @property
     def is_elementwise(self) -> bool:
         """Whether each output depends on the input at its own place alone, so that `out=x` is safe."""
-        return self.multiplier == 1 and all(
-            (axis.taps, axis.stride, axis.pad, axis.size) == (1, 1, 0, axis.outputs) for axis in (self.rows, self.cols)
+        return (
+            self.is_plain
+            and self.multiplier == 1
+            and all(
+                (axis.taps, axis.stride, axis.pad, axis.size) == (1, 1, 0, axis.outputs)
+                for axis in (self.rows, self.cols)
+            )
         )
 
     @property
@@ -139,12 +183,14 @@ class Problem:
     @property
     def products_per_image(self) -> int:
         """The multiply-adds that touch the image."""
-        return self.out_channels * self.rows.products_inside() * self.cols.products_inside()
+        return self.filters * self.rows.products_inside() * self.cols.products_inside()
 
     def __str__(self) -> str:
         bias = f"{self.bias_dtype} bias" if self.bias_dtype else "no bias"
+        kind = "weight gradient of " * self.is_weight_gradient + "transposed " * self.is_flipped
+        fan = f"multiplier {self.multiplier}" if self.fan_in == 1 else f"summed in groups of {self.fan_in}"
         return (
-            f"{self.layout} {self.dtype}, {self.channels} channels, multiplier {self.multiplier}\n"
+            f"{kind}{self.layout} {self.dtype}, {self.channels} channels, {fan}\n"
             f"rows: {self.rows}\ncolumns: {self.cols}\n"
             f"{self.weight_dtype} weights with {self.weight_order} outermost, {bias}, {self.activation!r}"
         )

@@ -1,7 +1,8 @@
 """The oracle: depthwise convolution in plain float64 NumPy. It shares no arithmetic with the kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -52,6 +53,62 @@ def conv2d(
             total += np.asarray(bias, np.float64)
     result = activate(total, activation)
     return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+
+
+def _walks(
+    size: Pair, outputs: Pair, taps: Pair, stride: Pair, padding: tuple[Pair, Pair], dilation: Pair
+) -> Iterator[tuple[Pair, tuple[Any, ...], tuple[Any, ...]]]:
+    """For each tap, the NHWC indices of the inputs that it reads and of the outputs that it adds to."""
+    for ky, kx in np.ndindex(*taps):
+        sources, results = [], []
+        for axis, tap in enumerate((ky, kx)):
+            source = np.arange(outputs[axis]) * stride[axis] - padding[axis][0] + tap * dilation[axis]
+            inside = np.flatnonzero((source >= 0) & (source < size[axis]))
+            sources.append(source[inside])
+            results.append(inside)
+        yield (ky, kx), (slice(None), *np.ix_(*sources)), (slice(None), *np.ix_(*results))
+
+
+def input_gradient(
+    grad: HostArray,
+    w: HostArray,
+    size: Pair,
+    multiplier: int = 1,
+    *,
+    stride: Pair = (1, 1),
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0)),
+    dilation: Pair = (1, 1),
+    layout: str = "NHWC",
+) -> HostArray:
+    """The float64 gradient of `conv2d`'s input, whose height and width are `size`."""
+    given = np.asarray(grad, np.float64).transpose((0, 2, 3, 1) if layout == "NCHW" else (0, 1, 2, 3))
+    weights, total = np.asarray(w, np.float64), np.zeros((len(given), *size, given.shape[3]))
+    with np.errstate(all="ignore"):
+        for tap, sources, results in _walks(size, given.shape[1:3], weights.shape[:2], stride, padding, dilation):
+            total[sources] += given[results] * weights[tap]
+        result: HostArray = total.reshape(*total.shape[:3], given.shape[3] // multiplier, multiplier).sum(-1)
+    return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+
+
+def weight_gradient(
+    x: HostArray,
+    grad: HostArray,
+    taps: Pair,
+    *,
+    stride: Pair = (1, 1),
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0)),
+    dilation: Pair = (1, 1),
+    layout: str = "NHWC",
+) -> tuple[HostArray, HostArray]:
+    """The float64 gradients of `conv2d`'s (KH, KW, C·M) weights, and of its bias."""
+    axes = (0, 2, 3, 1) if layout == "NCHW" else (0, 1, 2, 3)
+    image, given = (np.asarray(each, np.float64).transpose(axes) for each in (x, grad))
+    image = np.repeat(image, given.shape[3] // image.shape[3], axis=3)
+    total = np.zeros((*taps, given.shape[3]))
+    with np.errstate(all="ignore"):
+        for tap, sources, results in _walks(image.shape[1:3], given.shape[1:3], taps, stride, padding, dilation):
+            total[tap] = np.einsum("nyxc,nyxc->c", image[sources], given[results])
+        return total, given.sum((0, 1, 2))
 
 
 def _gate(x: HostArray, gate: HostArray) -> HostArray:

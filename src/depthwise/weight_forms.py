@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import Layout
 
-FORMS = ("HWC", "1HWC", "HWCM", "C1HW", "CHW", "HW1C", "CHW1")
+FORMS = ("HWC", "1HWC", "HWCM", "C1HW", "CHW", "HW1C", "CHW1", "CMHW")
 _ALIASES = {
     "TFLITE": "1HWC",
     "KERAS": "HWCM",

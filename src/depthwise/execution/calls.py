@@ -51,7 +51,7 @@ def choose_runtime(x: Tensor, asked: str | Device | None) -> Runtime:
 def filter_view(layer: Layer, w: Tensor) -> Tensor:
     """The weights as (KH, KW, C, M)."""
     reading = layer.reading
-    shape = (reading.height, reading.width, layer.problem.channels, reading.multiplier)
+    shape = (reading.height, reading.width, layer.problem.filters // reading.multiplier, reading.multiplier)
     return w.viewed(shape, reading.strides(w.strides))
 
 
@@ -71,7 +71,7 @@ def _image_step(image: Tensor) -> int:
     return image.strides[0] // image.itemsize if image.shape[0] > 1 else math.prod(image.shape[1:])
 
 
-def _check_place(name: str, tensor: Tensor, runtime: Runtime) -> None:
+def check_place(name: str, tensor: Tensor, runtime: Runtime) -> None:
     if tensor.host is None and tensor.runtime is not runtime:
         place = "another context of that device" if tensor.runtime.device == runtime.device else tensor.runtime.device
         raise ArgumentError(
@@ -116,10 +116,10 @@ def specialise(
     if isinstance(runtime, DeviceRuntime):
         images = [image for image in (x, y) if image]
         rows, cols = (
-            max(size, axis.reach(outputs)) + axis.pad + axis.span
+            max(size, outputs, axis.reach(outputs)) + abs(axis.pad) + axis.span
             for axis, size, outputs in zip((problem.rows, problem.cols), layer.size, layer.out_size, strict=True)
         )
-        depth = max(problem.out_channels, *(pitch or 0 for pitch in pitches))
+        depth = max(problem.filters, *(pitch or 0 for pitch in pitches))
         access = replace(
             access,
             alignment=_alignment(runtime, images, *(step * problem.itemsize for step in steps)),
@@ -130,49 +130,13 @@ def specialise(
     return replace(problem, weight_order=weights.order, access=access), sizes
 
 
-class Call:
+class Placement:
+    """Where a call runs, and how arrays that its kernels cannot walk are brought there."""
+
     def __init__(self, layer: Layer, runtime: Runtime, x: Tensor, schedule: Schedule | None = None) -> None:
         self.layer, self.runtime, self.x, self.schedule = layer, runtime, x, schedule
         self.stream = x.stream if x.runtime is runtime else runtime.default_stream
         self.has_copied = False
-
-    def run(self, out: Any, weights: Weights | tuple[Tensor, Tensor | None]) -> tuple[Any, Replay | None]:
-        """The result, and how to repeat the call if it was one launch on the arrays as they lay."""
-        layer, x = self.layer, self.x
-        programs.check_type(layer.problem, self.runtime)
-        raw = {} if isinstance(weights, Weights) else {"w": weights[0], "bias": weights[1]}
-        others = {name: tensor for name, tensor in raw.items() if tensor}
-        for name, tensor in others.items():
-            _check_place(name, tensor, self.runtime)
-        if out is None:
-            y = x.kind.empty(x, layer.out_shape, x.dtype)
-        else:
-            y = arrays.inspect(out, "out")
-            _check_place("out", y, self.runtime)
-            _check_out(layer, x, y, others)
-
-        replay = None
-        if layer.batch:
-            used = (x, *others.values(), y)
-            for tensor in used:
-                tensor.kind.acquire(tensor, self.stream)
-            ready = weights if isinstance(weights, Weights) else self.readable_weights(*weights)
-            replay = self.launch(y, ready, list(others.values()))
-            for tensor in used:
-                tensor.kind.release(tensor, self.stream, tensor is y)
-        return (x.kind.deliver(y, x) if out is None else out), replay
-
-    def launch(self, y: Tensor, weights: Weights, others: list[Tensor]) -> Replay | None:
-        layer, runtime = self.layer, self.runtime
-        source, destination = self.x.with_axes(layer.axes), y.with_axes(layer.axes)
-        readable = source if self.is_usable(source) else self.dense_copy(source)
-        writable = destination if self.is_usable(destination) else self.temporary(destination.shape, y.dtype)
-        problem, sizes = specialise(layer, runtime, readable, writable, weights)
-        launch = programs.convolution(problem, runtime, self.schedule).bind(sizes)
-        launch(self.stream, readable.address, *weights.addresses, writable.address)
-        if writable is not destination:
-            copies.copy(writable, destination, self.stream)
-        return None if self.has_copied else Replay.of(launch, layer, self.x, y, others)
 
     def is_usable(self, image: Tensor) -> bool:
         return image.runtime is self.runtime and _pitch(image, self.layer.problem) is not None
@@ -190,6 +154,50 @@ class Call:
         dense = self.temporary(tensor.shape, tensor.dtype)
         copies.copy(tensor, dense, self.stream)
         return dense
+
+    def readable(self, image: Tensor) -> Tensor:
+        """A four-axis view that kernels can walk."""
+        view = image.with_axes(self.layer.axes)
+        return view if self.is_usable(view) else self.dense_copy(view)
+
+
+class Call(Placement):
+    def run(self, out: Any, weights: Weights | tuple[Tensor, Tensor | None]) -> tuple[Any, Replay | None]:
+        """The result, and how to repeat the call if it was one launch on the arrays as they lay."""
+        layer, x = self.layer, self.x
+        programs.check_type(layer.problem, self.runtime)
+        raw = {} if isinstance(weights, Weights) else {"w": weights[0], "bias": weights[1]}
+        others = {name: tensor for name, tensor in raw.items() if tensor}
+        for name, tensor in others.items():
+            check_place(name, tensor, self.runtime)
+        if out is None:
+            y = x.kind.empty(x, layer.out_shape, x.dtype)
+        else:
+            y = arrays.inspect(out, "out")
+            check_place("out", y, self.runtime)
+            _check_out(layer, x, y, others)
+
+        replay = None
+        if layer.batch:
+            used = (x, *others.values(), y)
+            for tensor in used:
+                tensor.kind.acquire(tensor, self.stream)
+            ready = weights if isinstance(weights, Weights) else self.readable_weights(*weights)
+            replay = self.launch(y, ready, list(others.values()))
+            for tensor in used:
+                tensor.kind.release(tensor, self.stream, tensor is y)
+        return (x.kind.deliver(y, x) if out is None else out), replay
+
+    def launch(self, y: Tensor, weights: Weights, others: list[Tensor]) -> Replay | None:
+        layer, runtime = self.layer, self.runtime
+        readable, destination = self.readable(self.x), y.with_axes(layer.axes)
+        writable = destination if self.is_usable(destination) else self.temporary(destination.shape, y.dtype)
+        problem, sizes = specialise(layer, runtime, readable, writable, weights)
+        launch = programs.convolution(problem, runtime, self.schedule).bind(sizes)
+        launch(self.stream, readable.address, *weights.addresses, writable.address)
+        if writable is not destination:
+            copies.copy(writable, destination, self.stream)
+        return None if self.has_copied else Replay.of(launch, layer, self.x, y, others)
 
     def readable_weights(self, w: Tensor, bias: Tensor | None) -> Weights:
         def is_readable(tensor: Tensor) -> bool:

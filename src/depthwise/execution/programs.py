@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from depthwise.dtypes import DType
 from depthwise.errors import ArgumentTypeError
 from depthwise.ir import Kernel
-from depthwise.kernels import Recipe, Schedule, Sizes
+from depthwise.kernels import GradientRecipe, Recipe, Schedule, Sizes, partial_sums
 from depthwise.printers import print_kernel
 from depthwise.problem import Problem
 from depthwise.runtimes import Runtime, forks
@@ -51,6 +52,48 @@ class Convolution:
         return launch
 
 
+@dataclass(frozen=True, eq=False)
+class WeightGradient:
+    """A weight gradient's kernel, which leaves partial sums if it splits the batch, and the one that adds them."""
+
+    runtime: Runtime
+    recipe: GradientRecipe[Any]
+    source: str
+    program: Program
+    cycles_per_output: float
+
+    def bind(self, sizes: Sizes) -> tuple[Launch, int]:
+        """A function of (stream, x, y's gradient, scratch, w's, bias's), and the elements of scratch it needs."""
+        problem, splits = self.recipe.problem, self.recipe.splits(sizes) if sizes.batch else 0
+        outputs = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width
+        correlate = self.program.bind(self.recipe.work(sizes), (*sizes, splits), outputs * self.cycles_per_output)
+        rows = self.recipe.partial_rows(splits)
+        if rows == 1:
+            return correlate, 0
+        weights, biases = problem.filters * problem.taps, problem.filters * bool(problem.bias_dtype)
+        add = bind_partial_sums(self.runtime, problem.weight_dtype, problem.bias_dtype, rows, weights, biases)
+
+        def launch(stream: Stream, x: Address, y: Address, scratch: Address, w: Address, bias: Address) -> None:
+            if splits:
+                correlate(stream, x, y, scratch, w, bias)
+            add(stream, scratch, w, bias)
+
+        return launch, rows * (weights + biases)
+
+
+@functools.lru_cache(maxsize=64)
+def _partial_sums(runtime: Runtime, weight_dtype: DType, bias_dtype: DType) -> Program:
+    return compile_kernel(partial_sums.build(weight_dtype, bias_dtype, runtime.target), runtime)[1]
+
+
+def bind_partial_sums(
+    runtime: Runtime, weight_dtype: DType, bias_dtype: DType | None, rows: int, weights: int, biases: int
+) -> Launch:
+    """A function of (stream, partial, w, bias) that adds up `rows` rows, each of the weights and then the biases."""
+    program = _partial_sums(runtime, weight_dtype, bias_dtype or weight_dtype)
+    return program.bind(*partial_sums.arguments(rows, weights, biases, runtime.target), rows * (weights + biases) / 4)
+
+
 def check_type(problem: Problem, runtime: Runtime) -> None:
     if problem.dtype not in runtime.device.dtypes:
         raise ArgumentTypeError(
@@ -58,11 +101,23 @@ def check_type(problem: Problem, runtime: Runtime) -> None:
         )
 
 
-@functools.lru_cache(maxsize=_CACHED_KERNELS)
-def convolution(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> Convolution:
+def _compile(
+    problem: Problem, runtime: Runtime, schedule: Schedule | None
+) -> tuple[Recipe[Any], str, Program, int, float]:
     # Recipes use `cached_property`, which before Python 3.12 holds one lock for a whole class.
     with forks.guard:
         recipe = heuristics.choose(problem, runtime.target, schedule)
         kernel, cycles = recipe.build(), recipe.cost()
-    source, program = compile_kernel(kernel, runtime)
-    return Convolution(runtime, recipe, source, program, kernel.group_size, cycles / problem.outputs_per_image)
+    return recipe, *compile_kernel(kernel, runtime), kernel.group_size, cycles / problem.outputs_per_image
+
+
+@functools.lru_cache(maxsize=_CACHED_KERNELS)
+def convolution(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> Convolution:
+    return Convolution(runtime, *_compile(problem, runtime, schedule))
+
+
+@functools.lru_cache(maxsize=_CACHED_KERNELS)
+def weight_gradient(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> WeightGradient:
+    recipe, source, program, _, cycles = _compile(problem, runtime, schedule)
+    assert isinstance(recipe, GradientRecipe)
+    return WeightGradient(runtime, recipe, source, program, cycles)

@@ -1,24 +1,32 @@
 """The schedules: each turns a problem into IR for one kind of machine."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from depthwise.kernels.cpu_channels import CpuChannels
 from depthwise.kernels.cpu_direct import CpuDirect
+from depthwise.kernels.cpu_gradient_direct import CpuGradientDirect
 from depthwise.kernels.cpu_rows import CpuRows
+from depthwise.kernels.gather import Gather
 from depthwise.kernels.gpu_banded import GpuBanded
 from depthwise.kernels.gpu_direct import GpuDirect
 from depthwise.kernels.gpu_interleaved import GpuInterleaved
 from depthwise.kernels.gpu_lines import GpuLines
 from depthwise.kernels.gpu_registers import GpuRegisters
 from depthwise.kernels.gpu_shared import GpuShared
-from depthwise.kernels.recipe import Recipe, Schedule, Sizes
+from depthwise.kernels.recipe import GradientRecipe, Recipe, Schedule, Sizes
 from depthwise.target import CpuTarget, Target
 
-__all__ = ["Recipe", "Schedule", "Sizes", "recipes_for"]
+__all__ = ["GradientRecipe", "Recipe", "Schedule", "Sizes", "recipes_for"]
 
-_CPU: tuple[type[Recipe[Any]], ...] = (CpuChannels, CpuRows, CpuDirect)
-_GPU: tuple[type[Recipe[Any]], ...] = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved)
+_Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
+
+_CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, Gather)
+_GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, Gather)
+_CPU_GRADIENTS: _Kinds = (CpuGradientDirect,)
+_GPU_GRADIENTS: _Kinds = ()
 
 
-def recipes_for(target: Target) -> tuple[type[Recipe[Any]], ...]:
+def recipes_for(target: Target, is_weight_gradient: bool = False) -> _Kinds:
+    if is_weight_gradient:
+        return _CPU_GRADIENTS if isinstance(target, CpuTarget) else _GPU_GRADIENTS
     return _CPU if isinstance(target, CpuTarget) else _GPU

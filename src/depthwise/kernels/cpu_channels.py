@@ -274,7 +274,7 @@ class _Writer:
     def raw_weights(self, vector: "_Vector", pointer: Pointer, tap: Int) -> Expr:
         k = self.k
         step = 1 if self.problem.weight_order == "taps" else self.problem.taps
-        loaded = k.load("weight", pointer, k.weight_index(0, tap), vector.lanes, stride=step)
+        loaded = k.load("weight", pointer, k.weight_step(0, tap), vector.lanes, stride=step)
         return k.widen("weight", resize(loaded, vector.register_lanes))
 
     def stage_weights(self) -> None:

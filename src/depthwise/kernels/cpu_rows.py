@@ -314,7 +314,7 @@ class _Writer:
                 self.filter_columns(sums, x, self.w, columns, edge)
         else:
             with k.loop("kx", *taps_inside(k, "kx", cols, k.width, self.left + ox, recipe.columns)) as kx:
-                w = k.offset("w_column", self.w, k.weight_index(0, kx))
+                w = k.offset("w_column", self.w, k.weight_step(0, kx))
                 self.filter_columns(sums, k.offset("x_column", x, place(kx)), w, [(0, 0)], edge)
         self.store(sums, oy, is_interior, ox)
 
@@ -355,7 +355,7 @@ class _Writer:
 
         def weight(tap: tuple[int, int]) -> Expr:
             name = f"w_y{tap[0]}_x{tap[1]}"
-            loaded = k.load(name, w, k.weight_index(0, tap[0] * self.problem.cols.taps + tap[1]))
+            loaded = k.load(name, w, k.weight_step(0, tap[0] * self.problem.cols.taps + tap[1]))
             return k.widen(name, k.let(name, broadcast(loaded, lanes)))
 
         def value(place: tuple[int, int]) -> Expr:

@@ -1,24 +1,35 @@
-"""What all convolution kernels share: their parameters, and how a sum begins and ends."""
+"""What all of a layer's kernels share: their parameters, and how a sum begins and ends."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from depthwise import dtypes
-from depthwise.ir import Builder, Const, Expr, Int, Scalar, Type, cast
+from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast
 from depthwise.kernels.activations import activate
 from depthwise.kernels.recipe import Recipe, Sizes
 
 
-class Frame(Builder):
-    """A kernel of (x, w, bias, y, *Sizes). Each size is an `int` where the problem fixes it."""
+class Image(NamedTuple):
+    """A tensor as a kernel sees it."""
+
+    pointer: Pointer
+    step: Int  # elements from one image to the next
+    height: Int
+    width: Int
+    channels: int
+    pitch: int  # in NHWC, elements from one pixel to the next
+
+
+class LayerFrame(Builder):
+    """A kernel whose integers begin with `Sizes`. Each size is an `int` where the problem fixes it."""
+
+    x: Pointer
+    y: Pointer
 
     def __init__(self, recipe: Recipe[Any], index: Scalar) -> None:
         problem = self.problem = recipe.problem
-        super().__init__(f"depthwise_{recipe.name}", f"{problem}\n{recipe.schedule!r}", index)
+        name = f"depthwise_{'gradient_' * problem.is_weight_gradient}{recipe.name}"
+        super().__init__(name, f"{problem}\n{recipe.schedule!r}", index)
         self.accumulator: Scalar = dtypes.accumulator(problem.dtype)
-        self.x = self.pointer("x", problem.dtype)
-        self.w = self.pointer("w", problem.weight_dtype)
-        self.bias = self.pointer("bias", problem.bias_dtype or problem.dtype)
-        self.y = self.pointer("y", problem.dtype, writable=True)
         given = {name: self.integer(f"arg_{name}") for name in Sizes._fields}
 
         def size(name: str, known: int | None) -> Int:
@@ -30,10 +41,28 @@ class Frame(Builder):
         self.out_height = size("out_height", problem.rows.outputs)
         self.out_width = size("out_width", problem.cols.outputs)
 
+    @property
+    def input(self) -> Image:
+        return Image(self.x, self.x_image, self.height, self.width, self.problem.channels, self.problem.x_pitch)
+
+    @property
+    def output(self) -> Image:
+        problem = self.problem
+        return Image(self.y, self.y_image, self.out_height, self.out_width, problem.out_channels, problem.y_pitch)
+
+    def element(self, tensor: Image, image: Int, channel: Int, row: Int, column: Int) -> Int:
+        if self.problem.layout == "NHWC":
+            return image * tensor.step + ((row * tensor.width + column) * tensor.pitch + channel)
+        return image * tensor.step + ((channel * tensor.height + row) * tensor.width + column)
+
+    def weight_step(self, filters: Int, taps: Int) -> Int:
+        """The elements from one weight to that which is so many filters and taps on."""
+        problem = self.problem
+        ahead = -taps if problem.is_flipped else taps
+        return ahead * problem.filters + filters if problem.weight_order == "taps" else filters * problem.taps + ahead
+
     def weight_index(self, channel: Int, tap: Int) -> Int:
-        if self.problem.weight_order == "taps":
-            return tap * self.problem.out_channels + channel
-        return channel * self.problem.taps + tap
+        return self.weight_step(channel, tap - (self.problem.taps - 1) * self.problem.is_flipped)
 
     def widen(self, name: str, stored: Expr) -> Expr:
         """A stored value in the accumulator's type."""
@@ -41,12 +70,54 @@ class Frame(Builder):
             return stored
         return self.let(name, cast(stored, self.accumulator))
 
+
+class Frame(LayerFrame):
+    """A convolution: a kernel of (x, w, bias, y, *Sizes)."""
+
+    def __init__(self, recipe: Recipe[Any], index: Scalar) -> None:
+        super().__init__(recipe, index)
+        problem = self.problem
+        self.x = self.pointer("x", problem.dtype)
+        self.w = self.pointer("w", problem.weight_dtype)
+        self.bias = self.pointer("bias", problem.bias_dtype or problem.dtype)
+        self.y = self.pointer("y", problem.dtype, writable=True)
+
     def initial(self, channel: Int, lanes: int = 1) -> Expr:
         """What the sums of adjacent output channels start from."""
         if self.problem.bias_dtype is None:
             return Const(0.0, Type(self.accumulator, lanes))
         return self.widen("start", self.load("bias", self.bias, channel, lanes))
 
+    def rounded(self, weight: Expr) -> Expr:
+        """A weight in the data's type."""
+        return self.let("rounded", cast(weight, self.problem.dtype))
+
     def finish(self, total: Expr) -> Expr:
         """A complete sum, activated and rounded for storing."""
         return cast(activate(self, self.problem.activation, total), self.problem.dtype)
+
+
+class GradientFrame(LayerFrame):
+    """A weight gradient: a kernel of (x, y's gradient, partial sums, w's, bias's, *Sizes, splits)."""
+
+    def __init__(self, recipe: Recipe[Any], index: Scalar) -> None:
+        super().__init__(recipe, index)
+        problem = self.problem
+        self.x, self.y = self.pointer("x", problem.dtype), self.pointer("grad_y", problem.dtype)
+        self.partial = self.pointer("partial", self.accumulator, writable=True)
+        self.w = self.pointer("grad_w", problem.weight_dtype, writable=True)
+        self.bias = self.pointer("grad_bias", problem.bias_dtype or problem.dtype, writable=True)
+        self.splits = self.let_index("splits", self.integer("arg_splits"))
+
+    def zero(self, lanes: int = 1) -> Expr:
+        return Const(0.0, Type(self.accumulator, lanes))
+
+    def put(self, row: Int, rows: Int, channel: Int, tap: Int | None, total: Expr, guard: Bool = True) -> None:
+        """Store a tap's sum, or for None the bias's: in one of several rows of partial sums, or else for good."""
+        problem = self.problem
+        weights = problem.filters * problem.taps
+        final, index = (self.bias, channel) if tap is None else (self.w, self.weight_index(channel, tap))
+        length, index = weights + problem.filters * bool(problem.bias_dtype), self.let("sum_index", index)
+        first = cast(row, "int64") * length if isinstance(row, Expr) else row * length
+        self.store(self.partial, first + index + weights * (tap is None), total, all_of(guard, rows > 1))
+        self.store(final, index, cast(total, final.scalar), all_of(guard, rows <= 1))

@@ -258,7 +258,7 @@ class _Writer:
             if entry_move not in sides:
                 sides[entry_move] = [
                     (
-                        k.offset("w_tap", w, k.weight_index(0, maximum(reach, 0) // cols.dilation)),
+                        k.offset("w_tap", w, k.weight_step(0, maximum(reach, 0) // cols.dilation)),
                         k.let_condition(
                             "is_tap", all_of(within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1)
                         ),
@@ -266,10 +266,10 @@ class _Writer:
                     for reach in (entry + entry_move + origin, entry + entry_move + origin + 1)
                 ]
             exists = all_of(is_wanted, self.data.exists(0, (slot + slot_move) // problem.multiplier))
-            index = k.weight_index(slot_move, ky_move * cols.taps)
+            index = k.weight_step(slot_move, ky_move * cols.taps)
             taps = [k.load("tap", pointer, index, 1, all_of(exists, is_tap)) for pointer, is_tap in sides[entry_move]]
             to = (slot + slot_move) * recipe.table_channel + (ky + ky_move) * recipe.table_row + entry + entry_move
-            self.data.copier.put(self.table, to, bitcast(pack(taps), "int32"), is_wanted)
+            self.data.copier.put(self.table, to, bitcast(cast(pack(taps), problem.dtype), "int32"), is_wanted)
             self.data.copier.flush(beyond=8)
 
     def band_blocks(self, ky: Int) -> dict[int, Expr]:
@@ -353,5 +353,5 @@ class _Writer:
                         "in", data.x, data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + place
                     )
                     weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, ky * cols.taps + kx))
-                    k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
+                    k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
                 k.store(data.y, data.y_index(slot, image, row) + column, finished(k, [total]))

@@ -193,7 +193,7 @@ class ChannelWriter(TileWriter):
         )
         first_channel = k.let("first_channel", chunk * (recipe.span * recipe.lanes))
         channel = k.let("channel", first_channel + slot * recipe.lanes)
-        self.w = k.offset("w_channel", k.w, k.weight_index(channel, 0))
+        self.w = k.offset("w_channel", k.w, k.weight_step(channel, 0))
         if recipe.staged_bytes:
             count = recipe.span * recipe.lanes * problem.taps
             staged, copier = (k.allocate("staged", problem.weight_dtype, count, "shared"), Copier(k, recipe.target))
@@ -239,12 +239,13 @@ class ChannelWriter(TileWriter):
             return load_run(k, name, self.w, k.weight_index(0, first + tap), recipe.lanes, recipe.w_width(recipe.lanes))
         if recipe.is_looped:
             return [
-                k.widen(name, k.load(name, self.w, first + tap + channel * taps)) for channel in range(recipe.lanes)
+                k.widen(name, k.load(name, self.w, k.weight_index(channel, first + tap)))
+                for channel in range(recipe.lanes)
             ]
         # The thread's filters are one run, which is loaded in wide pieces as they are first needed.
         width, values = recipe.w_width(recipe.lanes * taps), []
         for channel in range(recipe.lanes):
-            piece, part = divmod(channel * taps + tap, width)
+            piece, part = divmod(channel * taps + (taps - 1 - tap if self.problem.is_flipped else tap), width)
             if piece not in self.weight_pieces:
                 self.weight_pieces[piece] = load_run(k, f"w_piece{piece}", self.w, piece * width, width, width)
             values.append(self.weight_pieces[piece][part])

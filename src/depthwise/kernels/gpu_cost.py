@@ -144,9 +144,11 @@ def blocks_per_run(run: int, step: int, block: int) -> float:
 
 def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:
     """Why tensor cores cannot serve a problem, if so."""
+    if not problem.is_plain:
+        return "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
     if not target.matrix_products:
         return "this device has no tensor cores that it can use"
-    if problem.itemsize != 2 or problem.weight_dtype != problem.dtype:
+    if problem.itemsize != 2 or (problem.weight_dtype != problem.dtype and not problem.may_round_weights):
         return "it needs float16 or bfloat16 data, and weights of the same type"
     if problem.rows.size is None or problem.cols.size is None or problem.taps == 1:
         return "it is for 2-D layers with more than one tap"

@@ -26,6 +26,7 @@ from depthwise.ir import (
     Type,
     all_of,
     bitcast,
+    cast,
     ceil_div,
     differs,
     is_nan,
@@ -244,8 +245,9 @@ class _Writer:
             )
             w = k.offset("w_column", k.w, k.weight_index(self.channel + channel, maximum(reach, 0) // cols.dilation))
             for ky, words in enumerate(blocks):
-                tap = k.load("tap", w, k.weight_index(0, ky * cols.taps), 1, is_tap)
-                words.append(k.let(f"w_y{ky}_b{block}", bitcast(pack([tap, Const(0, tap.type)]), "int32") << shift))
+                tap = k.load("tap", w, k.weight_step(0, ky * cols.taps), 1, is_tap)
+                pair = cast(pack([tap, Const(0, tap.type)]), self.problem.dtype)
+                words.append(k.let(f"w_y{ky}_b{block}", bitcast(pair, "int32") << shift))
         return blocks
 
     def slide(self, weights: list[list[Expr]], start: list[Expr]) -> None:
@@ -322,5 +324,5 @@ class _Writer:
                     pixel = (k.let_index("iy", iy) * k.width + ix) * problem.x_pitch
                     value = k.load("in", k.x, image * k.x_image + pixel + channel + side)
                     weight = k.load("weight", k.w, k.weight_index(channel + side, ky * cols.taps + kx))
-                    k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
+                    k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
             k.store(y, row * self.recipe.strides[1], finished(k, totals))

@@ -116,7 +116,7 @@ class GpuLines(GpuRecipe):
         with k.when(all_of(image < k.batch, ox < k.out_width)):
             ix = k.let("ix", ox * cols.stride - cols.pad)
             w = k.offset("w_channel", k.w, k.weight_index(channel, 0))
-            weights = [k.load(f"w_x{kx}", w, k.weight_index(0, kx)) for kx in range(cols.taps)]
+            weights = [k.load(f"w_x{kx}", w, k.weight_step(0, kx)) for kx in range(cols.taps)]
             sums = [k.initial(channel)] * self.columns
             x = k.offset("x_image", k.x, image * k.x_image)
             values = self.read_window(k, x, k.let("source", channel // problem.multiplier * k.width + ix), ix)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from depthwise.ir import THREAD, Bool, Builder, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane, pack
 from depthwise.kernels.activations import activate
-from depthwise.kernels.frame import Frame
+from depthwise.kernels.frame import Frame, LayerFrame
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.target import GpuTarget
 
@@ -19,14 +19,14 @@ def access_width(itemsize: int, alignment: int, *counts: int) -> int:
     return math.gcd(max(1, min(alignment, FULL_ALIGNMENT) // itemsize), *counts)
 
 
-def widened(k: Frame, name: str, loaded: Expr) -> list[Expr]:
+def widened(k: LayerFrame, name: str, loaded: Expr) -> list[Expr]:
     """A loaded vector's lanes, in the accumulator's type."""
     whole = k.widen(name, loaded)
     return [lane(whole, index) for index in range(loaded.type.lanes)]
 
 
 def load_run(
-    k: Frame, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
+    k: LayerFrame, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
 ) -> list[Expr]:
     pieces = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
     return [value for piece in pieces for value in widened(k, name, piece)]

@@ -150,7 +150,7 @@ class PlaneWriter(TileWriter):
 
     def weights(self, first: Int, tap: int) -> list[Expr]:
         k, name = self.k, f"w_y{tap // self.problem.cols.taps}_x{tap % self.problem.cols.taps}"
-        return [k.widen(name, k.load(name, self.w, k.weight_index(0, first + tap)))]
+        return [k.widen(name, k.load(name, self.w, k.weight_step(0, first + tap)))]
 
     def write(self, row: Int, sums: Sequence[Sequence[Expr]], guard: Bool) -> None:
         k, width = self.k, self.recipe.widths[1]

@@ -200,7 +200,7 @@ class GpuShared(PlaneRecipe):
         x = k.allocate("x_staged", problem.dtype, self.staged[0], "shared")
         source_x = k.offset("x_group", k.x, image * k.x_image + (first * in_plane + top * k.width))
         copier.copy_flat(x, source_x, x_count, self.staged[0], self.copy_widths[0])
-        w = k.offset("w_group", k.w, k.weight_index(first * multiplier, 0))
+        w = k.offset("w_group", k.w, k.weight_step(first * multiplier, 0))
         if self.staged[2]:
             source_w, w = w, k.allocate("w_staged", problem.weight_dtype, self.staged[2], "shared")
             copier.copy_flat(w, source_w, planes * (multiplier * problem.taps), self.staged[2], self.copy_widths[2])

@@ -62,10 +62,14 @@ class Recipe(ABC, Generic[TargetT]):
     # The options that are switches, 0 or 1, and the sizes that may be 0. All others are at least 1.
     switches: ClassVar[tuple[str, ...]] = ()
     optional: ClassVar[tuple[str, ...]] = ()
+    # Whether it takes spread inputs, negative padding and channels that are summed together.
+    takes_transposed: ClassVar[bool] = False
 
     @classmethod
     def refusal(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
         """Why no choice of options can serve this problem, if so."""
+        if not (problem.is_plain or cls.takes_transposed):
+            return "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
         return None if problem.layout in cls.layouts else f"it is for the {cls.layouts[0]} layout"
 
     @classmethod
@@ -95,6 +99,21 @@ class Recipe(ABC, Generic[TargetT]):
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.name, **{option: getattr(self, option) for option in self.option_names()})
+
+
+class GradientRecipe(Recipe[TargetT]):
+    """A schedule for the gradients of the weights and bias.
+
+    The batch is split among groups or threads, each of which writes its own row of partial sums. How it
+    is split depends on the sizes and the device alone, so every run adds the same numbers in the same order.
+    """
+
+    @abstractmethod
+    def splits(self, sizes: Sizes) -> int: ...
+
+    def partial_rows(self, splits: int) -> int:
+        """The rows of partial sums. With just one, the kernel writes the gradients themselves."""
+        return splits
 
 
 def even_splits(total: int, largest: int) -> list[int]:

@@ -13,7 +13,7 @@ def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
     """Every legal candidate of every schedule."""
     offered = (
         recipe
-        for kind in recipes_for(target)
+        for kind in recipes_for(target, problem.is_weight_gradient)
         if kind.refusal(problem, target) is None
         for recipe in kind.candidates(problem, target)
     )
@@ -27,7 +27,7 @@ def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -
 
 def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Recipe[Any]]:
     """One schedule's candidates, with the caller's options in place of theirs."""
-    kinds = {kind.name: kind for kind in recipes_for(target)}
+    kinds = {kind.name: kind for kind in recipes_for(target, problem.is_weight_gradient)}
     usable = ", ".join(name for name, kind in kinds.items() if kind.refusal(problem, target) is None)
     kind = kinds.get(schedule.name)
     reason = "this device has none of that name" if kind is None else kind.refusal(problem, target)

@@ -1,0 +1,89 @@
+"""Adds up rows of partial sums, in a fixed order, into the gradients of the weights and the bias."""
+
+from depthwise import dtypes
+from depthwise.dtypes import DType
+from depthwise.ir import (
+    GROUP,
+    THREAD,
+    WORK_BEGIN,
+    WORK_END,
+    Builder,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Type,
+    all_of,
+    cast,
+    ceil_div,
+    minimum,
+)
+from depthwise.target import GpuTarget, Target
+
+_LOADS_IN_FLIGHT = 8
+# The fewest columns that a GPU group takes: a sector's worth.
+_NARROWEST = 8
+_CPU_LANES = 32
+
+
+def _group_size(target: GpuTarget) -> int:
+    return 1 << (min(256, target.max_group).bit_length() - 1)
+
+
+def arguments(rows: int, weights: int, biases: int, target: Target) -> tuple[int, tuple[int, ...]]:
+    """The kernel's work and integers. The more rows there are, the fewer columns a group takes."""
+    across = _CPU_LANES
+    if isinstance(target, GpuTarget):
+        size = _group_size(target)
+        across = max(min(size, _NARROWEST), size >> max(0, ceil_div(rows, _LOADS_IN_FLIGHT) - 1).bit_length())
+    return ceil_div(weights + biases, across), (rows, weights, weights + biases, across)
+
+
+def build(weight_dtype: DType, bias_dtype: DType, target: Target) -> Kernel:
+    """A kernel of (partial, w, bias, *arguments), where a row of `partial` has the weights and then the biases."""
+    k = Builder("depthwise_partial_sums", f"Adds partial sums into {weight_dtype} weights and {bias_dtype} biases")
+    summed = dtypes.accumulator(weight_dtype)
+    partial = k.pointer("partial", summed)
+    w, bias = k.pointer("grad_w", weight_dtype, writable=True), k.pointer("grad_bias", bias_dtype, writable=True)
+    rows, weights, length, across = (k.integer(name) for name in ("rows", "weights", "row_length", "across"))
+
+    def put(column: Int, total: Expr) -> None:
+        with k.when(column < weights):
+            k.store(w, column, cast(total, weight_dtype))
+        with k.otherwise():
+            k.store(bias, column - weights, cast(total, bias_dtype))
+
+    def add_rows(column: Int, lanes: int) -> None:
+        total = k.variable("total", Const(0.0, Type(summed, lanes)))
+        with k.loop("row", 0, rows) as row:
+            k.assign(total, total + k.load("part", partial, row * length + column, lanes))
+        put(column, total)
+
+    if not isinstance(target, GpuTarget):
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            first = k.let("first", item * _CPU_LANES)
+            with k.when(first + _CPU_LANES <= weights):
+                add_rows(first, _CPU_LANES)
+            with k.otherwise(), k.loop("column", first, minimum(length, first + _CPU_LANES)) as each:
+                add_rows(each, 1)
+        return k.kernel
+
+    size = k.kernel.group_size = _group_size(target)
+    shares = k.allocate("shares", summed, size, "shared")
+    width = k.let("width", cast(across, "int32"))
+    depth, level = k.let("depth", size // width), k.let("level", THREAD // width)
+    column = k.let("column", GROUP * across + THREAD % width)
+    total = k.variable("total", Const(0.0, Type(summed)))
+    with k.loop("turn", 0, ceil_div(cast(rows, "int32"), depth), _LOADS_IN_FLIGHT) as turn:
+        own = [k.let("row", (turn + ahead) * depth + level) for ahead in range(_LOADS_IN_FLIGHT)]
+        for part in [
+            k.load("part", partial, at * length + column, 1, all_of(at < rows, column < length)) for at in own
+        ]:
+            k.assign(total, total + part)
+    k.store(shares, THREAD, total)
+    k.barrier()
+    with k.when(all_of(level < 1, column < length)):
+        with k.loop("other", 1, minimum(rows, depth)) as other:
+            k.assign(total, total + k.load("share", shares, other * width + THREAD))
+        put(column, total)
+    return k.kernel
