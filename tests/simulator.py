@@ -69,6 +69,7 @@ class SharedArray:
         self.writer = np.full(self.data.size, NOBODY)
         self.reader = np.full(self.data.size, NOBODY)  # a warp, where `writer` is a thread
         self.read_since_warp_barrier = np.zeros(self.data.size, bool)
+        self.sole_reader = np.full(self.data.size, NOBODY)  # a thread, which may then write what it has read
 
     def read(self, where, threads):
         assert self.written[where].all(), "a read of shared memory that nobody wrote"
@@ -78,10 +79,15 @@ class SharedArray:
         self.reader[where] = warps
         self.reader[where[(self.reader[where] != warps) | ((earlier != NOBODY) & (earlier != warps))]] = SEVERAL
         self.read_since_warp_barrier[where] = True
+        earlier = self.sole_reader[where]
+        self.sole_reader[where] = threads
+        is_shared = (self.sole_reader[where] != threads) | ((earlier != NOBODY) & (earlier != threads))
+        self.sole_reader[where[is_shared]] = SEVERAL
         return self.data[where]
 
     def write(self, where, threads, values):
         is_ordered = (self.reader[where] == threads // 32) & ~self.read_since_warp_barrier[where]
+        is_ordered |= (self.sole_reader[where] == threads) & (threads != SEVERAL)
         assert ((self.reader[where] == NOBODY) | is_ordered).all(), "a write races a read"
         assert ((self.writer[where] == NOBODY) | (self.writer[where] == threads)).all(), "two writes race"
         assert np.unique(where).size == where.size, "two writes race"
@@ -186,10 +192,12 @@ class Execution:
                 assert mask.all(), "only some threads reach a barrier"
                 for array in self.shared:
                     array.synchronise()
-            case st.LoadMatrices(target, pointer, index):
+            case st.LoadMatrices(target, pointer, index, is_transposed):
                 self.whole_warps(mask)
                 count = target.type.lanes
                 rows = self.read(pointer, index, 8, mask & (self.thread[:, 0] % 32 < 8 * count))
+                if is_transposed:
+                    rows = rows.reshape(-1, 8, 8).transpose(0, 2, 1).reshape(rows.shape).copy()
                 words = rows.view(np.int32).reshape(-1, 4, 32)[:, :count]
                 self.values[target] = words.transpose(0, 2, 1).reshape(self.size, count)
             case st.MatrixProduct():
