@@ -1,0 +1,108 @@
+"""Checks the causal convolution's arguments. It reads no data, so it also runs while a model is traced."""
+
+from typing import Any
+
+import torch
+
+from depthwise import dtypes
+from depthwise.dtypes import DType
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.ir import Scalar
+
+FLOATS: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.NUMPY}
+INTEGERS: dict[torch.dtype, Scalar] = {torch.int32: "int32", torch.int64: "int64"}
+
+
+def has_silu(activation: object) -> bool:
+    if activation is None:
+        return False
+    if isinstance(activation, str) and activation in ("silu", "swish"):
+        return True
+    raise ArgumentError(f"activation is {activation!r}; give None, 'silu' or 'swish'")
+
+
+def _check_tensor(name: str, tensor: Any, types: dict[torch.dtype, Any], x: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentTypeError(f"{name} is a {type(tensor).__name__}; give a torch.Tensor")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ArgumentTypeError(f"{name} is a sparse or nested tensor; give a dense one")
+    if tensor.dtype not in types:
+        raise ArgumentTypeError(f"{name} has type {tensor.dtype}; convert it to one of {', '.join(types.values())}")
+    if tensor is not x and tensor.device != x.device:
+        raise ArgumentError(f"{name} is on {tensor.device} and x is on {x.device}; move {name} there")
+
+
+def _check_optional(
+    name: str, tensor: Any, types: dict[torch.dtype, Any], x: torch.Tensor, axes: str, shape: tuple[int, ...]
+) -> None:
+    if tensor is not None:
+        _check_tensor(name, tensor, types, x)
+        if tensor.shape != shape:
+            raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}; it must be {axes} = {shape}")
+
+
+def _check_filter(x: torch.Tensor, weight: Any, bias: Any) -> None:
+    _check_tensor("weight", weight, FLOATS, x)
+    dim, shape = x.shape[1], weight.shape
+    if len(shape) != 2 or shape[0] != dim or shape[1] < 1:
+        advice = ""
+        if len(shape) == 3 and shape[1] == 1:
+            advice = ": for a Conv1d's weight, give weight.squeeze(1)"
+        elif len(shape) == 2 and x.ndim == 3 and shape[0] == x.shape[2] and shape[1] > 0:
+            advice = ": if x is (batch, seqlen, dim), give x.transpose(1, 2)"
+        raise ArgumentError(
+            f"weight has shape {tuple(shape)} and x has shape {tuple(x.shape)}; "
+            f"weight must be (dim, width) with dim = {dim} and width >= 1{advice}"
+        )
+    _check_optional("bias", bias, FLOATS, x, "(dim,)", (dim,))
+
+
+def _check_writable(name: str, tensor: torch.Tensor) -> None:
+    if any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)) and tensor.numel():
+        raise ArgumentError(
+            f"{name} is broadcast, with strides {tuple(tensor.stride())}, and is written to; give {name}.clone()"
+        )
+
+
+def check_convolution(
+    x: Any, weight: Any, bias: Any, seq_idx: Any, initial_states: Any, final_states_out: Any = None
+) -> None:
+    _check_tensor("x", x, FLOATS, x)
+    if x.ndim != 3:
+        raise ArgumentError(f"x has shape {tuple(x.shape)}; it must be (batch, dim, seqlen)")
+    _check_filter(x, weight, bias)
+    batch, dim, length = x.shape
+    _check_optional("seq_idx", seq_idx, INTEGERS, x, "(batch, seqlen)", (batch, length))
+    if initial_states is not None or final_states_out is not None:
+        axes, shape = "(batch, dim, width - 1)", (batch, dim, weight.shape[1] - 1)
+        _check_optional("initial_states", initial_states, FLOATS, x, axes, shape)
+        _check_optional("final_states_out", final_states_out, FLOATS, x, axes, shape)
+        if final_states_out is not None:
+            _check_writable("final_states_out", final_states_out)
+
+
+def check_update(x: Any, conv_state: Any, weight: Any, bias: Any, cache_seqlens: Any, conv_state_indices: Any) -> None:
+    _check_tensor("x", x, FLOATS, x)
+    if x.ndim not in (2, 3):
+        raise ArgumentError(f"x has shape {tuple(x.shape)}; it must be (batch, dim) or (batch, dim, seqlen)")
+    _check_filter(x, weight, bias)
+    _check_tensor("conv_state", conv_state, FLOATS, x)
+    batch, dim, history, shape = x.shape[0], x.shape[1], weight.shape[1] - 1, conv_state.shape
+    if len(shape) != 3 or shape[1] != dim or shape[2] < history:
+        raise ArgumentError(
+            f"conv_state has shape {tuple(shape)}; it must be (batch, dim, state_len) "
+            f"with dim = {dim} and state_len >= width - 1 = {history}"
+        )
+    if conv_state_indices is None and shape[0] != batch:
+        raise ArgumentError(
+            f"conv_state has {shape[0]} entries and x has a batch of {batch}; "
+            "give one for each, or choose among them with conv_state_indices"
+        )
+    _check_writable("conv_state", conv_state)
+    _check_optional("cache_seqlens", cache_seqlens, INTEGERS, x, "(batch,)", (batch,))
+    _check_optional("conv_state_indices", conv_state_indices, INTEGERS, x, "(batch,)", (batch,))
+
+
+def check_gradients(dy: Any, dfinal: Any, x: torch.Tensor, weight: torch.Tensor) -> None:
+    _check_optional("dy", dy, FLOATS, x, "x's shape", tuple(x.shape))
+    _check_optional("dfinal", dfinal, FLOATS, x, "(batch, dim, width - 1)", (*x.shape[:2], weight.shape[1] - 1))
