@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,23 @@ from depthwise.arguments import Layer, Pair, Settings, Shape, Spec
 from depthwise.dtypes import DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import Axis
+
+# Gradients share the forward call's checks, whose messages name its arguments. These give them ours.
+X_IS_GRAD = {r"(?<![\w'\"])x\b": "grad"}
+X_IS_A_SHAPE = {r"\bx has shape": "input_shape is", r"\bx's": "the input's"}
+W_IS_A_SHAPE = {r"\bw has shape": "weight_shape is", r"\bw has": "weight_shape has"}
+
+
+def reword(error: Exception, patterns: dict[str, str]) -> None:
+    for pattern, words in patterns.items():
+        error.args = (re.sub(pattern, words, str(error)),)
+
+
+def parse_shape(shape: Any, name: str) -> Shape:
+    # Calls are remembered by their options' text, which an iterator's would not tell apart.
+    if not isinstance(shape, tuple | list):
+        raise ArgumentTypeError(f"{name} is of type {type(shape).__name__}; give a tuple, such as an array's .shape")
+    return arguments.parse_shape(shape, name)
 
 
 def _check_gradient(layer: Layer, grad: Spec) -> None:

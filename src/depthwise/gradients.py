@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from depthwise import arguments, arrays, dtypes, gradient_arguments
+import numpy as np
+
+from depthwise import arguments, dtypes, gradient_arguments
 from depthwise.activation import Activation
 from depthwise.arguments import Layer, Spec
-from depthwise.errors import ArgumentTypeError
-from depthwise.execution.calls import choose_runtime
-from depthwise.execution.functions import Options, convolve
-from depthwise.execution.gradient_calls import GradientCall
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.execution.functions import Options, convolve, correlate
 from depthwise.runtimes import Device
 
 
@@ -76,7 +76,7 @@ def conv2d_input_gradient(
 ) -> Any:
     """The gradient of `conv2d`'s input, from `grad`, that of its result. The settings are the forward call's."""
     options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
-    return convolve(grad, w, None, out, _input_gradient, options, device)
+    return _convolve_gradient(grad, w, out, options, device)
 
 
 def conv1d_input_gradient(
@@ -95,7 +95,7 @@ def conv1d_input_gradient(
 ) -> Any:
     """As `conv2d_input_gradient`, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
-    return convolve(grad, w, None, out, _input_gradient, options, device)
+    return _convolve_gradient(grad, w, out, options, device)
 
 
 def conv2d_weight_gradient(
@@ -118,8 +118,8 @@ def conv2d_weight_gradient(
     The sums are made in float32 (for float64 data, float64) and in a fixed order, so every run gives the same bits.
     dtype: the results' type, which is x's by default; for 16-bit data it may be float32.
     """
-    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None)
-    return _weight_gradient(x, grad, weight_shape, bias, dtype, options, device)
+    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
+    return correlate(x, grad, _weight_gradient, options, device)
 
 
 def conv1d_weight_gradient(
@@ -138,8 +138,8 @@ def conv1d_weight_gradient(
     device: str | Device | None = None,
 ) -> Any:
     """As `conv2d_weight_gradient`, for `conv1d`."""
-    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None)
-    return _weight_gradient(x, grad, weight_shape, bias, dtype, options, device)
+    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
+    return correlate(x, grad, _weight_gradient, options, device)
 
 
 def _transposed(options: Options, x: Spec, w: Spec, bias: Spec | None) -> Layer:
@@ -148,25 +148,32 @@ def _transposed(options: Options, x: Spec, w: Spec, bias: Spec | None) -> Layer:
     return gradient_arguments.transposed(settings, x, w, bias, extra, gradient_arguments.parse_groups(options[-1]))
 
 
+def _convolve_gradient(grad: Any, w: Any, out: Any, options: Options, device: str | Device | None) -> Any:
+    try:
+        return convolve(grad, w, None, out, _input_gradient, options, device)
+    except (ArgumentError, ArgumentTypeError) as error:
+        gradient_arguments.reword(error, gradient_arguments.X_IS_GRAD)
+        raise
+
+
 def _input_gradient(options: Options, grad: Spec, w: Spec, bias: Spec | None) -> Layer:
     settings = arguments.parse_settings(*options[:-1])
-    return gradient_arguments.input_gradient(settings, grad, w, arguments.parse_shape(options[-1], "input_shape"))
+    input_shape = gradient_arguments.parse_shape(options[-1], "input_shape")
+    try:
+        return gradient_arguments.input_gradient(settings, grad, w, input_shape)
+    except ArgumentError as error:
+        gradient_arguments.reword(error, gradient_arguments.X_IS_A_SHAPE)
+        raise
 
 
-def _weight_gradient(
-    x: Any, grad: Any, weight_shape: Any, bias: Any, dtype: Any, options: Options, device: str | Device | None
-) -> Any:
-    settings = arguments.parse_settings(*options)
-    if not isinstance(bias, bool):
+def _weight_gradient(options: Options, x: Spec, grad: Spec) -> tuple[Layer, Spec]:
+    settings, (weight_shape, bias, dtype) = arguments.parse_settings(*options[:-3]), options[-3:]
+    if not isinstance(bias, bool | np.bool_):
         raise ArgumentTypeError(f"bias is of type {type(bias).__name__}; give True to get its gradient too, or False")
-    data = arrays.inspect(x, "x", "float64")
-    grad_y = arrays.inspect(grad, "grad", data.dtype)
-    wanted = data.dtype if dtype is None else dtypes.parse(dtype, "dtype")
-    w = Spec(arguments.parse_shape(weight_shape, "weight_shape"), wanted)
-    layer = gradient_arguments.weight_gradient(settings, data.spec, grad_y.spec, w, wanted if bias else None)
-    call = GradientCall(layer, choose_runtime(data, device), data)
-    grad_w = data.kind.empty(data, w.shape, wanted)
-    grad_bias = data.kind.empty(data, (layer.problem.filters,), wanted) if bias else None
-    call.run(grad_y, grad_w, grad_bias)
-    result = data.kind.deliver(grad_w, data)
-    return (result, data.kind.deliver(grad_bias, data)) if grad_bias else result
+    wanted = x.dtype if dtype is None else dtypes.parse(dtype, "dtype")
+    w = Spec(gradient_arguments.parse_shape(weight_shape, "weight_shape"), wanted)
+    try:
+        return gradient_arguments.weight_gradient(settings, x, grad, w, wanted if bias else None), w
+    except ArgumentError as error:
+        gradient_arguments.reword(error, gradient_arguments.W_IS_A_SHAPE)
+        raise

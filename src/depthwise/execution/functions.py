@@ -1,4 +1,4 @@
-"""A convolution in one call: replayed if one like it was seen, else validated and run."""
+"""A convolution, or its weights' gradient, in one call: replayed if one like it was seen, else validated and run."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
@@ -6,14 +6,18 @@ from typing import Any, TypeAlias
 from depthwise import arrays
 from depthwise.arguments import Layer, Spec
 from depthwise.execution.calls import Call, choose_runtime
+from depthwise.execution.gradient_calls import GradientCall, GradientReplay
 from depthwise.execution.replay import PROBES, Replay, remember
 from depthwise.runtimes import Device
 
 Options: TypeAlias = tuple[Any, ...]
 # Validates the options against x, the weights and the bias.
 Describe: TypeAlias = Callable[[Options, Spec, Spec, Spec | None], Layer]
+# Validates the options against x and the result's gradient; also gives what the weights' gradient is to be.
+DescribeGradient: TypeAlias = Callable[[Options, Spec, Spec], tuple[Layer, Spec]]
 
 _replays: dict[Hashable, Replay] = {}
+_gradient_replays: dict[Hashable, GradientReplay] = {}
 
 
 def convolve(
@@ -31,3 +35,26 @@ def convolve(
     result, replay = Call(layer, choose_runtime(data, device), data).run(out, (weights, biases))
     remember(_replays, key, replay)
     return result
+
+
+def correlate(x: Any, grad: Any, describe: DescribeGradient, options: Options, device: str | Device | None) -> Any:
+    """The weights' gradient, or the pair of that and the bias's."""
+    (x_facts, x_at), (grad_facts, grad_at) = PROBES[type(x)](x), PROBES[type(grad)](grad)
+    key = (repr((options, device)), x_facts, grad_facts)
+    if replay := _gradient_replays.get(key):
+        return replay.run(x, x_at, grad_at)
+    if isinstance(x, list | tuple):  # lists take the type of the array beside them
+        grad_y = arrays.inspect(grad, "grad", "float64")
+        data = arrays.inspect(x, "x", grad_y.dtype)
+    else:
+        data = arrays.inspect(x, "x", "float64")
+        grad_y = arrays.inspect(grad, "grad", data.dtype)
+    layer, w = describe(options, data.spec, grad_y.spec)
+    call = GradientCall(layer, choose_runtime(data, device), data)
+    biases = layer.problem.filters if layer.problem.bias_dtype else 0
+    grad_w = data.kind.empty(data, *w)
+    grad_bias = data.kind.empty(data, (biases,), w.dtype) if biases else None
+    if done := call.run(grad_y, grad_w, grad_bias):
+        remember(_gradient_replays, key, GradientReplay.of(done, data, grad_y, grad_w, biases))
+    result = data.kind.deliver(grad_w, data)
+    return (result, data.kind.deliver(grad_bias, data)) if grad_bias else result

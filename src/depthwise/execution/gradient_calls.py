@@ -1,11 +1,14 @@
 """One weight gradient on any arrays: copies only what the kernels cannot walk where it lies, and launches."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from depthwise import dtypes
-from depthwise.arrays import Tensor
+from depthwise.arguments import Shape
+from depthwise.arrays import QuickKind, Tensor
 from depthwise.execution import copies, programs
 from depthwise.execution.calls import WEIGHT_AXES, Placement, Weights, check_place, filter_view, specialise
+from depthwise.execution.replay import quick_kind
 from depthwise.runtimes.base import Launch
 
 
@@ -14,6 +17,37 @@ class GradientLaunch(NamedTuple):
 
     launch: Launch  # of (stream, x, y's gradient, scratch, w's gradient, the bias's)
     scratch: int  # elements of the accumulator's type; with 0, the address is not used
+
+
+@dataclass(frozen=True, slots=True)
+class GradientReplay:
+    """The short path: allocates the results and launches, for arrays that differ only in address."""
+
+    launch: Launch
+    kind: QuickKind
+    weight_shape: Shape
+    biases: int
+    scratch: int
+    # Empty arrays with the place and type of the results, and of the scratch.
+    like_results: Any
+    like_scratch: Any
+
+    @staticmethod
+    def of(done: GradientLaunch, x: Tensor, grad_y: Tensor, grad_w: Tensor, biases: int) -> "GradientReplay | None":
+        kind = quick_kind(x, grad_y)
+        if kind is None or not x.size:
+            return None
+        likes = (kind.empty(x, (0,), dtype).array for dtype in (grad_w.dtype, dtypes.accumulator(x.dtype)))
+        return GradientReplay(done.launch, kind, grad_w.shape, biases, done.scratch, *likes)
+
+    def run(self, x: Any, x_at: int, grad_at: int) -> Any:
+        empty = self.kind.quick_empty
+        grad_w, w_at = empty(self.like_results, self.weight_shape)
+        grad_bias, bias_at = empty(self.like_results, (self.biases,)) if self.biases else (None, w_at)
+        # The name keeps the scratch alive until the launch is in its stream.
+        _scratch, scratch_at = empty(self.like_scratch, (self.scratch,)) if self.scratch else (None, w_at)
+        self.launch(self.kind.current_stream(x), x_at, grad_at, scratch_at, w_at, bias_at)
+        return (grad_w, grad_bias) if self.biases else grad_w
 
 
 class GradientCall(Placement):

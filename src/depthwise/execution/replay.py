@@ -2,13 +2,28 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from depthwise.arguments import Layer, Shape
 from depthwise.arrays import QUICK_KINDS, QuickKind, Tensor
 from depthwise.runtimes.base import Launch, Stream
 
 _REMEMBERED = 2048
+
+ReplayT = TypeVar("ReplayT")
+
+
+def quick_kind(x: Tensor, *others: Tensor) -> QuickKind | None:
+    """x's library, if probing these arrays tells all that a repeated call must know."""
+    if not isinstance(x.kind, QuickKind):
+        return None
+    for tensor in (x, *others):
+        kind = QUICK_KINDS.get(type(tensor.array))
+        if kind is None or tensor.stream != x.stream or kind.probe(tensor.array)[1] != tensor.address:
+            return None
+        if x.host is None and kind is not x.kind:  # two libraries' current streams may part later
+            return None
+    return x.kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +40,16 @@ class Replay:
 
     @staticmethod
     def of(launch: Launch, layer: Layer, x: Tensor, y: Tensor, others: list[Tensor]) -> "Replay | None":
-        if not isinstance(x.kind, QuickKind):
+        kind = quick_kind(x, y, *others)
+        if kind is None:
             return None
-        for tensor in (x, y, *others):
-            kind = QUICK_KINDS.get(type(tensor.array))
-            if kind is None or tensor.stream != x.stream or kind.probe(tensor.array)[1] != tensor.address:
-                return None
-            if x.host is None and kind is not x.kind:  # two libraries' current streams may part later
-                return None
         zones = [range(each.extent[0] - y.extent[1] + 1, each.extent[1] - y.extent[0]) for each in (x, *others)]
         danger = (*zones, range(0), range(0))[:3]
         # A 1-D problem leaves its length open, so only the shapes show padding at the far end.
         is_elementwise = layer.problem.is_elementwise and x.shape == y.shape and x.has_strides(y.strides)
-        current_stream = x.kind.current_stream if x.host is None else None
+        current_stream = kind.current_stream if x.host is None else None
         mark_written = y.kind.mark_written if isinstance(y.kind, QuickKind) and y.kind.is_watched else None
-        return Replay(launch, x.kind, layer.out_shape, is_elementwise, danger, current_stream, mark_written)
+        return Replay(launch, kind, layer.out_shape, is_elementwise, danger, current_stream, mark_written)
 
     def run(self, x: Any, out: Any, x_at: int, w_at: int, bias_at: int, y_at: int) -> Any:
         """The result, or None if `out` lies so close to an input that the long path must look."""
@@ -71,7 +81,7 @@ class _Probes(dict[type, Callable[[Any], tuple[Hashable, int]]]):
 PROBES = _Probes({type(None): lambda _: (None, 0)})
 
 
-def remember(replays: dict[Hashable, Replay], key: Hashable, replay: Replay | None) -> None:
+def remember(replays: dict[Hashable, ReplayT], key: Hashable, replay: ReplayT | None) -> None:
     if replay:
         if len(replays) >= _REMEMBERED:
             replays.clear()
