@@ -21,6 +21,8 @@ def main():
     figure, (speed, floor) = plt.subplots(1, 2, sharey=True, figsize=(9, 5.2), layout="constrained")
     for run in read(sys.argv[1]):
         settings, layers = run["settings"], run["layers"]
+        if settings.get("backward"):
+            continue
         key = settings["dtype"], settings["layout"]
         if (run["network"], settings["device"][:4], settings["batch"]) == ("suite", "cuda", 64) and key in MARKS:
             names, style = [layer["name"] for layer in layers], {"marker": MARKS[key][0], "color": MARKS[key][1]}

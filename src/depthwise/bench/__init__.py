@@ -8,8 +8,19 @@ bench.geometric_means(records)["speedup_over_fastest"]
 from depthwise.bench.layer import Layer, Network
 from depthwise.bench.loading import load
 from depthwise.bench.networks import NETWORKS
-from depthwise.bench.records import Record, geometric_means
+from depthwise.bench.records import Record, geometric_means, worst_layer
 from depthwise.bench.runner import resolve, run
 from depthwise.bench.settings import Settings
 
-__all__ = ["NETWORKS", "Layer", "Network", "Record", "Settings", "geometric_means", "load", "resolve", "run"]
+__all__ = [
+    "NETWORKS",
+    "Layer",
+    "Network",
+    "Record",
+    "Settings",
+    "geometric_means",
+    "load",
+    "resolve",
+    "run",
+    "worst_layer",
+]

@@ -1,7 +1,7 @@
 """The layers that the benchmark runs, apart from any type, layout or device."""
 
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import HostArray
@@ -48,6 +48,11 @@ class Layer:
     @property
     def taps(self) -> int:
         return self.filter[0] * self.filter[1]
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """As `conv2d` and the reference take it."""
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
 
     @property
     def is_1d(self) -> bool:

@@ -8,6 +8,9 @@ from typing import Any
 
 from depthwise.bench.layer import Layer
 
+# The calls of a training step. The last two are its backward pass.
+FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = PASSES = ("forward", "input_gradient", "weight_gradient")
+
 
 @dataclass(frozen=True)
 class PeerTime:
@@ -16,6 +19,8 @@ class PeerTime:
     own_seconds: float
     # How the peer was run.
     note: str
+    # With `Settings.backward`, the seconds of each of `PASSES`.
+    passes: dict[str, float] = field(default_factory=dict)
 
     @property
     def speedup(self) -> float:
@@ -32,6 +37,8 @@ class Measurement:
     peers: dict[str, PeerTime] = field(default_factory=dict)
     # Why each other peer has no time.
     absent: dict[str, str] = field(default_factory=dict)
+    # With `Settings.backward`, the seconds of each of `PASSES`; `seconds` is then the two gradients' sum.
+    passes: dict[str, float] = field(default_factory=dict)
 
     @property
     def correct(self) -> bool:
@@ -47,6 +54,7 @@ class Record:
     # The least time in which the device can move those bytes, and do those multiply-adds.
     memory_seconds: float
     arithmetic_seconds: float
+    is_backward: bool = False
 
     @property
     def floor_seconds(self) -> float:
@@ -61,7 +69,16 @@ class Record:
             "gb_per_s": self.bytes_moved / seconds / 1e9 if seconds else None,
             "floor_share": self.floor_seconds / seconds if seconds else None,
             "speedup_over_fastest": min((peer.speedup for peer in peers.values()), default=None),
+            **(self._training_figures if self.is_backward else {}),
         }
+
+    @property
+    def _training_figures(self) -> dict[str, float | None]:
+        own = _microseconds(self.measurement.passes, self.measurement.seconds)
+        peers = [_microseconds(peer.passes, peer.seconds) for peer in self.measurement.peers.values()]
+        ratios = (peer["forward_backward_us"] / own["forward_backward_us"] for peer in peers)
+        names = (*(f"{name}_us" for name in PASSES), "forward_backward_us")
+        return {**{name: own.get(name) for name in names}, "forward_backward_speedup": min(ratios, default=None)}
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data that JSON can hold."""
@@ -90,11 +107,25 @@ class Record:
                     "own_time_us": peer.own_seconds * 1e6,
                     "speedup": peer.speedup,
                     "note": peer.note,
+                    **_microseconds(peer.passes, peer.seconds),
                 }
                 for name, peer in measurement.peers.items()
             },
             "absent": measurement.absent,
         }
+
+
+def _microseconds(passes: dict[str, float], backward: float | None) -> dict[str, float]:
+    if not (passes and backward):
+        return {}
+    times = passes | {"forward_backward": passes[FORWARD] + backward}
+    return {f"{name}_us": seconds * 1e6 for name, seconds in times.items()}
+
+
+def worst_layer(records: Sequence[Record], figure: str = "speedup_over_fastest") -> tuple[str, float] | None:
+    """The name of the layer where a figure is least, and its value there."""
+    values = [(record.layer.name, value) for record in records if (value := record.figures[figure])]
+    return min(values, key=lambda each: each[1], default=None)
 
 
 def geometric_means(records: Sequence[Record]) -> dict[str, Any]:

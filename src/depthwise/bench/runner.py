@@ -7,6 +7,8 @@ from functools import cache
 import depthwise as dw
 from depthwise import ceilings, runtimes
 from depthwise.bench import host_timing, on_cpu, on_device, peers
+from depthwise.bench.backward import on_cpu as backward_on_cpu
+from depthwise.bench.backward import on_device as backward_on_device
 from depthwise.bench.layer import Layer
 from depthwise.bench.records import Measurement, Record
 from depthwise.bench.settings import Settings
@@ -38,26 +40,31 @@ def run(layers: Iterable[Layer], settings: Settings) -> list[Record]:
         for layer in layers:
             workload = Workload.of(layer, settings)
             moved, products = workload.bytes_moved, settings.batch * layer.products_per_image
-            memory_seconds = moved / _bandwidth(device, moved)
-            measurement = measure(workload)
-            records.append(Record(layer, measurement, moved, products, memory_seconds, products / multiply_add_rate))
+            bandwidth = _bandwidth(device, moved)
+            if settings.backward:
+                # Each gradient has the forward call's multiply-adds and tensors, but only one of them the bias.
+                moved, products = 2 * moved - (0 if workload.bias is None else workload.bias.nbytes), 2 * products
+            floors = (moved / bandwidth, products / multiply_add_rate)
+            records.append(Record(layer, measure(workload), moved, products, *floors, settings.backward))
     return records
 
 
 def _method(device: dw.Device, settings: Settings) -> Callable[[Workload], Measurement]:
     if device.backend == "cpu":
-        return on_cpu.measure
+        return backward_on_cpu.measure if settings.backward else on_cpu.measure
+    alone = backward_on_device.measure if settings.backward else on_device.measure
     if device.backend != "cuda":
-        return on_device.measure
+        return alone
     try:
         from depthwise.bench import on_cuda
+        from depthwise.bench.backward import on_cuda as backward_on_cuda
     except (ImportError, OSError):
         pass
     else:
         if on_cuda.is_usable():
-            return on_cuda.measure
+            return backward_on_cuda.measure if settings.backward else on_cuda.measure
     absent = {peers.PYTORCH: "no build of it for CUDA is installed"} if settings.peers else {}
-    return lambda workload: replace(on_device.measure(workload), absent=absent)
+    return lambda workload: replace(alone(workload), absent=absent)
 
 
 def _bandwidth(device: dw.Device, moved: int) -> float:

@@ -21,6 +21,8 @@ class Settings:
     peers: bool = True
     # Turns that each contender gets; its time is their median.
     rounds: int = 5
+    # Time the gradients of the input and the weights, as training needs them.
+    backward: bool = False
 
     def __post_init__(self) -> None:
         for argument, choices in (("dtype", tuple(dtypes.NUMPY)), ("layout", get_args(Layout))):

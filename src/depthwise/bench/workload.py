@@ -1,6 +1,9 @@
 """A layer with data to run it on, and the result that it must give."""
 
 import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +17,8 @@ from depthwise.bench.layer import NO_PADDING, Layer, Padding
 from depthwise.bench.settings import Settings
 from depthwise.dtypes import HostArray
 from depthwise.problem import Layout
+
+_PRODUCTS_PER_THREAD = 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +64,7 @@ class Workload:
 
     def images(self, layout: Layout) -> HostArray:
         """A new batch, in four dimensions: the first probe, repeated, and then the last."""
-        probes = self.probes_in(layout)
-        # LiteRT and PyTorch keep their tensors on cache lines, so every contender gets that.
-        images = aligned_empty((self.settings.batch, *probes.shape[1:]), probes.dtype)[0]
-        images[:-1], images[-1] = probes[0], probes[-1]
-        return images
+        return repeated(self.probes_in(layout), self.settings.batch)
 
     def own_shape(self) -> tuple[int, ...]:
         """The shape of the input to `plan`, which has no row axis in a 1-D layer."""
@@ -74,15 +75,17 @@ class Workload:
     def plan(self, x: Any) -> dw.Plan:
         layer, channels_last = self.layer, self.settings.layout == "NHWC"
         weights = self.weights if channels_last else self.channels_first_weights[:, 0]
-        geometry: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
-        layout: str = self.settings.layout
         if layer.is_1d:
             weights = weights[0] if channels_last else weights[:, 0]
-            geometry = {argument: pair[1] for argument, pair in geometry.items()}
-            layout = "NLC" if channels_last else "NCL"
-        return dw.plan(
-            x, weights, self.bias, layout=layout, activation=layer.activation, device=self.settings.device, **geometry
-        )
+        return dw.plan(x, weights, self.bias, activation=layer.activation, device=self.settings.device, **self.options)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The geometry and layout, as the functions for this layer's number of axes take them."""
+        if not self.layer.is_1d:
+            return {**self.layer.geometry, "layout": self.settings.layout}
+        geometry = {argument: pair[1] for argument, pair in self.layer.geometry.items()}
+        return {**geometry, "layout": "NLC" if self.settings.layout == "NHWC" else "NCL"}
 
     def error_ratio(self, outputs: HostArray) -> float:
         """Score our outputs for the probes: a right result scores at most 1."""
@@ -90,13 +93,13 @@ class Workload:
         # Rounding errors have the scale of the sums, which a clamp hides; they grow as the root of the taps.
         hidden = _scale(self._sums) / _scale(expected)
         taps = math.ceil(self.layer.taps * max(1.0, hidden) ** 2)
-        return reference.error_ratio(self._as_nhwc(outputs, self.settings.layout), expected, self.settings.dtype, taps)
+        return reference.error_ratio(as_nhwc(outputs, self.settings.layout), expected, self.settings.dtype, taps)
 
     def roughly_matches(self, outputs: HostArray, layout: Layout) -> bool:
         """Whether a peer computed this layer. Peers may sum in 16 bits or TF32, or round twice."""
         expected = reference.activate(self._sums, self.layer.activation)
         tolerance = _scale(self._sums) * (0.05 if self.probes.itemsize == 2 else 0.002)
-        got = self._as_nhwc(outputs, layout).astype(np.float64)
+        got = as_nhwc(outputs, layout).astype(np.float64)
         return got.shape == expected.shape and np.allclose(got, expected, rtol=0, atol=tolerance, equal_nan=True)
 
     def with_padding_among(self, *paddings: Padding) -> "Workload":
@@ -130,15 +133,33 @@ class Workload:
 
     @cached_property
     def _sums(self) -> HostArray:
-        layer = self.layer
-        return reference.conv2d(
-            self.probes, self.weights, self.bias, stride=layer.stride, padding=layer.padding, dilation=layer.dilation
-        )
+        def sums(inputs: slice, outputs: slice) -> HostArray:
+            bias = None if self.bias is None else self.bias[outputs]
+            return reference.conv2d(self.probes[..., inputs], self.weights[..., outputs], bias, **self.layer.geometry)
 
-    @staticmethod
-    def _as_nhwc(outputs: HostArray, layout: Layout) -> HostArray:
-        channels_last = outputs if layout == "NHWC" else np.moveaxis(outputs, 1, -1)
-        return channels_last if channels_last.ndim == 4 else channels_last[:, None]
+        return by_channels(self.layer, sums)
+
+
+def as_nhwc(outputs: HostArray, layout: Layout) -> HostArray:
+    channels_last = outputs if layout == "NHWC" else np.moveaxis(outputs, 1, -1)
+    return channels_last if channels_last.ndim == 4 else channels_last[:, None]
+
+
+def repeated(probes: HostArray, batch: int) -> HostArray:
+    # LiteRT and PyTorch keep their tensors on cache lines, so every contender gets that.
+    images = aligned_empty((batch, *probes.shape[1:]), probes.dtype)[0]
+    images[:-1], images[-1] = probes[0], probes[-1]
+    return images
+
+
+def by_channels(layer: Layer, compute: Callable[[slice, slice], HostArray]) -> HostArray:
+    """Join the reference's results for runs of input channels and their output channels, made on all cores."""
+    parts = min(os.cpu_count() or 1, math.ceil(layer.products_per_image / _PRODUCTS_PER_THREAD) or 1)
+    step, m = math.ceil(layer.channels / parts), layer.multiplier
+    starts = range(0, layer.channels, step)
+    with ThreadPoolExecutor(len(starts)) as pool:
+        results = pool.map(lambda c: compute(slice(c, c + step), slice(c * m, (c + step) * m)), starts)
+        return np.concatenate(list(results), axis=-1)
 
 
 def _scale(values: HostArray) -> float:

@@ -7,7 +7,7 @@ from typing import Annotated, cast
 import typer
 
 from depthwise import runtimes
-from depthwise.bench import NETWORKS, Settings, geometric_means, load, resolve, run
+from depthwise.bench import NETWORKS, Settings, geometric_means, load, resolve, run, worst_layer
 from depthwise.cli import bench_table, terminal
 from depthwise.dtypes import DType
 from depthwise.problem import Layout
@@ -25,11 +25,16 @@ def bench(
     ] = None,
     peers: Annotated[bool, typer.Option(help="Compare with the other libraries that are installed.")] = True,
     rounds: Annotated[int, typer.Option(help="Turns for each contender; the median counts.")] = Settings.rounds,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Time the gradients of the input and weights, beside PyTorch's.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Check and time a network's depthwise layers, beside other libraries."""
     # Settings refuses any other type or layout.
-    settings = Settings(device, cast(DType, dtype), cast(Layout, layout.upper()), batch, threads, peers, rounds)
+    settings = Settings(
+        device, cast(DType, dtype), cast(Layout, layout.upper()), batch, threads, peers, rounds, backward
+    )
     network = load(what, layer or ())
     settings = resolve(settings)
     found = runtimes.get(settings.device).device
@@ -44,6 +49,7 @@ def bench(
             "layers": [record.as_dict() for record in records],
             "left_out": network.left_out,
             "geometric_means": geometric_means(records),
+            "worst_layer": worst[0] if (worst := worst_layer(records)) else None,
         }
         print(json.dumps(report, indent=2, allow_nan=False))
     else:

@@ -1,13 +1,13 @@
 """The benchmark's records as a table, with notes beneath it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.table import Table
 
 import depthwise as dw
-from depthwise.bench import Record, Settings, geometric_means, models, peers
+from depthwise.bench import Record, Settings, geometric_means, models, peers, worst_layer
 from depthwise.cli import terminal
 
 
@@ -18,11 +18,22 @@ def show(
     how = f"{settings.dtype}, {settings.layout}, batch {settings.batch}"
     if device.backend == "cpu":
         how += ", 1 thread" if settings.threads == 1 else f", {settings.threads} threads"
+    if settings.backward:
+        how += ", backward"
     console.print(f"{what} on {device} ({device.description})\n{how}\n", style="bold", soft_wrap=True)
-    console.print(_table(records))
+    console.print(_backward_table(records) if settings.backward else _table(records))
     console.print()
     for note in _notes(records, settings, left_out):
         console.print(note, style="dim", soft_wrap=True)
+
+
+def _empty_table(headings: Iterable[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
+    table.add_column("layer", overflow="fold")
+    for heading in headings:
+        # One word a line keeps three peers within 80 columns.
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+    return table
 
 
 def _table(records: Sequence[Record]) -> Table:
@@ -31,11 +42,7 @@ def _table(records: Sequence[Record]) -> Table:
     headings = ["µs", "GB/s", "of floor", *(f"vs {name}" for name in compared)]
     if len(compared) > 1:
         headings.append("vs fastest")
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-    table.add_column("layer", overflow="fold")
-    for heading in headings:
-        # One word a line keeps three peers within 80 columns.
-        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+    table = _empty_table(headings)
 
     def cells(figures: Mapping[str, float | None], speedups: Mapping[str, float]) -> list[str]:
         values = [
@@ -57,6 +64,32 @@ def _table(records: Sequence[Record]) -> Table:
     return table
 
 
+def _backward_table(records: Sequence[Record]) -> Table:
+    means = geometric_means(records)
+    columns = [
+        ("input µs", "input_gradient_us", "{:,.1f}"),
+        ("weight µs", "weight_gradient_us", "{:,.1f}"),
+        ("both µs", "time_us", "{:,.1f}"),
+        ("of floor", "floor_share", "{:.0%}"),
+        (f"vs {peers.PYTORCH}", "speedup_over_fastest", "{:.2f}×"),
+        ("with forward µs", "forward_backward_us", "{:,.1f}"),
+        (f"vs {peers.PYTORCH}", "forward_backward_speedup", "{:.2f}×"),
+    ]
+    columns = [column for column in columns if means["speedup"] or "speedup" not in column[1]]
+    table = _empty_table(heading for heading, _, _ in columns)
+
+    def cells(figures: Mapping[str, float | None]) -> list[str]:
+        return [_cell(figures[name], pattern) for _, name, pattern in columns]
+
+    for record in records:
+        if record.measurement.correct:
+            table.add_row(record.layer.name, *cells(record.figures))
+        else:
+            table.add_row(record.layer.name, "WRONG", style="red")
+    table.add_row("geometric mean", *cells(means), style="bold")
+    return table
+
+
 def _cell(value: float | None, pattern: str) -> str:
     return "–" if value is None else pattern.format(value)
 
@@ -65,6 +98,10 @@ def _notes(records: Sequence[Record], settings: Settings, left_out: tuple[str, .
     correct = sum(record.measurement.correct for record in records)
     yield f"{correct} of {len(records)} layers match the reference."
     yield "The floor is the least time that this device's copy and multiply-add rates allow."
+    if settings.backward:
+        for what, figure in (("backward", "speedup_over_fastest"), ("with forward", "forward_backward_speedup")):
+            if worst := worst_layer(records, figure):
+                yield f"The worst layer, {what}: {worst[0]}, at {worst[1]:.2f}×."
     if left_out:
         yield f"Layers left out: {models.count_reasons(left_out)}."
     if settings.layout == "NHWC" and any(peers.ONNX_RUNTIME in record.measurement.peers for record in records):

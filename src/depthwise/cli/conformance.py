@@ -10,6 +10,8 @@ import depthwise as dw
 from depthwise import dtypes
 from depthwise.activation import Activation
 from depthwise.bench import Layer, Settings
+from depthwise.bench.backward import on_device
+from depthwise.bench.backward.step import Step
 from depthwise.bench.workload import Workload
 from depthwise.dtypes import DType
 from depthwise.problem import Layout
@@ -29,6 +31,13 @@ _ONE_TYPE = (
     Layer("1-D causal, silu", (1, 67), 21, (1, 4), padding=((0, 0), (3, 0)), activation=Activation("silu")),
     _IN_PLACE,
 )
+_GRADIENTS = (
+    Layer("gradients of 7×7", (14, 14), 16, (7, 7), padding=((3, 3), (3, 3))),
+    Layer(
+        "gradients of 3×3, stride 2, multiplier 2", (13, 18), 19, (3, 3), (2, 2), padding=((1, 1), (0, 1)), multiplier=2
+    ),
+    Layer("gradients of 1-D causal, dilation 2", (1, 67), 21, (1, 4), dilation=(1, 2), padding=((0, 0), (6, 0))),
+)
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,12 @@ def sample(device: str, types: Sequence[DType]) -> list[Case]:
     """Every layer in both layouts. Most take the types in turn, since each case compiles a kernel."""
     pairs = [(layer, dtype, layout) for layer in _EVERY_TYPE for dtype in types for layout in _LAYOUTS]
     for side, layout in enumerate(_LAYOUTS):
-        pairs += [(layer, types[(place + side) % len(types)], layout) for place, layer in enumerate(_ONE_TYPE)]
-    return [Case(layer, Settings(device, dtype, layout, batch=2)) for layer, dtype, layout in pairs]
+        in_turn = enumerate((*_ONE_TYPE, *_GRADIENTS))
+        pairs += [(layer, types[(place + side) % len(types)], layout) for place, layer in in_turn]
+    return [
+        Case(layer, Settings(device, dtype, layout, batch=2, backward=layer in _GRADIENTS))
+        for layer, dtype, layout in pairs
+    ]
 
 
 def error_ratio(case: Case) -> float:
@@ -53,6 +66,8 @@ def error_ratio(case: Case) -> float:
     settings = case.settings
     bias = np.random.default_rng(1).standard_normal(case.layer.out_channels)
     workload = Workload.of(replace(case.layer, bias=bias), settings)
+    if settings.backward:
+        return on_device.error_ratio(Step.of(workload))
     images = workload.images(settings.layout).reshape(workload.own_shape())
     on_host = settings.device == "cpu"
     x = images if on_host else dw.to_device(images, settings.device)

@@ -27,7 +27,7 @@ class Contender:
 
 
 def prepare(name: str, workload: Workload, threads: int) -> Contender:
-    module = _import(name)
+    module = load(_MODULES[name])
     try:
         contender: Contender = module.prepare(workload, threads)
     except UnavailableError:
@@ -43,9 +43,10 @@ def first_line(error: BaseException) -> str:
 
 
 @cache
-def _import(name: str) -> ModuleType:
+def load(module: str) -> ModuleType:
+    """A module of this package, if the library that it needs is installed."""
     try:
-        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
         raise UnavailableError(f"{error.name} is not installed: pip install 'depthwise[peers]'") from None
     except (ImportError, OSError) as error:

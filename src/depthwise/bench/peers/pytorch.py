@@ -18,9 +18,9 @@ def prepare(workload: Workload, threads: int) -> Contender:
     workload = adapt(workload)
     x = logical_view(to_tensor(workload.images(workload.settings.layout), "cpu"), workload)
     call = partial(convolution(workload, "cpu"), x)
-    with _inference(threads):
+    with inference(threads):
         require_match(workload, probe_outputs(call(), workload), "NCHW")
-    return Contender(Timed(call, partial(_inference, threads)), allocates=True, note=note(workload))
+    return Contender(Timed(call, partial(inference, threads)), allocates=True, note=note(workload))
 
 
 def adapt(workload: Workload) -> Workload:
@@ -37,9 +37,7 @@ def note(workload: Workload) -> str:
 def convolution(workload: Workload, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """1-D layers use conv2d too: conv1d does the same inside, but cannot keep channels last."""
     layer = workload.layer
-    weights = to_tensor(workload.channels_first_weights, device)
-    if workload.settings.layout == "NHWC":
-        weights = weights.to(memory_format=torch.channels_last)
+    weights = weight_tensor(workload, device)
     bias = None if workload.bias is None else to_tensor(workload.bias, device)
     stride, dilation, groups = layer.stride, layer.dilation, layer.channels
     padding = (layer.padding[0][0], layer.padding[1][0])
@@ -50,6 +48,11 @@ def convolution(workload: Workload, device: str) -> Callable[[torch.Tensor], tor
         return y if bounds is None else y.clamp_(*bounds)
 
     return convolve
+
+
+def weight_tensor(workload: Workload, device: str) -> torch.Tensor:
+    weights = to_tensor(workload.channels_first_weights, device)
+    return weights.to(memory_format=torch.channels_last) if workload.settings.layout == "NHWC" else weights
 
 
 def logical_view(images: torch.Tensor, workload: Workload) -> torch.Tensor:
@@ -68,7 +71,7 @@ def probe_outputs(y: torch.Tensor, workload: Workload) -> HostArray:
 
 
 @contextmanager
-def _inference(threads: int) -> Iterator[None]:
+def inference(threads: int) -> Iterator[None]:
     previous = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
