@@ -26,11 +26,12 @@ H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, thr
 
 def read(paths, target):
     """For each case, its (recipe, function from rates to cycles, microseconds)."""
-    kinds, cases = {kind.name: kind for kind in recipes_for(target)}, defaultdict(list)
+    cases = defaultdict(list)
     for path in paths:
         with open(path) as lines:
             for line in map(json.loads, lines):
                 case = Case(*line["case"])
+                kinds = {kind.name: kind for kind in recipes_for(target, case.problem.is_weight_gradient)}
                 recipe = kinds[line["schedule"]](case.problem, target, **line["options"])
                 if isinstance(recipe, gpu_cost.GpuRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))

@@ -17,6 +17,7 @@ from sweep_cases import NETWORKS, Case
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays.host import aligned_empty
+from depthwise.execution import programs
 from depthwise.printers import print_kernel
 from depthwise.tuning import heuristics
 
@@ -43,31 +44,44 @@ def compile_for_cuda(capability, job):
     return job, nvrtc.compile_source(print_kernel(kernel, "cuda", recipe.target), capability), replace(kernel, body=[])
 
 
+def bind(runtime, recipe, program, sizes, allocate):
+    """A function of (stream, x, w, y) that runs the recipe. A weight gradient writes w."""
+    if not recipe.problem.is_weight_gradient:
+        launch = program.bind(recipe.work(sizes), sizes, 0)
+        return lambda stream, x, w, y: launch(stream, x, w, w, y)
+    launch, count = programs.WeightGradient(runtime, recipe, "", program, 0).bind(sizes)
+    scratch = allocate(8 * count + 8)
+    return lambda stream, x, w, y: launch(stream, x, y, scratch[1], w, w)
+
+
 def sweep_cuda(runtime, pool, jobs):
     import torch
     from cuda.bindings import driver as cu
+
+    def allocate(nbytes):
+        return (scratch := torch.empty(nbytes, dtype=torch.uint8, device="cuda")), scratch.data_ptr()
 
     compiled = pool.imap(partial(compile_for_cuda, runtime.capability), jobs)
     for case, results in groupby(compiled, key=lambda result: result[0][0]):
         problem, sizes, dtype = case.problem, case.sizes, getattr(torch, case.dtype)
         copies = int(np.ceil(ROTATED_BYTES / (case.batch * (sizes.x_image + sizes.y_image) * problem.itemsize)))
         x = torch.randn(min(copies, 24), case.batch * sizes.x_image, dtype=dtype, device="cuda")
-        y = x.new_empty(len(x), case.batch * sizes.y_image)
-        w = torch.randn(problem.taps * problem.out_channels, dtype=dtype, device="cuda") / problem.taps**0.5
-        expected = None
+        y = torch.randn(len(x), case.batch * sizes.y_image, dtype=dtype, device="cuda")
+        w = torch.randn(problem.taps * problem.filters, dtype=dtype, device="cuda") / problem.taps**0.5
+        result, expected = w if problem.is_weight_gradient else y[0], None
         for (_, recipe), image, kernel in results:
             program = runtime.load(image, kernel)
-            launch = program.bind(recipe.work(sizes), sizes, 0)
-            calls = [partial(launch, 0, a.data_ptr(), w.data_ptr(), 0, b.data_ptr()) for a, b in zip(x, y, strict=True)]
-            y[0] = float("nan")
+            launch = bind(runtime, recipe, program, sizes, allocate)
+            calls = [partial(launch, 0, a.data_ptr(), w.data_ptr(), b.data_ptr()) for a, b in zip(x, y, strict=True)]
+            result.fill_(float("nan"))
             calls[0]()
-            expected = y[0].clone() if expected is None else expected
+            expected = result.clone() if expected is None else expected
             registers = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
             yield (
                 case,
                 recipe,
                 {
-                    "difference": float((y[0] - expected).abs().max()),
+                    "difference": float((result - expected).abs().max() / expected.abs().max()),
                     "us": 1e6 * runtime.time(calls * max(1, 8 // len(calls))),
                     "registers": cu.cuFuncGetAttribute(registers, program.function)[1],
                 },
@@ -77,15 +91,15 @@ def sweep_cuda(runtime, pool, jobs):
 def sweep_cpu(runtime, jobs):
     for case, group in groupby(jobs, key=lambda job: job[0]):
         problem, sizes, arrays = case.problem, case.sizes, []
-        for count in (case.batch * sizes.x_image, problem.taps * problem.out_channels, case.batch * sizes.y_image):
+        for count in (case.batch * sizes.x_image, problem.taps * problem.filters, case.batch * sizes.y_image):
             arrays.append(aligned_empty((count,), dtypes.NUMPY[case.dtype]))
             arrays[-1][0][:] = np.random.default_rng(0).standard_normal(count, np.float32)
         (_, x), (_, w), (_, y) = arrays
         launches, times = {}, {}
         for _, recipe in group:
-            kernel = recipe.build()
-            program = runtime.compile(print_kernel(kernel, "llvm", runtime.target), kernel)
-            launches[recipe] = partial(program.bind(recipe.work(sizes), sizes, 0), None, x, w, w, y)
+            program = programs.compile_kernel(recipe.build(), runtime)[1]
+            launch = bind(runtime, recipe, program, sizes, lambda nbytes: aligned_empty((nbytes,), np.dtype("u1")))
+            launches[recipe] = partial(launch, None, x, w, y)
         # Interleaved, so that a noisy moment does not fall on one candidate.
         for _, (recipe, launch) in product(range(10), launches.items()):
             deadline = time.perf_counter() + 0.001
@@ -103,6 +117,8 @@ def main():
     parser.add_argument("--layer", nargs="+", default=[""], help="parts of the names to keep")
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--layout", nargs="+", default=["NHWC", "NCHW"])
+    parser.add_argument("--role", nargs="+", choices=["forward", "input", "weights"], default=["forward"])
+    parser.add_argument("--batch", type=int, help="default: 64 on a GPU, else 1")
     parser.add_argument("--weight-order", choices=["taps", "channels"], help="default: the layout's own")
     parser.add_argument("--within", type=float, default=2.0, help="the most estimated cost, over the least")
     parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this long")
@@ -112,10 +128,10 @@ def main():
     deadline = time.monotonic() + options.seconds
 
     names = [layer.name for network in options.networks for layer in NETWORKS[network]]
-    own_order, batch = {"NHWC": "taps", "NCHW": "channels"}, 64 if options.device == "cuda" else 1
+    own_order, batch = {"NHWC": "taps", "NCHW": "channels"}, options.batch or (64 if options.device == "cuda" else 1)
     cases = [
-        Case(name, dtype, layout, options.weight_order or own_order[layout], batch)
-        for name, dtype, layout in product(dict.fromkeys(names), options.dtype, options.layout)
+        Case(name, dtype, layout, options.weight_order or own_order[layout], batch, role)
+        for name, dtype, layout, role in product(dict.fromkeys(names), options.dtype, options.layout, options.role)
         if any(part in name for part in options.layer)
     ]
     with multiprocessing.get_context("spawn").Pool() as pool, open(options.output, "a") as output:

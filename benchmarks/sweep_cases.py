@@ -31,6 +31,7 @@ class Case(NamedTuple):
     layout: str
     weight_order: str
     batch: int
+    role: str = "forward"  # or the gradient of the "input", or of the "weights"
 
     @property
     def problem(self):
@@ -39,13 +40,19 @@ class Case(NamedTuple):
         rows, cols = map(Axis, layer.size, layer.output_size, layer.filter, layer.stride, layer.dilation, before)
         if layer.is_1d:
             rows, cols = Axis(1, 1), replace(cols, size=None, outputs=None)
-        return Problem(
+        forward = Problem(
             self.layout, self.dtype, layer.channels, layer.multiplier, rows, cols, self.dtype, self.weight_order
         )
+        if self.role == "input":
+            channels = {"channels": layer.out_channels, "multiplier": 1, "fan_in": layer.multiplier}
+            return replace(forward, rows=rows.transposed(), cols=cols.transposed(), is_flipped=True, **channels)
+        return replace(forward, is_weight_gradient=self.role == "weights")
 
     @property
     def sizes(self):
         layer = LAYERS[self.layer]
         (height, width), (out_height, out_width) = layer.size, layer.output_size
         images = layer.channels * height * width, layer.out_channels * out_height * out_width
+        if self.role == "input":
+            return Sizes(self.batch, *images[::-1], out_height, out_width, height, width)
         return Sizes(self.batch, *images, height, width, out_height, out_width)

@@ -118,9 +118,9 @@ class Builder:
     def barrier(self, *, whole_group: bool = True) -> None:
         self._block.append(st.Barrier(whole_group))
 
-    def load_matrices(self, name: str, pointer: Pointer, index: Int, count: int) -> Expr:
+    def load_matrices(self, name: str, pointer: Pointer, index: Int, count: int, is_transposed: bool = False) -> Expr:
         target = Name(self._unique(name), Type("int32", count))
-        self._block.append(st.LoadMatrices(target, pointer, as_expr(index)))
+        self._block.append(st.LoadMatrices(target, pointer, as_expr(index), is_transposed))
         return target
 
     def matrix_product(self, total: Name, a: Sequence[Expr], b: Sequence[Expr], scalar: Scalar) -> None:

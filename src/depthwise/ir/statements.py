@@ -109,12 +109,13 @@ class LoadMatrices:
     """A warp reads one, two or four 8×8 matrices of 16-bit values from shared memory.
 
     Thread 8m + r gives the address of row r of matrix m. Thread 4r + c receives, in lane m of the
-    int32 `target`, elements 2c and 2c + 1 of row r of matrix m.
+    int32 `target`, elements 2c and 2c + 1 of row r of matrix m, or of its transpose.
     """
 
     target: Name
     pointer: Pointer
     index: Expr
+    is_transposed: bool
 
 
 @dataclass(eq=False)

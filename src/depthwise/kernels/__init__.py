@@ -9,6 +9,9 @@ from depthwise.kernels.cpu_rows import CpuRows
 from depthwise.kernels.gather import Gather
 from depthwise.kernels.gpu_banded import GpuBanded
 from depthwise.kernels.gpu_direct import GpuDirect
+from depthwise.kernels.gpu_gradient_banded import GpuGradientBanded
+from depthwise.kernels.gpu_gradient_shared import GpuGradientShared
+from depthwise.kernels.gpu_gradient_streams import GpuGradientDirect, GpuGradientLines, GpuGradientRegisters
 from depthwise.kernels.gpu_interleaved import GpuInterleaved
 from depthwise.kernels.gpu_lines import GpuLines
 from depthwise.kernels.gpu_registers import GpuRegisters
@@ -23,7 +26,13 @@ _Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
 _CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, Gather)
 _GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, Gather)
 _CPU_GRADIENTS: _Kinds = (CpuGradientDirect,)
-_GPU_GRADIENTS: _Kinds = ()
+_GPU_GRADIENTS: _Kinds = (
+    GpuGradientRegisters,
+    GpuGradientShared,
+    GpuGradientDirect,
+    GpuGradientLines,
+    GpuGradientBanded,
+)
 
 
 def recipes_for(target: Target, is_weight_gradient: bool = False) -> _Kinds:

@@ -15,6 +15,7 @@ from itertools import product
 from typing import Self
 
 from depthwise.ir import (
+    GROUP,
     THREAD,
     Bool,
     Const,
@@ -39,16 +40,14 @@ from depthwise.ir import (
     shared_size,
     within,
 )
-from depthwise.kernels.gpu_banded_staging import BLOCK, Staging, StagingWriter
+from depthwise.kernels.gpu_banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, matrix_refusal
-from depthwise.kernels.gpu_memory import Box, finished
+from depthwise.kernels.gpu_memory import Box, Copier, finished
 from depthwise.kernels.recipe import Sizes
 from depthwise.kernels.windows import taps_inside
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
 
-_TILE_ROWS = 16
-_MOST_INPUT_BLOCKS = 24
 _MOST_PASSES = 128
 # Up to this many blocks of the band stay in registers, with the loop over filter rows unrolled.
 _RESIDENT_BLOCKS = 36
@@ -78,9 +77,9 @@ class GpuBanded(GpuRecipe):
         depths = (1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32)
         for channels, images, rows, blocks in product(depths, (1, 2, 4, 8, 16), sorted(heights), sorted(widths)):
             channels = min(channels, problem.channels)
-            tiles = ceil_div(images * rows, _TILE_ROWS)
+            tiles = ceil_div(images * rows, TILE_ROWS)
             tasks = channels * problem.multiplier * tiles
-            is_full = images * rows >= 0.85 * tiles * _TILE_ROWS
+            is_full = images * rows >= 0.85 * tiles * TILE_ROWS
             if is_full and rows >= min(height, problem.rows.span) and 4 <= tasks * blocks <= 512:
                 for warps in (4, 8, 16):
                     if 1 <= tasks / warps <= 16 or (warps == 4 and tasks < 4):
@@ -100,34 +99,17 @@ class GpuBanded(GpuRecipe):
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.images * self.rows, _TILE_ROWS)
+        return ceil_div(self.images * self.rows, TILE_ROWS)
 
     @property
     def sharers(self) -> int:
         """The warps that work on one channel."""
         return max(1, self.warps // self.out_channels)
 
-    @cached_property
-    def band(self) -> dict[tuple[int, int], int]:
-        """For each (input block, output block) that a tap joins, its distance from the diagonal."""
-        cols, staging = self.problem.cols, self.staging
-        joined = {
-            (place // BLOCK, ox // BLOCK)
-            for ox in range(min(self.blocks * BLOCK, cols.nominal_outputs))
-            for start in [ox * cols.stride + staging.lead - cols.pad]
-            for place in range(start, start + cols.span, cols.dilation)
-            if 0 <= place < staging.in_columns
-        }
-        return {(i, j): i - j * cols.stride for i, j in sorted(joined)}
-
-    @cached_property
-    def diagonals(self) -> list[int]:
-        return sorted(set(self.band.values()))
-
     @property
     def table_row(self) -> int:
         """The tap pairs that a warp's threads read for one filter row."""
-        return BLOCK * (self.diagonals[-1] - self.diagonals[0]) + 7 + 7 * self.problem.cols.stride
+        return BLOCK * (self.staging.diagonals[-1] - self.staging.diagonals[0]) + 7 + 7 * self.problem.cols.stride
 
     @property
     def table_box(self) -> Box:
@@ -142,7 +124,7 @@ class GpuBanded(GpuRecipe):
 
     @property
     def is_resident(self) -> bool:
-        return self.problem.rows.taps * len(self.diagonals) <= _RESIDENT_BLOCKS
+        return self.problem.rows.taps * len(self.staging.diagonals) <= _RESIDENT_BLOCKS
 
     @property
     def shared_bytes(self) -> int:
@@ -150,16 +132,7 @@ class GpuBanded(GpuRecipe):
         return shared_size(2 * self.staging.x_size) + shared_size(2 * self.staging.y_size) + shared_size(table)
 
     def flaw(self) -> str | None:
-        if (
-            self.blocks > 16
-            or self.images > 64
-            or self.staging.in_blocks > _MOST_INPUT_BLOCKS
-            or self.problem.cols.taps > 256
-        ):
-            return f"a group may have at most 64 images, 16 blocks of outputs and {_MOST_INPUT_BLOCKS} of inputs"
-        if not self.band:
-            return "no window reaches the image"
-        if flaw := self.limit_flaw(self.shared_bytes):
+        if flaw := self.staging.flaw() or self.limit_flaw(self.shared_bytes):
             return flaw
         if self.staging.x_box.passes + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
             return "its threads are too few for what they stage"
@@ -167,21 +140,24 @@ class GpuBanded(GpuRecipe):
 
     def usage(self) -> Usage:
         problem, staging, rows = self.problem, self.staging, self.problem.rows
-        pairs = sum((i ^ 1, j) in self.band for i, j in self.band) / 2
-        singles = len(self.band) - 2 * pairs
-        covered = ceil_div(_TILE_ROWS, self.images) * rows.stride
+        pairs = sum((i ^ 1, j) in self.staging.band for i, j in self.staging.band) / 2
+        singles = len(self.staging.band) - 2 * pairs
+        covered = ceil_div(TILE_ROWS, self.images) * rows.stride
         turns = (
             rows.taps
             if self.is_resident
             else min(rows.taps, rows.products_inside() / rows.nominal_outputs + min(covered, rows.nominal_size) / 2)
         )
         own = ceil_div(self.out_channels, self.warps) * ceil_div(self.tiles, self.sharers)
-        tasks, table_loads = self.out_channels * self.tiles, 0 if self.is_resident else len(self.diagonals)
+        tasks, table_loads = self.out_channels * self.tiles, 0 if self.is_resident else len(self.staging.diagonals)
         outputs, moved = 4 * self.blocks, staging.usage()
         return Usage(
             registers=max(
                 moved.registers,
-                20 + outputs + 2 * staging.in_blocks + len(self.diagonals) * (rows.taps if self.is_resident else 1),
+                20
+                + outputs
+                + 2 * staging.in_blocks
+                + len(self.staging.diagonals) * (rows.taps if self.is_resident else 1),
             ),
             arithmetic=moved.arithmetic
             + own * (turns * (pairs + singles) + outputs * (2.5 + activation_instructions(problem.activation.name))),
@@ -210,8 +186,9 @@ class GpuBanded(GpuRecipe):
 class _Writer:
     def __init__(self, recipe: GpuBanded) -> None:
         self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.staging
-        self.k = recipe.frame()
-        self.data = StagingWriter(self.k, recipe.staging, recipe.target)
+        self.k = k = recipe.frame()
+        place = k.unflatten(GROUP, **dict(zip(("chunk", "segment", "strip"), recipe.staging.grid, strict=True)))
+        self.data = StagingWriter(k, recipe.staging, Copier(k, recipe.target), k.input, place)
 
     def write(self) -> Kernel:
         k, recipe, data, problem = self.k, self.recipe, self.data, self.problem
@@ -247,7 +224,7 @@ class _Writer:
     def fill_table(self) -> None:
         """Entry q of a row holds the two taps that lie q and q + 1 inputs into the band."""
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
-        origin = BLOCK * recipe.diagonals[0] - 7 * cols.stride + cols.pad - self.staging.lead
+        origin = BLOCK * recipe.staging.diagonals[0] - 7 * cols.stride + cols.pad - self.staging.lead
         turn = 1 if problem.weight_order == "taps" else 0  # how far the box's axes are rotated
         place, passes = recipe.table_box.walk(k)
         entry, ky, slot = place[turn:] + place[:turn]
@@ -276,16 +253,18 @@ class _Writer:
         recipe = self.recipe
         return {
             diagonal: self.k.load(
-                f"band_d{diagonal}", self.pairs, ky * recipe.table_row + BLOCK * (diagonal - recipe.diagonals[0])
+                f"band_d{diagonal}",
+                self.pairs,
+                ky * recipe.table_row + BLOCK * (diagonal - recipe.staging.diagonals[0]),
             )
-            for diagonal in recipe.diagonals
+            for diagonal in recipe.staging.diagonals
         }
 
     def tile(self, slot: Int, tile: Int, start: Expr, resident: list[dict[int, Expr]]) -> None:
         k, recipe, data, rows = self.k, self.recipe, self.data, self.problem.rows
         sums = [k.variable(f"acc_b{block}", broadcast(start, 4)) for block in range(recipe.blocks)]
         # Threads 0-15 address the 16 rows of one input block, and threads 16-31 those of the next.
-        image, row = k.unflatten(tile * _TILE_ROWS + self.thread % 16, read_image=recipe.images)
+        image, row = k.unflatten(tile * TILE_ROWS + self.thread % 16, read_image=recipe.images)
         iy = k.let("iy", (data.top + minimum(row, recipe.rows - 1)) * rows.stride - rows.pad)
         side = k.let("side", self.thread // 16 * BLOCK)
         first = k.let("first_row", data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + side)
@@ -298,30 +277,32 @@ class _Writer:
         for ky, band in enumerate(resident):
             add_row(ky, band)
         if not resident:
-            count = ceil_div(_TILE_ROWS, recipe.images) + (_TILE_ROWS % recipe.images > 0)
+            count = ceil_div(TILE_ROWS, recipe.images) + (TILE_ROWS % recipe.images > 0)
             with k.loop(
-                "ky", *taps_inside(k, "ky", rows, k.height, data.top + tile * _TILE_ROWS // recipe.images, count)
+                "ky", *taps_inside(k, "ky", rows, k.height, data.top + tile * TILE_ROWS // recipe.images, count)
             ) as each:
                 add_row(each, self.band_blocks(each))
         self.finish(slot, tile, start, sums)
 
     def multiply(self, sums: list[Name], index: Expr, band: dict[int, Expr]) -> None:
         k, recipe, blocks = self.k, self.recipe, self.staging.in_blocks
-        used = sorted({i - i % 2 for i, _ in recipe.band})
+        used = sorted({i - i % 2 for i, _ in recipe.staging.band})
         matrices = {
             i: k.load_matrices(f"in_b{i}", self.data.x, index + i * BLOCK, 4 if i + 1 < blocks else 2) for i in used
         }
         for i, loaded in matrices.items():
             for j, total in enumerate(sums):
-                if halves := [half for half in (0, 1) if (i + half, j) in recipe.band]:
+                if halves := [half for half in (0, 1) if (i + half, j) in recipe.staging.band]:
                     a = [lane(loaded, 2 * half + part) for half in halves for part in (0, 1)]
-                    k.matrix_product(total, a, [band[recipe.band[i + half, j]] for half in halves], self.problem.dtype)
+                    k.matrix_product(
+                        total, a, [band[recipe.staging.band[i + half, j]] for half in halves], self.problem.dtype
+                    )
 
     def finish(self, slot: Int, tile: Int, start: Expr, sums: list[Name]) -> None:
         k, recipe, staging = self.k, self.recipe, self.staging
         for half in (0, 1):
-            image, row = k.unflatten(tile * _TILE_ROWS + self.quad + 8 * half, image=recipe.images)
-            with k.when(recipe.images * recipe.rows % _TILE_ROWS == 0 or row < recipe.rows):
+            image, row = k.unflatten(tile * TILE_ROWS + self.quad + 8 * half, image=recipe.images)
+            with k.when(recipe.images * recipe.rows % TILE_ROWS == 0 or row < recipe.rows):
                 y = k.offset("y_row", self.data.y, self.data.y_index(slot, image, row) + self.pair)
                 # Zero times any finite sum is zero, and NaN otherwise.
                 probe: Expr = Const(0.0, Type("float32"))

@@ -10,15 +10,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from depthwise.ir import GROUP, THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, pack, within
-from depthwise.kernels.frame import Frame
+from depthwise.ir import THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, pack, within
+from depthwise.kernels.frame import Image, LayerFrame
 from depthwise.kernels.gpu_cost import Usage, bank_passes, blocks_per_run
 from depthwise.kernels.gpu_memory import Box, Copier, access_width
 from depthwise.problem import Problem
-from depthwise.target import GpuTarget
 
 # The side of a matrix block, in elements.
 BLOCK = 8
+# The rows that one product takes, from several images if need be.
+TILE_ROWS = 16
+_MOST_INPUT_BLOCKS = 24
 # Pixel pairs that a thread has in flight while it transposes.
 _PAIRS_IN_FLIGHT = 4
 
@@ -44,6 +46,28 @@ class Staging:
     @property
     def groups_per_image(self) -> int:
         return math.prod(self.grid)
+
+    @cached_property
+    def band(self) -> dict[tuple[int, int], int]:
+        """For each (input block, output block) that a tap joins, its distance from the diagonal."""
+        cols = self.problem.cols
+        joined = {
+            (place // BLOCK, ox // BLOCK)
+            for ox in range(min(self.blocks * BLOCK, cols.nominal_outputs))
+            for start in [ox * cols.stride + self.lead - cols.pad]
+            for place in range(start, start + cols.span, cols.dilation)
+            if 0 <= place < self.in_columns
+        }
+        return {(i, j): i - j * cols.stride for i, j in sorted(joined)}
+
+    @cached_property
+    def diagonals(self) -> list[int]:
+        return sorted(set(self.band.values()))
+
+    def flaw(self) -> str | None:
+        if self.blocks > 16 or self.images > 64 or self.in_blocks > _MOST_INPUT_BLOCKS or self.problem.cols.taps > 256:
+            return f"a group may have at most 64 images, 16 blocks of outputs and {_MOST_INPUT_BLOCKS} of inputs"
+        return None if self.band else "no window reaches the image"
 
     @property
     def is_transposed(self) -> bool:
@@ -153,11 +177,11 @@ class Staging:
             return Box((channels * self.y_strides[0] // width, 1, 1, self.images), self.threads)
         return Box((self.out_columns // width, self.rows, channels, self.images), self.threads)
 
-    def usage(self) -> Usage:
+    def usage(self, stores: bool = True) -> Usage:
         problem, (x_width, y_width) = self.problem, self.widths
-        x_passes, y_passes, warps = self.x_box.passes, self.y_box.passes, self.threads / 32
+        x_passes, y_passes, warps = self.x_box.passes, self.y_box.passes * stores, self.threads / 32
         read = self.images * self.channels * self.in_rows * min(self.in_columns, problem.cols.nominal_size)
-        written = self.images * self.channels * problem.multiplier * self.rows * self.out_columns
+        written = stores * self.images * self.channels * problem.multiplier * self.rows * self.out_columns
         if self.is_transposed:
             run, step, shuffles = 2 * self.channels, 2 * problem.x_pitch, x_passes * x_width + y_passes * y_width
         else:
@@ -205,11 +229,10 @@ class _Place:
 
 
 class StagingWriter:
-    def __init__(self, k: Frame, staging: Staging, target: GpuTarget) -> None:
-        self.k, self.staging, self.problem, self.copier = k, staging, staging.problem, Copier(k, target)
-        chunk, segment, strip, turn = k.unflatten(
-            GROUP, **dict(zip(("chunk", "segment", "strip"), staging.grid, strict=True))
-        )
+    def __init__(self, k: LayerFrame, staging: Staging, copier: Copier, source: Image, place: Sequence[Int]) -> None:
+        """`place` is along each axis of the grid, and then along the batch."""
+        self.k, self.staging, self.problem, self.copier, self.source = k, staging, staging.problem, copier, source
+        chunk, segment, strip, turn = place
         rows = self.problem.rows
         self.first_image = k.let("first_image", turn * staging.images)
         self.first_channel = k.let("first_channel", chunk * staging.channels)
@@ -218,7 +241,10 @@ class StagingWriter:
         self.in_top = k.let("in_top", maximum(self.top * rows.stride - rows.pad, 0))
         self.in_left = k.let("in_left", self.left * self.problem.cols.stride - staging.lead)
         self.x = k.allocate("x_staged", self.problem.dtype, staging.x_size, "shared")
-        self.y = k.allocate("y_staged", self.problem.dtype, staging.y_size, "shared")
+
+    @cached_property
+    def y(self) -> Pointer:
+        return self.k.allocate("y_staged", self.problem.dtype, self.staging.y_size, "shared")
 
     def x_index(self, channel: Int, image: Int, row: Int) -> Int:
         staging = self.staging
@@ -238,12 +264,11 @@ class StagingWriter:
 
     def walk(self, box: Box, width: int, is_output: bool) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
         """For each of a thread's items: its place in the group, its address in global memory, and whether it exists."""
-        k, problem = self.k, self.problem
+        k = self.k
+        tensor, image_step, height, length, _, pitch = k.output if is_output else self.source
         if is_output:
-            tensor, image_step, height, length, pitch = k.y, k.y_image, k.out_height, k.out_width, problem.y_pitch
             corner = _Place(self.first_out_channel, self.first_image, self.top, self.left)
         else:
-            tensor, image_step, height, length, pitch = k.x, k.x_image, k.height, k.width, problem.x_pitch
             corner = _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
 
         def named(at: Sequence[Int]) -> _Place:
@@ -271,8 +296,8 @@ class StagingWriter:
         has_every_column = staging.grid[1] == 1 and staging.in_columns % BLOCK == 0
         for at, x, source, is_wanted in self.walk(staging.x_box, width, is_output=False):
             iy, ix = self.in_top + at.row, self.in_left + at.column
-            has_row = all_of(self.exists(at.image, at.channel), staging.grid[2] == 1 or iy < k.height)
-            is_real = [all_of(has_row, has_every_column or within(ix + side, k.width)) for side in (0, 1)]
+            has_row = all_of(self.exists(at.image, at.channel), staging.grid[2] == 1 or iy < self.source.height)
+            is_real = [all_of(has_row, has_every_column or within(ix + side, self.source.width)) for side in (0, 1)]
             index = self.x_index(at.channel, at.image, at.row) + at.column
             if not staging.is_transposed:
                 self.copier.copy(self.x, index, x, source, width, is_wanted, is_real[0])

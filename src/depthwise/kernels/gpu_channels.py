@@ -28,9 +28,9 @@ def lane_choices(problem: Problem) -> list[int]:
     powers = [lanes for lanes in (1, 2, 4, 8) if lanes <= widest]
     options = {lanes for lanes in powers if multiplier % lanes == 0}
     options |= {multiplier * inputs for inputs in powers if problem.channels % inputs == 0}
-    usable = sorted(lanes for lanes in options if lanes <= max(widest, 7))
+    usable = sorted(lanes for lanes in options if lanes <= max(widest, 7) and problem.out_channels % lanes == 0)
     # Two-byte accesses waste half of every instruction, so they are a last resort for small filters.
-    return usable[1:] if problem.itemsize == 2 and problem.taps < 49 and len(usable) > 1 else usable
+    return usable[1:] if problem.itemsize * problem.fan_in == 2 and problem.taps < 49 and len(usable) > 1 else usable
 
 
 def span_choices(problem: Problem, lanes: int) -> list[int]:
@@ -51,6 +51,7 @@ class ChannelRecipe(GpuRecipe):
     group: int  # threads in a group
 
     layouts = ("NHWC",)
+    takes_transposed = True
 
     @property
     def group_size(self) -> int:
@@ -61,8 +62,12 @@ class ChannelRecipe(GpuRecipe):
         return tiling(self.problem.rows, self.rows), tiling(self.problem.cols, self.columns)
 
     @property
+    def filters(self) -> int:
+        return self.lanes * self.problem.fan_in
+
+    @property
     def inputs(self) -> int:
-        return max(1, self.lanes // self.problem.multiplier)
+        return max(1, self.filters // self.problem.multiplier)
 
     @property
     def chunks(self) -> int:
@@ -85,13 +90,13 @@ class ChannelRecipe(GpuRecipe):
     def staged_bytes(self) -> int:
         """Weights with channels outermost are scattered for a warp, so large filters go through shared memory."""
         problem = self.problem
-        nbytes = self.span * self.lanes * problem.taps * ITEMSIZE[problem.weight_dtype]
+        nbytes = self.span * self.filters * problem.taps * ITEMSIZE[problem.weight_dtype]
         pays = problem.weight_order == "channels" and problem.taps > 9 and self.span <= self.group
         return nbytes if pays and nbytes <= min(_STAGED_WEIGHT_BYTES, self.target.shared_bytes - 16) else 0
 
     def flaw(self) -> str | None:
         problem, multiplier = self.problem, self.problem.multiplier
-        if self.lanes > 16 or (self.lanes % multiplier and multiplier % self.lanes):
+        if self.filters > 16 or (self.lanes % multiplier and multiplier % self.lanes):
             return f"lanes must be at most 16, and a multiple or a divisor of the multiplier, {multiplier}"
         if problem.out_channels % (self.lanes * self.span):
             return f"lanes × span must divide the {problem.out_channels} output channels"
@@ -119,20 +124,23 @@ class ChannelRecipe(GpuRecipe):
         outputs, warps = self.rows * self.columns, self.group / 32
         x_loads, stores = reads * self.inputs / self.x_width, outputs * lanes / self.y_width
         is_scattered = problem.weight_order == "channels"
-        w_loads = weights * lanes / (1 if is_scattered and self.is_looped else self.w_width(lanes))
+        filters = self.filters
+        w_loads = weights * filters / (1 if is_scattered and self.is_looped else self.w_width(filters))
 
         def lines(run: int) -> float:
             """The cache lines that a warp touches, if each thread takes `run` bytes."""
             along = min(self.span, 32)
             return 32 / along * blocks_per_run(along * run, along * run, 128)
 
-        w_lines = max(1, min(self.span, 32) * lanes * weight_size / 128)
+        w_lines = max(1, min(self.span, 32) * filters * weight_size / 128)
         if is_scattered and not self.staged_bytes:
             w_lines = min(self.span, 32, w_lines * problem.taps)
-        conversions = (size == 2) * (reads * self.inputs + outputs * lanes / 2) + (weight_size == 2) * weights * lanes
+        conversions = (size == 2) * (reads * self.inputs + outputs * lanes / 2) + (weight_size == 2) * weights * filters
         # Neighbouring tiles of a group share their columns through the first cache.
         shared_columns = min(max(1, self.group / self.span), self.tilings[1].nominal_count)
-        own = min(reads, reads / max(1, self.tilings[1].counts[0]) * self.columns * problem.cols.stride)
+        own = min(
+            reads, reads / max(1, self.tilings[1].counts[0]) * self.columns * problem.cols.stride / problem.cols.spread
+        )
         along, places = min(self.span, self.group), own + (reads - own) / shared_columns
         runs = [(places, along * self.inputs * size, problem.x_pitch), (outputs, along * lanes * size, problem.y_pitch)]
 
@@ -141,17 +149,17 @@ class ChannelRecipe(GpuRecipe):
             each = (count * blocks_per_run(run, math.gcd(run, pitch * size), block) for count, run, pitch in runs)
             return self.group / along * sum(each)
 
-        weight_bytes: float = along * lanes * problem.taps * weight_size
+        weight_bytes: float = along * filters * problem.taps * weight_size
         # The first cache keeps the weights from one group to the next, if they are few.
         weight_bytes *= min(1, problem.out_channels * problem.taps * weight_size / _CACHED_WEIGHT_BYTES)
-        needed = 20 + words * (live * lanes + min(self.tilings[1].counts[0], 16) * self.inputs)
-        loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * lanes * weight_size / 4
+        needed = 20 + words * (live * filters + min(self.tilings[1].counts[0], 16) * self.inputs)
+        loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * filters * weight_size / 4
         budget, registers, waits = register_use(needed, loaded / max(1, turns))
         return Usage(
             registers=registers,
             register_budget=budget,
             arithmetic=(
-                products * lanes * words
+                products * filters * words
                 + conversions
                 + outputs * lanes * activation_instructions(problem.activation.name)
             ),
@@ -162,7 +170,7 @@ class ChannelRecipe(GpuRecipe):
             sectors=blocks(32) + weight_bytes / 32,
             global_loads=x_loads * lines(self.inputs * size) + (0 if self.staged_bytes else w_loads * w_lines),
             requests=blocks(128) + weight_bytes / 128,
-            unrolled=0 if turns else products * lanes,
+            unrolled=0 if turns else products * filters,
             barriers=bool(self.staged_bytes),
             round_trips=(turns * exposure or waits) + bool(self.staged_bytes),
             shared_bytes=self.staged_bytes,
@@ -193,18 +201,20 @@ class ChannelWriter(TileWriter):
         )
         first_channel = k.let("first_channel", chunk * (recipe.span * recipe.lanes))
         channel = k.let("channel", first_channel + slot * recipe.lanes)
-        self.w = k.offset("w_channel", k.w, k.weight_step(channel, 0))
+        self.w = k.offset("w_channel", k.w, k.weight_step(channel * problem.fan_in, 0))
         if recipe.staged_bytes:
-            count = recipe.span * recipe.lanes * problem.taps
+            count = recipe.span * recipe.filters * problem.taps
             staged, copier = (k.allocate("staged", problem.weight_dtype, count, "shared"), Copier(k, recipe.target))
-            source = k.offset("w_chunk", k.w, first_channel * problem.taps)
+            source = k.offset("w_chunk", k.w, first_channel * (problem.fan_in * problem.taps))
             copier.copy_flat(staged, source, count, count, recipe.w_width(count))
             copier.finish()
-            self.w = k.offset("w_staged", staged, slot * (recipe.lanes * problem.taps))
+            self.w = k.offset("w_staged", staged, slot * (recipe.filters * problem.taps))
         with k.when(image < k.batch):
             self.locate(row_tile, column_tile)
             self.row_step, self.column_step = k.width * problem.x_pitch, problem.x_pitch
-            corner = self.iy * self.row_step + self.ix * problem.x_pitch + channel // problem.multiplier
+            corner = (
+                self.iy * self.row_step + self.ix * problem.x_pitch + channel * problem.fan_in // problem.multiplier
+            )
             self.x = k.offset("x_tile", k.x, image * k.x_image + corner)
             corner = (self.oy * k.out_width + self.ox) * problem.y_pitch + channel
             self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
@@ -223,10 +233,10 @@ class ChannelWriter(TileWriter):
         ]
 
     def spread(self, place: int, pieces: Sequence[Expr]) -> list[Expr]:
-        """A pixel's value for each output channel."""
+        """A pixel's value for each filter."""
         wide = [self.k.let(f"value_x{place}", cast(piece, self.k.accumulator)) for piece in pieces]
         values = [lane(piece, index) for piece in wide for index in range(piece.type.lanes)]
-        return [values[index * len(values) // self.recipe.lanes] for index in range(self.recipe.lanes)]
+        return [values[index * len(values) // self.recipe.filters] for index in range(self.recipe.filters)]
 
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
         pixels = {place: self.fetch(x, index, place, guard) for place, guard in guards.items()}
@@ -236,15 +246,17 @@ class ChannelWriter(TileWriter):
         k, recipe, taps = self.k, self.recipe, self.problem.taps
         name = f"w_y{tap // self.problem.cols.taps}_x{tap % self.problem.cols.taps}"
         if self.problem.weight_order == "taps":
-            return load_run(k, name, self.w, k.weight_index(0, first + tap), recipe.lanes, recipe.w_width(recipe.lanes))
+            return load_run(
+                k, name, self.w, k.weight_index(0, first + tap), recipe.filters, recipe.w_width(recipe.filters)
+            )
         if recipe.is_looped:
             return [
                 k.widen(name, k.load(name, self.w, k.weight_index(channel, first + tap)))
-                for channel in range(recipe.lanes)
+                for channel in range(recipe.filters)
             ]
         # The thread's filters are one run, which is loaded in wide pieces as they are first needed.
-        width, values = recipe.w_width(recipe.lanes * taps), []
-        for channel in range(recipe.lanes):
+        width, values = recipe.w_width(recipe.filters * taps), []
+        for channel in range(recipe.filters):
             piece, part = divmod(channel * taps + (taps - 1 - tap if self.problem.is_flipped else tap), width)
             if piece not in self.weight_pieces:
                 self.weight_pieces[piece] = load_run(k, f"w_piece{piece}", self.w, piece * width, width, width)

@@ -4,9 +4,10 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from depthwise.ir import ceil_div
-from depthwise.kernels.frame import Frame
+from depthwise.kernels.frame import Frame, LayerFrame
 from depthwise.kernels.recipe import Recipe, Sizes
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
@@ -14,6 +15,7 @@ from depthwise.target import GpuTarget
 # The batch is a run-time argument, so kernels are chosen for a typical one.
 NOMINAL_BATCH = 48
 _GROUPS_PER_UNIT = 32
+FrameT = TypeVar("FrameT", bound=LayerFrame)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Estimate:
     memory_bytes: float  # a group's share of the tensors
     issue: float  # cycles to issue one instruction for a whole group
     spills: float  # the factor on instructions from running out of registers
+    fixed: float = 0  # cycles that are spent besides
 
     def cycles(self, rates: Rates) -> float:
         """The unit is held back by its busiest part, or by too few groups in flight to hide their waits."""
@@ -87,7 +90,7 @@ class Estimate:
         waits += usage.global_loads * rates.global_load
         alone = waits + instructions * rates.lone_warp + sum(limits[1:]) * rates.lone_group
         each = sum(limit**rates.blend for limit in (*limits, alone / self.resident)) ** (1 / rates.blend)
-        return float(self.queued * (each + rates.interference * sum(limits[1:])) + rates.tail * alone)
+        return float(self.queued * (each + rates.interference * sum(limits[1:])) + rates.tail * alone + self.fixed)
 
 
 class GpuRecipe(Recipe[GpuTarget]):
@@ -111,7 +114,10 @@ class GpuRecipe(Recipe[GpuTarget]):
 
     def frame(self) -> Frame:
         """The start of this recipe's kernel."""
-        k = Frame(self, "int64" if self.problem.access.wide else "int32")
+        return self.begin(Frame)
+
+    def begin(self, kind: type[FrameT]) -> FrameT:
+        k = kind(self, "int64" if self.problem.access.wide else "int32")
         k.kernel.group_size = self.group_size
         k.kernel.register_budget = self.usage().register_budget
         return k
@@ -119,20 +125,27 @@ class GpuRecipe(Recipe[GpuTarget]):
     def cost(self) -> float:
         return self.estimate(NOMINAL_BATCH).cycles(Rates()) / NOMINAL_BATCH
 
-    def estimate(self, batch: int) -> Estimate:
-        problem, target, usage = self.problem, self.target, self.usage()
-        groups, warps = self.work(self.nominal_sizes(batch)), ceil_div(self.group_size, target.warp)
+    def capacity(self, usage: Usage) -> int:
+        """The groups that one unit can hold at once."""
+        target = self.target
+        threads = ceil_div(self.group_size, target.warp) * target.warp
         registers = min(target.registers, 8 * math.ceil(usage.registers / 8))
-        resident = min(
+        return min(
             _GROUPS_PER_UNIT,
-            target.threads_per_unit // (warps * target.warp),
-            target.registers_per_unit // (registers * warps * target.warp),
+            target.threads_per_unit // threads,
+            target.registers_per_unit // (registers * threads),
             target.shared_bytes_per_unit // (usage.shared_bytes + 1024),
         )
+
+    def estimate(self, batch: int) -> Estimate:
+        queued = ceil_div(self.work(self.nominal_sizes(batch)), self.target.units)
+        return self.queue(self.usage(), queued, batch * self.problem.bytes_per_image)
+
+    def queue(self, usage: Usage, queued: int, moved: float) -> Estimate:
+        """A unit's part of a launch that moves so many bytes in all."""
+        target, resident = self.target, self.capacity(usage)
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
-        queued = ceil_div(groups, target.units)
-        moved = batch * problem.bytes_per_image
-        issue = warps * target.warp / target.lanes_per_unit
+        issue = ceil_div(self.group_size, target.warp) * target.warp / target.lanes_per_unit
         return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
 
 

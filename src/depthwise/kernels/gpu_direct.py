@@ -52,6 +52,7 @@ class GpuDirect(PlaneRecipe):
         filters = [channel * problem.taps * problem.itemsize for channel in channels]
         lines = [blocks_touched(addresses, 128) for addresses in (reads, writes, filters)]
         read_bytes = self.group * problem.itemsize * self.columns * problem.cols.stride * counts.rows_read
+        read_bytes *= problem.fan_in / problem.cols.spread
         budget, registers, waits = register_use(
             registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.turns)
         )
@@ -86,7 +87,8 @@ class GpuDirect(PlaneRecipe):
         )
         with k.when(image < k.batch):
             writer.locate(row_tile, column_tile)
-            x = k.offset("x_plane", k.x, image * k.x_image + channel // problem.multiplier * (k.height * k.width))
+            own = channel * problem.fan_in
+            x = k.offset("x_plane", k.x, image * k.x_image + own // problem.multiplier * (k.height * k.width))
             y = k.offset("y_plane", k.y, image * k.y_image + channel * (k.out_height * k.out_width))
-            writer.sum(x, y, k.offset("w_channel", k.w, k.weight_index(channel, 0)), channel)
+            writer.sum(x, y, k.offset("w_channel", k.w, k.weight_index(own, 0)), channel)
         return k.kernel

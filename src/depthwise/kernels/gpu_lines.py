@@ -6,36 +6,27 @@ grid, and a thread loads the aligned pieces around its window, then shifts them 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import (
     GROUP,
     THREAD,
-    Const,
-    Expr,
     Int,
     Kernel,
-    Pointer,
-    Type,
     all_of,
     cast,
     ceil_div,
     lane,
     multiply_add,
-    pack,
-    select,
     within,
 )
-from depthwise.kernels.frame import Frame
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions
 from depthwise.kernels.gpu_memory import access_width, finished
+from depthwise.kernels.gpu_windows import LONGEST_WINDOW, read_window
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem import UNIT_AXIS, Problem
 from depthwise.target import GpuTarget
-
-_LONGEST_WINDOW = 112
 
 
 @dataclass(frozen=True)
@@ -76,8 +67,8 @@ class GpuLines(GpuRecipe):
         return ceil_div(outputs + (self.width - 1), self.columns)
 
     def flaw(self) -> str | None:
-        if self.window > _LONGEST_WINDOW:
-            return f"a tile's window is {self.window} inputs long, and may be at most {_LONGEST_WINDOW}"
+        if self.window > LONGEST_WINDOW:
+            return f"a tile's window is {self.window} inputs long, and may be at most {LONGEST_WINDOW}"
         return self.limit_flaw(0)
 
     def usage(self) -> Usage:
@@ -119,7 +110,7 @@ class GpuLines(GpuRecipe):
             weights = [k.load(f"w_x{kx}", w, k.weight_step(0, kx)) for kx in range(cols.taps)]
             sums = [k.initial(channel)] * self.columns
             x = k.offset("x_image", k.x, image * k.x_image)
-            values = self.read_window(k, x, k.let("source", channel // problem.multiplier * k.width + ix), ix)
+            values = read_window(k, k.input._replace(pointer=x), channel // problem.multiplier, ix, self.window, width)
             for kx, stored in enumerate(weights):
                 weight = k.widen(f"w_x{kx}", stored)
                 sums = [
@@ -142,45 +133,3 @@ class GpuLines(GpuRecipe):
                         within(ox + column, k.out_width),
                     )
         return k.kernel
-
-    def read_window(self, k: Frame, x: Pointer, source: Int, ix: Int) -> list[Expr]:
-        """The window that starts at `source` in the image and at `ix` in its line, with zeros outside the line."""
-        width, size = self.width, self.problem.channels * k.width
-        assert isinstance(source, Expr)
-        skew = k.let("skew", source & (width - 1))
-        base = k.let("base", source - skew)
-        x = k.offset("x_window", x, base)
-        stored = Type(self.problem.dtype, width)
-        pieces = [k.variable(f"piece{number}", Const(0, stored)) for number in range(self.pieces)]
-        with k.when(all_of(base >= 0, base + self.pieces * width <= size)):
-            for number, piece in enumerate(pieces):
-                k.assign(piece, k.load("in", x, number * width, width))
-        with k.otherwise():  # at either end of the image, where whole pieces would overrun it
-            for number, piece in enumerate(pieces):
-                places = [number * width + offset for offset in range(width)]
-                k.assign(piece, pack([k.load("in", x, place, 1, within(base + place, size)) for place in places]))
-
-        # The shift is made a power of two at a time, on whole 32-bit words while it can be.
-        per_word = min(width, max(1, 4 // stored.itemsize))
-        words = [
-            pack([lane(piece, start + i) for i in range(per_word)])
-            for piece in pieces
-            for start in range(0, width, per_word)
-        ]
-        distance = width // 2
-        while distance >= per_word:
-            moves = k.let(f"moves_{distance}", (skew & distance) > 0)
-            words = [
-                k.let("word", select(moves, far, near))
-                for near, far in zip(words, words[distance // per_word :], strict=False)
-            ]
-            distance //= 2
-        values = [k.widen("value", lane(word, index)) for word in words for index in range(per_word)]
-        if per_word > 1:
-            moves = k.let("moves_1", (skew & 1) > 0)
-            values = [select(moves, far, near) for near, far in pairwise(values)]
-        window = [k.variable(f"in_x{place}", value) for place, value in enumerate(values[: self.window])]
-        with k.when((ix < 0) | (ix + self.window > k.width)):  # type: ignore[operator]
-            for place, value in enumerate(window):
-                k.assign(value, select(within(ix + place, k.width), value, 0.0))
-        return list(window)

@@ -17,6 +17,7 @@ from depthwise.ir import (
     Pointer,
     all_of,
 )
+from depthwise.kernels.frame import LayerFrame
 from depthwise.kernels.gpu_cost import (
     GpuRecipe,
     activation_instructions,
@@ -34,16 +35,28 @@ from depthwise.kernels.gpu_tiles import (
 from depthwise.problem import Problem
 
 
-def _pieces(places: Sequence[int], pad: int, width: int) -> list[tuple[int, int]]:
+def pieces(places: Sequence[int], pad: int, width: int) -> list[tuple[int, int]]:
     """Aligned (place, length) loads that cover the places, each as narrow as it can be."""
     groups: dict[int, list[int]] = {}
     for place in places:
         groups.setdefault((place - pad) // width, []).append(place - pad)
-    pieces = []
+    found = []
     for columns in groups.values():
         length = 1 << (columns[0] ^ columns[-1]).bit_length()
-        pieces.append((columns[0] // length * length + pad, length))
-    return pieces
+        found.append((columns[0] // length * length + pad, length))
+    return found
+
+
+def read_row(
+    k: LayerFrame, name: str, pointer: Pointer, index: Int, guards: dict[int, Bool], pad: int, width: int
+) -> dict[int, Expr]:
+    """The value at each guarded place. The width divides the row's, so a piece is wholly inside it or outside."""
+    values: dict[int, Expr] = {}
+    for first, length in pieces(list(guards), pad, width):
+        guard = next(guards[place] for place in range(first, first + length) if place in guards)
+        loaded = k.load(f"{name}_x{first}", pointer, index + first, length, guard)
+        values |= dict(enumerate(widened(k, f"{name}_value_x{first}", loaded), first))
+    return values
 
 
 def plane_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
@@ -62,6 +75,7 @@ class PlaneRecipe(GpuRecipe):
     unroll: int  # straight-line code, rather than a loop over filter rows
 
     layouts = ("NCHW",)
+    takes_transposed = True
     switches: ClassVar[tuple[str, ...]] = ("unroll",)
 
     @cached_property
@@ -78,11 +92,11 @@ class PlaneRecipe(GpuRecipe):
         """The elements in a tile's loads, and in its stores."""
         cols, size = self.problem.cols, self.problem.itemsize
         step = self.columns if self.tilings[1].nominal_count > 1 else 0
-        x_width = access_width(size, self.alignments[0], cols.size or 1, step * cols.stride)
+        x_width = access_width(size, self.alignments[0], cols.size or 1, step * cols.stride // cols.spread)
         return x_width, access_width(size, self.alignments[1], cols.outputs or 1, self.columns)
 
     def flaw(self) -> str | None:
-        return unrolling_flaw(*self.tilings, 1, self.unroll)
+        return unrolling_flaw(*self.tilings, self.problem.fan_in, self.unroll)
 
     def warp_addresses(self, down: int) -> tuple[list[int], list[int], list[int]]:
         """For the threads of a first warp: the byte offsets of their inputs and outputs, and their channels."""
@@ -93,8 +107,9 @@ class PlaneRecipe(GpuRecipe):
             channel, row_tile = divmod(rest, down)
             oy, ox = rows.first_output(row_tile), column_tile * self.columns
             assert isinstance(oy, int)
-            iy = channel // problem.multiplier * rows.axis.nominal_size + oy * rows.axis.stride
-            reads.append((iy * cols.axis.nominal_size + ox * cols.axis.stride) * problem.itemsize)
+            plane = channel * problem.fan_in // problem.multiplier
+            iy = plane * rows.axis.nominal_size + oy * rows.axis.stride // rows.axis.spread
+            reads.append((iy * cols.axis.nominal_size + ox * cols.axis.stride // cols.axis.spread) * problem.itemsize)
             writes.append(
                 ((channel * rows.axis.nominal_outputs + oy) * cols.axis.nominal_outputs + ox) * problem.itemsize
             )
@@ -106,17 +121,25 @@ class PlaneRecipe(GpuRecipe):
         """The tile's counts, then its input loads, stores, arithmetic, overhead and registers."""
         problem, cols, size = self.problem, self.tilings[1], self.problem.itemsize
         counts, (places, guarded, _) = TileCounts.of(*self.tilings, self.unroll), cols.counts
-        pieces = (
-            places if cols.axis.taps > UNROLLED_TAPS else len(_pieces(list(cols.uses), cols.axis.pad, self.widths[0]))
+        loads = (
+            places if cols.axis.taps > UNROLLED_TAPS else len(pieces(list(cols.uses), cols.axis.lead, self.widths[0]))
         )
         outputs, words = self.rows * self.columns, 1 + (size == 8)
         conversions = (size == 2) * (counts.rows_read * places + outputs / 2)
         conversions += (ITEMSIZE[problem.weight_dtype] == 2) * counts.weights_read
-        arithmetic = counts.products * words + conversions + outputs * activation_instructions(problem.activation.name)
+        arithmetic = (counts.products * words + conversions) * problem.fan_in
+        arithmetic += outputs * activation_instructions(problem.activation.name)
         guards = counts.guarded_rows * places + (counts.rows_read - counts.guarded_rows) * guarded
         overhead = 50 + guards * size / 6 + 2 * counts.guarded_rows + 6 * counts.turns
-        registers = 20 + words * (counts.live_values + min(counts.rows_read, 2) * min(places, 40))
-        return counts, counts.rows_read * pieces, outputs / self.widths[1], arithmetic, overhead, registers
+        registers = 20 + words * (counts.live_values + min(counts.rows_read, 2) * min(places, 40)) * problem.fan_in**0.5
+        return (
+            counts,
+            counts.rows_read * loads * problem.fan_in,
+            outputs / self.widths[1],
+            arithmetic,
+            overhead,
+            registers,
+        )
 
 
 class PlaneWriter(TileWriter):
@@ -140,17 +163,17 @@ class PlaneWriter(TileWriter):
             self.sum_looped()
 
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
-        # The width divides the row's, so a piece is wholly inside the row or wholly outside.
-        values: dict[int, list[Expr]] = {}
-        for first, length in _pieces(list(guards), self.problem.cols.pad, self.recipe.widths[0] if is_aligned else 1):
-            guard = next(guards[place] for place in range(first, first + length) if place in guards)
-            loaded = widened(self.k, f"value_x{first}", self.k.load(f"in_x{first}", x, index + first, length, guard))
-            values |= {first + offset: [value] for offset, value in enumerate(loaded)}
-        return values
+        k, lead, width = self.k, self.problem.cols.lead, self.recipe.widths[0] if is_aligned else 1
+        planes = [
+            read_row(k, "in", x, index + summed * (k.height * k.width), guards, lead, width)
+            for summed in range(self.problem.fan_in)
+        ]
+        return {place: [plane[place] for plane in planes] for place in guards}
 
     def weights(self, first: Int, tap: int) -> list[Expr]:
         k, name = self.k, f"w_y{tap // self.problem.cols.taps}_x{tap % self.problem.cols.taps}"
-        return [k.widen(name, k.load(name, self.w, k.weight_step(0, first + tap)))]
+        steps = [k.weight_step(summed, first + tap) for summed in range(self.problem.fan_in)]
+        return [k.widen(name, k.load(name, self.w, step)) for step in steps]
 
     def write(self, row: Int, sums: Sequence[Sequence[Expr]], guard: Bool) -> None:
         k, width = self.k, self.recipe.widths[1]

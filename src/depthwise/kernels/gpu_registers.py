@@ -44,7 +44,7 @@ class GpuRegisters(ChannelRecipe):
         return not self.unroll
 
     def flaw(self) -> str | None:
-        return super().flaw() or unrolling_flaw(*self.tilings, self.lanes, self.unroll)
+        return super().flaw() or unrolling_flaw(*self.tilings, self.filters, self.unroll)
 
     def usage(self) -> Usage:
         counts = TileCounts.of(*self.tilings, self.unroll)

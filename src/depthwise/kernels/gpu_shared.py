@@ -31,15 +31,20 @@ from depthwise.kernels.gpu_cost import (
 from depthwise.kernels.gpu_memory import Copier, access_width
 from depthwise.kernels.gpu_planes import PlaneRecipe, PlaneWriter, plane_tiles
 from depthwise.kernels.recipe import Sizes
+from depthwise.kernels.windows import origin
 from depthwise.problem import FULL_ALIGNMENT, Problem
 from depthwise.target import GpuTarget
 
 _MOST_COPY_PASSES = 128
 
 
+def _sources(problem: Problem) -> int:
+    return problem.channels // problem.fan_in
+
+
 @dataclass(frozen=True)
 class GpuShared(PlaneRecipe):
-    planes: int  # input channels in a group
+    planes: int  # a group's input channels, or runs of those that are summed together
     strip: int  # tiles down the group's strip, in each phase of the dilation
     stage_output: int  # gather the outputs in shared memory too, and store them in wide pieces
 
@@ -58,7 +63,7 @@ class GpuShared(PlaneRecipe):
         for tile, threads in product(plane_tiles(problem), (64, 128, 256)):
             rows, cols = cls(problem, target, *tile, 1, 1, 0).tilings
             across, down = (cols.nominal_count * rows.spacing * problem.multiplier, rows.nominal_count // rows.spacing)
-            planes, strip = min(threads // (across * down), problem.channels), down
+            planes, strip = min(threads // (across * down), _sources(problem)), down
             if planes == 0:
                 planes, strip = 1, ceil_div(down, ceil_div(down, max(1, threads // across)))
             # Groups should begin on a wide access's boundary, and preferably divide the channels.
@@ -68,7 +73,7 @@ class GpuShared(PlaneRecipe):
             )
             unit = FULL_ALIGNMENT // math.gcd(FULL_ALIGNMENT, *(size * problem.itemsize for size in sizes))
             near = [count for count in range(planes, planes * 3 // 4, -1) if count % unit == 0]
-            planes = next((count for count in near if problem.channels % count == 0), near[0] if near else planes)
+            planes = next((count for count in near if _sources(problem) % count == 0), near[0] if near else planes)
             for stage_output in (0, 1):
                 yield cls(problem, target, *tile, planes, strip, stage_output)
 
@@ -100,18 +105,18 @@ class GpuShared(PlaneRecipe):
         in_rows = rows.nominal_size if self.strips == 1 else min(rows.reach(out_rows), rows.nominal_size)
         out_planes = self.planes * problem.multiplier
         return (
-            self.planes * in_rows * cols.nominal_size,
+            self.planes * problem.fan_in * in_rows * cols.nominal_size,
             out_planes * out_rows * cols.nominal_outputs * self.stage_output,
-            out_planes * problem.taps * (problem.weight_order == "channels"),
+            out_planes * problem.fan_in * problem.taps * (problem.weight_order == "channels"),
         )
 
     @cached_property
     def copy_widths(self) -> tuple[int, int, int]:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        planes = math.gcd(self.planes, problem.channels)
+        planes = math.gcd(self.planes, _sources(problem))
         x_unit, y_unit = cols.nominal_size, cols.nominal_outputs
         if self.strips == 1:
-            x_unit *= planes * rows.nominal_size
+            x_unit *= planes * problem.fan_in * rows.nominal_size
             y_unit *= planes * problem.multiplier * rows.nominal_outputs
         return (
             access_width(problem.itemsize, problem.access.alignment, x_unit),
@@ -119,7 +124,7 @@ class GpuShared(PlaneRecipe):
             access_width(
                 ITEMSIZE[problem.weight_dtype],
                 problem.access.weight_alignment,
-                planes * problem.multiplier * problem.taps,
+                planes * problem.multiplier * problem.fan_in * problem.taps,
             ),
         )
 
@@ -135,7 +140,9 @@ class GpuShared(PlaneRecipe):
         ]
 
     def flaw(self) -> str | None:
-        if self.strips > 1 and (self.planes > 1 or (self.stage_output and self.problem.multiplier > 1)):
+        if self.strips > 1 and (
+            self.planes * self.problem.fan_in > 1 or (self.stage_output and self.problem.multiplier > 1)
+        ):
             return "a strip must be of one plane, and can stage its output only with multiplier 1"
         if flaw := self.limit_flaw(self.shared_bytes) or super().flaw():
             return flaw
@@ -169,7 +176,7 @@ class GpuShared(PlaneRecipe):
         )
 
     def work(self, sizes: Sizes) -> int:
-        return sizes.batch * ceil_div(self.problem.channels, self.planes) * self.strips
+        return sizes.batch * ceil_div(_sources(self.problem), self.planes) * self.strips
 
     def build(self) -> Kernel:
         writer, problem, rows, multiplier = (
@@ -179,19 +186,19 @@ class GpuShared(PlaneRecipe):
             self.problem.multiplier,
         )
         k, copier = writer.k, Copier(writer.k, self.target)
-        strip, chunk, image = k.unflatten(GROUP, strip=self.strips, chunk=ceil_div(problem.channels, self.planes))
+        strip, chunk, image = k.unflatten(GROUP, strip=self.strips, chunk=ceil_div(_sources(problem), self.planes))
         first = k.let("first_channel", chunk * self.planes)
         planes = (
             self.planes
-            if problem.channels % self.planes == 0
-            else k.let("planes", minimum(problem.channels - first, self.planes))
+            if _sources(problem) % self.planes == 0
+            else k.let("planes", minimum(_sources(problem) - first, self.planes))
         )
-        in_plane, out_plane = k.height * k.width, k.out_height * k.out_width
+        in_plane, out_plane = problem.fan_in * k.height * k.width, k.out_height * k.out_width
         out_top = k.let("out_top", strip * (self.tiles_down * self.rows))
         top: Int = 0
         x_count, y_count = planes * in_plane, planes * (multiplier * out_plane)
         if self.strips > 1:
-            source, height = out_top * rows.stride - rows.pad, self.tiles_down * self.rows
+            source, height = origin(rows, out_top), self.tiles_down * self.rows
             top = k.let("top", maximum(source, 0))
             bottom = minimum(source + rows.reach(height), k.height)
             x_count = k.let("x_count", (bottom - top) * k.width)
@@ -200,10 +207,11 @@ class GpuShared(PlaneRecipe):
         x = k.allocate("x_staged", problem.dtype, self.staged[0], "shared")
         source_x = k.offset("x_group", k.x, image * k.x_image + (first * in_plane + top * k.width))
         copier.copy_flat(x, source_x, x_count, self.staged[0], self.copy_widths[0])
-        w = k.offset("w_group", k.w, k.weight_step(first * multiplier, 0))
+        filters = multiplier * problem.fan_in
+        w = k.offset("w_group", k.w, k.weight_step(first * filters, 0))
         if self.staged[2]:
             source_w, w = w, k.allocate("w_staged", problem.weight_dtype, self.staged[2], "shared")
-            copier.copy_flat(w, source_w, planes * (multiplier * problem.taps), self.staged[2], self.copy_widths[2])
+            copier.copy_flat(w, source_w, planes * (filters * problem.taps), self.staged[2], self.copy_widths[2])
         y = destination = k.offset(
             "y_group", k.y, image * k.y_image + (first * (multiplier * out_plane) + out_top * k.out_width)
         )
@@ -220,7 +228,7 @@ class GpuShared(PlaneRecipe):
             writer.sum(
                 k.offset("x_plane", x, plane // multiplier * in_plane - top * k.width),
                 k.offset("y_plane", y, plane * out_plane - out_top * k.out_width),
-                k.offset("w_channel", w, k.weight_index(plane, 0)),
+                k.offset("w_channel", w, k.weight_index(plane * problem.fan_in, 0)),
                 first * multiplier + plane,
             )
         if self.stage_output:

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from depthwise.ir import Bool, Const, Expr, Int, Name, Pointer, all_of, ceil_div, multiply_add, within
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.windows import taps_inside
+from depthwise.kernels.windows import origin, taps_inside
 from depthwise.problem import Axis
 
 # Wider filter rows are looped over, this many taps at a time.
@@ -26,11 +26,22 @@ class Tiling:
     tile: int
     # Space a tile's outputs one dilation apart, so that they share inputs as an undilated filter's do.
     is_spaced: bool = True
+    # If not 0, a thread takes only so many taps, which begin at a run-time place in the filter.
+    block: int = 0
+
+    @property
+    def taps(self) -> int:
+        return self.block or self.axis.taps
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.axis.taps, self.taps)
 
     @cached_property
     def spacing(self) -> int:
         axis = self.axis
-        return axis.dilation // math.gcd(axis.stride, axis.dilation) if self.is_spaced and self.tile > 1 else 1
+        is_spaced = self.is_spaced and self.tile > 1 and axis.spread == 1
+        return axis.dilation // math.gcd(axis.stride, axis.dilation) if is_spaced else 1
 
     def count(self, outputs: Int) -> Int:
         return ceil_div(outputs, self.tile * self.spacing) * self.spacing
@@ -49,16 +60,16 @@ class Tiling:
         """The first output of the last tile."""
         return (self.nominal_count - self.spacing) * self.tile + self.spacing - 1
 
-    def place(self, output: int, tap: int) -> int:
-        return output * self.spacing * self.axis.stride + tap * self.axis.dilation
+    def last_place(self, output: int) -> int:
+        return self.axis.reach(output * self.spacing + 1) - 1
 
     def known_inside(self, place: int) -> bool | None:
         """Whether the place is in the image, if that is the same for every tile."""
         axis = self.axis
-        if axis.size is None:
+        if axis.size is None or self.blocks > 1:
             return None
-        low = place - axis.pad
-        high = low + self.last_start * axis.stride
+        low = place - axis.lead
+        high = low + self.last_start * axis.stride // axis.spread
         if high < 0 or low >= axis.size:
             return False
         return True if low >= 0 and high < axis.size else None
@@ -75,22 +86,23 @@ class Tiling:
     @cached_property
     def uses(self) -> dict[int, list[tuple[int, int]]]:
         """For each place that some tile reads, in order, the (output, tap) pairs that read it."""
-        return self.uses_of(self.axis.taps, skip_padding=True)
+        return self.uses_of(self.taps, skip_padding=True)
 
     def uses_of(self, taps: int, skip_padding: bool) -> dict[int, list[tuple[int, int]]]:
         uses: dict[int, list[tuple[int, int]]] = {}
         for output in range(self.tile):
             for tap in range(taps):
-                place = self.place(output, tap)
-                if not skip_padding or self.known_inside(place) is not False:
+                place = self.axis.place(output * self.spacing, tap)
+                if place is not None and not (skip_padding and self.known_inside(place) is False):
                     uses.setdefault(place, []).append((output, tap))
         return dict(sorted(uses.items()))
 
     @cached_property
     def counts(self) -> tuple[int, int, int]:
         """A tile's places, how many of them need a guard, and its (output, tap) pairs."""
-        if self.axis.taps > UNROLLED_TAPS:
-            places = min(self.tile * _LOOPED_TAPS, self.place(self.tile, _LOOPED_TAPS)) * self.axis.taps // _LOOPED_TAPS
+        if self.taps > UNROLLED_TAPS:
+            reach = self.tile * self.spacing * self.axis.stride + _LOOPED_TAPS * self.axis.dilation
+            places = min(self.tile * _LOOPED_TAPS, reach) * self.axis.taps // _LOOPED_TAPS
             return places, places, self.tile * self.axis.taps
         guarded = sum(self.known_inside(place) is None for place in self.uses)
         return len(self.uses), guarded, sum(map(len, self.uses.values()))
@@ -113,8 +125,8 @@ class TileWriter(ABC):
         k, rows, cols = self.k, self.problem.rows, self.problem.cols
         self.oy = k.let_index("oy", self.rows.first_output(row_tile))
         self.ox = k.let_index("ox", self.cols.first_output(column_tile))
-        self.iy = k.let_index("iy", self.oy * rows.stride - rows.pad)
-        self.ix = k.let_index("ix", self.ox * cols.stride - cols.pad)
+        self.iy = k.let_index("iy", origin(rows, self.oy))
+        self.ix = k.let_index("ix", origin(cols, self.ox))
 
     # The input at (iy, ix), the elements between its rows and between its columns, and each sum's start.
     x: Pointer
@@ -124,11 +136,11 @@ class TileWriter(ABC):
 
     @abstractmethod
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
-        """The value for each channel at each place in `guards`. `is_aligned` holds at a tile's first column."""
+        """The value for each filter at each place in `guards`. `is_aligned` holds at a tile's first column."""
 
     @abstractmethod
     def weights(self, first: Int, tap: int) -> list[Expr]:
-        """Each channel's weight at tap `first + tap` of the flattened filter."""
+        """Each filter's weight at tap `first + tap` of the flattened filter."""
 
     @abstractmethod
     def write(self, row: Int, sums: Sequence[Sequence[Expr]], guard: Bool) -> None:
@@ -148,8 +160,9 @@ class TileWriter(ABC):
         }
 
     def add(self, sums: list[Name], values: list[Expr], weights: list[Expr]) -> None:
-        for total, value, weight in zip(sums, values, weights, strict=True):
+        for index, (value, weight) in enumerate(zip(values, weights, strict=True)):
             if not isinstance(value, Const):
+                total = sums[index // self.problem.fan_in]
                 self.k.assign(total, multiply_add(value, weight, total))
 
     def sum_unrolled(self) -> None:
@@ -160,7 +173,7 @@ class TileWriter(ABC):
         weights: dict[int, list[Expr]] = {}
 
         def store_rows_before(place: float) -> None:
-            for row in [row for row in sums if rows.place(row, rows.axis.taps - 1) < place]:
+            for row in [row for row in sums if rows.last_place(row) < place]:
                 self.write(row * rows.spacing, sums.pop(row), rows.has_output(self.oy, row, k.out_height))
 
         for place, row_uses in rows.uses.items():
@@ -216,9 +229,11 @@ class TileWriter(ABC):
 def unrolling_flaw(rows: Tiling, cols: Tiling, channels: int, unroll: int) -> str | None:
     if cols.tile * channels > 128 or rows.tile > 32:
         return "a tile may have at most 32 rows, and 128 sums in each"
+    if rows.tile % rows.axis.spread or cols.tile % cols.axis.spread:
+        return "a transposed layer's tile must be a multiple of its stride"
     if not unroll:
-        return None if rows.tile == 1 else "with unroll=0, rows must be 1"
-    if max(rows.axis.taps, cols.axis.taps) > UNROLLED_TAPS:
+        return None if rows.tile == 1 == cols.axis.spread else "with unroll=0, rows and a transposed stride must be 1"
+    if max(rows.taps, cols.taps) > UNROLLED_TAPS:
         return f"filters longer than {UNROLLED_TAPS} taps need unroll=0"
     if rows.counts[2] * cols.counts[2] * channels > UNROLLED_PRODUCTS:
         return f"an unrolled tile may have at most {UNROLLED_PRODUCTS} multiply-adds"
@@ -253,6 +268,9 @@ class TileCounts:
 def tile_sizes(axis: Axis, largest: int, is_spaced: bool = True) -> list[int]:
     """Tile lengths that leave at most an eighth of their outputs unused."""
     outputs = axis.nominal_outputs
+    if axis.spread > 1:  # whole strides, so that every tile meets the inputs at the same taps
+        steps = Axis(axis.size, axis.outputs and ceil_div(outputs, axis.spread))
+        return [size * axis.spread for size in tile_sizes(steps, max(1, largest // axis.spread))]
     if axis.outputs is None:
         return [size for size in (1, 2, 4, 8, 16, 32) if size <= largest]
     sizes = range(1, min(largest, outputs) + 1)

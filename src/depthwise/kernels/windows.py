@@ -8,6 +8,11 @@ from depthwise.ir import Builder, Expr, Int, cast, ceil_div, maximum, minimum
 from depthwise.problem import Axis
 
 
+def origin(axis: Axis, first: Int) -> Int:
+    """The input from which `Axis.place` counts, for a tile that begins on a multiple of the spread."""
+    return first * axis.stride // axis.spread - axis.lead
+
+
 def taps_inside(k: Builder, name: str, axis: Axis, size: Int, first: Int, count: int = 1) -> tuple[Int, Int]:
     """The range of taps that reach the image for any of `count` outputs from `first`."""
     if axis.pad <= 0 and axis.size and axis.reach(axis.nominal_outputs) - axis.pad <= axis.size and axis.spread == 1:

@@ -265,9 +265,9 @@ class _Printer:
                 )
             case st.Barrier(whole_group):
                 self.line(self.dialect.barrier if whole_group else "__syncwarp();")
-            case st.LoadMatrices(target, pointer, index):
+            case st.LoadMatrices(target, pointer, index, is_transposed):
                 self.vectors.add(target)
-                call = f"load_matrices_{target.type.lanes}({self.address(pointer, index)})"
+                call = f"load_{'transposed' if is_transposed else 'matrices'}_{target.type.lanes}({self.address(pointer, index)})"
                 self.line(f"const {self.whole_type(target.type)} {target.name} = {call};")
             case st.MatrixProduct(total, a, b, scalar):
                 operands = [self.part(total, index) for index in range(4)] + [self.part(each) for each in (*a, *b)]

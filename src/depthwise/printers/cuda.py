@@ -71,11 +71,12 @@ def _async_copy(size: int) -> str:
 }}"""
 
 
-def _load_matrices(count: int) -> str:
+def _load_matrices(count: int, name: str) -> str:
     kind, parts = ("int", ["words"]) if count == 1 else (f"int{count}", [f"words.{part}" for part in "xyzw"[:count]])
-    ptx = f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {{{', '.join(f'%{i}' for i in range(count))}}}, [%{count}];"
+    form = f"x{count}{'.trans' * (name == 'transposed')}"
+    ptx = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {{{', '.join(f'%{i}' for i in range(count))}}}, [%{count}];"
     outputs = ", ".join(f'"=r"({part})' for part in parts)
-    return f"""{_INLINE} {kind} load_matrices_{count}(const void* shared) {{
+    return f"""{_INLINE} {kind} load_{name}_{count}(const void* shared) {{
   {kind} words;
   asm volatile("{ptx}" : {outputs} : {_SHARED_ADDRESS} : "memory");
   return words;
@@ -159,7 +160,11 @@ template <class T> {_INLINE} T* settled(T* pointer) {{
             **_extremes(is_recent),
             **_conversions(is_recent),
             **{f"copy_async_{size}": _async_copy(size) for size in (4, 8, 16)},
-            **{f"load_matrices_{count}": _load_matrices(count) for count in (1, 2, 4)},
+            **{
+                f"load_{name}_{count}": _load_matrices(count, name)
+                for count in (1, 2, 4)
+                for name in ("matrices", "transposed")
+            },
             **{
                 f"matrix_product_{depth}_{scalar}": _matrix_product(depth, scalar)
                 for depth in (8, 16)
