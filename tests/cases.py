@@ -70,6 +70,69 @@ class Case:
         )
         return y.squeeze(row_axis) if self.rank == 1 else y
 
+    @property
+    def gradient_options(self):
+        return {name: value for name, value in self.options.items() if name != "activation"}
+
+    @property
+    def _reference_options(self):
+        padding = self.padding if self.rank == 2 else ((0, 0), self.padding[1])
+        layout = "NHWC" if self.is_channels_last else "NCHW"
+        return {"stride": self.stride, "padding": padding, "dilation": self.dilation, "layout": layout}
+
+    def _with_rows(self, images):
+        return images if self.rank == 2 else np.expand_dims(images, 1 if self.is_channels_last else 2)
+
+    def expected_input_gradient(self, grad, w, multiplier=None):
+        size, w = (self.size, w) if self.rank == 2 else ((1, self.size[1]), w[None])
+        multiplier = multiplier or self.multiplier
+        result = reference.input_gradient(self._with_rows(grad), w, size, multiplier, **self._reference_options)
+        return result if self.rank == 2 else result.squeeze(1 if self.is_channels_last else 2)
+
+    def expected_transposed(self, x, w, bias=None):
+        """Of the transposed layer whose *result* has this case's size."""
+        y = self.expected_input_gradient(np.repeat(x, self.multiplier, -1 if self.is_channels_last else 1), w, 1)
+        if bias is not None:
+            y = y + bias.astype(np.float64).reshape(-1, *(1,) * (0 if self.is_channels_last else self.rank))
+        return reference.activate(y, self.activation)
+
+    def expected_weight_gradients(self, x, grad):
+        taps = self.taps if self.rank == 2 else (1, self.taps[1])
+        w, bias = reference.weight_gradient(self._with_rows(x), self._with_rows(grad), taps, **self._reference_options)
+        return (w if self.rank == 2 else w[0]), bias
+
+    @property
+    def output_padding(self):
+        """What a transposed layer needs to give back this case's size."""
+        axes = zip(self.size, self.taps, self.stride, self.dilation, self.padding, strict=True)
+        return tuple((n + sum(pads) - (k - 1) * d - 1) % s for n, k, s, d, pads in axes)[-self.rank :]
+
+    def normal(self, shape, seed=0):
+        return np.random.default_rng([seed, 1]).standard_normal(shape).astype(dtypes.NUMPY[self.dtype])
+
+    def input_gradient(self, *operands, **options):
+        function = (dw.conv1d_input_gradient, dw.conv2d_input_gradient)[self.rank - 1]
+        return function(*operands, **self.gradient_options | options)
+
+    def weight_gradient(self, *operands, **options):
+        function = (dw.conv1d_weight_gradient, dw.conv2d_weight_gradient)[self.rank - 1]
+        return function(*operands, **self.gradient_options | {"dtype": self.weight_dtype} | options)
+
+    def transpose(self, *operands, **options):
+        usual = {name: value for name, value in self.options.items() if name != "ceil_mode"}
+        function = (dw.conv_transpose1d, dw.conv_transpose2d)[self.rank - 1]
+        return function(*operands, **usual | {"output_padding": self.output_padding} | options)
+
+    def check_input_gradient(self, result, expected, note=""):
+        terms = int(np.prod(self.taps[-self.rank :])) * self.multiplier
+        assert reference.error_ratio(on_host(result), expected, self.dtype, terms) <= 1, f"{self} {note}"
+
+    def check_weight_gradients(self, results, expected, grad, note=""):
+        """`results` is the weights' gradient and, if the case has a bias, the bias's."""
+        terms, dtype = grad.size // (self.channels * self.multiplier), self.weight_dtype or self.dtype
+        for result, wanted in zip(results, expected[: 1 + self.has_bias], strict=True):
+            assert reference.error_ratio(on_host(result), wanted, dtype, terms) <= 1, f"{self} {note}"
+
     def blank(self, shape):
         """An output in which whatever is left unwritten shows."""
         return np.full(shape, np.nan, dtypes.NUMPY[self.dtype])

@@ -13,10 +13,14 @@ from onnx import helper, numpy_helper
 import depthwise as dw
 from depthwise import bench, reference
 from depthwise.bench import Layer, Record, Settings, host_timing, on_device, peers
+from depthwise.bench.backward import comparison
+from depthwise.bench.backward import on_device as backward_on_device
+from depthwise.bench.backward.step import Step
 from depthwise.bench.layer import same_padding
 from depthwise.bench.peers import tflite_writer
 from depthwise.bench.records import Measurement, PeerTime
 from depthwise.bench.workload import Workload
+from depthwise.execution import programs
 
 CENTRED = ((1, 1), (1, 1))
 SMALL = Layer("small", (9, 8), 6, (3, 3), padding=CENTRED)
@@ -207,3 +211,48 @@ def test_means_cover_the_layers_that_have_each_figure():
     means = bench.geometric_means([record(1e-6, a=2, b=3), record(4e-6, a=8), wrong])
     assert means.pop("speedup") == pytest.approx({"a": 4, "b": 3})
     assert means == pytest.approx({"time_us": 2, "gb_per_s": 2, "floor_share": 0.5, "speedup_over_fastest": 4})
+
+
+@pytest.mark.parametrize(("layout", "dtype", "batch"), [("NHWC", "float32", 3), ("NCHW", "bfloat16", 1)])
+def test_backward_runs_every_kind_of_layer_beside_pytorch(layout, dtype, batch):
+    settings = Settings(dtype=dtype, layout=layout, batch=batch, threads=1, rounds=1, backward=True)
+    for record in bench.run(PEER_LAYERS[1:] if layout == "NHWC" else PEER_LAYERS[::3], settings):
+        figures = record.as_dict()
+        assert (figures["correct"], figures["absent"], list(figures["peers"])) == (True, {}, [peers.PYTORCH])
+        assert figures["time_us"] == pytest.approx(figures["input_gradient_us"] + figures["weight_gradient_us"])
+        assert figures["forward_backward_us"] == pytest.approx(figures["time_us"] + figures["forward_us"])
+        theirs = figures["peers"][peers.PYTORCH]["forward_backward_us"]
+        assert figures["forward_backward_speedup"] == pytest.approx(theirs / figures["forward_backward_us"])
+
+
+def test_backward_counts_each_gradients_tensors_once(device):
+    layer = replace(SMALL, bias=np.arange(6.0))
+    (record,) = bench.run([layer], Settings(device, batch=3, peers=False, rounds=1, backward=True))
+    assert record.measurement.correct and min(record.measurement.passes.values()) > 0
+    assert record.bytes_moved == 4 * (2 * (2 * 3 * 9 * 8 * 6 + 9 * 6) + 6)
+    assert record.multiply_adds == 2 * 3 * layer.products_per_image
+
+
+def test_pytorch_gets_its_fastest_way_to_both_gradients():
+    own = {"forward": 1, "input_gradient": 2, "weight_gradient": 3}
+    ways = {
+        "row": {"forward": 4, "input_gradient": 20, "weight_gradient": 20, comparison.BOTH: 30},
+        "column": {"forward": 9, "input_gradient": 10, "weight_gradient": 15, comparison.BOTH: 28},
+    }
+    peer = comparison.compare(Measurement("", 0.5), own, ways, list).peers[peers.PYTORCH]
+    assert (peer.note, peer.seconds, peer.speedup, peer.passes["forward"]) == ("column", 25, 5, 4)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_backward_names_the_kernels_that_it_runs(simulated, layout):
+    step = Step.of(Workload.of(PEER_LAYERS[1], Settings(simulated, layout=layout, batch=2, backward=True)))
+    step.compile()
+    compiled = [each.cache_info().misses for each in (programs.convolution, programs.weight_gradient)]
+    assert backward_on_device.error_ratio(step) <= 1
+    assert compiled == [each.cache_info().misses for each in (programs.convolution, programs.weight_gradient)]
+
+
+def test_reference_gives_the_same_on_several_threads(monkeypatch):
+    monkeypatch.setattr("depthwise.bench.workload._PRODUCTS_PER_THREAD", 1)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    assert backward_on_device.error_ratio(Step.of(Workload.of(PEER_LAYERS[1], Settings(batch=3)))) <= 1

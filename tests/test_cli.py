@@ -119,6 +119,31 @@ def test_bench_does_not_time_a_wrong_result(command, wrong_reference):
     assert status == 1 and "WRONG" in out
 
 
+def test_bench_backward_prints_a_table_or_json(command):
+    status, out, err = command("bench", *ONE_LAYER, "--backward", "--threads", "1")
+    assert (status, err) == (0, "")
+    for words in ("input", "weight", "floor", "PyTorch", "geometric mean", "worst layer, with forward"):
+        assert words in out
+    report = json.loads(command("bench", *ONE_LAYER, "--backward", "--json")[1])
+    assert report["settings"]["backward"] and report["worst_layer"] == "mobilenet_v2_7x960_k3"
+    assert report["geometric_means"]["weight_gradient_us"] == pytest.approx(report["layers"][0]["weight_gradient_us"])
+
+
+@pytest.mark.parametrize("oracle", ["input_gradient", "weight_gradient"])
+def test_wrong_gradient_is_not_timed_and_fails_the_check(command, monkeypatch, oracle):
+    right = getattr(reference, oracle)
+    monkeypatch.setattr(reference, oracle, lambda first, *rest, **options: right(first * 1.01, *rest, **options))
+    status, out, _ = command("bench", *ONE_LAYER, "--backward", "--json")
+    (layer,) = json.loads(out)["layers"]
+    assert (status, layer["correct"], layer["time_us"], layer["weight_gradient_us"]) == (1, False, None, None)
+    status, out, _ = command("bench", *ONE_LAYER, "--backward")
+    assert status == 1 and "WRONG" in out
+    cases = [case for case in conformance.sample("cpu", ["float32"]) if case.settings.backward][:1]
+    monkeypatch.setattr(conformance, "sample", lambda *arguments: cases)
+    status, out, _ = command("check")
+    assert status == 1 and "FAILED NHWC float32 gradients" in out
+
+
 @pytest.mark.parametrize("model", FLOAT_MODELS)
 def test_bench_runs_the_float_models(command, data, device, model, request):
     path = data / "models" / model

@@ -9,7 +9,8 @@ import pytest
 import trials
 
 import depthwise as dw
-from depthwise import dtypes, functional, runtimes
+from depthwise import dtypes, runtimes
+from depthwise.execution import functions
 from depthwise.kernels.cpu_direct import CpuDirect
 from depthwise.printers import print_kernel
 from depthwise.problem import Axis, Problem
@@ -35,7 +36,8 @@ def target(request, monkeypatch):
     """Makes "cpu" mean the named target."""
     changes = TARGETS.get(request.param, {})
     monkeypatch.setitem(runtimes._by_name, "cpu", CpuRuntime(replace(jit.host_target(), **changes)))
-    monkeypatch.setattr(functional, "_replays", {})
+    monkeypatch.setattr(functions, "_replays", {})
+    monkeypatch.setattr(functions, "_gradient_replays", {})
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,20 @@ def target(request, monkeypatch):
 )
 def test_schedule(target, name, twist, seed):
     trials.run("cpu", name, twist, seed)
+
+
+@pytest.mark.parametrize(
+    ("target", "job", "name", "twist"),
+    [
+        pytest.param(target, job, name, twist, marks=pytest.mark.full if (turn + 7 * index) % 21 else ())
+        for index, target in enumerate(TARGETS)
+        for job in trials.JOBS[1:]
+        for turn, (name, twist) in enumerate(trials.pairs("cpu", job))
+    ],
+    indirect=["target"],
+)
+def test_schedule_for_gradients(target, job, name, twist):
+    trials.run("cpu", name, twist, 10 + len(twist), job)
 
 
 def _assert_conversions_are_exact(device, dtype):

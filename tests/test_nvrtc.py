@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 import trials
 from cases import DTYPES
+from simulator import HOPPER
 
 import depthwise as dw
-from depthwise.kernels import gpu_copy
+from depthwise.kernels import gpu_copy, partial_sums
 from depthwise.printers import print_kernel
 
 # Units, the shared bytes of a group and of a unit, and a unit's threads: a T4, an A100 and an H100.
@@ -42,18 +43,28 @@ def _assert_compiles(nvrtc, kernel, capability):
 
 
 def _samples():
-    for capability, name, dtype in itertools.product(GPUS, trials.GPU_SCHEDULES, DTYPES):
-        if name not in trials.TENSOR_CORE_SCHEDULES or (capability >= 80 and dtype.endswith("16")):
-            yield capability, name, dtype
+    """The forward call meets every GPU and type by default, and the other jobs a few of them."""
+    named = [(job, name) for job in trials.JOBS for name in trials.schedules(HOPPER, job)]
+    for turn, ((job, name), capability, dtype) in enumerate(itertools.product(named, GPUS, DTYPES)):
+        if not trials.needs_tensor_cores(name, job) or (capability >= 80 and dtype.endswith("16")):
+            is_sampled = (
+                job == "forward" or turn % 17 == 0 or (job, capability, dtype) == ("weight_gradient", 90, "bfloat16")
+            )
+            yield pytest.param(capability, job, name, dtype, marks=() if is_sampled else pytest.mark.full)
 
 
-@pytest.mark.parametrize(("capability", "name", "dtype"), list(_samples()))
-def test_schedule_compiles(nvrtc, capability, name, dtype):
+@pytest.mark.parametrize(("capability", "job", "name", "dtype"), list(_samples()))
+def test_schedule_compiles(nvrtc, capability, job, name, dtype):
     target, rng = _target(capability), random.Random(f"{capability} {name} {dtype}")
-    for case in trials.cases_for(name, "plain", target, rng):
-        if recipes := trials.offered(trials.layer_of(replace(case, dtype=dtype)).problem, target, name):
-            _assert_compiles(nvrtc, min(recipes, key=lambda recipe: recipe.cost()).build(), capability)
+    for case in trials.cases_for(name, "plain", target, rng, job):
+        if recipes := trials.offered(trials.layer_of(replace(case, dtype=dtype), job).problem, target, name):
+            _assert_compiles(nvrtc, trials.cheapest(recipes).build(), capability)
             return
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "float64"), (90, "bfloat16"), (90, "float32")])
+def test_partial_sums_compile(nvrtc, capability, dtype):
+    _assert_compiles(nvrtc, partial_sums.build(dtype, dtype, _target(capability)), capability)
 
 
 @pytest.mark.parametrize("capability", GPUS)

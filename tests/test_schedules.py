@@ -36,6 +36,48 @@ def test_schedule(device, name, twist, seed):
     trials.run(device, name, twist, seed)
 
 
+def _gradient_trials(device, one_in):
+    """As `_trials`. By default a schedule meets one in `one_in` of its twists, with one seed."""
+    triples = [(job, *pair) for job in trials.JOBS[1:] for pair in trials.pairs(device, job)]
+    for turn, (job, name, twist) in enumerate(triples):
+        for seed in range(SEEDS):
+            is_sampled = turn % one_in == 0 and seed == turn // one_in % SEEDS
+            yield pytest.param(device, job, name, twist, seed, marks=() if is_sampled else pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    ("device", "job", "name", "twist", "seed"),
+    [
+        *_gradient_trials("cpu", 3),
+        *_gradient_trials("opencl", 23),
+        *_gradient_trials("cuda", 1),
+        *_gradient_trials("simulated", 4),
+    ],
+    indirect=["device"],
+)
+def test_schedule_for_gradients(device, job, name, twist, seed):
+    trials.run(device, name, twist, seed, job)
+
+
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+@pytest.mark.parametrize("is_weight_gradient", [False, True])
+def test_no_schedule_or_twist_is_left_out(device, is_weight_gradient):
+    jobs = [job for job in trials.JOBS if (job == "weight_gradient") == is_weight_gradient]
+    tried = {pair for job in jobs for pair in trials.pairs(device, job)}
+    for kind in recipes_for(trials.TARGETS[device], is_weight_gradient):
+        assert {(kind.name, twist) for twist in ("plain", "channel_slice", "unaligned", "not_finite")} <= tried
+    for job in jobs:
+        twists = set(trials.TWISTS[job]) - ({"64_bit_offsets"} if device == "cpu" else set())
+        assert {twist for _, twist in trials.pairs(device, job)} == twists
+
+
+@pytest.mark.parametrize("job", trials.JOBS[:3])
+def test_tensor_cores_take_float32_weights_only_if_they_may_be_rounded(job):
+    names = {name for name in trials.schedules(HOPPER, job) if trials.needs_tensor_cores(name, job)}
+    assert names and names <= set(trials.schedules(HOPPER, job, "rounded_weights"))
+    assert not names & set(trials.schedules(HOPPER, job, "float32_weights"))
+
+
 @on_devices("seed", {seed: seed for seed in range(150)}, cpu=40, opencl=10, cuda=30, simulated=8)
 def test_default_choice(device, seed):
     rng = random.Random(seed)
@@ -69,7 +111,7 @@ def test_edge_of_the_geometry(device, case):
     [
         (kind.name, layout)
         for kind in recipes_for(HOPPER)
-        if kind.name in trials.TENSOR_CORE_SCHEDULES
+        if trials.needs_tensor_cores(kind.name)
         for layout in kind.layouts
     ],
 )

@@ -1,8 +1,9 @@
 """Seeded random layers that a named schedule can run, each with one thing that makes them hard."""
 
-import itertools
+import functools
 import math
 import random
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from unittest import mock
 
@@ -12,17 +13,16 @@ from cases import UNPADDED, Case
 from simulator import HOPPER
 from views import View
 
-from depthwise import arguments, arrays, runtimes
+from depthwise import arguments, arrays, dtypes, gradient_arguments, reference, runtimes
 from depthwise.arguments import Spec
-from depthwise.execution import calls
+from depthwise.execution import calls, gradient_calls, programs
 from depthwise.kernels import recipes_for
 from depthwise.target import CpuTarget
-from depthwise.tuning import heuristics
 
-CPU_SCHEDULES = [kind.name for kind in recipes_for(CpuTarget("x86_64", 32, 16, True, True, True))]
-GPU_SCHEDULES = [kind.name for kind in recipes_for(HOPPER)]
-TENSOR_CORE_SCHEDULES = ["banded", "interleaved"]
-TWISTS = (
+# What a schedule may be asked for. A "transposed" layer may have a multiplier, a bias and an activation; an
+# "input_gradient" sums the forward call's multiplier away.
+JOBS = ("forward", "input_gradient", "transposed", "weight_gradient")
+_SHARED_TWISTS = (
     "plain",
     "other_weight_order",
     "float32_weights",
@@ -30,26 +30,20 @@ TWISTS = (
     "unaligned",
     "wide_image",
     "long_filter",
-    "in_place",
     "not_finite",
     "64_bit_offsets",
 )
-_IMPOSSIBLE = set(itertools.product(TENSOR_CORE_SCHEDULES, ("float32_weights", "in_place")))
+TWISTS = dict.fromkeys(JOBS, (*_SHARED_TWISTS, "in_place", "rounded_weights")) | {
+    "weight_gradient": (*_SHARED_TWISTS, "large_batch")
+}
+TARGETS = {
+    "cpu": CpuTarget("x86_64", 32, 16, True, True, True),
+    "opencl": replace(HOPPER, matrix_products=False, async_copy=False),
+    "cuda": HOPPER,
+    "simulated": HOPPER,
+}
 # Keeps the reference and the simulated GPU quick.
 _MOST_PRODUCTS = 1_500_000
-
-
-def pairs(device):
-    """Every schedule of a kind of device, with every twist that it can meet."""
-    names = CPU_SCHEDULES if device == "cpu" else GPU_SCHEDULES
-    return [
-        (name, twist)
-        for name in names
-        for twist in TWISTS
-        if (name, twist) not in _IMPOSSIBLE
-        and (device, twist) != ("cpu", "64_bit_offsets")
-        and not (device == "opencl" and name in TENSOR_CORE_SCHEDULES)
-    ]
 
 
 def _axis(rng, sizes=(1, 4, 7, 8, 14, 16, 24, 33), filters=(1, 2, 3, 3, 3, 4, 5, 7, 9)):
@@ -83,84 +77,209 @@ def random_case(rng, twist="plain"):
         has_bias=rng.random() < 0.5,
         activation=rng.choice([None, None, None, None, "relu", "relu6", "silu", "gelu"]),
     )
-    if twist == "float32_weights":
+    if twist in ("float32_weights", "rounded_weights"):
         case = replace(case, dtype=rng.choice(["float16", "bfloat16"]), weight_dtype="float32")
     if twist == "in_place":
         case = replace(case, taps=(1, 1), multiplier=1, stride=(1, 1), padding=UNPADDED)
     if twist == "not_finite":
         case = replace(case, batch=2, size=tuple(max(n, 12) if n > 1 else n for n in size))
+    if twist == "large_batch":
+        case = replace(case, batch=rng.choice([19, 64, 150]))
     products = math.prod((*case.shape, *case.taps, case.multiplier))
     return case if products <= _MOST_PRODUCTS else random_case(rng, twist)
 
 
-def layer_of(case):
-    options = case.options
+def layer_of(case, job="forward", twist="plain"):
+    options = case.options | ({} if job in ("forward", "transposed") else {"activation": None})
+    options["ceil_mode"] &= job != "transposed"
     order = ("stride", "padding", "dilation", "ceil_mode", "layout", "weight_layout", "activation")
     settings = arguments.parse_settings(case.rank, *(options[name] for name in order), None)
     outputs, weight_type = case.channels * case.multiplier, case.weight_dtype or case.dtype
-    w, bias = Spec((*case.taps[-case.rank :], outputs), weight_type), Spec((outputs,), weight_type)
-    return arguments.describe(settings, Spec(case.shape, case.dtype), w, bias if case.has_bias else None)
+    x, w = Spec(case.shape, case.dtype), Spec((*case.taps[-case.rank :], outputs), weight_type)
+    bias = Spec((outputs,), weight_type) if case.has_bias else None
+    layer = arguments.describe(settings, x, w, bias)
+    grad = Spec(layer.out_shape, case.dtype)
+    if job == "input_gradient":
+        layer = gradient_arguments.input_gradient(settings, grad, w, case.shape)
+    elif job == "transposed":
+        source = Spec(source_shape(case, job), case.dtype)
+        layer = gradient_arguments.transposed(settings, source, w, bias, (0, *case.output_padding)[-2:], None)
+    elif job == "weight_gradient":
+        layer = gradient_arguments.weight_gradient(settings, x, grad, w, bias and weight_type)
+    if twist == "rounded_weights":
+        layer = replace(layer, problem=replace(layer.problem, may_round_weights=True))
+    return layer
+
+
+def source_shape(case, job):
+    """The shape of the images that the job convolves."""
+    if job == "transposed":
+        return layer_of(replace(case, multiplier=1, ceil_mode=False)).out_shape
+    return layer_of(case).out_shape if job == "input_gradient" else case.shape
 
 
 def offered(problem, target, name):
-    kind = next(kind for kind in recipes_for(target) if kind.name == name)
+    kind = next(kind for kind in recipes_for(target, problem.is_weight_gradient) if kind.name == name)
     if kind.refusal(problem, target):
         return []
-    return [recipe for recipe in heuristics.candidates(problem, target) if recipe.name == name]
+    return list({each.schedule: each for each in kind.candidates(problem, target) if each.flaw() is None}.values())
 
 
-def cases_for(name, twist, target, rng):
+@functools.cache
+def _problems(job, twist):
+    rng = random.Random(0)
+    return [layer_of(random_case(rng, twist), job, twist).problem for _ in range(200)]
+
+
+@functools.cache
+def schedules(target, job="forward", twist="plain"):
+    """The names of the target's schedules that have a candidate for some such layer."""
+    names = [kind.name for kind in recipes_for(target, job == "weight_gradient")]
+    return [name for name in names if any(offered(problem, target, name) for problem in _problems(job, twist))]
+
+
+def pairs(device, job="forward"):
+    """Every schedule of a kind of device, with every twist that it can meet in this job."""
+    twists = [twist for twist in TWISTS[job] if (device, twist) != ("cpu", "64_bit_offsets")]
+    return sorted((name, twist) for twist in twists for name in schedules(TARGETS[device], job, twist))
+
+
+def needs_tensor_cores(name, job="forward"):
+    return name in schedules(HOPPER, job) and name not in schedules(replace(HOPPER, matrix_products=False), job)
+
+
+def skip_without_tensor_cores(target, name, job="forward"):
+    if not isinstance(target, CpuTarget) and not target.matrix_products and needs_tensor_cores(name, job):
+        pytest.skip("this GPU has no tensor cores that the schedule can use")
+
+
+def cases_for(name, twist, target, rng, job="forward"):
     """Random cases for which the schedule has a candidate."""
     for _ in range(5000):
         case = random_case(rng, twist)
-        if (case.dtype != "float64" or target.has_float64) and offered(layer_of(case).problem, target, name):
+        is_supported = case.dtype != "float64" or target.has_float64
+        if is_supported and offered(layer_of(case, job, twist).problem, target, name):
             yield case
-    pytest.fail(f"schedule {name!r} took no layer with the twist {twist!r}")
+    pytest.fail(f"schedule {name!r} took no {job} layer with the twist {twist!r}")
 
 
-def _views(case, twist, device, rng, x, w, bias):
-    """The operands and the output, each among values that would show if they were read or overwritten."""
-
-    def place(values, filler, is_image=False):
-        shift = rng.choice([1, 2, 3, 4, 4]) if twist == "unaligned" else 0
-        spare = rng.choice([1, 3, 8, 16]) if twist == "channel_slice" and is_image else 0
-        return View(values, device, filler, shift, 1 if is_image and not case.is_channels_last else -1, spare)
-
-    channels_first = case.is_channels_last == (twist == "other_weight_order")
-    weights = arrays.inspect(place(np.moveaxis(w, -1, 0) if channels_first else w, np.nan).array, "w")
-    if channels_first:
-        weights = weights.with_axes([*range(1, w.ndim), 0])
-    biases = None if bias is None else arrays.inspect(place(bias, np.nan).array, "bias")
-    source = place(x, 77 if twist == "in_place" else np.nan, is_image=True)
-    result = source if twist == "in_place" else place(case.blank(layer_of(case).out_shape), 77, is_image=True)
-    return source, weights, biases, result
+class NoCandidateError(Exception):
+    """The arrays lie in a way that the schedule does not take."""
 
 
-def run(device, name, twist, seed):
-    """Check one candidate, reading every array where it lies: the cheapest for odd seeds, else any."""
-    runtime, rng = runtimes.get(device), random.Random(f"{name} {twist} {seed}")
-    if name in TENSOR_CORE_SCHEDULES and not runtime.target.matrix_products:
-        pytest.skip(f"{device} has no tensor cores that the schedule can use")
-    narrow = 0 if twist == "64_bit_offsets" else calls._NARROW_OFFSETS
-    for case in cases_for(name, twist, runtime.target, rng):
+@contextmanager
+def forced(name, pick):
+    """Calls that are not replayed get the candidate that `pick` takes from a schedule's. Yields those taken."""
+    taken = []
+
+    def choosing(compile_problem):
+        def choose(problem, runtime, schedule):
+            if not (recipes := offered(problem, runtime.target, name)):
+                raise NoCandidateError
+            taken.append(pick(recipes).schedule)
+            return compile_problem(problem, runtime, taken[-1])
+
+        return choose
+
+    compilers = {kind: choosing(getattr(programs, kind)) for kind in ("convolution", "weight_gradient")}
+    with mock.patch.multiple(programs, **compilers):
+        yield taken
+
+
+def cheapest(recipes):
+    return min(recipes, key=lambda recipe: recipe.cost())
+
+
+class _Trial:
+    """One call, with each array among values that would show if they were read or overwritten."""
+
+    def __init__(self, device, case, job, twist, rng):
+        self.device, self.case, self.job, self.twist, self.rng = device, case, job, twist, rng
+        self.layer, self.runtime = layer_of(case, job, twist), runtimes.get(device)
+        self.has_channels_first_weights = case.is_channels_last == (twist == "other_weight_order")
+
+    def place(self, values, filler, is_image=False):
+        shift = self.rng.choice([1, 2, 3, 4, 4]) if self.twist == "unaligned" else 0
+        spare = self.rng.choice([1, 3, 8, 16]) if self.twist == "channel_slice" and is_image else 0
+        return View(values, self.device, filler, shift, 1 if is_image and not self.case.is_channels_last else -1, spare)
+
+    def place_weights(self, w, filler):
+        """The view, and a tensor of it with the case's axes."""
+        view = self.place(np.moveaxis(w, -1, 0) if self.has_channels_first_weights else w, filler)
+        tensor = arrays.inspect(view.array, "w")
+        return view, tensor.with_axes([*range(1, w.ndim), 0]) if self.has_channels_first_weights else tensor
+
+    def spoil(self, values):
+        for value in (np.nan, np.inf, -np.inf) * 2:
+            values.flat[self.rng.randrange(values.size)] = value
+
+    def convolve(self, seed, taken):
+        case, job = self.case, self.job
         x, w, bias = case.operands(seed)
-        if twist == "not_finite":
-            for value in (np.nan, np.inf, -np.inf) * 2:
-                x.flat[rng.randrange(x.size)] = value
-        layer = layer_of(case)
-        source, weights, biases, result = _views(case, twist, device, rng, x, w, bias)
-        images = [arrays.inspect(view.array, "x") for view in (source, result)]
-        with mock.patch.object(calls, "_NARROW_OFFSETS", narrow):
-            # Only `dw.plan` takes a schedule, and it would rearrange the weights.
-            call = calls.Call(layer, runtime, images[0])
-            four_axes = [image.with_axes(layer.axes) for image in images]
-            problem = calls.specialise(layer, runtime, *four_axes, call.readable_weights(weights, biases))[0]
-            recipes = offered(problem, runtime.target, name)
-            if not recipes:
-                continue
-            chosen = min(recipes, key=lambda recipe: recipe.cost()) if seed % 2 else rng.choice(recipes)
-            call.schedule = chosen.schedule
-            call.run(result.array, (weights, biases))
+        if job != "forward":
+            x, bias = case.normal(source_shape(case, job), seed), bias if job == "transposed" else None
+        if self.twist == "not_finite":
+            self.spoil(x)
+        biases = None if bias is None else arrays.inspect(self.place(bias, np.nan).array, "bias")
+        is_in_place = self.twist == "in_place"
+        source = self.place(x, 77 if is_in_place else np.nan, is_image=True)
+        result = source if is_in_place else self.place(case.blank(self.layer.out_shape), 77, is_image=True)
+        call = calls.Call(self.layer, self.runtime, arrays.inspect(source.array, "x"))
+        call.run(result.array, (self.place_weights(w, np.nan)[1], biases))
         assert not call.has_copied
-        case.check(result.read(), case.expected(x, w, bias), chosen.schedule)
-        return
+
+        def expected(w):
+            if job == "input_gradient":
+                return case.expected_input_gradient(x, w)
+            return (case.expected if job == "forward" else case.expected_transposed)(x, w, bias)
+
+        got, terms = result.read(), self.layer.problem.taps * self.layer.problem.fan_in
+        allowed = [w, w.astype(x.dtype)] if self.twist == "rounded_weights" else [w]
+        ratio = min(reference.error_ratio(got, expected(each), case.dtype, terms) for each in allowed)
+        assert ratio <= 1, f"{case} {taken[-1]}"
+
+    def correlate(self, seed, taken):
+        case = self.case
+        (x, w, _), grad = case.operands(seed), case.normal(self.layer.out_shape, seed)
+        is_spoiled = np.zeros(w.shape[-1], bool)
+        if self.twist == "not_finite":
+            channel, filter = self.rng.randrange(case.channels), self.rng.randrange(w.shape[-1])
+            for images, index in ((x, channel), (grad, filter)):
+                self.spoil(images[..., index] if case.is_channels_last else images[:, index])
+            is_spoiled[channel * case.multiplier : (channel + 1) * case.multiplier] = is_spoiled[filter] = True
+        images = [arrays.inspect(self.place(each, np.nan, is_image=True).array, "x") for each in (x, grad)]
+        # The results are always new arrays, and so aligned.
+        self.twist = "plain"
+        blank = np.full(w.shape, np.nan, dtypes.NUMPY[case.weight_dtype or case.dtype])
+        (w_view, grad_w), bias_view = self.place_weights(blank, 77), self.place(blank.reshape(-1)[: w.shape[-1]], 77)
+        grad_bias = arrays.inspect(bias_view.array, "bias") if case.has_bias else None
+        has_no_copies = gradient_calls.GradientCall(self.layer, self.runtime, images[0]).run(
+            images[1], grad_w, grad_bias
+        )
+        assert has_no_copies
+
+        results = [np.moveaxis(w_view.read(), 0, -1) if self.has_channels_first_weights else w_view.read()]
+        results += [bias_view.read()] * case.has_bias
+        expected = case.expected_weight_gradients(x, grad)
+        for got, wanted in zip(results, expected, strict=False):
+            is_finite = np.isfinite(got.astype(np.float64))
+            assert not is_finite[~np.isfinite(wanted)].any(), f"{case} {taken[-1]}"
+            # Within its channel, a NaN may reach more taps than the reference's.
+            is_excused = is_spoiled & ~is_finite
+            got[is_excused] = wanted[is_excused] = 0
+        case.check_weight_gradients(results, expected, grad, taken[-1])
+
+
+def run(device, name, twist, seed, job="forward"):
+    """Check one candidate, reading every array where it lies: the cheapest for odd seeds, else any."""
+    target, rng = runtimes.get(device).target, random.Random(f"{name} {twist} {seed} {job}")
+    skip_without_tensor_cores(target, name, job)
+    narrow = 0 if twist == "64_bit_offsets" else calls._NARROW_OFFSETS
+    with (
+        mock.patch.object(calls, "_NARROW_OFFSETS", narrow),
+        forced(name, cheapest if seed % 2 else rng.choice) as taken,
+    ):
+        for case in cases_for(name, twist, target, rng, job):
+            trial = _Trial(device, case, job, twist, rng)
+            with suppress(NoCandidateError):
+                return (trial.correlate if job == "weight_gradient" else trial.convolve)(seed, taken)

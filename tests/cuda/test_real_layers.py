@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import trials
 from cases import LAYOUTS, Case
 
 import depthwise as dw
@@ -33,3 +34,20 @@ def test_right_and_repeatable(cuda, name, layout, dtype):
     assert len({y.tobytes() for y in results}) == 1, plan.schedule
     images = [0, 7, 16]
     case.check(results[0][images], case.expected(x[images], w, bias), plan.schedule)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_are_right_and_repeatable(cuda, name, layout, dtype):
+    case = replace(LAYERS[name], layout=layout, dtype=dtype, weight_dtype="float32")
+    (x, w, _), grad = case.operands(), case.normal(trials.layer_of(case).out_shape)
+    given_x, given_grad = dw.to_device(x, cuda), dw.to_device(grad, cuda)
+    runs = [
+        (case.input_gradient(given_grad, w, x.shape), *case.weight_gradient(given_x, given_grad, w.shape, bias=True))
+        for _ in range(5)
+    ]
+    assert len({b"".join(each.numpy().tobytes() for each in run) for run in runs}) == 1
+    images = [0, 16]
+    case.check_input_gradient(runs[0][0].numpy()[images], case.expected_input_gradient(grad[images], w))
+    case.check_weight_gradients(runs[0][1:], case.expected_weight_gradients(x, grad), grad)

@@ -8,9 +8,11 @@ Each array is an allocation of its own exact size, so that a stray access falls 
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import trials
 from cases import Case
+from simulator import HOPPER
 
 import depthwise as dw
 from depthwise import runtimes
@@ -28,20 +30,52 @@ CASES = [
     Case((1, 77), 3, (1, 5), layout="NCL"),
     Case((1, 77), 6, (1, 5), layout="NLC"),
 ]
+STRIDED = [Case((14, 14), 16, stride=(2, 2), layout=layout) for layout in ("NHWC", "NCHW")]
 
 
-@pytest.mark.parametrize("name", trials.GPU_SCHEDULES)
-def test_schedule(cuda, name):
-    target, rng = runtimes.get(cuda).target, random.Random(name)
-    if name in trials.TENSOR_CORE_SCHEDULES and not target.matrix_products:
-        pytest.skip("this GPU has no tensor cores that the schedule can use")
-    offers = [(case, trials.offered(trials.layer_of(case).problem, target, name)) for case in CASES]
+def _offers(device, name, job, cases):
+    """The cases that a schedule takes, each with its candidates."""
+    target = runtimes.get(device).target
+    trials.skip_without_tensor_cores(target, name, job)
+    offers = [(case, trials.offered(trials.layer_of(case, job).problem, target, name)) for case in cases]
     offers = [(case, recipes) for case, recipes in offers if recipes]
     assert offers
-    for turn, (case, recipes) in enumerate(offers):
+    return offers
+
+
+@pytest.mark.parametrize("name", trials.schedules(HOPPER))
+def test_schedule(cuda, name):
+    rng = random.Random(name)
+    for turn, (case, recipes) in enumerate(_offers(cuda, name, "forward", CASES)):
         x, w, bias = case.operands()
         expected = case.expected(x, w, bias)
         schedule = rng.choice(recipes).schedule if turn % 3 == 1 else name
         plan = case.plan(x, w, bias, device=cuda, schedule=schedule)
         out = dw.to_device(case.blank(expected.shape), cuda)
         case.check(plan(dw.to_device(x, cuda), out=out), expected, plan.schedule)
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [(job, name) for job in ("input_gradient", "weight_gradient") for name in trials.schedules(HOPPER, job)],
+)
+def test_gradient_schedule(cuda, job, name):
+    rng = random.Random(name)
+    for turn, (case, _) in enumerate(_offers(cuda, name, job, [*CASES, *STRIDED])):
+        (x, w, _), grad = case.operands(), case.normal(trials.layer_of(case).out_shape)
+        given = dw.to_device(grad, cuda)
+        # In the layout's own order, for which the offers were made.
+        axis, form = (-1, "HWC") if case.is_channels_last else (0, "CHW")
+        stored = np.moveaxis(w, -1, axis).copy()
+        with trials.forced(name, rng.choice if turn % 3 == 1 else trials.cheapest) as taken:
+            if job == "input_gradient":
+                result = case.input_gradient(
+                    given, stored, x.shape, weight_layout=form, out=dw.to_device(case.blank(x.shape), cuda)
+                )
+                case.check_input_gradient(result, case.expected_input_gradient(grad, w), taken)
+            else:
+                grad_w, grad_bias = case.weight_gradient(
+                    dw.to_device(x, cuda), given, stored.shape, weight_layout=form, bias=True
+                )
+                results = np.moveaxis(grad_w.numpy(), axis, -1), grad_bias
+                case.check_weight_gradients(results, case.expected_weight_gradients(x, grad), grad, taken)
