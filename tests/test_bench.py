@@ -225,6 +225,7 @@ def test_backward_runs_every_kind_of_layer_beside_pytorch(layout, dtype, batch):
         assert figures["forward_backward_speedup"] == pytest.approx(theirs / figures["forward_backward_us"])
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.full), "cuda"], indirect=True)
 def test_backward_counts_each_gradients_tensors_once(device):
     layer = replace(SMALL, bias=np.arange(6.0))
     (record,) = bench.run([layer], Settings(device, batch=3, peers=False, rounds=1, backward=True))

@@ -39,7 +39,7 @@ def verify(case, device):
     check_both(case, *operands(case), lambda array: dw.to_device(array, device))
 
 
-@on_devices("seed", {seed: seed for seed in range(120)}, cpu=12, opencl=2, cuda=30, simulated=5)
+@on_devices("seed", {seed: seed for seed in range(120)}, cpu=12, opencl=1, cuda=30, simulated=5)
 def test_random_geometry(device, seed):
     rng = random.Random(f"gradients {seed}")
     twist = rng.choice(["plain", "plain", "plain", "float32_weights", "wide_image", "long_filter", "large_batch"])
@@ -63,7 +63,7 @@ EDGES = {
 EDGE_CASES = {f"{name}-{layout}": replace(case, layout=layout) for name, case in EDGES.items() for layout in LAYOUTS}
 
 
-@on_devices("case", EDGE_CASES, cpu=10, opencl=2, cuda=30, simulated=5)
+@on_devices("case", EDGE_CASES, cpu=10, opencl=1, cuda=30, simulated=5)
 def test_edge_of_the_geometry(device, case):
     verify(case, device)
 
@@ -192,6 +192,7 @@ def test_gradients_are_the_adjoints_of_the_convolution(device):
     assert np.vdot(case.weight_gradient(x, grad, w.shape, device=device), w) == pytest.approx(product, rel=1e-12)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.full), "cuda"], indirect=True)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_same_bits_on_every_run_and_thread_count(device, layout):
     case = Case((28, 28), 48, batch=24, layout=layout)

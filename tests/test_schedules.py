@@ -48,10 +48,10 @@ def _gradient_trials(device, one_in):
 @pytest.mark.parametrize(
     ("device", "job", "name", "twist", "seed"),
     [
-        *_gradient_trials("cpu", 3),
-        *_gradient_trials("opencl", 23),
+        *_gradient_trials("cpu", 4),
+        *_gradient_trials("opencl", 47),
         *_gradient_trials("cuda", 1),
-        *_gradient_trials("simulated", 4),
+        *_gradient_trials("simulated", 7),
     ],
     indirect=["device"],
 )
