@@ -1,7 +1,7 @@
 """Writes a kernel statement by statement, giving each value a readable, unique name."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import overload
 
 from depthwise.ir import statements as st
@@ -160,6 +160,10 @@ class Builder:
             raise TypeError("otherwise() must follow a when() on a run-time condition")
         with self._inside(branch.otherwise):
             yield
+
+    def unless(self, condition: Bool) -> AbstractContextManager[None]:
+        """The other arm of the `when(condition)` that has just ended, even if the condition is known."""
+        return self.when(not condition) if isinstance(condition, bool) else self.otherwise()
 
     def unflatten(self, flat: Int, **extents: Int) -> list[Int]:
         """Split an index into named coordinates, the first the fastest, and last what is left over."""

@@ -326,6 +326,11 @@ def shuffle(value: Expr, lanes: Sequence[int]) -> Expr:
     return Op("shuffle", value.type.with_lanes(len(lanes)), value, lanes=tuple(lanes))
 
 
+def mix(a: Expr, b: Expr, lanes: Sequence[int]) -> Expr:
+    """On a CPU: the given lanes of two vectors of one type, where b's are numbered after a's."""
+    return Op("mix", a.type.with_lanes(len(lanes)), a, b, lanes=tuple(lanes))
+
+
 def lane(value: Expr, index: int) -> Expr:
     return shuffle(value, [index])
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from depthwise.kernels.cpu_channels import CpuChannels
 from depthwise.kernels.cpu_direct import CpuDirect
 from depthwise.kernels.cpu_gradient_direct import CpuGradientDirect
+from depthwise.kernels.cpu_gradient_packed import CpuGradientPacked
 from depthwise.kernels.cpu_rows import CpuRows
 from depthwise.kernels.gather import Gather
 from depthwise.kernels.gpu_banded import GpuBanded
@@ -25,7 +26,7 @@ _Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
 
 _CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, Gather)
 _GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, Gather)
-_CPU_GRADIENTS: _Kinds = (CpuGradientDirect,)
+_CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
 _GPU_GRADIENTS: _Kinds = (
     GpuGradientRegisters,
     GpuGradientShared,

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Self, TypeVar
+from typing import Self
 
 from depthwise import dtypes
 from depthwise.ir import (
     WORK_BEGIN,
     WORK_END,
+    ZERO_LANE,
     Bool,
     Const,
     Expr,
@@ -34,10 +35,20 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH, Rates, cycles
-from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, Phases, Walk, accumulate, chunks, exceeds_caches
+from depthwise.kernels.cpu_tiles import (
+    CACHE_LINE,
+    SCRATCH_BYTES,
+    IntT,
+    Phases,
+    Walk,
+    accumulate,
+    chunks,
+    exceeds_caches,
+    tile_lengths,
+)
 from depthwise.kernels.frame import Frame
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
-from depthwise.kernels.windows import taps_inside
+from depthwise.kernels.windows import origin, taps_inside, taps_met
 from depthwise.problem import Axis, Problem
 from depthwise.target import CpuTarget
 
@@ -47,7 +58,6 @@ _UNROLLED_TAPS = 64
 _PREFETCHED_TAPS = 49
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
-IntT = TypeVar("IntT", int, Int)
 _SECOND_CACHE_SHARE = 256 * 1024
 
 
@@ -64,6 +74,13 @@ class CpuChannels(Recipe[CpuTarget]):
     layouts = ("NHWC",)
     switches = ("stage_weights",)
     optional = ("strip",)
+    takes_transposed = True
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+        if problem.cols.spread > 1 and problem.cols.taps > _UNROLLED_TAPS:
+            return f"with a transposed stride, it takes filters up to {_UNROLLED_TAPS} columns"
+        return super().refusal(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -73,19 +90,19 @@ class CpuChannels(Recipe[CpuTarget]):
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         for lanes in (native, 2 * native):
             largest = target.registers * native // lanes - 2
-            for columns in even_splits(Phases(problem.cols, is_split=True).first.nominal_outputs, min(largest, 14))[:7]:
+            for columns in tile_lengths(Phases(problem.cols, is_split=True).first, min(largest, 14))[:7]:
                 plain = cls(problem, target, lanes, columns, 1, 0, 0)
                 blocks = {min(plain.vectors, 2**power) for power in range(6)}
                 for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
                     yield replace(plain, block=block)
                     yield (staged := replace(plain, block=block, stage_weights=1))
-                    if problem.taps > 9 and block * lanes * problem.itemsize <= 4 * CACHE_LINE:
+                    if problem.is_plain and problem.taps > 9 and block * lanes * problem.itemsize <= 4 * CACHE_LINE:
                         strips = (replace(staged, strip=rows) for rows in even_splits(problem.rows.nominal_outputs, 64))
                         yield next((each for each in strips if each.scratch_bytes <= SCRATCH_BYTES), staged)
 
     @cached_property
     def inputs_per_vector(self) -> int:
-        return max(1, self.lanes // self.problem.multiplier)
+        return max(1, self.lanes // self.problem.multiplier - self.lanes % self.problem.fan_in)
 
     @cached_property
     def vectors_per_input(self) -> int:
@@ -138,6 +155,10 @@ class CpuChannels(Recipe[CpuTarget]):
     def flaw(self) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16, 32, 64) or self.columns > 32:
             return "lanes must be a power of two up to 64, and columns at most 32"
+        if self.columns % self.problem.cols.spread or self.lanes < self.problem.fan_in:
+            return "columns must be a multiple of a transposed stride, and a vector must hold all that one output sums"
+        if self.strip and not self.problem.is_plain:
+            return "a transposed layer with a stride, a multiplier or padding beyond its filter needs strip=0"
         if self.scratch_bytes > SCRATCH_BYTES:
             return f"it stages {self.scratch_bytes} bytes, and may stage {SCRATCH_BYTES}"
         return None
@@ -199,8 +220,10 @@ class _Writer:
                 x = self.stage_input(x, top, first * recipe.columns)
                 pitch, self.row_step = recipe.lanes, recipe.staged_size[1] * recipe.lanes
             with k.loop("oy", top, minimum(top + (recipe.strip or 1), k.out_height)) as oy:
-                self.filter_rows = taps_inside(k, "ky", rows, k.height, oy)
-                x = k.offset("x_top", x, (oy * rows.stride - rows.pad) * self.row_step)
+                self.filter_rows = taps_met(k, "ky", rows, k.height, oy)
+                x = k.offset("x_top", x, origin(rows, oy) * self.row_step)
+                # How far the window's first tap lies beyond that row, among spread inputs.
+                self.row_phase = k.let_index("row_phase", oy % rows.spread - rows.pad % rows.spread)
                 self.row(
                     x, pitch, k.offset("y_row", k.y, image * k.y_image + oy * k.out_width * self.problem.y_pitch), first
                 )
@@ -233,15 +256,15 @@ class _Writer:
         staged = k.allocate("staged_input", k.accumulator, recipe.block * height * width * lanes, "scratch")
         top = k.let("top", maximum(oy * rows.stride - rows.pad, 0))
         left = k.let("left", maximum(ox * cols.stride - cols.pad, 0))
-        origin = k.offset("staged_origin", staged, 0 - (top * width + left) * lanes)
+        corner = k.offset("staged_corner", staged, 0 - (top * width + left) * lanes)
         with (
             k.loop("iy", top, minimum(top + height, k.height)) as iy,
             k.loop("ix", left, minimum(left + width, k.width)) as ix,
         ):
             for vector in self.each_vector():
                 value = self.raw_input(vector, x, (iy * k.width + ix) * self.problem.x_pitch + vector.source, "in")
-                k.store(origin, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
-        return origin
+                k.store(corner, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
+        return corner
 
     def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str, guard: Bool = True) -> Expr:
         """A pixel's value for each of the vector's output channels."""
@@ -290,41 +313,54 @@ class _Writer:
         count = recipe.columns
         if isinstance(ox, int) and isinstance(self.out_width, int):
             count = min(count, self.out_width - ox)
-        ix = k.let("ix", ox * cols.stride - cols.pad)
+        ix = k.let("ix", origin(cols, ox))
         for vector in self.each_vector():
-            start = resize(k.initial(vector.channel, vector.lanes), vector.register_lanes)
+            channel, lanes = vector.channel // problem.fan_in, vector.lanes // problem.fan_in
+            bias = k.initial(channel, lanes)
+            # Each output's bias goes to the first of the lanes that it sums.
+            owners = [divmod(lane, problem.fan_in) for lane in range(vector.register_lanes)]
+            start = shuffle(bias, [own if own < lanes and not later else ZERO_LANE for own, later in owners])
             sums = [k.variable(f"acc_x{column}", start) for column in range(count)]
             lanes_at = vector.slot * (math.prod(recipe.staged_size) * recipe.lanes) if recipe.strip else vector.source
             x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
             with k.when(self.is_streaming):
                 self.prefetch(vector, ix, ox, count)
             with k.loop("ky", *self.filter_rows) as ky:
-                row = k.offset("x_row", x, ky * problem.rows.dilation * self.row_step)
+                down = (ky * problem.rows.dilation + self.row_phase) // problem.rows.spread
+                row = k.offset("x_row", x, down * self.row_step)
                 if cols.taps <= _UNROLLED_TAPS:
                     self.filter_row(vector, sums, row, ky * cols.taps, cols.taps, None if is_interior else ix)
                 else:
                     self.long_filter_row(vector, sums, row, ky, ox, is_interior)
-            y = k.offset("y_tile", self.y, ox * self.y_pitch + vector.channel)
+            y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
             for column, total in enumerate(sums):
-                result = resize(k.finish(total), vector.lanes)
+                result = resize(k.finish(self.folded(total)), lanes)
                 k.store(y, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
+
+    def folded(self, total: Expr) -> Expr:
+        """The sums of those adjacent lanes that belong to one output."""
+        count, lanes = self.problem.fan_in, total.type.lanes
+        parts = [shuffle(total, range(first, lanes - lanes % count, count)) for first in range(count)]
+        return total if count == 1 else self.k.let("folded", sum(parts[1:], parts[0]))
 
     def prefetch(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> None:
         """Fetch this vector's share of what the next tile newly reads, and of what it writes."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.cols
         line = CACHE_LINE // self.problem.itemsize
-        new_rows = [(rows.taps - 1 - row) * rows.dilation for row in range(min(rows.stride, rows.taps, 2))]
-        ahead = ix + recipe.columns * cols.stride + cols.span - 1
+        new_rows = [
+            (rows.taps - 1 - row) * rows.dilation // rows.spread for row in range(min(rows.stride, rows.taps, 2))
+        ]
+        ahead = ix + cols.reach(recipe.columns + 1) - 1
         for tensor, pixel, pixels, pitch, channel, shifts in (
             (
                 self.x,
                 ahead,
-                count * min(cols.stride, 2),
+                ceil_div(count * min(cols.stride, 2), cols.spread),
                 self.pitch,
                 vector.source,
                 [row * self.row_step for row in new_rows],
             ),
-            (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel, [0]),
+            (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel // self.problem.fan_in, [0]),
         ):
             if recipe.block >= recipe.vectors:  # whole pixels are one run, which memory serves best in order
                 lines = min(pixels * 4, ceil_div(pixels * pitch, recipe.vectors * line))
@@ -378,8 +414,8 @@ class _Writer:
                 (total, kx, place)
                 for column, total in enumerate(sums)
                 for kx in part
-                for place in [column * cols.stride + kx * cols.dilation]
-                if ix is None or within(ix + place, self.width) is not False
+                for place in [cols.place(column, kx)]
+                if place is not None and (ix is None or within(ix + place, self.width) is not False)
             ]
             accumulate(k, products, weight, value)
 

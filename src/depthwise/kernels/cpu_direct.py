@@ -95,7 +95,7 @@ class CpuDirect(Recipe[CpuTarget]):
                 with k.when(inside):
                     compute(ox, tile, True)
                 with (
-                    k.when(not inside) if isinstance(inside, bool) else k.otherwise(),
+                    k.unless(inside),
                     k.loop("edge", ox, minimum(ox + tile, k.out_width), self.lanes) as edge,
                 ):
                     compute(edge, self.lanes, False)

@@ -3,14 +3,16 @@
     stage a strip -> tile of rows -> tile of columns -> filter column -> filter rows
 
 Each strip is first copied to a small scratch buffer: converted, with zeros at either side, and
-split into the phases of the stride. Every tap is then one plain vector load.
+split into the phases of the stride. Every tap is then one plain vector load. A transposed layer
+sums each phase of its stride in vectors of its own, and interleaves them as it stores.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from itertools import product
+from typing import Self, TypeAlias
 
 from depthwise import dtypes
 from depthwise.ir import (
@@ -24,12 +26,14 @@ from depthwise.ir import (
     Name,
     Pointer,
     Type,
+    as_expr,
     broadcast,
     cast,
     ceil_div,
     iota,
     maximum,
     minimum,
+    mix,
     resize,
     shuffle,
     within,
@@ -42,11 +46,12 @@ from depthwise.kernels.cpu_tiles import (
     accumulate,
     chunks,
     exceeds_caches,
+    tile_lengths,
 )
-from depthwise.kernels.frame import Frame
+from depthwise.kernels.frame import Frame, Image
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
-from depthwise.kernels.windows import taps_inside
-from depthwise.problem import Problem
+from depthwise.kernels.windows import origin, taps_inside
+from depthwise.problem import Axis, Problem
 from depthwise.target import CpuTarget
 
 _LARGEST_STRIDE = 4
@@ -55,6 +60,15 @@ _TALLEST_FILTER = 64
 _UNROLLED_PRODUCTS = 400
 # What a staged strip should take of the first cache, which also sees the input and output go by.
 _STRIP_BYTES = 12288
+# A tile's sums, by row, vector and phase of a transposed stride.
+_Sums: TypeAlias = dict[tuple[int, int, int], Name]
+
+
+def _steps(cols: Axis) -> Axis:
+    """The walk over the inputs: each of its steps gives a transposed stride's worth of outputs."""
+    if cols.spread == 1:
+        return cols
+    return Axis(cols.size, cols.outputs and ceil_div(cols.outputs, cols.spread), cols.reach(cols.spread), pad=cols.lead)
 
 
 @dataclass(frozen=True)
@@ -64,28 +78,29 @@ class CpuRows(Recipe[CpuTarget]):
     vectors: int  # a tile's vectors in each row
     strip: int  # tiles down a strip
     segment: int  # tiles across a strip
-    planes: int  # channels staged at once
+    planes: int  # channels staged at once, or runs of those that are summed together
     prefetch: int  # fetch the next strip while computing this one
 
     name = "rows"
     summary = "vectors along rows, in register tiles over strips staged in the first cache"
     layouts = ("NCHW",)
     switches = ("prefetch",)
+    takes_transposed = True
 
     @classmethod
     def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
-        if problem.cols.stride > _LARGEST_STRIDE or problem.rows.taps > _TALLEST_FILTER:
+        if max(problem.cols.stride, problem.cols.spread) > _LARGEST_STRIDE or problem.rows.taps > _TALLEST_FILTER:
             return f"it takes column strides up to {_LARGEST_STRIDE} and filters up to {_TALLEST_FILTER} rows"
         return super().refusal(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
-        height, width = problem.rows.nominal_outputs, problem.cols.nominal_outputs
+        height, width = problem.rows.nominal_outputs, _steps(problem.cols).nominal_outputs
         lanes = min(native, max(4, 1 << (width - 1).bit_length()))
-        sums = min(target.registers - 2, 16)
-        for rows in even_splits(height, sums)[:8]:
-            for vectors in even_splits(ceil_div(width, lanes), min(8, sums // rows)):
+        sums = min(target.registers - 2, 16) // problem.cols.spread
+        for rows in tile_lengths(problem.rows, sums)[:8]:
+            for vectors in even_splits(ceil_div(width, lanes), min(8, max(1, sums // rows))):
                 down, across = ceil_div(height, rows), ceil_div(width, lanes * vectors)
                 for budget in (_STRIP_BYTES // 2, _STRIP_BYTES, 2 * _STRIP_BYTES, 6 * _STRIP_BYTES):
                     segment = across
@@ -96,7 +111,11 @@ class CpuRows(Recipe[CpuTarget]):
                     ]
                     fitting = next((each for each in strips if each.bytes <= budget), strips[-1])
                     is_whole = fitting.strip == down and segment == across
-                    planes = max(1, min(problem.channels, 8, budget // 4 // fitting.bytes)) if is_whole else 1
+                    planes = (
+                        max(1, min(problem.channels // problem.fan_in, 8, budget // 4 // fitting.bytes))
+                        if is_whole
+                        else 1
+                    )
                     for prefetch in (0, 1):
                         yield cls(problem, target, lanes, rows, vectors, fitting.strip, segment, planes, prefetch)
 
@@ -107,19 +126,19 @@ class CpuRows(Recipe[CpuTarget]):
     @cached_property
     def has_whole_rows(self) -> bool:
         """Whether a strip is as wide as the plane, so that its zeros never move."""
-        outputs = self.problem.cols.outputs
+        outputs = _steps(self.problem.cols).outputs
         return outputs is not None and self.segment * self.columns >= outputs
 
     @cached_property
     def lead(self) -> int:
         """Staged inputs before the first output's own: the padding, rounded up to whole vectors."""
         step = self.lanes * self.problem.cols.stride
-        return ceil_div(self.problem.cols.pad, step) * step
+        return max(0, ceil_div(self.problem.cols.lead, step) * step)
 
     @cached_property
     def pitch(self) -> int:
         """The length of one phase of a staged row."""
-        cols = self.problem.cols
+        cols = _steps(self.problem.cols)
         shift = (cols.span - 1 - cols.pad + self.lead) // cols.stride
         return ceil_div(self.segment * self.columns + shift, self.lanes) * self.lanes
 
@@ -134,15 +153,24 @@ class CpuRows(Recipe[CpuTarget]):
 
     @property
     def bytes(self) -> int:
-        return self.planes * self.plane_size * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+        planes = self.planes * self.problem.fan_in
+        return planes * self.plane_size * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+
+    @property
+    def sums(self) -> int:
+        return self.rows * self.vectors * self.problem.cols.spread
+
+    @property
+    def products(self) -> int:
+        return self.rows * self.vectors * self.problem.taps // self.problem.rows.spread
 
     @cached_property
     def is_unrolled(self) -> bool:
-        return self.rows * self.vectors * self.problem.taps <= _UNROLLED_PRODUCTS
+        return self.products <= _UNROLLED_PRODUCTS or self.problem.cols.spread > 1
 
     @cached_property
     def taps_at_once(self) -> int:
-        return max(1, self.target.registers - self.rows * self.vectors - 1)
+        return max(1, self.target.registers - self.sums - 1)
 
     @cached_property
     def walk(self) -> Walk:
@@ -150,24 +178,30 @@ class CpuRows(Recipe[CpuTarget]):
         return Walk(self.problem.rows, self.rows, taps * self.vectors)
 
     def flaw(self) -> str | None:
-        if self.lanes not in (2, 4, 8, 16) or self.rows * self.vectors > 32:
+        if self.lanes not in (2, 4, 8, 16) or self.sums > 32:
             return "lanes must be 2, 4, 8 or 16, and rows × vectors at most 32"
+        if self.rows % self.problem.rows.spread or (self.is_unrolled and self.products > 6 * _UNROLLED_PRODUCTS):
+            return "a transposed layer's tile must be a multiple of its stride, and small enough to unroll"
         if self.bytes > SCRATCH_BYTES:
             return f"the staged strips take {self.bytes} bytes, and must fit in {SCRATCH_BYTES}"
         return None
 
     def cost(self) -> float:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        products = self.rows * self.vectors * rows.taps
+        products = self.rows * self.vectors * rows.taps / rows.spread
         inputs = self.vectors * sum(
-            min(self.rows * len(part), (self.rows - 1) * rows.stride + (len(part) - 1) * rows.dilation + 1)
+            min(self.rows * len(part), replace(rows, taps=len(part)).reach(self.rows))
             for part in chunks(rows.taps, self.taps_at_once)
         )
         # Unaligned vectors cross cache lines, and then take two loads.
         loads = inputs * (1 + self.target.vector_bytes / CACHE_LINE) + rows.taps
-        column_cycles = max((max(products, loads) + 0.25 * loads) / 2, rows.taps * SUMS_IN_FLIGHT / 2)
-        across = ceil_div(cols.nominal_outputs, self.columns)
-        reaching = min(cols.taps, ceil_div(cols.nominal_size + self.columns * cols.stride, cols.dilation))
+        column_cycles = max(
+            (max(products, loads) + 0.25 * loads) / 2, rows.taps * SUMS_IN_FLIGHT / 2 / rows.spread / cols.spread
+        )
+        across = ceil_div(cols.nominal_outputs, self.columns * cols.spread)
+        reaching = min(
+            cols.taps, ceil_div((cols.nominal_size + self.columns * cols.stride) * cols.spread, cols.dilation)
+        )
         tile_cycles = reaching * (column_cycles + (0 if self.is_unrolled else 1)) + 6
         compute = problem.multiplier * self.walk.tiles * across * tile_cycles
         strips = ceil_div(self.walk.tiles, self.strip) * ceil_div(across, self.segment)
@@ -177,8 +211,8 @@ class CpuRows(Recipe[CpuTarget]):
 
     def work(self, sizes: Sizes) -> int:
         strips = ceil_div(sizes.out_height, self.strip * self.rows)
-        segments = ceil_div(sizes.out_width, self.segment * self.columns)
-        return sizes.batch * ceil_div(self.problem.channels, self.planes) * strips * segments
+        segments = ceil_div(sizes.out_width, self.segment * self.columns * self.problem.cols.spread)
+        return sizes.batch * ceil_div(self.problem.channels, self.planes * self.problem.fan_in) * strips * segments
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -189,12 +223,14 @@ class _Writer:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = Frame(recipe, "int64")
         self.row_size = recipe.problem.cols.stride * recipe.pitch
+        self.steps = self.k.let("steps", ceil_div(self.k.out_width, recipe.problem.cols.spread))
 
     def write(self) -> Kernel:
         k, recipe, problem, rows = self.k, self.recipe, self.problem, self.problem.rows
-        staged = k.allocate("staged", k.accumulator, recipe.planes * recipe.plane_size, "scratch")
+        fan_in, sources = problem.fan_in, problem.channels // problem.fan_in
+        staged = k.allocate("staged", k.accumulator, recipe.planes * fan_in * recipe.plane_size, "scratch")
         if recipe.has_whole_rows:
-            with k.loop("cleared", 0, recipe.planes * recipe.plane_size, recipe.lanes) as cleared:
+            with k.loop("cleared", 0, recipe.planes * fan_in * recipe.plane_size, recipe.lanes) as cleared:
                 k.store(staged, cleared, Const(0.0, Type(k.accumulator, recipe.lanes)))
         self.is_streaming = exceeds_caches(k)
         tiles = k.let("tiles", ceil_div(k.out_height, recipe.rows))
@@ -202,30 +238,30 @@ class _Writer:
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             segment, strip, group, image = k.unflatten(
                 item,
-                segment=ceil_div(k.out_width, recipe.segment * recipe.columns),
+                segment=ceil_div(self.steps, recipe.segment * recipe.columns),
                 strip=ceil_div(tiles, recipe.strip),
-                group=ceil_div(problem.channels, recipe.planes),
+                group=ceil_div(sources, recipe.planes),
             )
             self.left = k.let("left", segment * recipe.segment * recipe.columns)
             first = k.let("first_tile", strip * recipe.strip)
             stop = k.let("stop_tile", minimum(first + recipe.strip, tiles))
-            source = first * recipe.rows * rows.stride - rows.pad
+            source = origin(rows, first * recipe.rows)
             self.top = k.let("top", maximum(source, 0))
             bottom = k.let("bottom", minimum(source + rows.reach(recipe.strip * recipe.rows), k.height))
             channel = k.let("channel", group * recipe.planes)
-            planes = 1 if recipe.planes == 1 else k.let("planes", minimum(problem.channels - channel, recipe.planes))
-            x = k.offset("x_planes", k.x, image * k.x_image + channel * in_plane)
+            planes = 1 if recipe.planes == 1 else k.let("planes", minimum(sources - channel, recipe.planes))
+            x = k.offset("x_planes", k.x, image * k.x_image + channel * fan_in * in_plane)
 
-            with k.loop("plane", 0, planes) as plane, k.loop("iy", self.top, bottom) as iy:
+            with k.loop("plane", 0, planes * fan_in) as plane, k.loop("iy", self.top, bottom) as iy:
                 self.stage_row(
                     k.offset("x_row", x, plane * in_plane + iy * k.width),
                     k.offset("staged_row", staged, plane * recipe.plane_size + (iy - self.top) * self.row_size),
                 )
             with k.loop("plane", 0, planes) as plane, k.loop("copy", 0, problem.multiplier) as copy:
                 out_channel = k.let("out_channel", (channel + plane) * problem.multiplier + copy)
-                self.x = k.offset("x_plane", x, plane * in_plane)
-                self.staged = k.offset("staged_plane", staged, plane * recipe.plane_size)
-                self.w = k.offset("w_channel", k.w, k.weight_index(out_channel, 0))
+                self.x = k.offset("x_plane", x, plane * fan_in * in_plane)
+                self.staged = k.offset("staged_plane", staged, plane * fan_in * recipe.plane_size)
+                self.w = k.offset("w_channel", k.w, k.weight_index(out_channel * fan_in, 0))
                 self.y = k.offset("y_plane", k.y, image * k.y_image + out_channel * out_plane)
                 self.start = k.let("start", broadcast(k.initial(out_channel), recipe.lanes))
                 recipe.walk.emit(k, k.height, k.out_height, first, stop, self.tile_row)
@@ -255,22 +291,22 @@ class _Writer:
                 put(skipped + whole, k.load("loaded", source, whole * step, left_over))
             return
 
-        origin = k.let("origin", self.left * stride - recipe.lead)
+        start = k.let("start_column", self.left * stride - recipe.lead)
         # The last segment's tiles stop at the end of the row, so the slots beyond them are never read.
-        idle = maximum(recipe.segment - ceil_div(k.out_width - self.left, recipe.columns), 0) * recipe.vectors
+        idle = maximum(recipe.segment - ceil_div(self.steps - self.left, recipe.columns), 0) * recipe.vectors
         used = k.let("used", slots - idle)
-        first = k.let("first_inside", minimum(maximum(-origin, 0) // step, used))
-        stop = k.let("stop_inside", maximum(minimum(maximum(k.width - origin, 0) // step, used), first))
+        first = k.let("first_inside", minimum(maximum(-start, 0) // step, used))
+        stop = k.let("stop_inside", maximum(minimum(maximum(k.width - start, 0) // step, used), first))
         with k.loop("slot", 0, first) as each:
             put(each, Const(0.0, Type(k.accumulator, step)))
         with k.loop("slot", first, stop) as each:
-            put(each, k.load("loaded", source, origin + each * step, step))
+            put(each, k.load("loaded", source, start + each * step, step))
         with k.loop("slot", stop, used) as each:
-            ix = k.let("ix", origin + each * step)
+            ix = k.let("ix", start + each * step)
             put(each, k.load("loaded", source, ix, step, _first_lanes(k.width - ix, step)))
 
     def tile_row(self, oy: Int, is_interior: bool) -> None:
-        k, recipe, width = self.k, self.recipe, self.k.out_width
+        k, recipe, width = self.k, self.recipe, self.steps
         if recipe.has_whole_rows and isinstance(width, int):
             with k.loop("column", 0, width, recipe.columns) as column:
                 # The last tile overlaps the one before, rather than being narrower.
@@ -287,68 +323,78 @@ class _Writer:
         if isinstance(oy, int) and isinstance(k.out_height, int):
             count = min(count, k.out_height - oy)
         sums = {
-            (row, vector): k.variable(f"acc_y{row}_x{vector}", self.start)
+            (row, vector, phase): k.variable(f"acc_y{row}_x{vector * cols.spread + phase}", self.start)
             for row in range(count)
             for vector in range(recipe.vectors)
+            for phase in range(cols.spread)
         }
-        iy = k.let("iy", oy * rows.stride - rows.pad)
+        iy = k.let("iy", origin(rows, oy))
         edge = None if is_interior else iy
         x = k.offset("x_tile", self.staged, (iy - self.top) * self.row_size + ox)
         if recipe.prefetch:
             self.prefetch(oy, count, ox)
 
-        def place(kx: Int) -> Int:
-            column = kx * cols.dilation + (recipe.lead - cols.pad)
+        with k.loop("summed", 0, self.problem.fan_in) as summed:
+            x = k.offset("x_summed", x, summed * recipe.plane_size)
+            self.add_taps(sums, x, k.offset("w_summed", self.w, k.weight_step(summed, 0)), ox, edge)
+        self.store(sums, oy, is_interior, ox)
+
+    def add_taps(self, sums: _Sums, x: Pointer, w: Pointer, ox: Int, edge: Int | None) -> None:
+        k, recipe, cols = self.k, self.recipe, self.problem.cols
+
+        def staged(place: Int) -> Int:
+            column = place + (recipe.lead - cols.lead)
             return column % cols.stride * recipe.pitch + column // cols.stride
 
-        if recipe.is_unrolled:
-            # Filter columns that lie whole vectors apart read the same inputs.
-            alike = defaultdict(list)
-            for column in range(cols.taps):
-                shift = place(column)
-                assert isinstance(shift, int)
-                alike[shift // recipe.pitch, shift % recipe.lanes if recipe.vectors > 1 else shift].append(
-                    (column, shift)
-                )
-            for columns in alike.values():
-                self.filter_columns(sums, x, self.w, columns, edge)
-        else:
+        if not recipe.is_unrolled:
             with k.loop("kx", *taps_inside(k, "kx", cols, k.width, self.left + ox, recipe.columns)) as kx:
-                w = k.offset("w_column", self.w, k.weight_step(0, kx))
-                self.filter_columns(sums, k.offset("x_column", x, place(kx)), w, [(0, 0)], edge)
-        self.store(sums, oy, is_interior, ox)
+                column = k.offset("x_column", x, staged(kx * cols.dilation))
+                self.filter_columns(sums, column, k.offset("w_column", w, k.weight_step(0, kx)), [(0, 0, 0)], edge)
+            return
+        # Filter columns that lie whole vectors apart read the same inputs.
+        alike = defaultdict(list)
+        for tap, phase in product(range(cols.taps), range(cols.spread)):
+            if (place := cols.place(phase, tap)) is not None:
+                shift = staged(place)
+                assert isinstance(shift, int)
+                key = shift // recipe.pitch, shift % recipe.lanes if recipe.vectors > 1 else shift
+                alike[key].append((tap, phase, shift))
+        for columns in alike.values():
+            self.filter_columns(sums, x, w, columns, edge)
 
     def prefetch(self, oy: Int, count: int, ox: Int) -> None:
         """Fetch this tile's counterpart in the next item."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
         line = CACHE_LINE // self.problem.itemsize
 
-        def fetch(plane: Pointer, height: Int, width: Int, down: int, across: int, planes: int) -> None:
+        def fetch(plane: Pointer, image: Image, down: tuple[int, int], across: int, planes: int) -> None:
+            """`down` is the image's rows for so many of the outputs'."""
             if recipe.strip * recipe.rows < rows.nominal_outputs:
-                ahead = recipe.strip * recipe.rows * down * width
+                ahead = recipe.strip * recipe.rows * down[0] // down[1] * image.width
             else:
-                ahead = planes * height * minimum(width, recipe.segment * recipe.columns * across)
-            pointer = k.offset("ahead", plane, oy * down * width + (self.left + ox) * across + ahead)
-            rows_in_line = max(1, line // width) if isinstance(width, int) else 1
-            for row in range(0, count * min(down, 2), rows_in_line):
+                ahead = planes * image.height * minimum(image.width, recipe.segment * recipe.columns * across)
+            corner = oy * down[0] // down[1] * image.width + (self.left + ox) * across
+            pointer = k.offset("ahead", plane, corner + ahead)
+            rows_in_line = max(1, line // image.width) if isinstance(image.width, int) else 1
+            for row in range(0, count * min(down[0], 2) // down[1], rows_in_line):
                 for column in range(0, recipe.columns * across, line):
-                    k.prefetch(pointer, row * width + column)
+                    k.prefetch(pointer, row * image.width + column)
 
-        fetch(self.x, k.height, k.width, rows.stride, cols.stride, recipe.planes)
+        fetch(self.x, k.input, (rows.stride, rows.spread), cols.stride, recipe.planes * self.problem.fan_in)
         with k.when(self.is_streaming):
-            fetch(self.y, k.out_height, k.out_width, 1, 1, recipe.planes * self.problem.multiplier)
+            fetch(self.y, k.output, (1, 1), cols.spread, recipe.planes * self.problem.multiplier)
 
     def filter_columns(
         self,
-        sums: dict[tuple[int, int], Name],
+        sums: _Sums,
         x: Pointer,
         w: Pointer,
-        columns: Sequence[tuple[int, int]],
+        columns: Sequence[tuple[int, int, int]],
         iy: Int | None,
     ) -> None:
-        """Add the (filter column, staged shift) pairs. `iy` is `x`'s row, if that may be near an edge."""
+        """Add the (filter column, phase, staged shift) triples. `iy` is `x`'s row, if that may be near an edge."""
         k, lanes, rows = self.k, self.recipe.lanes, self.problem.rows
-        taps = [(ky, kx, shift) for kx, shift in columns for ky in range(rows.taps)]
+        taps = [(ky, kx, phase, shift) for kx, phase, shift in columns for ky in range(rows.taps)]
 
         def is_inside(row: int) -> Bool:
             return iy is None or within(iy + row, k.height)
@@ -366,17 +412,23 @@ class _Writer:
         for part in chunks(len(taps), self.recipe.taps_at_once):
             products = [
                 (total, (ky, kx), (source, vector * lanes + shift))
-                for (row, vector), total in sums.items()
-                for ky, kx, shift in taps[part.start : part.stop]
-                for source in [row * rows.stride + ky * rows.dilation]
-                if is_inside(source) is not False
+                for (row, vector, own), total in sums.items()
+                for ky, kx, phase, shift in taps[part.start : part.stop]
+                for source in [rows.place(row, ky)]
+                if phase == own and source is not None and is_inside(source) is not False
             ]
             accumulate(k, products, weight, value)
 
-    def store(self, sums: dict[tuple[int, int], Name], oy: Int, is_interior: bool, ox: Int) -> None:
+    def store(self, sums: _Sums, oy: Int, is_interior: bool, ox: Int) -> None:
         k, recipe, lanes, width = self.k, self.recipe, self.recipe.lanes, self.k.out_width
-        y = k.offset("y_tile", self.y, oy * width + self.left + ox)
-        results = {place: k.let("result", k.finish(total)) for place, total in sums.items()}
+        spread = self.problem.cols.spread
+        first = k.let("first_output", (self.left + ox) * spread)
+        y = k.offset("y_tile", self.y, oy * width + first)
+        results = {
+            (row, vector * spread + part): k.let("result", k.finish(_interleaved(k, phases, part)))
+            for row, vector, part in sums
+            for phases in [[sums[row, vector, phase] for phase in range(spread)]]
+        }
 
         def write(room: Int) -> None:
             for (row, vector), result in results.items():
@@ -387,14 +439,28 @@ class _Writer:
                     elif left > 0:
                         k.store(y, index, resize(result, min(left, lanes)))
 
-        if recipe.has_whole_rows:
+        if (
+            recipe.has_whole_rows
+            and isinstance(width, int)
+            and (width % spread == 0 or width < recipe.columns * spread)
+        ):
             write(width)
             return
-        room = k.let("room", width - self.left - ox)
-        with k.when(room >= recipe.columns):
-            write(recipe.columns)
+        room = k.let("room", as_expr(width - first))
+        with k.when(room >= recipe.columns * spread):
+            write(recipe.columns * spread)
         with k.otherwise():
             write(room)
+
+
+def _interleaved(k: Frame, phases: Sequence[Expr], part: int) -> Expr:
+    """One vector of the outputs in order, where output i is in lane i // len(phases) of phase i % len(phases)."""
+    result, lanes = phases[0], phases[0].type.lanes
+    places = [divmod(part * lanes + lane, len(phases)) for lane in range(lanes)]
+    for phase, vector in enumerate(phases[1:], 1):
+        pattern = [lanes + at if own == phase else at if phase == 1 else lane for lane, (at, own) in enumerate(places)]
+        result = k.let("interleaved", mix(result, vector, pattern))
+    return result
 
 
 def _first_lanes(count: Int, lanes: int) -> Expr:

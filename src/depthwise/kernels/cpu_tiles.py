@@ -8,7 +8,9 @@ from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from depthwise.ir import Builder, Expr, Int, Name, all_of, as_expr, ceil_div, maximum, minimum, multiply_add
-from depthwise.kernels.frame import Frame
+from depthwise.kernels.frame import LayerFrame
+from depthwise.kernels.recipe import even_splits
+from depthwise.kernels.windows import origin
 from depthwise.problem import Axis
 
 # The most that a kernel stages for each thread, whatever the image's size.
@@ -21,6 +23,7 @@ SUMS_IN_FLIGHT = 8
 CACHE_LINE = 64
 _LAST_CACHE_BYTES = 16 << 20
 
+IntT = TypeVar("IntT", int, Int)
 Place = TypeVar("Place", bound=tuple[int, ...] | int)
 Tap = TypeVar("Tap", bound=Hashable)
 
@@ -39,9 +42,9 @@ class Walk:
 
     @property
     def interior(self) -> range:
-        axis, step = self.axis, self.tile * self.axis.stride
-        first = min(ceil_div(axis.pad, step), self.tiles)
-        inside = (axis.nominal_size + axis.pad - axis.reach(self.tile)) // step + 1
+        axis, step = self.axis, self.tile * self.axis.stride // self.axis.spread
+        first = min(max(0, ceil_div(axis.lead, step)), self.tiles)
+        inside = (axis.nominal_size + axis.lead - axis.reach(self.tile)) // step + 1
         return range(first, max(first, min(inside, axis.nominal_outputs // self.tile)))
 
     @property
@@ -62,7 +65,7 @@ class Walk:
         if not self.is_specialised:
             with k.loop("tile", first, stop) as tile:
                 start = k.let("tile_start", tile * self.tile)
-                source = start * self.axis.stride - self.axis.pad
+                source = origin(self.axis, start)
                 inside = all_of(source >= 0, source + self.axis.reach(self.tile) <= size, start + self.tile <= outputs)
                 if isinstance(inside, bool):
                     body(start, inside)
@@ -102,7 +105,11 @@ class Phases:
     @property
     def count(self) -> int:
         axis = self.axis
-        return axis.dilation if self.is_split and axis.stride == 1 and axis.dilation < axis.nominal_outputs else 1
+        return (
+            axis.dilation
+            if self.is_split and axis.stride == axis.spread == 1 and axis.dilation < axis.nominal_outputs
+            else 1
+        )
 
     @property
     def first(self) -> Axis:
@@ -126,7 +133,7 @@ class Phases:
         return runs
 
 
-def exceeds_caches(k: Frame) -> Expr:
+def exceeds_caches(k: LayerFrame) -> Expr:
     """Whether a call's tensors come from main memory, where prefetching can halve the time; in cache it costs."""
     problem = k.problem
     image = k.height * k.width * problem.channels + k.out_height * k.out_width * problem.out_channels
@@ -150,6 +157,12 @@ def accumulate(
             if tap not in weights:
                 weights[tap] = weight(tap)
             k.assign(total, multiply_add(loaded, weights[tap], total))
+
+
+def tile_lengths(axis: Axis, largest: int) -> list[int]:
+    """Even splits of the outputs, largest first; in whole strides, if the layer is transposed."""
+    steps = even_splits(ceil_div(axis.nominal_outputs, axis.spread), max(1, largest // axis.spread))
+    return [count * axis.spread for count in steps]
 
 
 def chunks(count: int, largest: int) -> list[range]:

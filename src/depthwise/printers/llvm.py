@@ -176,6 +176,9 @@ class _Printer:
                 return self.convert(first, op.type)
             case "shuffle":
                 return self.shuffle(first, op)
+            case "mix":
+                pattern = f"<{op.type.lanes} x i32> {_vector('i32', list(map(str, op.lanes)))}"
+                return self.emit(f"shufflevector {self.typed(first)}, {self.typed(op.operands[1])}, {pattern}")
             case "pack":
                 vector = "poison"
                 for index, item in enumerate(op.operands):
