@@ -9,6 +9,7 @@ from depthwise.dtypes import NUMPY
 from depthwise.ir import Kernel
 from depthwise.runtimes import jit, pool, threads
 from depthwise.runtimes.base import Device, Launch, Program, Runtime, Stream
+from depthwise.runtimes.teams import Team
 from depthwise.target import CpuTarget
 
 # A thread is worth asking for about this much work, and a chunk worth claiming for this much.
@@ -25,22 +26,27 @@ class _CpuProgram(Program):
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
         pack, tail = self.pack, struct.pack(f"{len(integers)}q", *integers)
-        state: tuple[object, Callable[[bytes], object], bytes] = (None, len, b"")
+        state: tuple[object, Team | None, Callable[[bytes], object], bytes] = (None, None, len, b"")
 
         def launch(stream: Stream, *addresses: int) -> None:
             nonlocal state
-            epoch, run, head = state
-            if epoch is not threads.epoch:
-                epoch, run, head = state = (threads.epoch, *self.divide(work, cycles))
+            epoch, team, run, head = state
+            if epoch is not threads.epoch or team is not stream:
+                epoch, team, run, head = state = (threads.epoch, stream, *self.divide(work, cycles, stream))
             run(head + pack(*addresses) + tail)
 
         return launch
 
-    def divide(self, work: int, cycles: float) -> tuple[Callable[[bytes], object], bytes]:
+    def divide(self, work: int, cycles: float, team: Team | None) -> tuple[Callable[[bytes], object], bytes]:
         """What runs a job, and the job's header if that is the pool."""
-        wanted = min(threads.get_num_threads(), work, int(cycles // _CYCLES_PER_THREAD))
+        most = threads.count_beside(team.size) if team else threads.get_num_threads()
+        wanted = min(most, work, int(cycles // _CYCLES_PER_THREAD))
         if wanted > 1:
-            run, count = pool.reserve(wanted)
+            if team and team.openmp:
+                # The whole team is gathered, since GNU OpenMP ends the threads that a smaller one leaves out.
+                run, count = pool.borrow(team.openmp, max(wanted, team.size)), wanted
+            else:
+                run, count = pool.reserve(wanted)
             if count > 1:
                 chunks = count * max(1, min(_CHUNKS_PER_THREAD, int(cycles / count // _CYCLES_PER_CHUNK)))
                 return run, struct.pack("Q3q", self.entry, work, count, -(-work // chunks))

@@ -6,6 +6,7 @@
 %Job = type { ptr, i64, i64, i64 }            ; kernel, work, threads, chunk; then the kernel's arguments
 %Pool = type { i64, ptr, ptr, ptr, i64, [11 x i64], [0 x %Thread] }  ; busy, sleep, wake, yield, spins
 %Thread = type { i64, ptr, ptr, ptr, [12 x i64], i64, i64, [14 x i64] }  ; state, lock, pool, job; next, stop
+%Visit = type { ptr, ptr, ptr }               ; pool, job, omp_get_thread_num
 ; A worker's state: 0 idle, 1 asked to help, 2 helping, 3 asleep on its lock.
 
 define private void @work(ptr %pool, ptr %job, i64 %self) nounwind {
@@ -92,7 +93,8 @@ help:
   br label %spin
 }
 
-define void @run(ptr %pool, ptr %job) nounwind {
+; Takes the pool and shares the work out. If another caller has the pool, does all the work and returns false.
+define private i1 @begin(ptr %pool, ptr %job) nounwind {
 entry:
   %work.at = getelementptr %Job, ptr %job, i64 0, i32 1
   %work = load i64, ptr %work.at, align 1
@@ -101,11 +103,11 @@ entry:
   %taking = cmpxchg ptr %pool, i64 0, i64 1 acquire monotonic
   %taken = extractvalue { i64, i1 } %taking, 1
   br i1 %taken, label %share, label %alone
-alone:                                        ; another caller has the workers
+alone:
   %kernel = load ptr, ptr %job, align 1
   %arguments = getelementptr %Job, ptr %job, i64 1
   call void %kernel(i64 0, i64 %work, ptr %arguments)
-  ret void
+  ret i1 false
 share:
   %owner = phi i64 [0, %entry], [%owner.next, %share]
   %begin = phi i64 [0, %entry], [%stop, %share]
@@ -117,9 +119,19 @@ share:
   store atomic i64 %begin, ptr %next.at monotonic, align 8
   store i64 %stop, ptr %stop.at
   %more.shares = icmp slt i64 %owner.next, %threads
-  br i1 %more.shares, label %share, label %ask
+  br i1 %more.shares, label %share, label %shared
+shared:
+  ret i1 true
+}
+
+define void @run(ptr %pool, ptr %job) nounwind {
+entry:
+  %threads.at = getelementptr %Job, ptr %job, i64 0, i32 2
+  %threads = load i64, ptr %threads.at, align 1
+  %begun = call i1 @begin(ptr %pool, ptr %job)
+  br i1 %begun, label %ask, label %leave
 ask:
-  %helper = phi i64 [1, %share], [%helper.next, %asked]
+  %helper = phi i64 [1, %entry], [%helper.next, %asked]
   %thread = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %helper
   %job.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
   store ptr %job, ptr %job.at
@@ -166,5 +178,44 @@ finished:
   br i1 %more.workers, label %dismiss, label %done
 done:
   store atomic i64 0, ptr %pool release, align 8
+  br label %leave
+leave:
+  ret void
+}
+
+define private void @join(ptr %visit) nounwind {
+entry:
+  %fields = load %Visit, ptr %visit
+  %pool = extractvalue %Visit %fields, 0
+  %job = extractvalue %Visit %fields, 1
+  %thread_number = extractvalue %Visit %fields, 2
+  %number = call i32 %thread_number()
+  %self = zext i32 %number to i64
+  %threads.at = getelementptr %Job, ptr %job, i64 0, i32 2
+  %threads = load i64, ptr %threads.at, align 1
+  %needed = icmp slt i64 %self, %threads
+  br i1 %needed, label %help, label %leave
+help:
+  call void @work(ptr %pool, ptr %job, i64 %self)
+  br label %leave
+leave:
+  ret void
+}
+
+; As @run, but an OpenMP team of `size` threads stands in for the workers.
+define void @run_on_team(ptr %pool, ptr %parallel, ptr %thread_number, i32 %size, ptr %job) nounwind {
+entry:
+  %visit = alloca %Visit
+  %begun = call i1 @begin(ptr %pool, ptr %job)
+  br i1 %begun, label %gather, label %leave
+gather:
+  %with.pool = insertvalue %Visit undef, ptr %pool, 0
+  %with.job = insertvalue %Visit %with.pool, ptr %job, 1
+  %fields = insertvalue %Visit %with.job, ptr %thread_number, 2
+  store %Visit %fields, ptr %visit
+  call void %parallel(ptr @join, ptr %visit, i32 %size, i32 0)
+  store atomic i64 0, ptr %pool release, align 8
+  br label %leave
+leave:
   ret void
 }

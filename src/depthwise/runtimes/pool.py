@@ -89,6 +89,15 @@ def reserve(threads: int) -> tuple[Callable[[bytes], None], int]:
         return _pool.run, min(threads, _pool.threads)
 
 
+def borrow(openmp: tuple[int, int], size: int) -> Callable[[bytes], None]:
+    """A function that runs a job on an OpenMP team of this size. No worker of the pool's own is started."""
+    global _pool
+    with _lock:
+        _pool = _pool or _Pool()
+        addresses = map(ctypes.c_void_p, (_pool.address, *openmp))
+        return functools.partial(jit.FUNCTION(_code().address("run_on_team")), *addresses, size)
+
+
 def _forget() -> None:
     """A forked child has none of its parent's workers."""
     global _pool, _lock

@@ -46,6 +46,11 @@ def get_num_threads() -> int:
     return min(_requested or _from_environment() or _big_cores(cores), len(cores), MAX_THREADS)
 
 
+def count_beside(others: int) -> int:
+    """The most threads for a call among those of a library that uses `others`, which stands in for the default."""
+    return get_num_threads() if _requested or _from_environment() else min(others, MAX_THREADS)
+
+
 def set_num_threads(count: int | None) -> None:
     """Set the most threads that one CPU call uses. None restores the default."""
     global _requested
