@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -30,6 +31,14 @@ _PROCESS = os.getpid()
 _NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+# CUlaunchConfig's size, and where its stream lies.
+_CONFIG_WORDS, _STREAM_OFFSET = 7, 32
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    """The driver itself, for launches, whose arguments the bindings would convert anew at each call."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _checked(result: tuple[Any, ...], action: str) -> Any:
@@ -76,30 +85,30 @@ class _CudaProgram(Program):
             _checked(cu.cuFuncSetAttribute(self.function, limit, kernel.shared_bytes), "reserve shared memory")
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        runtime, function, size, shared, arrays = (
-            self.runtime,
-            self.function,
-            self.group_size,
-            self.shared_bytes,
-            self.arrays,
-        )
-        count, context = arrays + len(integers), int(runtime.context)
-        # The arguments, then a pointer to each. The driver copies them during the launch.
-        block: Any = (ctypes.c_int64 * (2 * count))(*[0] * arrays, *integers)
-        table = ctypes.addressof(block) + 8 * count
-        block[count:] = range(ctypes.addressof(block), table, 8)
-        lock = threading.Lock()
+        driver, arrays = _driver(), self.arrays
+        get_context, push, pop = driver.cuCtxGetCurrent, driver.cuCtxPushCurrent_v2, driver.cuCtxPopCurrent_v2
+        start, context, count = driver.cuLaunchKernelEx, int(self.runtime.context), arrays + len(integers)
+        # A CUlaunchConfig, the arguments, then a pointer to each. The driver copies them during the launch.
+        block: Any = (ctypes.c_int64 * (_CONFIG_WORDS + 2 * count))()
+        struct.pack_into("7I", block, 0, work, 1, 1, self.group_size, 1, 1, self.shared_bytes)
+        first = ctypes.addressof(block) + 8 * _CONFIG_WORDS
+        block[_CONFIG_WORDS + arrays :] = [*integers, *range(first, first + 8 * count, 8)]
+        # The stream, no launch attributes, and the arrays.
+        fill = functools.partial(struct.Struct(f"Q16x{arrays}Q").pack_into, block, _STREAM_OFFSET)
+        function, table = ctypes.c_void_p(int(self.function)), ctypes.c_void_p(first + 8 * count)
+        current, lock = ctypes.c_void_p(), threading.Lock()
+        current_at, wanted = ctypes.byref(current), ctypes.c_void_p(context)
 
         def launch(stream: Stream, *addresses: int) -> None:
-            if int(cu.cuCtxGetCurrent()[1] or 0) != context:
-                with runtime.current():
-                    launch(stream, *addresses)
-                return
             with lock:
-                block[:arrays] = addresses
-                result = cu.cuLaunchKernel(function, work, 1, 1, size, 1, 1, shared, stream, table, 0)
-            if result[0]:
-                _checked(result, "launch a kernel")
+                fill(int(stream or 0), *addresses)
+                if not get_context(current_at) and current.value == context:
+                    status = start(block, function, table, None)
+                elif not (status := push(wanted)):  # as on autograd's threads, which begin with no context
+                    status = start(block, function, table, None)
+                    pop(current_at)
+            if status:
+                _checked((cu.CUresult(status),), "launch a kernel")
 
         return launch
 
