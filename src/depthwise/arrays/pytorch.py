@@ -22,7 +22,7 @@ def _public_stream(index: int) -> int:
 
 
 # The private form, which PyTorch's own compiler calls, is twenty times as fast.
-_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 
 
 def new_tensor(like: torch.Tensor, shape: Shape, **options: Any) -> torch.Tensor:
@@ -86,7 +86,7 @@ class _Torch(QuickKind):
         return array, array.data_ptr()
 
     def current_stream(self, array: Any) -> Stream:
-        return _stream(array.get_device()) if array.is_cuda else None
+        return cuda_stream(array.get_device()) if array.is_cuda else None
 
     def mark_written(self, array: Any) -> None:
         if not array.is_inference():

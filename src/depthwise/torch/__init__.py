@@ -1,10 +1,24 @@
-"""Depthwise convolution for PyTorch, with `torch.nn.functional`'s arguments."""
+"""Depthwise convolution for PyTorch: `torch.nn.functional`'s functions, and `convert` for whole models."""
 
 try:
     import torch  # noqa: F401
 except ImportError as error:
     raise ImportError('depthwise.torch needs PyTorch; install it with: pip install "depthwise[torch]"') from error
 
-from depthwise.torch.functional import conv1d, conv2d
+from depthwise.torch.causal import causal_conv1d_fn, causal_conv1d_update
+from depthwise.torch.conversion import Entry, Report, convert, report, revert
+from depthwise.torch.functional import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 
-__all__ = ["conv1d", "conv2d"]
+__all__ = [
+    "Entry",
+    "Report",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "convert",
+    "report",
+    "revert",
+]

@@ -1,0 +1,136 @@
+"""The short path around the registered operators, whose dispatch takes longer than many a kernel does.
+
+It is taken only where nothing could tell: for plain tensors, with no mode, transform or tracer watching.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _has_storage,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from depthwise.problem import FULL_ALIGNMENT
+from depthwise.torch import autograd, derivatives, launches
+from depthwise.torch.geometry import Signature, is_walkable
+from depthwise.torch.launches import facts
+
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+_LAUNCHES = derivatives.Operations(launches.convolution, launches.weight_gradient)
+_Gradients: TypeAlias = tuple[launches.WeightGradient, launches.Convolution]
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    convolution: launches.Convolution
+    call: Signature
+    cast: torch.dtype | None  # what autocast makes of x
+    gradients: dict[Hashable, _Gradients | None]
+
+
+_plans: dict[Hashable, _Plan] = {}
+
+
+def _is_watched() -> bool:
+    return bool(
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _get_tracing_state()
+        or forward_ad._current_level >= 0
+    )
+
+
+def autocast_type(x: torch.Tensor) -> torch.dtype | None:
+    place = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else None
+
+
+def key_of(options: Hashable, x: Any, w: Any, bias: Any) -> Hashable:
+    """All that a plan depends on, or None if the call must go through the operator."""
+    if _is_watched() or type(x) not in _PLAIN or type(w) not in _PLAIN or type(bias) not in _PLAIN:
+        return None
+    # Written out, since a function call for each tensor would show in the time of the whole.
+    try:
+        x_at, w_at = x.data_ptr(), w.data_ptr()
+        if not (x_at and w_at):  # meta, empty or freed
+            return None
+        return (
+            options,
+            _is_any_autocast_enabled() and autocast_type(x),
+            (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x_at % FULL_ALIGNMENT),
+            (w.shape, w.stride(), w.dtype, w.device, w.is_neg(), w_at % FULL_ALIGNMENT),
+            bias is None
+            or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), bias.data_ptr() % FULL_ALIGNMENT),
+        )
+    except (RuntimeError, AttributeError):  # no dense tensor
+        return None
+
+
+def repeat(key: Hashable, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """The result, if a call with this key has been planned."""
+    plan = _plans.get(key)
+    if plan is None:
+        return None
+    if plan.cast:
+        x = x.to(plan.cast)
+    if torch.is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _record(x, w, bias, plan)
+    return plan.convolution.run(x, w, bias)
+
+
+def start(
+    key: Hashable, call: Signature, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """Plan a call in which x is converted to `dtype`, and make it."""
+    cast, x = None if x.dtype == dtype else dtype, x.to(dtype)
+    plan = _Plan(launches.Convolution(call.is_transposed, x, w, bias, call.y_shape, call.geometry), call, cast, {})
+    launches.remember(_plans, key, plan)
+    return _record(x, w, bias, plan)
+
+
+class DepthwiseConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, plan: _Plan) -> torch.Tensor:
+        wanted, ctx.plan = ctx.needs_input_grad, plan
+        ctx.save_for_backward(x if wanted[1] else None, w if wanted[0] else None)
+        return plan.convolution.run(x, w, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, w), wanted, plan = ctx.saved_tensors, ctx.needs_input_grad, ctx.plan
+        is_plain = type(grad) in _PLAIN and type(x) in _PLAIN and type(w) in _PLAIN
+        if _is_watched() or torch.is_grad_enabled() or not (is_plain and _has_storage(grad) and grad.data_ptr()):
+            return *derivatives.gradients(autograd.OPERATIONS, plan.call, x, w, grad, wanted), None
+        # Hooks on saved tensors may have moved x and the weights since the forward pass.
+        key = (wanted, facts(grad), x is None or facts(x), w is None or facts(w))
+        if key not in plan.gradients:
+            plan.gradients[key] = _plan_gradients(plan.call, x, w, grad, wanted)
+        if not (both := plan.gradients[key]):
+            return *derivatives.gradients(_LAUNCHES, plan.call, x, w, grad, wanted), None
+        grad_w, grad_bias = both[0].run(x, grad)
+        return both[1].run(grad, w, None), grad_w, grad_bias, None
+
+
+def _plan_gradients(call: Signature, x: Any, w: Any, grad: torch.Tensor, wanted: tuple[bool, ...]) -> _Gradients | None:
+    """The usual case of `derivatives.gradients`, with its choices made: all are wanted, and `grad` needs no copy."""
+    form, geometry = call.weights, call.geometry
+    wants_all = wanted[:3] == (True, True, form.bias_dtype is not None)
+    if call.is_transposed or not wants_all or not is_walkable(grad, geometry.channels_last):
+        return None
+    of_weights = launches.WeightGradient(x, grad, form, geometry)
+    return of_weights, launches.Convolution(True, grad, w, None, call.x_shape, geometry)
+
+
+# `Function.apply` adds to this only a search for the tensors of `torch.func`, which never come this way.
+_record: Callable[..., torch.Tensor] = super(torch.autograd.Function, DepthwiseConvolution).apply

@@ -1,0 +1,170 @@
+"""Turns `torch.nn.functional`'s arguments into a call of an operator, or of the short path around it.
+
+`torch.compile` traces this file, so sizes may be symbolic, and what needs their values is left to `layers`.
+"""
+
+import operator
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from depthwise import arguments
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.torch import autograd, eager
+from depthwise.torch.geometry import Geometry, Signature, Sizes, WeightForm, dense, is_channels_last
+
+
+class Options(NamedTuple):
+    """The arguments that are no tensors, as the caller gave them."""
+
+    is_transposed: bool
+    rank: int
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+    output_padding: Any = 0
+
+
+def convolve(x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        return first_call(None, x, w, bias, options)
+    # Unlike the options themselves, their text is hashable and tells 1 from 1.0 and True.
+    key = eager.key_of(repr(options[:]), x, w, bias)
+    y = eager.repeat(key, x, w, bias)
+    return first_call(key, x, w, bias, options) if y is None else y
+
+
+def first_call(key: Hashable, x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
+    """Validate a call and make it. With a key, it is planned for `eager.repeat`."""
+    rank = options.rank
+    _check_tensors(x, w, bias, rank)
+    if x.ndim == rank + 1:
+        return convolve(x.unsqueeze(0), w, bias, options).squeeze(0)
+    low = None if x.is_meta else eager.autocast_type(x)
+    if _needs_cast(w, low) or _needs_cast(bias, low):
+        w, bias = (each.to(low) if _needs_cast(each, low) else each for each in (w, bias))
+        return convolve(x, w, bias, options)
+
+    stride = arguments.per_axis("stride", _unwrapped(options.stride), rank)[-rank:]
+    dilation = arguments.per_axis("dilation", _unwrapped(options.dilation), rank)[-rank:]
+    spans = [(w.shape[2 + axis] - 1) * dilation[axis] + 1 for axis in range(rank)]
+    padding = _padding(options, x.shape[2:], spans, stride)
+    margins = [padding[2 * axis] + padding[2 * axis + 1] - spans[axis] for axis in range(rank)]
+    if options.is_transposed:
+        channels, extra = _transposed_channels(x, w, options.groups), _output_padding(options, stride, dilation)
+        if any(extra[axis] >= stride[axis] for axis in range(rank)):
+            # No convolution's input gradient has a whole stride of extra outputs; more inputs, all zero, give them.
+            zeros = [count for axis in reversed(range(rank)) for count in (0, extra[axis] // stride[axis])]
+            rest = options._replace(output_padding=[extra[axis] % stride[axis] for axis in range(rank)])
+            return convolve(dense(torch.nn.functional.pad(x, zeros), is_channels_last(x, channels)), w, bias, rest)
+        size = [(x.shape[2 + axis] - 1) * stride[axis] - margins[axis] + extra[axis] for axis in range(rank)]
+    else:
+        channels = _channels(x, w, options.groups)
+        size = [(x.shape[2 + axis] + margins[axis]) // stride[axis] + 1 for axis in range(rank)]
+    shape = (x.shape[0], channels, *size)
+    if any(each < 1 for each in size):
+        raise ArgumentError(
+            f"input has shape {tuple(x.shape)}, weight {tuple(w.shape)}, padding is {options.padding!r} and dilation "
+            f"{options.dilation!r}, which leave no outputs; pad {'less' if options.is_transposed else 'more'}"
+        )
+
+    dtype = low if low is not None and x.is_floating_point() and x.dtype != torch.float64 else x.dtype
+    geometry = Geometry(stride, padding, dilation, is_channels_last(x, channels), low is not None)
+    if key is None:
+        return autograd.convolution(
+            options.is_transposed, x if x.dtype == dtype else x.to(dtype), w, bias, shape, geometry
+        )
+    call = Signature(options.is_transposed, tuple(x.shape), shape, WeightForm.of(w, bias), geometry)
+    return eager.start(key, call, x, w, bias, dtype)
+
+
+def _check_tensors(x: Any, w: Any, bias: Any, rank: int) -> None:
+    for name, tensor in (("input", x), ("weight", w), ("bias", x if bias is None else bias)):
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            raise ArgumentTypeError(
+                f"{name} is a {getattr(tensor, 'layout', type(tensor).__name__)}; give a dense torch.Tensor"
+            )
+        if tensor.is_nested:
+            raise ArgumentTypeError(f"{name} is a nested tensor; give a dense torch.Tensor")
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise ArgumentTypeError(
+            "input is being traced by torch.jit.trace; use torch.export, or trace torch.nn.functional's convolution"
+        )
+    if x.ndim not in (rank + 1, rank + 2):
+        raise ArgumentError(
+            f"input has shape {tuple(x.shape)}; it must have {rank + 2} axes, or {rank + 1} without the batch"
+        )
+    if w.ndim != rank + 2:
+        raise ArgumentError(f"weight has shape {tuple(w.shape)}; it must have {rank + 2} axes")
+
+
+def _needs_cast(weights: torch.Tensor | None, low: torch.dtype | None) -> bool:
+    """Kernels read float32 weights beside 16-bit data, so autocast converts only those of the other 16-bit type."""
+    if weights is None or low is None:
+        return False
+    return weights.is_floating_point() and weights.dtype not in (low, torch.float32, torch.float64)
+
+
+def _unwrapped(value: Any) -> Any:
+    """PyTorch lets a sequence of one value stand for every axis."""
+    return value[0] if isinstance(value, tuple | list) and len(value) == 1 else value
+
+
+def _padding(options: Options, size: Sizes, spans: list[int], stride: Sizes) -> Sizes:
+    rank = options.rank
+    if options.is_transposed and isinstance(options.padding, str):
+        raise ArgumentError(f"padding is {options.padding!r}; a transposed layer takes the sizes to cut off")
+    given, layout = _unwrapped(options.padding), ("NCL", "NCHW")[rank - 1]
+    axes = given if isinstance(given, tuple | list) else [given] * rank
+    axes = [axes] if rank == 1 and len(axes) == 2 else axes
+    if torch.compiler.is_dynamo_compiling() and len(axes) == rank and not isinstance(given, str):
+        # Dynamo cannot follow the full parser through these forms.
+        return tuple(side for axis in axes for side in arguments.per_axis("padding", axis, 2, least=0))
+    padding = arguments.parse_settings(rank, 1, given, 1, False, layout, None, None, None).padding
+    if not isinstance(padding, str):
+        return (*padding[0], *padding[1])[-2 * rank :]
+    if padding == "causal":
+        return spans[0] - 1, 0
+    totals = [torch.sym_max(0, spans[axis] - 1 - (size[axis] - 1) % stride[axis]) for axis in range(rank)]  # type: ignore[no-untyped-call]
+    return tuple(side for total in totals for side in (total // 2, total - total // 2))
+
+
+def _output_padding(options: Options, stride: Sizes, dilation: Sizes) -> Sizes:
+    rank = options.rank
+    extra = arguments.per_axis("output_padding", _unwrapped(options.output_padding), rank, least=0)[-rank:]
+    if any(extra[axis] >= max(stride[axis], dilation[axis]) for axis in range(rank)):
+        raise ArgumentError(f"output_padding is {options.output_padding!r}; keep it under the stride or the dilation")
+    return extra
+
+
+def _groups(groups: Any, channels: int) -> int | None:
+    """None if it is no integer."""
+    if groups is None:
+        return channels
+    if isinstance(groups, int | torch.SymInt):
+        return groups  # type: ignore[return-value]
+    return operator.index(groups) if hasattr(groups, "__index__") and not isinstance(groups, torch.Tensor) else None
+
+
+def _channels(x: torch.Tensor, w: torch.Tensor, groups: Any) -> int:
+    """The result's, as are `_transposed_channels`."""
+    channels = x.shape[1]
+    if _groups(groups, channels) != channels:
+        raise ArgumentError(
+            f"groups is {groups!r}; a depthwise convolution has one for each of input's {channels} channels"
+        )
+    return w.shape[0]
+
+
+def _transposed_channels(x: torch.Tensor, w: torch.Tensor, groups: Any) -> int:
+    channels, count = x.shape[1], _groups(groups, x.shape[1])
+    if w.shape[0] != channels:
+        raise ArgumentError(f"weight has shape {tuple(w.shape)}; it must begin with input's {channels} channels")
+    if count is None or count < 1 or channels % count or (count != channels and w.shape[1] != 1):
+        raise ArgumentError(
+            f"groups is {groups!r} and weight has shape {tuple(w.shape)}; a depthwise transposed convolution has one "
+            f"group for each of input's {channels} channels, or one for each of the result's"
+        )
+    return count * w.shape[1]
