@@ -59,7 +59,7 @@ def device_seconds(calls):
 def measure(function, device, shape, width, dtype, is_channels_last, is_fused):
     """The seconds of a forward and of a backward pass."""
     order = (0, 2, 1) if is_channels_last else (0, 1, 2)
-    copies = min(64, max(2, math.ceil(ROTATED_BYTES / (math.prod(shape) * dtype.itemsize))))
+    copies = min(64 if device == "cuda" else 4, max(2, math.ceil(ROTATED_BYTES / (math.prod(shape) * dtype.itemsize))))
     xs, dys = (
         [torch.empty_permuted(shape, order, dtype=dtype, device=device).normal_() for _ in range(copies)]
         for _ in range(2)

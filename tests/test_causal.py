@@ -209,6 +209,14 @@ def test_meta_tensors():
     assert [each.shape for each in with_everything(*layer("meta"))] == [(2, 3, 9), (2, 3, 3)]
 
 
+def test_a_freed_weight_is_refused():
+    x, w, _, state = (each.detach() for each in layer("cpu"))
+    w.untyped_storage().resize_(0)
+    for call in (lambda: causal_conv1d_fn(x, w), lambda: causal_conv1d_update(x, state, w)):
+        with pytest.raises(dw.ArgumentError, match="weight has no memory"):
+            call()
+
+
 BAD_FOR_BOTH = [
     ("x", [1.0], dw.ArgumentTypeError, "x is a list"),
     ("x", torch.ones(3), dw.ArgumentError, "x has shape (3,)"),

@@ -18,6 +18,16 @@ from depthwise.torch.causal import causal_conv1d_fn, causal_conv1d_update  # noq
 LAYOUTS = ("lines", "channels", "mamba", "lines_slice", "channels_slice", "shifted", "strided")
 
 
+def installed_nvrtc():
+    try:
+        from depthwise.runtimes import nvrtc
+
+        nvrtc.architectures()
+    except (ImportError, dw.DeviceError):
+        return None
+    return nvrtc
+
+
 class TensorSimulator(SimulatedRuntime):
     """Simulates on the memory of the CPU tensors whose addresses have been asked for."""
 
@@ -32,6 +42,12 @@ class TensorSimulator(SimulatedRuntime):
             address - storage.data_ptr(),
         )
         return address
+
+    def compile(self, source, kernel):
+        """Where NVRTC is installed, it must accept what is simulated."""
+        if nvrtc := installed_nvrtc():
+            assert nvrtc.compile_source(source, 90)
+        return super().compile(source, kernel)
 
     def find(self, address):
         return self.storages[address]

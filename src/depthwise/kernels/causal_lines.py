@@ -29,9 +29,8 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.causal_frame import Causal, CausalFrame, CausalRecipe, CausalSizes, Split, Taps, Window
+from depthwise.kernels.gpu_reduction import Reduction
 from depthwise.target import GpuTarget
-
-_FOLDERS = 8
 
 
 class _Line(NamedTuple):
@@ -45,7 +44,7 @@ class CausalLines(CausalRecipe[GpuTarget]):
     runs: int  # the runs that a thread loads at once
     group: int  # threads in a group
     registers: int
-    turns: int = 8  # the most times that a thread of the backward pass does so, before its sums are folded
+    turns: int = 4  # the most times that a thread of the backward pass does so, before its sums are folded
 
     name = "lines"
 
@@ -53,8 +52,10 @@ class CausalLines(CausalRecipe[GpuTarget]):
     def default(cls, problem: Causal, target: GpuTarget) -> Self:
         size = ITEMSIZE[problem.filter.dtype]
         is_plain = problem.filter.width <= 4 and size < 8 and not problem.has_ids
-        registers = (96 if problem.is_backward else 64) if is_plain else 168
-        return cls(problem, target, 8 if size == 2 else 4, 2, 128, registers)
+        columns = 8 if size == 2 else 4
+        if problem.is_backward:  # one long run has fewer slopes beyond it to compute again than two short ones
+            return cls(problem, target, 2 * columns, 1, 128, 80 if is_plain else 128)
+        return cls(problem, target, columns, 2, 128, 48 if is_plain else 80)
 
     @property
     def access(self) -> int:
@@ -122,7 +123,8 @@ class CausalLines(CausalRecipe[GpuTarget]):
                     for step in range(self.columns):
                         taps.accumulate(sums, x, ids, step, slopes[step])
                     self.store(k, line, t, [taps.input_gradient(slopes, ids, step) for step in range(self.columns)])
-        self.fold(k, sums, part, channel)
+        reduction = Reduction(1, self.group, False, len(sums), ITEMSIZE[k.filter.accumulator], self.group)
+        reduction.write(k, sums, lambda _, tap, total: k.store_partial(part, tap, channel, total, True))
 
     def taps(self, k: CausalFrame, channel: Int) -> Taps:
         width = k.filter.width
@@ -200,20 +202,3 @@ class CausalLines(CausalRecipe[GpuTarget]):
                         value = lane(piece, step - at)
                         k.store(run, step, value, self.problem.is_ragged and within(t + step, k.length))
                         k.store_state_gradient(*line, t + step, value)
-
-    def fold(self, k: CausalFrame, sums: Sequence[Expr], part: Int, channel: Int) -> None:
-        """Add up the group's sums: a few threads take a share of each, and then one adds theirs."""
-        pitch, scalar = self.group + _FOLDERS, k.filter.accumulator
-        each = k.allocate("each", scalar, len(sums) * pitch, "shared")
-        shares = k.allocate("shares", scalar, len(sums) * _FOLDERS, "shared")
-        for tap, total in enumerate(sums):
-            k.store(each, THREAD + tap * pitch, total)
-        k.barrier()
-        with k.loop("folder", THREAD, len(sums) * _FOLDERS, self.group) as folder:
-            first = k.let("folded", folder // _FOLDERS * pitch + folder % _FOLDERS)
-            values = [k.load("term", each, first + at) for at in range(0, self.group, _FOLDERS)]
-            k.store(shares, folder, sum(values[1:], values[0]))
-        k.barrier()
-        with k.when(len(sums) > THREAD):
-            values = [k.load("term", shares, THREAD * _FOLDERS + at) for at in range(_FOLDERS)]
-            k.store_partial(part, THREAD, channel, sum(values[1:], values[0]), True)

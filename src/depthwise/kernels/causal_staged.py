@@ -36,9 +36,9 @@ from depthwise.kernels.causal_frame import Causal, CausalFrame, CausalRecipe, Ca
 from depthwise.target import CpuTarget, Target
 
 _GROUP = 128
-# The independent sums that a thread has under way, and the taps that are unrolled.
-_CHAINS = 4
+# The taps that are unrolled in a filter's loop, and the taps whose gradients are summed together.
 _UNROLLED = 8
+_SUMMED_TOGETHER = 4
 # What a tile should fit in: a CPU's second cache with room to spare, or a quarter of a GPU unit's shared memory.
 _CPU_BYTES = 128 * 1024
 _GPU_BYTES = 56 * 1024
@@ -66,7 +66,7 @@ class CausalStaged(CausalRecipe[Target]):
         room = _CPU_BYTES if isinstance(target, CpuTarget) else min(_GPU_BYTES, target.shared_bytes)
         while True:
             recipe = replace(recipe, channels=channels)
-            steps = max(2048 * (2 if is_cpu else 1) // channels, 64, 2 * problem.filter.history)
+            steps = max(2048 * (2 if is_cpu else 1) // channels, 64 if is_cpu else 128, 2 * problem.filter.history)
             recipe = replace(recipe, steps=_round_up(steps, recipe.stride))
             if recipe.nbytes <= room:
                 return recipe
@@ -80,14 +80,19 @@ class CausalStaged(CausalRecipe[Target]):
         return self.target.vector_bytes // size if isinstance(self.target, CpuTarget) else 1
 
     @property
+    def chains(self) -> int:
+        """The independent sums that a thread has under way, all on the same channels."""
+        return 4 if isinstance(self.target, CpuTarget) or self.channels < 16 else 8
+
+    @property
     def spread(self) -> int:
-        """The positions from one of a thread's chains to the next, which is on the same channels."""
+        """The positions that the lanes or the threads cover with one chain each."""
         return max(self.channels, self.lanes) if isinstance(self.target, CpuTarget) else _GROUP
 
     @property
     def stride(self) -> int:
         """The steps that one pass over the chains covers."""
-        return _CHAINS * self.spread // self.channels
+        return self.chains * self.spread // self.channels
 
     @property
     def slots(self) -> int:
@@ -213,16 +218,27 @@ class _Item:
         with self.k.loop(name, 0, count, lanes) if self.is_cpu else self.k.loop(name, THREAD, count, _GROUP) as index:
             yield index
 
+    def chain_offsets(self, index: Int, spread: int, is_adjacent: bool) -> tuple[Int, int]:
+        """Where the chains of one of `spread` lanes or threads begin in a pass, and how far apart they are.
+
+        On adjacent steps, they read mostly the same values; but a few channels would then share banks.
+        """
+        channels = self.channels
+        if self.is_cpu or not is_adjacent or 1 < channels < 16:
+            return index, spread
+        return index // channels * (self.recipe.chains * channels) + index % channels, channels
+
     @contextmanager
-    def positions(self, steps: Int) -> Iterator[list[Int]]:
+    def positions(self, steps: Int, is_adjacent: bool = True) -> Iterator[list[Int]]:
         """Every position of so many steps, rounded up to whole passes, as one for each chain."""
-        k, spread = self.k, self.recipe.spread
+        k, spread, chains = self.k, self.recipe.spread, self.recipe.chains
+        first, apart = self.chain_offsets(0 if self.is_cpu else THREAD, spread, is_adjacent)
         with (
-            k.loop("base", 0 if self.is_cpu else THREAD, self.whole(steps) * self.channels, _CHAINS * spread) as base,
+            k.loop("base", 0, self.whole(steps) * self.channels, chains * spread) as base,
             k.loop("along", 0, spread if self.is_cpu else 1, self.lanes) as along,
         ):
-            place = k.let("place", base + along)
-            yield [place + chain * spread for chain in range(_CHAINS)]
+            place = k.let("place", base + along + first)
+            yield [place + chain * apart for chain in range(chains)]
 
     def taps(self) -> Iterator[Int]:
         """Every tap in order. What the caller writes for a wide filter's goes into a loop."""
@@ -253,8 +269,8 @@ class _Item:
         k = self.k
         totals = [k.variable("sum", start) for _ in places]
         own = [self.id(place, self.history) for place in places if k.problem.has_ids]
-        for tap in self.taps():
-            weight, shift = self.weight(tap, places[0]), self.history - tap if is_reversed else tap
+        for shift in self.taps():
+            weight = self.weight(self.history - shift if is_reversed else shift, places[0])
             for chain, (place, total) in enumerate(zip(places, totals, strict=True)):
                 value = k.load("value", source, place + shift * self.channels, self.lanes)
                 is_apart = bool(own) and differs(self.id(place, shift + self.history * is_reversed), own[chain])
@@ -270,27 +286,30 @@ class _Item:
     def accumulate(self) -> None:
         """Add the tile's terms to the running sums. Slopes past the line's end are zero."""
         k, slots, width, lanes = self.k, self.recipe.slots, self.k.filter.width, self.lanes
-        with self.each("running", (width + 1) * slots, lanes) as running:
-            slot, tap = k.unflatten(running, slot=slots)
-            totals = [k.variable("sum", k.zero(lanes)) for _ in range(_CHAINS)]
-            for is_bias in (False, True):
-                stop = self.whole(self.count) * self.channels
-                with k.when(tap >= width if is_bias else tap < width), k.loop("at", slot, stop, _CHAINS * slots) as at:
-                    for chain, total in enumerate(totals):
-                        k.assign(total, self.with_term(total, at + chain * slots, None if is_bias else tap))
-            earlier = k.load("earlier", self.staged["sums"], running, lanes)
-            k.store(self.staged["sums"], running, earlier + sum(totals[1:], totals[0]))
+        together, chains, sums = min(width, _SUMMED_TOGETHER), self.recipe.chains, self.staged["sums"]
+        with self.each("running", ceil_div(width, together) * slots, lanes) as running:
+            slot, block = k.unflatten(running, slot=slots)
+            taps = [block * together + tap for tap in range(together)]
+            totals, bias = [k.variable("dw", k.zero(lanes)) for _ in taps], k.variable("dbias", k.zero(lanes))
+            first, apart = self.chain_offsets(slot, slots, True)
+            with k.loop("base", 0, self.whole(self.count) * self.channels, chains * slots) as base:
+                for place in (base + first + chain * apart for chain in range(chains)):
+                    slope = k.load("slope", self.staged["slopes"], place, lanes)
+                    k.assign(bias, bias + slope)
+                    for tap, total in zip(taps, totals, strict=True):
+                        k.assign(total, self.with_term(total, slope, place, tap))
+            # The last block may have taps too many, and every block has the bias.
+            wanted = [*(tap < width for tap in taps), block < 1]
+            for row, total, is_wanted in zip([*taps, width], [*totals, bias], wanted, strict=True):
+                with k.when(is_wanted):
+                    k.store(sums, row * slots + slot, k.load("earlier", sums, row * slots + slot, lanes) + total)
 
-    def with_term(self, total: Expr, place: Int, tap: Int | None) -> Expr:
-        k = self.k
-        slope = k.load("slope", self.staged["slopes"], place, self.lanes)
-        if tap is None:
-            return total + slope
+    def with_term(self, total: Expr, slope: Expr, place: Int, tap: Int) -> Expr:
         is_left_out: Bool = False
-        if k.problem.has_ids:
+        if self.k.problem.has_ids:
             own = self.id(place, self.history)
             is_left_out = (own < 0) | differs(self.id(place, tap), own)
-        value = k.load("value", self.staged["xs"], place + tap * self.channels, self.lanes)
+        value = self.k.load("value", self.staged["xs"], place + tap * self.channels, self.lanes)
         return add_product(total, value, slope, is_left_out)
 
     def store_sums(self) -> None:
@@ -353,7 +372,7 @@ class _Item:
         """Copy steps from `first` on, with x's initial states, and zeros where there is nothing."""
         k = self.k
         if not self.is_cpu:
-            with self.positions(steps) as places:
+            with self.positions(steps, is_adjacent=False) as places:
                 values = [self.element(tensor, strides, *self.locate(place, first)) for place in places]
                 for place, value in zip(places, values, strict=True):
                     k.store(staged, place, value)

@@ -146,7 +146,7 @@ class _Writer:
     def element(self, t: Int, scalar: Scalar) -> Expr:
         """The input at step t; negative steps are the state's."""
         k = self.k
-        new = convert(k.load("new", self.x_line, self.size["x_step"] * t, 1, t >= 0), scalar)
+        new = convert(k.load("incoming", self.x_line, self.size["x_step"] * t, 1, t >= 0), scalar)
         if not self.problem.state_length:
             return new
         old = k.load("old", self.state_line, self.slot(t + self.problem.state_length), 1, t < 0)
@@ -165,7 +165,7 @@ class _Writer:
         k, length, scalar = self.k, self.problem.state_length, self.problem.state_dtype
         if self.oldest is not None:
             with k.loop("t", maximum(self.length - length, 0), self.length) as t:
-                new = k.load("new", self.x_line, self.size["x_step"] * t)
+                new = k.load("incoming", self.x_line, self.size["x_step"] * t)
                 k.store(self.state_line, self.slot(t), convert(new, scalar))
         elif length <= _UNROLLED:  # no load then waits behind a store that might have changed it
             kept = [self.element(self.length + age - length, scalar) for age in range(length)]

@@ -29,6 +29,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.causal_frame import Causal, CausalFrame, CausalRecipe, CausalSizes, Split, Taps, Window
+from depthwise.kernels.gpu_reduction import Reduction
 from depthwise.target import GpuTarget
 
 
@@ -47,9 +48,10 @@ class CausalWalk(CausalRecipe[GpuTarget]):
     def default(cls, problem: Causal, target: GpuTarget, dim: int) -> Self:
         size, is_narrow = ITEMSIZE[problem.filter.dtype], problem.filter.width <= 4
         channels = min(problem.access, (4 if is_narrow else 2) // (2 if size == 8 else 1))
-        steps = 8 if channels * size <= 8 else 4
         across = min(32, 1 << (dim // channels - 1).bit_length())
-        registers, span = (168, 64) if problem.is_backward else (96, 32)
+        registers, span = (128, 128) if problem.is_backward else (96, 8 if size > 2 else 16)
+        steps = 4 if problem.is_backward and channels * size > 8 else 8
+        registers += 32 * (problem.has_ids or not is_narrow)
         return cls(problem, target, channels, steps, across, 128 // across, registers, span)
 
     @property
@@ -101,17 +103,14 @@ class CausalWalk(CausalRecipe[GpuTarget]):
 
     def fold(self, k: CausalFrame, sums: Sequence[Expr], part: Int, block: Int) -> None:
         """Add up the sums of the group's spans."""
-        row, threads = self.across * self.channels, k.kernel.group_size
-        each = k.allocate("each", k.filter.accumulator, len(sums) * self.down * row, "shared")
-        for tap, total in enumerate(sums):
-            for index in range(self.channels):
-                k.store(each, THREAD * self.channels + (tap * self.down * row + index), lane(total, index))
-        k.barrier()
-        with k.loop("folded", THREAD, len(sums) * row, threads) as folded:
-            column, which = k.unflatten(folded, column=row)
-            values = [k.load("term", each, (which * self.down + span) * row + column) for span in range(self.down)]
-            channel = k.let("summed", block * row + column)
-            k.store_partial(part, which, channel, sum(values[1:], values[0]), channel < k.dim)
+
+        def store(owner: Int, index: Int, total: Expr) -> None:
+            channel = k.let("summed", (block * self.across + owner) * self.channels + index // len(sums))
+            k.store_partial(part, index % len(sums), channel, total, channel < k.dim)
+
+        values = [lane(total, index) for index in range(self.channels) for total in sums]
+        size = ITEMSIZE[k.filter.accumulator]
+        Reduction(self.across, self.down, True, len(values), size, k.kernel.group_size).write(k, values, store)
 
 
 @dataclass(frozen=True)

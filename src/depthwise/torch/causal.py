@@ -46,7 +46,7 @@ def causal_conv1d_fn(
     elif not operators.is_plain(*inputs[:5]):
         y, final = operators.convolution(*inputs, wants_final)
     elif needs_gradients:
-        y, final = operators.EagerConvolution.apply(*inputs, wants_final)  # type: ignore[no-untyped-call]
+        y, final = operators.record(*inputs, wants_final)
     else:
         y, final = operators.run(*inputs, wants_final)
     if final is None or not wants_final:

@@ -1,20 +1,20 @@
 """Runs the causal kernels on real tensors, unseen by autograd. A launch is remembered by how its tensors lie."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from depthwise import runtimes
-from depthwise.arrays.pytorch import KIND
 from depthwise.errors import ArgumentError
 from depthwise.execution import causal
 from depthwise.kernels.causal_frame import Filter
 from depthwise.kernels.causal_update import Update, UpdateSizes
 from depthwise.problem import FULL_ALIGNMENT
-from depthwise.runtimes.base import Launch
+from depthwise.runtimes.base import Launch, Stream
 from depthwise.torch import causal_arguments as arguments
+from depthwise.torch import streams
 from depthwise.torch.causal_arguments import FLOATS, INTEGERS
 
 _MOST_REMEMBERED = 4096
@@ -23,6 +23,7 @@ _remembered: dict[Hashable, Any] = {}
 
 class _Plan(NamedTuple):
     strides: tuple[int, ...]  # the result's
+    stream: Callable[[], Stream]
     launch: Launch
     partials: int
     add_partials: Launch | None
@@ -30,6 +31,7 @@ class _Plan(NamedTuple):
 
 class _UpdatePlan(NamedTuple):
     strides: tuple[int, ...]
+    stream: Callable[[], Stream]
     launch: Launch
     # The bytes from each tensor's first element to past its last.
     x_bytes: int
@@ -47,6 +49,12 @@ def _runtime(x: Tensor) -> runtimes.Runtime:
     if not (x.is_cuda or x.is_cpu) or (x.is_cuda and torch.version.hip):
         raise ArgumentError(f"x is on {x.device}; move it to the CPU or an NVIDIA GPU")
     return runtimes.get(f"cuda:{x.get_device()}" if x.is_cuda else "cpu")
+
+
+def _refuse_freed(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.numel() and not tensor.data_ptr():
+            raise ArgumentError(f"{name} has no memory, as after its storage is freed; give a tensor that holds values")
 
 
 def _filter(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Filter:
@@ -86,6 +94,11 @@ def new_states(x: Tensor, history: int) -> Tensor:
     return x.new_empty((batch, dim, history))
 
 
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` is slow to find that it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def _dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not tensor.data_ptr() % FULL_ALIGNMENT and not tensor.is_neg():
         return tensor
@@ -118,16 +131,18 @@ class _Inputs:
         self.x = x = _walkable(x, x, self.inner)
         self.weight = weight = _parameter(weight, x)
         self.bias = bias = None if bias is None else _parameter(bias, x)
-        self.ids = ids = None if ids is None else _dense(ids.to(torch.int32))
-        self.initial = initial = None if initial is None else initial.to(x.dtype).resolve_neg()
+        self.ids = ids = None if ids is None else _dense(_as(ids, torch.int32))
+        self.initial = initial = None if initial is None else _as(initial, x.dtype).resolve_neg()
         self.silu, address = silu, x.data_ptr()
         self.addresses = (
             address,
             weight.data_ptr(),
             address if bias is None else bias.data_ptr(),
             address if ids is None else ids.data_ptr(),
-            address if initial is None else initial.data_ptr() or address,
+            address if initial is None or not initial.numel() else initial.data_ptr(),
         )
+        if 0 in self.addresses:
+            _refuse_freed(x=x, weight=weight, bias=bias, seq_idx=ids, initial_states=initial)
         self.key = (
             (x.shape, x.stride(), x.dtype, x.device, address % FULL_ALIGNMENT, self.inner),
             (weight.shape, weight.dtype, bias is None or bias.dtype, silu),
@@ -141,7 +156,7 @@ class _Inputs:
         initial = None if self.initial is None else self.initial.stride()
         launch, parts = causal.bind(runtime, filter, x.shape, self.inner == 1, views, self.ids is not None, initial)
         add_partials = None if dy is None else causal.bind_totals(runtime, filter, x.shape[1], parts)
-        return _Plan(strides, launch, parts * x.shape[1] * (filter.width + 1), add_partials)
+        return _Plan(strides, streams.source(x.device), launch, parts * x.shape[1] * (filter.width + 1), add_partials)
 
 
 def forward(
@@ -152,7 +167,7 @@ def forward(
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
     plan = _remembered.get(inputs.key) or _remember(inputs.key, inputs.plan(result_strides(x), None))
     y = x.new_empty_strided(x.shape, plan.strides)
-    plan.launch(KIND.current_stream(x), *inputs.addresses, y.data_ptr())
+    plan.launch(plan.stream(), *inputs.addresses, y.data_ptr())
     return y
 
 
@@ -166,17 +181,17 @@ def backward(
         dinitial = None if dinitial is None else dinitial.zero_()
         return new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(dim), dinitial
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
-    dy = _walkable(dy.to(x.dtype), x, inputs.inner)
+    dy = _walkable(_as(dy, x.dtype), x, inputs.inner)
     key = (inputs.key, dy.stride(), dy.data_ptr() % FULL_ALIGNMENT)
     plan = _remembered.get(key) or _remember(key, inputs.plan(result_strides(x), dy))
     dx, dweight = x.new_empty_strided(x.shape, plan.strides), inputs.weight.new_empty((dim, width))
     dbias = (inputs.weight if inputs.bias is None else inputs.bias).new_empty(dim)
     partials = x.new_empty(plan.partials, dtype=torch.float64 if x.dtype is torch.float64 else torch.float32)
-    stream, out, sums = KIND.current_stream(x), dx.data_ptr(), partials.data_ptr()
+    stream, out, sums = plan.stream(), dx.data_ptr(), partials.data_ptr()
     states = out if dinitial is None else dinitial.data_ptr() or out
     plan.launch(stream, *inputs.addresses, out, dy.data_ptr(), states, sums)
     plan.add_partials(stream, sums, dweight.data_ptr(), dbias.data_ptr())
-    return dx, dweight.to(weight.dtype), dbias.to(like_bias.dtype), dinitial
+    return dx, _as(dweight, weight.dtype), _as(dbias, like_bias.dtype), dinitial
 
 
 def _facts(tensor: Tensor | None) -> Hashable:
@@ -210,7 +225,7 @@ def _plan_update(
     steps = [*(*x.stride(), 0)[:3], *state.stride(), *(*strides, 0)[:3], *weight.stride()]
     steps += [0 if vector is None else vector.stride(0) for vector in (bias, positions, indices)]
     launch = causal.bind_update(_runtime(x), problem, batch, UpdateSizes(dim, length, state.shape[0], *steps))
-    return _UpdatePlan(strides, launch, _extent(x), _extent(state))
+    return _UpdatePlan(strides, streams.source(x.device), launch, _extent(x), _extent(state))
 
 
 def update(
@@ -239,15 +254,18 @@ def update(
     address, kept = x.data_ptr(), state.data_ptr()
     if address < kept + plan.state_bytes and kept < address + plan.x_bytes:  # x might change before it is read
         return update(x.clone(), state, weight, bias, positions, indices, silu)
-    y = x.new_empty_strided(x.shape, plan.strides)
-    plan.launch(
-        KIND.current_stream(x),
+    addresses = (
         address,
         weight.data_ptr(),
         address if bias is None else bias.data_ptr(),
-        kept or address,
+        kept if plan.state_bytes else address,
         address if positions is None else positions.data_ptr(),
         address if indices is None else indices.data_ptr(),
-        y.data_ptr(),
     )
+    if 0 in addresses:
+        _refuse_freed(
+            x=x, weight=weight, bias=bias, conv_state=state, cache_seqlens=positions, conv_state_indices=indices
+        )
+    y = x.new_empty_strided(x.shape, plan.strides)
+    plan.launch(plan.stream(), *addresses, y.data_ptr())
     return y

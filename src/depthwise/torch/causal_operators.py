@@ -184,10 +184,14 @@ def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | No
 convolution.register_autograd(_gradients, setup_context=_save)
 
 
-class EagerConvolution(torch.autograd.Function):
+class CausalConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         _save(ctx, inputs, None)
         return run(*inputs)
 
     backward = staticmethod(_gradients)
+
+
+# `Function.apply` adds to this only a search for the tensors of `torch.func`, which never come this way.
+record: Callable[..., Any] = super(torch.autograd.Function, CausalConvolution).apply
