@@ -1,6 +1,7 @@
 """The operators, differentiable to any order: in reverse mode, in forward mode and under `torch.func`."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ def convolution(
 ) -> torch.Tensor:
     y: torch.Tensor
     if _is_transformed():
-        apply: Any = _Convolution.apply
+        apply: Callable[..., torch.Tensor] = _Convolution.apply
         if torch.compiler.is_dynamo_compiling():  # it would trace `forward` alone, and lose the other rules
             apply = torch.compiler.disable(apply)  # type: ignore[no-untyped-call]
         y = apply(x, w, bias, _Arguments((is_transposed, shape, geometry)))
