@@ -8,7 +8,7 @@ import depthwise as dw
 from depthwise import dtypes, reference
 
 LAYOUTS = ("NHWC", "NCHW")
-DTYPES = tuple(dtypes.NUMPY)
+DTYPES = dtypes.FLOATS
 UNPADDED = ((0, 0), (0, 0))
 
 

@@ -24,8 +24,9 @@ HOPPER = GpuTarget(
     has_float64=True,
     async_copy=True,
     matrix_products=True,
+    dot_products=True,
 )
-TYPES = {**dtypes.NUMPY, **{name: np.dtype(name) for name in ("bool", "int16", "int32", "int64")}}
+TYPES = {**dtypes.NUMPY, **{name: np.dtype(name) for name in ("bool", "int64")}}
 NOBODY, SEVERAL = -1, -2
 
 
@@ -34,7 +35,7 @@ def unsigned(value):
 
 
 def fused(a, b, c):
-    return (a.astype(np.longdouble) * b + c).astype(a.dtype)
+    return (a.astype(np.longdouble if a.dtype.kind == "f" else np.int64) * b + c).astype(a.dtype)
 
 
 OPERATIONS = {
@@ -56,6 +57,8 @@ OPERATIONS = {
     "rough_reciprocal": np.reciprocal,
     "isnan": np.isnan,
     "select": np.where,
+    "multiply_high": lambda a, b: (a.astype(np.int64) * b >> 32).astype(np.int32),
+    "dot": lambda a, b, total: total + (a.astype(np.int32) * b).sum(axis=1, keepdims=True, dtype=np.int32),
 }
 
 
@@ -120,6 +123,8 @@ class Execution:
                 return getattr(self, expr.op)
             case "cast":
                 return operands[0].astype(dtype)
+            case "saturate":
+                return operands[0].clip(*dtypes.limits(expr.type.scalar)).astype(dtype)
             case "bitcast":
                 return np.ascontiguousarray(operands[0]).view(dtype)
             case "shuffle":
@@ -253,7 +258,7 @@ class SimulatedRuntime(DeviceRuntime):
 
     def __init__(self, target=HOPPER):
         self.target = target
-        self.device = Device("cuda", 999, "a simulated GPU", tuple(dtypes.NUMPY), is_gpu=True)
+        self.device = Device("cuda", 999, "a simulated GPU", dtypes.DATA, is_gpu=True)
         self.starts, self.allocations, self.end = [], weakref.WeakValueDictionary(), 4096
 
     def find(self, address):

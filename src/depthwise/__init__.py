@@ -14,6 +14,8 @@ from depthwise.gradients import (
 )
 from depthwise.kernels import Schedule
 from depthwise.plan import Plan, plan
+from depthwise.quant import Quant
+from depthwise.quantizing import dequantize, quantize
 from depthwise.runtimes import Device, devices
 from depthwise.runtimes.threads import get_num_threads, set_num_threads
 
@@ -29,6 +31,7 @@ __all__ = [
     "Error",
     "OutOfMemoryError",
     "Plan",
+    "Quant",
     "Schedule",
     "conv1d",
     "conv1d_input_gradient",
@@ -38,9 +41,11 @@ __all__ = [
     "conv2d_weight_gradient",
     "conv_transpose1d",
     "conv_transpose2d",
+    "dequantize",
     "devices",
     "get_num_threads",
     "plan",
+    "quantize",
     "set_num_threads",
     "to_device",
 ]

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import reprlib
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,9 +12,10 @@ import numpy as np
 from depthwise import activation as activations
 from depthwise import weight_forms
 from depthwise.activation import Activation
-from depthwise.dtypes import DType, accumulator
+from depthwise.dtypes import FLOATS, QUANTIZED, DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import Axis, Layout, Problem
+from depthwise.quant import Quant
 from depthwise.weight_forms import Reading
 
 Shape: TypeAlias = tuple[int, ...]
@@ -44,6 +46,7 @@ class Settings:
     ceil_mode: bool
     weight_form: str | None
     activation: Activation
+    quant: Quant | None = None
 
     @property
     def layout(self) -> Layout:
@@ -79,8 +82,8 @@ def parse_settings(
     activation: Any,
     quant: Any,
 ) -> Settings:
-    if quant is not None:
-        raise ArgumentTypeError(f"quant is {quant!r}; only floating-point data is supported, so it must be None")
+    if quant is not None and not isinstance(quant, Quant):
+        raise ArgumentTypeError(f"quant is {reprlib.repr(quant)}; give a dw.Quant for 8-bit data, or else None")
     if not isinstance(layout, str) or layout.upper() not in _LAYOUTS[rank]:
         error = ArgumentError if isinstance(layout, str) else ArgumentTypeError
         raise error(f"layout is {layout!r}; a {rank}-D convolution takes {' or '.join(map(repr, _LAYOUTS[rank]))}")
@@ -95,6 +98,7 @@ def parse_settings(
         bool(ceil_mode),
         weight_forms.parse(weight_layout, rank),
         activations.parse(activation),
+        quant,
     )
 
 
@@ -207,13 +211,24 @@ def walk(settings: Settings, index: int, size: int, taps: int) -> Axis:
     return Axis(size, outputs, taps, stride, dilation if taps > 1 else 1, before)
 
 
+def _check_data(data: DType, quant: Quant | None) -> None:
+    if quant and data not in QUANTIZED:
+        raise ArgumentTypeError(f"x has type {data}, and quant is for int8 and uint8; omit it, or use dw.quantize")
+    if not quant and data not in FLOATS:
+        advice = "describe it with quant=dw.Quant(...), or " * (data in QUANTIZED)
+        raise ArgumentTypeError(f"x has type {data}; {advice}convert it to one of {', '.join(FLOATS)}")
+
+
 def _check_type(name: str, found: DType, data: DType) -> None:
-    allowed = dict.fromkeys([data, accumulator(data)])
+    allowed = list(dict.fromkeys([data, accumulator(data)]))
+    if data in QUANTIZED:
+        allowed = ["int32"] if name == "bias" else list(QUANTIZED)
     if found not in allowed:
         raise ArgumentTypeError(f"{name} has type {found} and x has {data}; convert {name} to {' or '.join(allowed)}")
 
 
 def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, biases: int | None) -> Reading:
+    _check_data(data.dtype, settings.quant)
     _check_type("w", weights.dtype, data.dtype)
     x, w = data.shape, weights.shape
     try:

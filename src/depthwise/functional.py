@@ -1,6 +1,9 @@
-"""Convolutions in one call. They read the weights as they are now, and keep only compiled kernels."""
+"""Convolutions in one call. They read the weights as they are now, and keep only what they made of them."""
 
+from collections.abc import Hashable
 from typing import Any
+
+import numpy as np
 
 from depthwise import arguments, arrays, runtimes
 from depthwise.activation import Activation
@@ -8,8 +11,15 @@ from depthwise.arguments import Layer, Spec
 from depthwise.arrays import DeviceArray
 from depthwise.arrays import device as device_arrays
 from depthwise.execution import copies
+from depthwise.execution.calls import choose_runtime
 from depthwise.execution.functions import convolve
+from depthwise.execution.replay import PROBES
+from depthwise.plan import Plan
+from depthwise.quant import Quant
 from depthwise.runtimes import Device, DeviceRuntime
+
+_QUANTIZED_PLANS = 256
+_plans: dict[Hashable, Plan] = {}
 
 
 def conv2d(
@@ -24,7 +34,7 @@ def conv2d(
     layout: str = "NHWC",
     weight_layout: str | None = None,
     activation: str | Activation | None = None,
-    quant: None = None,
+    quant: Quant | None = None,
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
@@ -38,10 +48,13 @@ def conv2d(
     padding: an int, (h, w), ((top, bottom), (left, right)), "valid" or "same".
     ceil_mode: round the output size up, as if there were more padding at the far edge.
     activation: a name such as "relu6", or an `Activation`.
+    quant: a `Quant`, for int8 or uint8 data; the weights are then 8-bit too, and the bias is int32.
     device: where to compute; by default, where `x` lives.
     out: written and returned. It may be `x` for a 1×1 filter with multiplier 1, stride 1 and no padding.
     """
     options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
+    if quant is not None:
+        return _quantized_plan(x, w, bias, options, device)(x, out)
     return convolve(x, w, bias, out, _describe, options, device)
 
 
@@ -57,7 +70,7 @@ def conv1d(
     layout: str = "NLC",
     weight_layout: str | None = None,
     activation: str | Activation | None = None,
-    quant: None = None,
+    quant: Quant | None = None,
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
@@ -68,11 +81,39 @@ def conv1d(
     padding: an int, (left, right), "valid", "same", or "causal", which pads on the left alone.
     """
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
+    if quant is not None:
+        return _quantized_plan(x, w, bias, options, device)(x, out)
     return convolve(x, w, bias, out, _describe, options, device)
 
 
 def _describe(options: tuple[Any, ...], x: Spec, w: Spec, bias: Spec | None) -> Layer:
     return arguments.describe(arguments.parse_settings(*options), x, w, bias)
+
+
+def _contents(array: Any, name: str) -> Hashable:
+    if array is None:
+        return None
+    values = array if type(array) is np.ndarray else copies.to_host(arrays.inspect(array, name, "int32")).array
+    return values.shape, values.dtype, values.tobytes()
+
+
+def _quantized_plan(x: Any, w: Any, bias: Any, options: tuple[Any, ...], device: str | Device | None) -> Plan:
+    """8-bit weights must be prepared, so their plans are kept, and found again by the weights' values."""
+    if not isinstance(options[-1], Quant):
+        arguments.parse_settings(*options)
+    facts = PROBES[type(x)](x)[0] if type(x) in arrays.QUICK_KINDS else None
+    if facts is None:
+        data = arrays.inspect_operands(x, w, None)[0]
+        facts = data.spec, data.runtime
+    key = (repr((options[:-1], device)), options[-1], facts, _contents(w, "w"), _contents(bias, "bias"))
+    if (found := _plans.get(key)) is None:
+        settings = arguments.parse_settings(*options)
+        data, weights, biases = arrays.inspect_operands(x, w, bias)
+        found = Plan(settings, data.spec, weights, biases, choose_runtime(data, device), None)
+        if len(_plans) >= _QUANTIZED_PLANS:
+            _plans.clear()
+        _plans[key] = found
+    return found
 
 
 def to_device(x: Any, device: str | Device) -> DeviceArray:

@@ -1,6 +1,7 @@
 """A layer with its weights prepared and its kernel compiled, ready to be called many times."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ from depthwise import arguments, arrays, dtypes, runtimes
 from depthwise.activation import Activation
 from depthwise.arguments import Layer, Settings, Shape, Spec
 from depthwise.arrays import Tensor
-from depthwise.arrays.device import tensor_in
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.execution import calls, copies, programs
+from depthwise.execution import calls, copies, prepared, programs
 from depthwise.execution.calls import Call, Weights
 from depthwise.execution.replay import PROBES, Replay, remember
+from depthwise.folding import Folded, fold
 from depthwise.kernels import Schedule
-from depthwise.runtimes import Device, DeviceRuntime, Runtime
+from depthwise.quant import Quant
+from depthwise.runtimes import Device, Runtime
 
 
 class Plan:
@@ -29,13 +31,21 @@ class Plan:
         self._layer = layer = arguments.describe(settings, x, *self._weight_specs)
         programs.check_type(layer.problem, runtime)
         order = layer.problem.weight_order
-        ordered = calls.filter_view(layer, copies.to_host(w)).with_axes(calls.WEIGHT_AXES[order])
-        self._host_weights = Weights(copies.to_host(ordered), copies.to_host(bias) if bias else None, order)
+        view, host_bias = calls.filter_view(layer, copies.to_host(w)), copies.to_host(bias) if bias else None
+        self._host_weights: Weights | Folded = Weights(
+            copies.to_host(view.with_axes(calls.WEIGHT_AXES[order])), host_bias, order
+        )
+        if settings.quant:
+            assert view.host is not None
+            values = view.host.reshape(layer.reading.height, layer.reading.width, -1)
+            self._host_weights = fold(layer.problem, settings.quant, values, host_bias.host if host_bias else None)
         self._weights: dict[Runtime, Weights] = {}
         self._runtime, self._replays = runtime, dict[Hashable, Replay]()
         weights = self._weights_on(runtime)
         self._w_at, self._bias_at = weights.addresses
-        self._kernel = programs.convolution(calls.specialise(layer, runtime, None, None, weights)[0], runtime, schedule)
+        problem = calls.specialise(self._layer_for(x), runtime, None, None, weights)[0]
+        self._kernel = programs.convolution(problem, runtime, schedule)
+        weights.for_recipe(self._kernel.recipe)
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Convolve `x`, whose batch (and, in 1-D, length) may differ from the planned one."""
@@ -65,22 +75,13 @@ class Plan:
             raise ArgumentError(
                 f"x has shape {x.shape}, but the plan is for {self._x.shape}; only the {free} may differ"
             )
-        return arguments.describe(self._settings, x, *self._weight_specs)
+        layer, host = arguments.describe(self._settings, x, *self._weight_specs), self._host_weights
+        return replace(layer, problem=host.problem) if isinstance(host, Folded) else layer
 
     def _weights_on(self, runtime: Runtime) -> Weights:
         """One copy for each context of the device in which the plan is called."""
-        if not isinstance(runtime, DeviceRuntime):
-            return self._host_weights
         if runtime not in self._weights:
-
-            def upload(tensor: Tensor) -> Tensor:
-                assert tensor.host is not None
-                return tensor_in(runtime.upload_shared(tensor.host), runtime, tensor.shape, tensor.dtype, None)
-
-            host = self._host_weights
-            self._weights.setdefault(
-                runtime, Weights(upload(host.w), upload(host.bias) if host.bias else None, host.order)
-            )
+            self._weights.setdefault(runtime, prepared.place(self._host_weights, runtime))
         return self._weights[runtime]
 
     @property
@@ -156,7 +157,7 @@ def plan(
     layout: str = "NHWC",
     weight_layout: str | None = None,
     activation: str | Activation | None = None,
-    quant: None = None,
+    quant: Quant | None = None,
     device: str | Device | None = None,
     dtype: Any = None,
     tune: str = "off",
@@ -181,7 +182,7 @@ def plan(
     if _is_shape(x):
         weights = arrays.inspect(w, "w", wanted or "float64")
         spec = Spec(arguments.parse_shape(x), wanted or weights.dtype)
-        biases = None if bias is None else arrays.inspect(bias, "bias", spec.dtype)
+        biases = arrays.inspect_bias(bias, spec.dtype)
         return Plan(settings, spec, weights, biases, weights.runtime if device is None else runtimes.get(device), asked)
     data, weights, biases = arrays.inspect_operands(x, w, bias)
     _agreed(wanted, data.dtype)

@@ -106,6 +106,22 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """What a kernel knows of an 8-bit layer. Each channel's own numbers come in a table, in place of the bias."""
+
+    input_zero: int
+    output_zero: int
+    lower: int
+    upper: int
+    # "float" is ONNX's rounding. "wide" is TFLite's, and "narrow" the same in fewer steps, for sums with bits to spare.
+    method: Literal["float", "narrow", "wide"]
+    # Whether some channel is scaled by a half or more, so that it is not shifted right.
+    has_large_ratio: bool = False
+    # Whether results are then looked up in a table.
+    has_lookup: bool = False
+
+
+@dataclass(frozen=True)
 class Problem:
     """One depthwise layer, for any batch. A 1-D layer has `UNIT_AXIS` for its rows."""
 
@@ -128,6 +144,7 @@ class Problem:
     may_round_weights: bool = False
     # The kernel reads x and y's gradient, and writes the gradients of the weights and, if there is one, the bias.
     is_weight_gradient: bool = False
+    scaling: Scaling | None = None
 
     @property
     def filters(self) -> int:
@@ -192,5 +209,6 @@ class Problem:
         return (
             f"{kind}{self.layout} {self.dtype}, {self.channels} channels, {fan}\n"
             f"rows: {self.rows}\ncolumns: {self.cols}\n"
-            f"{self.weight_dtype} weights with {self.weight_order} outermost, {bias}, {self.activation!r}"
+            f"{self.weight_dtype} weights with {self.weight_order} outermost, {bias}, "
+            f"{self.scaling or self.activation!r}"
         )

@@ -11,6 +11,7 @@ from depthwise import activation as activations
 from depthwise import dtypes
 from depthwise.activation import Activation
 from depthwise.dtypes import DType, HostArray
+from depthwise.quant import Quant
 
 Pair = tuple[int, int]
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
@@ -53,6 +54,59 @@ def conv2d(
             total += np.asarray(bias, np.float64)
     result = activate(total, activation)
     return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+
+
+def quantized_conv2d(
+    x: HostArray,
+    w: HostArray,
+    bias: HostArray | None,
+    quant: Quant,
+    *,
+    layout: str = "NHWC",
+    activation: str | Activation | None = None,
+    **geometry: Any,
+) -> HostArray:
+    """The 8-bit result, in unbounded integers. The arguments are `conv2d`'s."""
+    image = x.transpose(0, 2, 3, 1) if layout == "NCHW" else x
+    sums = conv2d(image.astype(int) - quant.input[1], w.astype(int) - np.array(quant.weights[1]), bias, **geometry)
+    totals = sums.astype(np.int64).astype(np.int32)
+    chosen, info = activations.parse(activation), np.iinfo(x.dtype)
+    scale, zero = quant.pre_activation or quant.output
+    if quant.rounding == "onnx":
+        with np.errstate(over="ignore"):
+            ratio = np.float32(quant.input[0] or 0) * np.array(quant.weights[0], np.float32) / np.float32(scale or 0)
+            steps = np.rint(totals.astype(np.float32) * np.minimum(ratio, np.finfo(np.float32).max)).astype(np.float64)
+    else:
+        steps = np.stack([_scaled(totals[..., c], quant, c) for c in range(totals.shape[-1])], axis=-1)
+
+    def stored(values: HostArray, scale: float | None, zero: int) -> HostArray:
+        with np.errstate(over="ignore"):
+            steps = (np.nan_to_num(values).astype(np.float32) / np.float32(scale or 1)).astype(np.float64)
+        return np.asarray(np.clip(np.copysign(np.floor(np.abs(steps) + 0.5), steps) + zero, info.min, info.max))
+
+    result = np.clip(steps + zero, info.min, info.max)
+    if chosen.name in ("identity", "relu", "relu6", "bounded_relu", "clamp") and not quant.pre_activation:
+        result = np.clip(result, *stored(activate(np.array([-np.inf, np.inf]), chosen), scale, zero))
+    else:
+        result = stored(activate((result - zero) * (scale or 1), chosen), *quant.output)
+    result = np.clip(result, *quant.bounds or (info.min, info.max)).astype(x.dtype)
+    return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+
+
+def _scaled(totals: HostArray, quant: Quant, channel: int) -> HostArray:
+    """TFLite's two roundings, limited to a range that any output type lies well within."""
+    if quant.multipliers and quant.shifts:
+        multiplier, exponent = (each[channel % len(each)] for each in (quant.multipliers, quant.shifts))
+    else:
+        scales = quant.weights[0] or ()
+        ratio = (quant.input[0] or 0) * scales[channel % len(scales)] / ((quant.pre_activation or quant.output)[0] or 0)
+        fraction, exponent = math.frexp(ratio)
+        multiplier = math.floor(fraction * 2**31 + 0.5)
+        if multiplier == 2**31:
+            multiplier, exponent = 2**30, exponent + 1
+    whole = totals.astype(np.int64 if -62 < exponent <= 0 else object)
+    high, divisor = (whole * 2 ** max(exponent, 0) * multiplier + 2**30) >> 31, 2 ** max(-exponent, 0)
+    return np.asarray(np.clip(np.sign(high) * ((abs(high) + divisor // 2) // divisor), -4096, 4096), np.float64)
 
 
 def _walks(

@@ -1,7 +1,7 @@
 """What a device can do. Schedules ask these facts, never a device's name."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,14 @@ class CpuTarget:
     masked_stores: bool
     converts_float16: bool
     has_float64: bool = True
+    # The widest integer vectors, where they are narrower than the floating-point ones.
+    narrower_integers: int | None = None
+    # The type of input that one instruction multiplies by int8 weights and sums in fours, if there is one.
+    quad_input: Literal["int8", "uint8"] | None = None
+
+    @property
+    def integer_bytes(self) -> int:
+        return self.narrower_integers or self.vector_bytes
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class GpuTarget:
     async_copy: bool = False
     # 16×8×16 matrix products of 16-bit floats, computed by a warp.
     matrix_products: bool = False
+    # NVIDIA's sums of four 8-bit products, byte permutations and saturating packs.
+    dot_products: bool = False
 
 
 Target: TypeAlias = CpuTarget | GpuTarget

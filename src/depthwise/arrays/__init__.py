@@ -10,10 +10,10 @@ from depthwise.arrays import host
 from depthwise.arrays.device import DEVICE, DeviceArray
 from depthwise.arrays.dlpack import DLPACK
 from depthwise.arrays.tensor import Kind, QuickKind, Tensor
-from depthwise.dtypes import DType
+from depthwise.dtypes import QUANTIZED, DType
 from depthwise.errors import ArgumentTypeError
 
-__all__ = ["QUICK_KINDS", "DeviceArray", "Kind", "QuickKind", "Tensor", "inspect", "inspect_operands"]
+__all__ = ["QUICK_KINDS", "DeviceArray", "Kind", "QuickKind", "Tensor", "inspect", "inspect_bias", "inspect_operands"]
 
 # The module here that serves each library's array class.
 _LIBRARIES = {("torch", "Tensor"): "pytorch", ("cupy", "ndarray"): "cupy", ("pyopencl", "Array"): "opencl"}
@@ -65,4 +65,8 @@ def inspect_operands(x: Any, w: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor 
     else:
         data = inspect(x, "x", "float64")
         weights = inspect(w, "w", data.dtype)
-    return data, weights, None if bias is None else inspect(bias, "bias", data.dtype)
+    return data, weights, inspect_bias(bias, data.dtype)
+
+
+def inspect_bias(bias: Any, data: DType) -> Tensor | None:
+    return None if bias is None else inspect(bias, "bias", "int32" if data in QUANTIZED else data)

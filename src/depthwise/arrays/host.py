@@ -72,6 +72,9 @@ def from_sequence(values: Any, name: str, dtype: DType) -> Tensor:
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentError(f"{name} is no regular nest of numbers ({error}); give an array") from None
     if array.dtype.kind in "iuf" or array.dtype == dtypes.NUMPY["bfloat16"]:
-        with np.errstate(over="ignore"):
-            return NUMPY.inspect(array.astype(dtypes.NUMPY[dtype]), name)
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = array.astype(dtypes.NUMPY[dtype])
+        if dtype not in dtypes.FLOATS and not np.array_equal(converted, array):
+            raise ArgumentError(f"{name} holds values that {dtype} cannot; give integers within {dtypes.limits(dtype)}")
+        return NUMPY.inspect(converted, name)
     raise ArgumentTypeError(f"{name} holds values of type {array.dtype}; it must hold real numbers")

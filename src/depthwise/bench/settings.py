@@ -25,7 +25,7 @@ class Settings:
     backward: bool = False
 
     def __post_init__(self) -> None:
-        for argument, choices in (("dtype", tuple(dtypes.NUMPY)), ("layout", get_args(Layout))):
+        for argument, choices in (("dtype", dtypes.FLOATS), ("layout", get_args(Layout))):
             if (value := getattr(self, argument)) not in choices:
                 raise ArgumentError(f"{argument} is {value!r}; choose one of {', '.join(choices)}")
         for argument in ("batch", "threads", "rounds"):

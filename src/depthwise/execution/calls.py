@@ -12,10 +12,10 @@ from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.execution import copies, programs
 from depthwise.execution.replay import Replay
-from depthwise.kernels import Schedule, Sizes
+from depthwise.kernels import Recipe, Schedule, Sizes
 from depthwise.problem import FULL_ALIGNMENT, Access, Problem, WeightOrder
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
-from depthwise.runtimes.base import Address
+from depthwise.runtimes.base import Address, Launch
 
 # The axes of a (KH, KW, C, M) view, outermost first, for each order in memory.
 WEIGHT_AXES: dict[WeightOrder, tuple[int, ...]] = {"taps": (0, 1, 2, 3), "channels": (2, 3, 0, 1)}
@@ -34,6 +34,10 @@ class Weights:
     @property
     def addresses(self) -> tuple[Address, Address]:
         return self.w.address, (self.bias or self.w).address
+
+    def for_recipe(self, recipe: Recipe[Any]) -> "Weights":
+        """The weights as a schedule wants them arranged."""
+        return self
 
 
 def choose_runtime(x: Tensor, asked: str | Device | None) -> Runtime:
@@ -130,6 +134,10 @@ def specialise(
     return replace(problem, weight_order=weights.order, access=access), sizes
 
 
+def _with_weights(launch: Launch, w: Address, bias: Address) -> Launch:
+    return lambda stream, x, _w, _bias, y: launch(stream, x, w, bias, y)
+
+
 class Placement:
     """Where a call runs, and how arrays that its kernels cannot walk are brought there."""
 
@@ -193,7 +201,10 @@ class Call(Placement):
         readable, destination = self.readable(self.x), y.with_axes(layer.axes)
         writable = destination if self.is_usable(destination) else self.temporary(destination.shape, y.dtype)
         problem, sizes = specialise(layer, runtime, readable, writable, weights)
-        launch = programs.convolution(problem, runtime, self.schedule).bind(sizes)
+        kernel = programs.convolution(problem, runtime, self.schedule)
+        launch, arranged = kernel.bind(sizes), weights.for_recipe(kernel.recipe)
+        if arranged is not weights:
+            launch = _with_weights(launch, *arranged.addresses)
         launch(self.stream, readable.address, *weights.addresses, writable.address)
         if writable is not destination:
             copies.copy(writable, destination, self.stream)

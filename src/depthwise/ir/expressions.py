@@ -273,7 +273,7 @@ def fma(a: Expr, b: Operand, c: Operand) -> Expr:
 
 def multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
     """a·b + c, fused where the device can."""
-    return _ternary("mad", a, b, c)
+    return _ternary("mad", a, b, c) if a.type.is_float else a * b + c
 
 
 def sqrt(value: Expr) -> Expr:
@@ -290,15 +290,34 @@ def rough_reciprocal(value: Expr) -> Expr:
     return Op("rough_reciprocal", value.type, value)
 
 
+def multiply_high(a: Expr, b: Operand) -> Expr:
+    """The upper 32 bits of the product of two int32 values."""
+    return _binary("multiply_high", a, b)
+
+
+def dot(a: Expr, b: Expr, total: Expr) -> Expr:
+    """Add to each int32 lane the products of one, two or four adjacent lanes of narrower integers."""
+    return Op("dot", total.type, a, b, total)
+
+
+def saturate(value: Expr, scalar: Scalar) -> Expr:
+    """The nearest values of an 8-bit type to int32 ones."""
+    return Op("saturate", value.type.with_scalar(scalar), value)
+
+
 def cast(value: Expr, scalar: Scalar) -> Expr:
-    """Convert between two float types (rounding to nearest even) or two integer types."""
+    """Convert to a float type, rounding to nearest even, or between integer types, which wraps round."""
     if value.type.scalar == scalar:
         return value
     wanted = value.type.with_scalar(scalar)
     if wanted.is_float:
         return Const(0, wanted) if is_constant(value, 0) else Op("cast", wanted, value)
     base, shift = split_constant(value)
-    return Const(shift, wanted) if base is None else Op("cast", wanted, base) + shift
+    if base is None:
+        return Const(shift, wanted)
+    return (
+        Op("cast", wanted, value) if min(wanted.itemsize, value.type.itemsize) < 4 else Op("cast", wanted, base) + shift
+    )
 
 
 def bitcast(value: Expr, scalar: Scalar) -> Expr:

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Scalar: TypeAlias = Literal["bool", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+Scalar: TypeAlias = Literal[
+    "bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+]
 
 _BYTES: dict[Scalar, int] = {
     "bool": 1,
+    "int8": 1,
+    "uint8": 1,
     "int16": 2,
     "int32": 4,
     "int64": 8,

@@ -4,12 +4,14 @@ from typing import Any, TypeAlias
 
 from depthwise.kernels.cpu_channels import CpuChannels
 from depthwise.kernels.cpu_direct import CpuDirect
+from depthwise.kernels.cpu_dots import CpuDots
 from depthwise.kernels.cpu_gradient_direct import CpuGradientDirect
 from depthwise.kernels.cpu_gradient_packed import CpuGradientPacked
 from depthwise.kernels.cpu_rows import CpuRows
 from depthwise.kernels.gather import Gather
 from depthwise.kernels.gpu_banded import GpuBanded
 from depthwise.kernels.gpu_direct import GpuDirect
+from depthwise.kernels.gpu_dots import GpuDots
 from depthwise.kernels.gpu_gradient_banded import GpuGradientBanded
 from depthwise.kernels.gpu_gradient_shared import GpuGradientShared
 from depthwise.kernels.gpu_gradient_streams import GpuGradientDirect, GpuGradientLines, GpuGradientRegisters
@@ -24,8 +26,8 @@ __all__ = ["GradientRecipe", "Recipe", "Schedule", "Sizes", "recipes_for"]
 
 _Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
 
-_CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, Gather)
-_GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, Gather)
+_CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, CpuDots, Gather)
+_GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, GpuDots, Gather)
 _CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
 _GPU_GRADIENTS: _Kinds = (
     GpuGradientRegisters,

@@ -271,9 +271,9 @@ class _Writer:
         k, multiplier = self.k, self.problem.multiplier
         loaded = k.load(name, x, index, vector.inputs, guard)
         if multiplier == 1:
-            return k.widen(name, k.let(name, resize(loaded, vector.register_lanes)))
+            return k.widen_input(name, k.let(name, resize(loaded, vector.register_lanes)), guard)
         pattern = [min(lane // multiplier, vector.inputs - 1) for lane in range(vector.register_lanes)]
-        return k.let(name, shuffle(k.widen(name, loaded), pattern))
+        return k.let(name, shuffle(k.widen_input(name, loaded, guard), pattern))
 
     def each_vector(self) -> Iterator["_Vector"]:
         """Loop over the block's whole vectors, then handle the narrower last one if it is here."""
@@ -333,8 +333,9 @@ class _Writer:
                 else:
                     self.long_filter_row(vector, sums, row, ky, ox, is_interior)
             y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
+            ending = k.ending(channel, vector.register_lanes)
             for column, total in enumerate(sums):
-                result = resize(k.finish(self.folded(total)), lanes)
+                result = resize(k.finish(self.folded(total), ending), lanes)
                 k.store(y, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
 
     def folded(self, total: Expr) -> Expr:

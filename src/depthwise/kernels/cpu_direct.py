@@ -85,8 +85,8 @@ class CpuDirect(Recipe[CpuTarget]):
                     guard = is_interior or within(iota(lanes, cols.stride) + ix, k.width)
                     loaded = k.load("in", x, ky * rows.dilation * k.width + ix, lanes, guard, cols.stride)
                     weight = k.widen("weight", k.load("weight", k.w, k.weight_index(channel, ky * cols.taps + kx)))
-                    k.assign(total, multiply_add(k.widen("in", loaded), weight, total))
-                k.store(y, ox, k.finish(total), is_interior or iota(lanes) + ox < k.out_width)
+                    k.assign(total, multiply_add(k.widen_input("in", loaded, guard), weight, total))
+                k.store(y, ox, k.finish(total, k.ending(channel)), is_interior or iota(lanes) + ox < k.out_width)
 
             left = k.let("left", segment * _SEGMENT)
             with k.loop("ox", left, minimum(left + _SEGMENT, k.out_width), tile) as ox:

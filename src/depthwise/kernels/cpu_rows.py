@@ -264,6 +264,7 @@ class _Writer:
                 self.w = k.offset("w_channel", k.w, k.weight_index(out_channel * fan_in, 0))
                 self.y = k.offset("y_plane", k.y, image * k.y_image + out_channel * out_plane)
                 self.start = k.let("start", broadcast(k.initial(out_channel), recipe.lanes))
+                self.ending = k.ending(out_channel)
                 recipe.walk.emit(k, k.height, k.out_height, first, stop, self.tile_row)
         return k.kernel
 
@@ -271,8 +272,11 @@ class _Writer:
         k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
         step, slots = recipe.lanes * stride, recipe.pitch // recipe.lanes
 
-        def put(slot: Int, loaded: Expr) -> None:
-            widened = k.widen("widened", k.let("loaded", resize(loaded, step)))
+        def put(slot: Int, loaded: Expr, guard: Bool = True) -> None:
+            widened = loaded
+            if not isinstance(loaded, Const):
+                is_real = guard if loaded.type.lanes == step else iota(step) < loaded.type.lanes
+                widened = k.widen_input("widened", k.let("loaded", resize(loaded, step)), is_real)
             for phase in range(stride):
                 k.store(
                     staged, phase * recipe.pitch + slot * recipe.lanes, shuffle(widened, range(phase, step, stride))
@@ -303,7 +307,8 @@ class _Writer:
             put(each, k.load("loaded", source, start + each * step, step))
         with k.loop("slot", stop, used) as each:
             ix = k.let("ix", start + each * step)
-            put(each, k.load("loaded", source, ix, step, _first_lanes(k.width - ix, step)))
+            guard = k.let("is_inside", _first_lanes(k.width - ix, step))
+            put(each, k.load("loaded", source, ix, step, guard), guard)
 
     def tile_row(self, oy: Int, is_interior: bool) -> None:
         k, recipe, width = self.k, self.recipe, self.steps
@@ -425,7 +430,7 @@ class _Writer:
         first = k.let("first_output", (self.left + ox) * spread)
         y = k.offset("y_tile", self.y, oy * width + first)
         results = {
-            (row, vector * spread + part): k.let("result", k.finish(_interleaved(k, phases, part)))
+            (row, vector * spread + part): k.let("result", k.finish(_interleaved(k, phases, part), self.ending))
             for row, vector, part in sums
             for phases in [[sums[row, vector, phase] for phase in range(spread)]]
         }

@@ -1,11 +1,14 @@
 """What all of a layer's kernels share: their parameters, and how a sum begins and ends."""
 
+import math
 from typing import Any, NamedTuple
 
 from depthwise import dtypes
-from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast
+from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast, select
 from depthwise.kernels.activations import activate
 from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.requantization import Ending, load_ending, requantize
+from depthwise.target import CpuTarget
 
 
 class Image(NamedTuple):
@@ -70,6 +73,13 @@ class LayerFrame(Builder):
             return stored
         return self.let(name, cast(stored, self.accumulator))
 
+    def widen_input(self, name: str, stored: Expr, guard: Bool = True) -> Expr:
+        """Values of x that were loaded under a guard, as terms of a sum: zero in the padding."""
+        value, scaling = self.widen(name, stored), self.problem.scaling
+        if not scaling or not scaling.input_zero:
+            return value
+        return self.let(name, select(guard, value - scaling.input_zero, 0))
+
 
 class Frame(LayerFrame):
     """A convolution: a kernel of (x, w, bias, y, *Sizes)."""
@@ -78,7 +88,8 @@ class Frame(LayerFrame):
         super().__init__(recipe, index)
         problem = self.problem
         self.x = self.pointer("x", problem.dtype)
-        self.w = self.pointer("w", problem.weight_dtype)
+        self.w = self.pointer("w", recipe.weight_dtype)
+        self.on_cpu = isinstance(recipe.target, CpuTarget)
         self.bias = self.pointer("bias", problem.bias_dtype or problem.dtype)
         self.y = self.pointer("y", problem.dtype, writable=True)
 
@@ -92,8 +103,14 @@ class Frame(LayerFrame):
         """A weight in the data's type."""
         return self.let("rounded", cast(weight, self.problem.dtype))
 
-    def finish(self, total: Expr) -> Expr:
+    def ending(self, channel: Int, lanes: int = 1) -> Ending:
+        """What `finish` needs to know of adjacent output channels, which for floats is nothing."""
+        return load_ending(self, self.problem, self.bias, channel, lanes, lanes if self.on_cpu else math.gcd(4, lanes))
+
+    def finish(self, total: Expr, ending: Ending, is_shifted: bool = False) -> Expr:
         """A complete sum, activated and rounded for storing."""
+        if self.problem.scaling:
+            return requantize(self, self.problem, total, ending, self.bias, self.on_cpu, is_shifted)
         return cast(activate(self, self.problem.activation, total), self.problem.dtype)
 
 

@@ -72,4 +72,4 @@ class Gather(Recipe[Target]):
                 value = k.load("in", k.x, k.element(k.input, image, own // problem.multiplier, iy, ix))
                 weight = k.load("weight", k.w, k.weight_index(own, ky * problem.cols.taps + kx))
                 k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
-            k.store(k.y, k.element(k.output, image, channel, oy, ox), k.finish(total))
+            k.store(k.y, k.element(k.output, image, channel, oy, ox), k.finish(total, k.ending(channel)))

@@ -41,7 +41,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.gpu_banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, matrix_refusal
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, finishing_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, finished
 from depthwise.kernels.recipe import Sizes
 from depthwise.kernels.windows import taps_inside
@@ -160,7 +160,7 @@ class GpuBanded(GpuRecipe):
                 + len(self.staging.diagonals) * (rows.taps if self.is_resident else 1),
             ),
             arithmetic=moved.arithmetic
-            + own * (turns * (pairs + singles) + outputs * (2.5 + activation_instructions(problem.activation.name))),
+            + own * (turns * (pairs + singles) + outputs * (2.5 + finishing_instructions(problem))),
             loads=moved.loads
             + 3 * self.table_box.passes
             + own * (turns * (staging.in_blocks / 2 + table_loads) + outputs / 2),

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, blocks_per_run, register_use
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, register_use
 from depthwise.kernels.gpu_memory import Copier, access_width, finished, load_run
 from depthwise.kernels.gpu_tiles import TileWriter, Tiling, tiling
 from depthwise.kernels.recipe import Sizes
@@ -24,13 +24,13 @@ _CACHED_WEIGHT_BYTES = 131072
 
 def lane_choices(problem: Problem) -> list[int]:
     """Numbers of output channels that read whole input channels, or all the same one."""
-    multiplier, widest = problem.multiplier, 16 // problem.itemsize
+    multiplier, widest = problem.multiplier, min(8, 16 // problem.itemsize)
     powers = [lanes for lanes in (1, 2, 4, 8) if lanes <= widest]
     options = {lanes for lanes in powers if multiplier % lanes == 0}
     options |= {multiplier * inputs for inputs in powers if problem.channels % inputs == 0}
     usable = sorted(lanes for lanes in options if lanes <= max(widest, 7) and problem.out_channels % lanes == 0)
     # Two-byte accesses waste half of every instruction, so they are a last resort for small filters.
-    return usable[1:] if problem.itemsize * problem.fan_in == 2 and problem.taps < 49 and len(usable) > 1 else usable
+    return usable[1:] if problem.itemsize * problem.fan_in <= 2 and problem.taps < 49 and len(usable) > 1 else usable
 
 
 def span_choices(problem: Problem, lanes: int) -> list[int]:
@@ -135,7 +135,9 @@ class ChannelRecipe(GpuRecipe):
         w_lines = max(1, min(self.span, 32) * filters * weight_size / 128)
         if is_scattered and not self.staged_bytes:
             w_lines = min(self.span, 32, w_lines * problem.taps)
-        conversions = (size == 2) * (reads * self.inputs + outputs * lanes / 2) + (weight_size == 2) * weights * filters
+        conversions = (size <= 2) * (3 - size) * (reads * self.inputs + outputs * lanes / 2) + (
+            weight_size <= 2
+        ) * weights * filters
         # Neighbouring tiles of a group share their columns through the first cache.
         shared_columns = min(max(1, self.group / self.span), self.tilings[1].nominal_count)
         own = min(
@@ -158,11 +160,7 @@ class ChannelRecipe(GpuRecipe):
         return Usage(
             registers=registers,
             register_budget=budget,
-            arithmetic=(
-                products * filters * words
-                + conversions
-                + outputs * lanes * activation_instructions(problem.activation.name)
-            ),
+            arithmetic=(products * filters * words + conversions + outputs * lanes * finishing_instructions(problem)),
             loads=x_loads + w_loads + stores,
             overhead=60 + guarded * (1 + self.inputs * size / 8) + 10 * turns + self.staged_bytes / self.group / 4,
             cache_cycles=warps
@@ -222,6 +220,9 @@ class ChannelWriter(TileWriter):
             if problem.bias_dtype:
                 width = access_width(ITEMSIZE[problem.bias_dtype], problem.access.weight_alignment, recipe.lanes)
                 self.start = load_run(k, "start", k.bias, channel, recipe.lanes, width)
+            starts = range(0, recipe.lanes, recipe.y_width)
+            self.endings = {start: k.ending(channel + start, recipe.y_width) for start in starts}
+            self.channel = channel
             yield
 
     def fetch(self, x: Pointer, index: Int, place: int, guard: Bool) -> list[Expr]:
@@ -232,15 +233,15 @@ class ChannelWriter(TileWriter):
             for start in range(0, self.recipe.inputs, width)
         ]
 
-    def spread(self, place: int, pieces: Sequence[Expr]) -> list[Expr]:
+    def spread(self, place: int, pieces: Sequence[Expr], guard: Bool) -> list[Expr]:
         """A pixel's value for each filter."""
-        wide = [self.k.let(f"value_x{place}", cast(piece, self.k.accumulator)) for piece in pieces]
+        wide = [self.k.widen_input(f"value_x{place}", piece, guard) for piece in pieces]
         values = [lane(piece, index) for piece in wide for index in range(piece.type.lanes)]
         return [values[index * len(values) // self.recipe.filters] for index in range(self.recipe.filters)]
 
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
         pixels = {place: self.fetch(x, index, place, guard) for place, guard in guards.items()}
-        return {place: self.spread(place, pieces) for place, pieces in pixels.items()}
+        return {place: self.spread(place, pieces, guards[place]) for place, pieces in pixels.items()}
 
     def weights(self, first: Int, tap: int) -> list[Expr]:
         k, recipe, taps = self.k, self.recipe, self.problem.taps
@@ -269,4 +270,6 @@ class ChannelWriter(TileWriter):
             wanted = all_of(guard, self.cols.has_output(self.ox, column, k.out_width))
             index = (row * k.out_width + column * self.cols.spacing) * pitch
             for start in range(0, len(channels), width):
-                k.store(self.y, index + start, finished(k, channels[start : start + width]), wanted)
+                k.store(
+                    self.y, index + start, finished(k, channels[start : start + width], self.endings[start]), wanted
+                )

@@ -8,7 +8,7 @@ from depthwise.target import GpuTarget, Target
 
 RANK = 4
 _PER_THREAD = 8
-_BITS: dict[int, Scalar] = {2: "int16", 4: "int32", 8: "int64"}
+_BITS: dict[int, Scalar] = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 def groups(elements: int, group_size: int) -> int:

@@ -195,8 +195,11 @@ def blocks_touched(addresses: Iterable[int], block: int) -> int:
     return len({address // block for address in addresses})
 
 
-def activation_instructions(name: str) -> int:
-    """Roughly what an activation adds to each output."""
+def finishing_instructions(problem: Problem) -> int:
+    """Roughly what an activation, or requantizing, adds to each output."""
+    name = problem.activation.name
+    if problem.scaling:
+        return (24 if problem.scaling.method == "wide" else 10) + 6 * problem.scaling.has_lookup
     if name in ("softplus", "elu", "sigmoid", "tanh", "silu"):
         return 28
     return {"identity": 0, "gelu": 56, "gelu_tanh": 44}.get(name, 3)

@@ -37,7 +37,7 @@ from depthwise.ir import (
     pack,
     within,
 )
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions, blocks_per_run, matrix_refusal
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, finished
 from depthwise.kernels.gpu_tiles import Tiling, tiling
 from depthwise.kernels.recipe import Sizes
@@ -153,7 +153,7 @@ class GpuInterleaved(GpuRecipe):
         weight_lines = 3 if problem.weight_order == "taps" else 2
         return Usage(
             registers=12 + weights + 4 * ceil_div(problem.rows.taps, problem.rows.stride) + 4 * blocks,
-            arithmetic=products + self.rows * 4 * (1.5 + activation_instructions(problem.activation.name)),
+            arithmetic=products + self.rows * 4 * (1.5 + finishing_instructions(problem)),
             loads=copies_in + 2 * copies_out + weights + rows_in * blocks / 2 + 2 * self.rows,
             overhead=140 + 3 * (copies_in + copies_out + weights),
             cache_cycles=self.warps

@@ -21,7 +21,7 @@ from depthwise.ir import (
     multiply_add,
     within,
 )
-from depthwise.kernels.gpu_cost import GpuRecipe, Usage, activation_instructions
+from depthwise.kernels.gpu_cost import GpuRecipe, Usage, finishing_instructions
 from depthwise.kernels.gpu_memory import access_width, finished
 from depthwise.kernels.gpu_windows import LONGEST_WINDOW, read_window
 from depthwise.kernels.recipe import Sizes
@@ -79,7 +79,7 @@ class GpuLines(GpuRecipe):
         return Usage(
             registers=24
             + (self.pieces * self.width * size / 4 + self.columns + min(taps, self.columns)) * (1 + size // 8),
-            arithmetic=self.columns * (taps + activation_instructions(problem.activation.name)) + conversions,
+            arithmetic=self.columns * (taps + finishing_instructions(problem)) + conversions,
             loads=self.pieces + stores + taps,
             overhead=70 + self.window * (1 + (self.width.bit_length() - 1) * size / 4),
             cache_cycles=warps * ((self.pieces * problem.cols.stride + stores) * lines + taps),
@@ -120,7 +120,10 @@ class GpuLines(GpuRecipe):
                     for column, total in enumerate(sums)
                 ]
             y = k.offset("y_tile", k.y, image * k.y_image + (line + ox))
-            results = {start: finished(k, sums[start : start + width]) for start in range(0, self.columns, width)}
+            ending = k.ending(channel)
+            results = {
+                start: finished(k, sums[start : start + width], ending) for start in range(0, self.columns, width)
+            }
             with k.when(all_of(ox >= 0, ox + self.columns <= k.out_width)):
                 for start, result in results.items():
                     k.store(y, start, result)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from depthwise.ir import THREAD, Bool, Builder, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane, pack
 from depthwise.kernels.activations import activate
 from depthwise.kernels.frame import Frame, LayerFrame
+from depthwise.kernels.requantization import Ending
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.target import GpuTarget
 
@@ -32,8 +33,10 @@ def load_run(
     return [value for piece in pieces for value in widened(k, name, piece)]
 
 
-def finished(k: Frame, sums: Sequence[Expr]) -> Expr:
+def finished(k: Frame, sums: Sequence[Expr], ending: Ending | None = None) -> Expr:
     """Complete sums, activated and rounded into one vector."""
+    if ending:
+        return k.let("out", k.finish(k.let("sums", pack(sums)), ending))
     results = [activate(k, k.problem.activation, total) for total in sums]
     return k.let("out", cast(pack(results), k.problem.dtype))
 

@@ -16,13 +16,14 @@ from depthwise.ir import (
     Int,
     Pointer,
     all_of,
+    lane,
 )
 from depthwise.kernels.frame import LayerFrame
 from depthwise.kernels.gpu_cost import (
     GpuRecipe,
-    activation_instructions,
+    finishing_instructions,
 )
-from depthwise.kernels.gpu_memory import access_width, finished, widened
+from depthwise.kernels.gpu_memory import access_width, finished
 from depthwise.kernels.gpu_tiles import (
     UNROLLED_TAPS,
     TileCounts,
@@ -55,7 +56,8 @@ def read_row(
     for first, length in pieces(list(guards), pad, width):
         guard = next(guards[place] for place in range(first, first + length) if place in guards)
         loaded = k.load(f"{name}_x{first}", pointer, index + first, length, guard)
-        values |= dict(enumerate(widened(k, f"{name}_value_x{first}", loaded), first))
+        wide = k.widen_input(f"{name}_value_x{first}", loaded, guard)
+        values |= {first + offset: lane(wide, offset) for offset in range(length)}
     return values
 
 
@@ -125,10 +127,10 @@ class PlaneRecipe(GpuRecipe):
             places if cols.axis.taps > UNROLLED_TAPS else len(pieces(list(cols.uses), cols.axis.lead, self.widths[0]))
         )
         outputs, words = self.rows * self.columns, 1 + (size == 8)
-        conversions = (size == 2) * (counts.rows_read * places + outputs / 2)
+        conversions = (size <= 2) * (counts.rows_read * places + outputs / 2)
         conversions += (ITEMSIZE[problem.weight_dtype] == 2) * counts.weights_read
         arithmetic = (counts.products * words + conversions) * problem.fan_in
-        arithmetic += outputs * activation_instructions(problem.activation.name)
+        arithmetic += outputs * finishing_instructions(problem)
         guards = counts.guarded_rows * places + (counts.rows_read - counts.guarded_rows) * guarded
         overhead = 50 + guards * size / 6 + 2 * counts.guarded_rows + 6 * counts.turns
         registers = 20 + words * (counts.live_values + min(counts.rows_read, 2) * min(places, 40)) * problem.fan_in**0.5
@@ -156,7 +158,7 @@ class PlaneWriter(TileWriter):
         k = self.k
         self.x = k.offset("x_tile", x, self.iy * k.width + self.ix)
         self.y = k.offset("y_tile", y, self.oy * k.out_width + self.ox)
-        self.w, self.start = w, [k.initial(channel)]
+        self.w, self.start, self.ending = w, [k.initial(channel)], k.ending(channel)
         if self.recipe.unroll:
             self.sum_unrolled()
         else:
@@ -182,6 +184,6 @@ class PlaneWriter(TileWriter):
             k.store(
                 self.y,
                 row * k.out_width + column,
-                finished(k, [each[0] for each in sums[column : column + width]]),
+                finished(k, [each[0] for each in sums[column : column + width]], self.ending),
                 wanted,
             )

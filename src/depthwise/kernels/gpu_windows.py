@@ -1,7 +1,5 @@
 """GPU, NCL: wide loads from lines that begin at any alignment, by shifting the aligned pieces around a window."""
 
-from itertools import pairwise
-
 from depthwise.ir import Const, Expr, Int, Type, all_of, as_expr, ceil_div, lane, pack, select, within
 from depthwise.kernels.frame import Image, LayerFrame
 
@@ -40,10 +38,13 @@ def read_window(
             for near, far in zip(words, words[distance // per_word :], strict=False)
         ]
         distance //= 2
-    values = [k.widen("value", lane(word, index)) for word in words for index in range(per_word)]
-    if per_word > 1 and not is_aligned:
-        moves = k.let("moves_1", (skew & 1) > 0)
-        values = [select(moves, far, near) for near, far in pairwise(values)]
+    values = [k.widen_input("value", lane(word, index)) for word in words for index in range(per_word)]
+    while distance:
+        moves = k.let(f"moves_{distance}", (skew & distance) > 0)
+        values = [
+            k.let("value", select(moves, far, near)) for near, far in zip(values, values[distance:], strict=False)
+        ]
+        distance //= 2
     window = [k.variable(f"in_x{place}", value) for place, value in enumerate(values[:length])]
     with k.when((as_expr(ix) < 0) | (as_expr(ix) + length > image.width)):
         for place, value in enumerate(window):

@@ -6,7 +6,9 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
+from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentTypeError
+from depthwise.folding import Folded
 from depthwise.ir import Kernel
 from depthwise.problem import Layout, Problem
 from depthwise.target import Target
@@ -91,6 +93,15 @@ class Recipe(ABC, Generic[TargetT]):
     @abstractmethod
     def work(self, sizes: Sizes) -> int:
         """How many GPU groups, or items of CPU work, a call needs."""
+
+    @property
+    def weight_dtype(self) -> DType:
+        """Of the weights that the kernel reads."""
+        return self.problem.weight_dtype
+
+    def arrange(self, folded: Folded) -> tuple[HostArray, HostArray] | None:
+        """An 8-bit layer's weights and table, if the kernel wants them otherwise than as the problem says."""
+        return None
 
     @classmethod
     def option_names(cls) -> list[str]:

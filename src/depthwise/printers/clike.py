@@ -1,7 +1,7 @@
 """IR -> a C-like language, whose spellings a `Dialect` supplies.
 
 GPUs compute on scalars, so a vector is printed as its parts, and only loads and stores use vector
-types. A part is one lane, or one 32-bit word of two 16-bit lanes; a lone 16-bit lane is the low half of a word.
+types. A part is one lane, or one 32-bit word of narrower lanes, which begin at its low end; what they leave is junk.
 """
 
 import math
@@ -14,6 +14,7 @@ import numpy as np
 from depthwise.ir import Const, Expr, Kernel, Name, Op, Pointer, Scalar, Type, shared_size
 from depthwise.ir import statements as st
 from depthwise.ir.expressions import split_constant
+from depthwise.printers.clike_integers import join_bytes
 
 _INFIX = {
     "add": "+",
@@ -28,7 +29,7 @@ _INFIX = {
     "ne": "!=",
 }
 _UNSIGNED_INFIX = {"quotient": "/", "remainder": "%", "below": "<", "shl": "<<"}
-_FUNCTIONS = {"fma": "fma", "mad": "fma", "sqrt": "sqrt", "abs": "fabs"}
+_FUNCTIONS = {"fma": "fma", "mad": "fma", "sqrt": "sqrt", "abs": "fabs", "multiply_high": "multiply_high"}
 # Names that schedules like, and that one of the languages has taken.
 _RESERVED = {"local", "global", "half", "step", "select", "min", "max", "kernel", "image", "result", "vector", "copy"}
 
@@ -59,8 +60,12 @@ def print_clike(kernel: Kernel, dialect: Dialect) -> str:
     return _Printer(dialect).function(kernel)
 
 
+def _is_packed(type: Type) -> bool:
+    return type.itemsize < 4 and type.scalar != "bool"
+
+
 def _parts(type: Type) -> int:
-    return type.lanes // 2 if type.itemsize == 2 and type.lanes > 1 else type.lanes
+    return -(-type.nbytes // 4) if _is_packed(type) else type.lanes
 
 
 def _identifier(name: str) -> str:
@@ -111,7 +116,7 @@ class _Printer:
         self.lines.append("  " * self.depth + text)
 
     def part_type(self, type: Type) -> str:
-        return self.dialect.scalars["uint32" if type.itemsize == 2 else type.scalar]
+        return self.dialect.scalars["uint32" if _is_packed(type) else type.scalar]
 
     def whole_type(self, type: Type) -> str:
         part, count = self.part_type(type), _parts(type)
@@ -119,12 +124,16 @@ class _Printer:
 
     def pointee(self, pointer: Pointer, type: Type | None = None) -> str:
         qualifiers = self.dialect.spaces[pointer.space] + ("" if pointer.writable else "const ")
+        if type and type.nbytes == 2:
+            return qualifiers + self.dialect.scalars["int16"]
         return qualifiers + (self.whole_type(type) if type else self.dialect.scalars[pointer.scalar])
 
     def constant(self, value: Const) -> str:
         scalar = value.type.scalar
         if scalar == "bool":
             return "true" if value.value else "false"
+        if value.type.itemsize == 1 and value.value:
+            return f"0x{int(value.value) % 256 * 0x01010101:08x}u"
         if not value.type.is_float or value.type.is_half:
             return f"({int(value.value)})" if value.value < 0 else str(int(value.value))
         with np.errstate(over="ignore"):
@@ -151,9 +160,16 @@ class _Printer:
                 return self.convert(value.operands[0], value.type, index)
             case "bitcast":
                 source = value.operands[0]
-                if 2 in (source.type.itemsize, value.type.itemsize):
+                if _is_packed(source.type) or _is_packed(value.type):
                     return f"(({self.part_type(value.type)}){self.part(source, index)})"
                 return f"{self.dialect.bitcasts[value.type.scalar]}({_bare(self.part(source, index))})"
+            case "saturate":
+                lanes = [min(4 * index + each, value.type.lanes - 1) for each in range(4)]
+                return (
+                    f"saturate_{value.type.scalar}({', '.join(_bare(self.part(value.operands[0], i)) for i in lanes)})"
+                )
+            case "dot":
+                return self.dot(*value.operands)
             case "shuffle" | "pack":
                 return self.gather(value, index)
         return self.arithmetic(value, [self.part(each, index if each.type.lanes > 1 else 0) for each in value.operands])
@@ -182,6 +198,14 @@ class _Printer:
                 return f"{name}({_bare(a)}, {_bare(b)})"
         raise NotImplementedError(f"the C-like printer has no operation {op.op!r}")
 
+    def dot(self, a: Expr, b: Expr, total: Expr) -> str:
+        if b.type.itemsize == 1:
+            return f"dot_{a.type.scalar}({_bare(self.part(a))}, {_bare(self.part(b))}, {_bare(self.part(total))})"
+        text = _bare(self.part(total))
+        for index, side in enumerate(("low", "high")[: _parts(b.type)]):
+            text = f"dot_{side}_{a.type.scalar}({_bare(self.part(a))}, {_bare(self.part(b, index))}, {text})"
+        return text
+
     def gather(self, op: Op, index: int) -> str:
         def source(lane: int) -> tuple[Expr, int]:
             value: Expr = op
@@ -191,8 +215,11 @@ class _Printer:
                 )
             return value, lane
 
-        if op.type.itemsize != 2:
+        if not _is_packed(op.type):
             return self.part(*source(index))
+        if op.type.itemsize == 1:
+            lanes = map(source, range(4 * index, min(4 * index + 4, op.type.lanes)))
+            return join_bytes([(self.part(value, lane // 4), lane % 4) for value, lane in lanes])
         low, low_lane = source(2 * index)
         low_word = self.part(low, low_lane // 2)
         if op.type.lanes == 1:
@@ -212,6 +239,12 @@ class _Printer:
         if wanted.is_half:
             low, high = (_bare(self.part(value, 2 * index + side)) for side in (0, 1))
             return f"narrow_{wanted.scalar}({low}, {high})"
+        if _is_packed(value.type):
+            word, lane = divmod(index * value.type.itemsize, 4)
+            return f"widen_{value.type.scalar}({self.part(value, word)}{f' >> {8 * lane}' if lane else ''})"
+        if wanted.itemsize == 1:
+            lanes = range(4 * index, min(4 * index + 4, wanted.lanes))
+            return join_bytes([(f"(({self.part_type(wanted)}){self.part(value, lane)})", 0) for lane in lanes])
         return f"(({self.part_type(wanted)}){self.part(value, index)})"
 
     def whole(self, value: Expr) -> str:
@@ -267,7 +300,8 @@ class _Printer:
                 self.line(self.dialect.barrier if whole_group else "__syncwarp();")
             case st.LoadMatrices(target, pointer, index, is_transposed):
                 self.vectors.add(target)
-                call = f"load_{'transposed' if is_transposed else 'matrices'}_{target.type.lanes}({self.address(pointer, index)})"
+                form = "transposed" if is_transposed else "matrices"
+                call = f"load_{form}_{target.type.lanes}({self.address(pointer, index)})"
                 self.line(f"const {self.whole_type(target.type)} {target.name} = {call};")
             case st.MatrixProduct(total, a, b, scalar):
                 operands = [self.part(total, index) for index in range(4)] + [self.part(each) for each in (*a, *b)]

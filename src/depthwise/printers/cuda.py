@@ -2,6 +2,7 @@
 
 from depthwise.ir import Kernel, ceil_div
 from depthwise.printers.clike import Dialect
+from depthwise.printers.clike_integers import integer_helpers
 from depthwise.target import GpuTarget
 
 _INLINE = "__device__ __forceinline__"
@@ -113,6 +114,8 @@ def cuda_dialect(target: GpuTarget) -> Dialect:
     return Dialect(
         scalars={
             "bool": "bool",
+            "int8": "signed char",
+            "uint8": "unsigned char",
             "int16": "unsigned short",
             "int32": "int",
             "int64": "long long",
@@ -157,6 +160,7 @@ template <class T> {_INLINE} T* settled(T* pointer) {{
 }}""",
             "rough_exp2": _rough("rough_exp2", "ex2"),
             "rough_reciprocal": _rough("rough_reciprocal", "rcp"),
+            **integer_helpers(_INLINE, "__mulhi", target.dot_products),
             **_extremes(is_recent),
             **_conversions(is_recent),
             **{f"copy_async_{size}": _async_copy(size) for size in (4, 8, 16)},

@@ -12,11 +12,14 @@ import numpy as np
 from depthwise.ir import WORK_BEGIN, WORK_END, ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Type, halves
 from depthwise.ir import expressions as ex
 from depthwise.ir import statements as st
+from depthwise.printers.llvm_integers import Intrinsic, lower_integers
 from depthwise.target import CpuTarget
 
 # 16-bit floats travel as integers, so that LLVM never calls its run-time library for them.
 _SCALARS = {
     "bool": "i1",
+    "int8": "i8",
+    "uint8": "i8",
     "int16": "i16",
     "int32": "i32",
     "int64": "i64",
@@ -156,11 +159,17 @@ class _Printer:
     def operation(self, op: Op) -> str:
         first, result = op.operands[0], _spell(op.type)
         if binary := (_FLOAT_OPS if first.type.is_float else _INTEGER_OPS).get(op.op):
+            binary = binary.replace("icmp s", "icmp u") if first.type.scalar == "uint8" else binary
             return self.emit(f"{binary} {self.typed(first)}, {self.value(op.operands[1])}")
         if intrinsic := _INTRINSICS.get(op.op):
             arguments = [(result, self.value(operand)) for operand in op.operands]
             return self.call(result, f"{intrinsic}.{_suffix(op.type)}", *arguments)
         match op.op:
+            case "multiply_high" | "dot" | "saturate":
+                return self.value(lower_integers(op, self.target))
+            case "intrinsic":
+                assert isinstance(op, Intrinsic)
+                return self.call(result, op.name, *((_spell(each.type), self.value(each)) for each in op.operands))
             case "neg":
                 return self.emit(f"fneg {self.typed(first)}")
             case "isnan":
@@ -201,7 +210,12 @@ class _Printer:
         if wanted.is_half:
             narrow = halves.float16_bits if wanted.scalar == "float16" else halves.bfloat16_bits
             return self.value(ex.cast(narrow(value), "int16"))
-        grow, shrink = ("fpext", "fptrunc") if wanted.is_float else ("sext", "trunc")
+        if not source.is_float and (wanted.is_float or wanted.itemsize == source.itemsize):
+            return (
+                self.emit(f"sitofp {self.typed(value)} to {_spell(wanted)}") if wanted.is_float else self.value(value)
+            )
+        extend = "zext" if source.scalar == "uint8" else "sext"
+        grow, shrink = ("fpext", "fptrunc") if wanted.is_float else (extend, "trunc")
         instruction = grow if wanted.itemsize > source.itemsize else shrink
         return self.emit(f"{instruction} {self.typed(value)} to {_spell(wanted)}")
 
@@ -314,7 +328,7 @@ class _Printer:
         address, type = self.address(store.pointer, store.index), value.type
         if guard:
             data, mask = (_spell(type), self.value(value)), (_spell(guard.type), self.value(guard))
-            if type.itemsize == 2:
+            if type.itemsize <= 2:
                 # LLVM 22 turns a narrowing store, under a mask known to have one lane, into a store twice as wide.
                 mask = (mask[0], self.hidden(guard))
             alignment = ("i32", str(type.itemsize))

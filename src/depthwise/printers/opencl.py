@@ -1,6 +1,10 @@
 """OpenCL C 1.2, with no extension but the one that float64 data needs."""
 
+from dataclasses import replace
+
 from depthwise.printers.clike import Dialect
+from depthwise.printers.clike_integers import integer_helpers
+from depthwise.target import GpuTarget
 
 _HELPERS = {
     # Activations track their rounding errors, which fusing behind their back would spoil.
@@ -35,9 +39,11 @@ _HELPERS = {
 }""",
 }
 
-OPENCL = Dialect(
+_DIALECT = Dialect(
     scalars={
         "bool": "bool",
+        "int8": "char",
+        "uint8": "uchar",
         "int16": "ushort",
         "int32": "int",
         "int64": "long",
@@ -69,3 +75,7 @@ OPENCL = Dialect(
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
     helpers=_HELPERS,
 )
+
+
+def opencl_dialect(target: GpuTarget) -> Dialect:
+    return replace(_DIALECT, helpers={**_HELPERS, **integer_helpers("", "mul_hi", target.dot_products)})

@@ -5,7 +5,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 
-from depthwise.dtypes import NUMPY
+from depthwise.dtypes import DATA
 from depthwise.ir import Kernel
 from depthwise.runtimes import jit, pool, threads
 from depthwise.runtimes.base import Device, Launch, Program, Runtime, Stream
@@ -53,7 +53,7 @@ class CpuRuntime(Runtime):
     def __init__(self, target: CpuTarget | None = None) -> None:
         self.target = target = target or jit.host_target()
         description = f"{target.architecture} {jit.host_name()}, {target.vector_bytes * 8}-bit vectors"
-        self.device = Device("cpu", 0, description, tuple(NUMPY), is_gpu=False)
+        self.device = Device("cpu", 0, description, DATA, is_gpu=False)
 
     def compile(self, source: str, kernel: Kernel) -> Program:
         return _CpuProgram(source, kernel)

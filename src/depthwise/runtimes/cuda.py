@@ -14,7 +14,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from depthwise.dtypes import NUMPY, HostArray
+from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel
 from depthwise.runtimes import nvrtc
@@ -54,6 +54,7 @@ def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: i
         lanes_per_unit=64 if capability in (60, 70, 72, 75, 80) else 128,
         async_copy=capability >= 80,
         matrix_products=capability >= 80,
+        dot_products=capability >= 75,
     )
 
 
@@ -117,7 +118,7 @@ class CudaRuntime(DeviceRuntime):
         name = _checked(cu.cuDeviceGetName(128, self.handle), "name a device").partition(b"\0")[0].decode()
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         description = f"{name}, compute capability {self.capability / 10}"
-        self.device = Device("cuda", index, description, tuple(NUMPY), is_gpu=True)
+        self.device = Device("cuda", index, description, DATA, is_gpu=True)
         self.target = target_of(
             self.capability,
             attribute("MULTIPROCESSOR_COUNT"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from dataclasses import replace
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -38,11 +39,13 @@ def host_target() -> CpuTarget:
     triple, name, features = _host()
     architecture = triple.split("-")[0].replace("arm64", "aarch64")
     if architecture == "aarch64":
-        return CpuTarget(architecture, 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
+        plain = CpuTarget(architecture, 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
+        return replace(plain, quad_input="int8") if features.get("dotprod") else plain
     if architecture != "x86_64":
         raise DeviceError(f"the CPU back end runs on x86_64 and aarch64, and this is {architecture}")
     if all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq")):
-        return CpuTarget(architecture, 64, 32, masked_loads=True, masked_stores=True, converts_float16=True)
+        plain = CpuTarget(architecture, 64, 32, masked_loads=True, masked_stores=True, converts_float16=True)
+        return replace(plain, quad_input="uint8") if features.get("avx512vnni") else plain
     has_avx = features.get("avx", False)
     return CpuTarget(
         architecture,
@@ -52,6 +55,8 @@ def host_target() -> CpuTarget:
         # AMD's masked stores are microcoded before AVX-512.
         masked_stores=has_avx and not name.startswith(("znver", "bdver", "btver")),
         converts_float16=features.get("f16c", False),
+        narrower_integers=None if features.get("avx2") else 16,
+        quad_input="uint8" if features.get("avxvnni") else None,
     )
 
 

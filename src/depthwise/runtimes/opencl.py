@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from depthwise.dtypes import NUMPY, HostArray
+from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
 from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
@@ -85,6 +85,13 @@ class _OpenClProgram(Program):
         return launch
 
 
+def _takes_ptx(handle: Any) -> bool:
+    """Whether it is an NVIDIA GPU with the integer instructions that kernels spell in inline PTX."""
+    if "cl_nv_device_attribute_query" not in handle.extensions:
+        return False
+    return bool((handle.compute_capability_major_nv, handle.compute_capability_minor_nv) >= (7, 5))
+
+
 class OpenClRuntime(DeviceRuntime):
     language = "opencl"
 
@@ -97,7 +104,7 @@ class OpenClRuntime(DeviceRuntime):
             "opencl",
             index,
             f"{handle.name.strip()} ({handle.platform.name.strip()})",
-            tuple(dtype for dtype in NUMPY if has_float64 or dtype != "float64"),
+            tuple(dtype for dtype in DATA if has_float64 or dtype != "float64"),
             is_gpu=not handle.type & cl.device_type.CPU,
         )
         self.target = GpuTarget(
@@ -107,6 +114,7 @@ class OpenClRuntime(DeviceRuntime):
             shared_bytes=min(handle.local_mem_size, 49152) - 64,
             shared_bytes_per_unit=min(handle.local_mem_size, 49152) * 4,
             has_float64=has_float64,
+            dot_products=_takes_ptx(handle),
         )
 
     @property

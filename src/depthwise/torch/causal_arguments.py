@@ -9,7 +9,7 @@ from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.ir import Scalar
 
-FLOATS: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.NUMPY}
+FLOATS: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.FLOATS}
 INTEGERS: dict[torch.dtype, Scalar] = {torch.int32: "int32", torch.int64: "int64"}
 
 

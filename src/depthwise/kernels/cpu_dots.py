@@ -1,0 +1,355 @@
+"""CPU, 8 bits, NHWC: vectors of channels, where one instruction multiplies and sums two or four taps of a filter row.
+
+    block of vectors -> input row -> stage it -> once a window is complete: vector -> tile of columns -> taps
+
+Each input row is staged once, in a ring, with every channel's neighbouring pixels side by side. Inputs are
+multiplied as they are stored, with the zero point in the padding and its share of the sum folded into the bias.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+import numpy as np
+
+from depthwise import dtypes
+from depthwise.dtypes import ITEMSIZE, DType, HostArray
+from depthwise.folding import HEADROOM, Folded, Row
+from depthwise.ir import (
+    WORK_BEGIN,
+    WORK_END,
+    Bool,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Name,
+    Pointer,
+    Type,
+    all_of,
+    cast,
+    ceil_div,
+    dot,
+    maximum,
+    minimum,
+    mix,
+    select,
+    shuffle,
+    within,
+)
+from depthwise.kernels.cpu_packing import first_filter
+from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, chunks
+from depthwise.kernels.frame import Frame
+from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.problem import Problem
+from depthwise.target import CpuTarget
+
+_LONGEST_ROW = 64
+_UNROLLED_DOTS = 16
+_RING_BYTES = 24576
+# Vector instructions that a core runs in a cycle.
+_PORTS = 3.5
+
+
+@dataclass(frozen=True)
+class CpuDots(Recipe[CpuTarget]):
+    lanes: int  # output channels in a vector
+    depth: int  # taps to an instruction
+    columns: int  # outputs in a tile
+    block: int  # vectors that are staged together
+    strip: int  # output rows in an item of work
+    segment: int  # tiles across it
+
+    name = "dots"
+    summary = "vectors of 8-bit channels, staged so that one instruction sums several taps"
+    layouts = ("NHWC",)
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+        if not problem.scaling or problem.taps == 1 or problem.cols.taps > _LONGEST_ROW:
+            return f"it is for 8-bit filters of more than one tap, and up to {_LONGEST_ROW} wide"
+        return super().refusal(problem, target)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        native, width = target.integer_bytes // 4, problem.cols.nominal_outputs
+        depths = [2 if target.architecture == "x86_64" else 1, *[4] * bool(target.quad_input)]
+        widest = min(4 * native, 1 << (problem.filters.bit_length() - 1))
+        for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
+            registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
+            for columns in even_splits(width, min(12, target.registers // registers - 2))[:3]:
+                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4)}):
+                    strip = even_splits(problem.rows.nominal_outputs, max(32, 4 * problem.rows.span))[0]
+                    tiles = even_splits(ceil_div(width, columns), 128 // columns)
+                    sized = [cls(problem, target, lanes, depth, columns, block, strip, each) for each in tiles]
+                    yield from (sized[0], next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1]))
+
+    @property
+    def weight_dtype(self) -> DType:
+        return "int8" if self.depth == 4 else "int16"
+
+    @property
+    def staged_dtype(self) -> DType:
+        return self.target.quad_input or "uint8" if self.depth == 4 else "int16"
+
+    @property
+    def shift(self) -> int:
+        """What staging adds to inputs, to bring them into the type that the instruction takes."""
+        return dtypes.limits(self.staged_dtype)[0] - dtypes.limits(self.problem.dtype)[0] if self.depth == 4 else 0
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the weights and bias bring the sums' headroom with them."""
+        scaling = self.problem.scaling
+        return self.depth < 4 and scaling is not None and scaling.method == "narrow" and not scaling.has_large_ratio
+
+    @property
+    def groups(self) -> int:
+        """Of taps, in a filter row."""
+        return ceil_div(self.problem.cols.taps, self.depth)
+
+    @property
+    def step(self) -> int:
+        """The input columns from one slot of a staged row to the next."""
+        cols = self.problem.cols
+        return math.gcd(cols.stride, self.depth * cols.dilation * (self.groups > 1))
+
+    def slot(self, column: Int, group: int) -> Int:
+        cols = self.problem.cols
+        return column * (cols.stride // self.step) + group * self.depth * cols.dilation // self.step
+
+    @property
+    def width(self) -> int:
+        """A segment's outputs."""
+        return min(self.segment * self.columns, max(self.problem.cols.outputs or _LONGEST_ROW**2, self.columns))
+
+    @cached_property
+    def slots(self) -> int:
+        last = self.slot(self.width - 1, self.groups - 1)
+        assert isinstance(last, int)
+        return last + 1
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.problem.filters, self.lanes)
+
+    @property
+    def ring_bytes(self) -> int:
+        """With one more row, of padding."""
+        rows = self.block * self.problem.rows.span + 1
+        return rows * self.slots * self.lanes * self.depth * ITEMSIZE[self.staged_dtype]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The channel in each lane of the sums. x86 unpacks and packs within each 16 bytes of a register."""
+        native = self.target.integer_bytes // 4
+        if self.target.architecture != "x86_64" or self.lanes <= native:
+            return list(range(self.lanes))
+        registers = self.lanes // native
+        return [
+            (part * registers + each) * 4 + i
+            for each in range(registers)
+            for part in range(native // 4)
+            for i in range(4)
+        ]
+
+    def flaw(self) -> str | None:
+        problem = self.problem
+        if self.lanes not in (4, 8, 16, 32, 64) or self.lanes > problem.filters or self.lanes % problem.multiplier:
+            return "lanes must be a power of two from 4 to 64, at most the channels and a multiple of the multiplier"
+        if self.depth not in (1, 2, 4) or (self.depth == 4 and problem.weight_dtype != "int8"):
+            return "depth must be 1 or 2, or 4 if the weights less their zero point fit in int8"
+        if max(self.columns, self.block) > 16 or self.ring_bytes > SCRATCH_BYTES:
+            return f"columns and block must be at most 16, and the staged rows fit in {SCRATCH_BYTES} bytes"
+        return None
+
+    def cost(self) -> float:
+        rows, cols = self.problem.rows, self.problem.cols
+        registers = ceil_div(4 * self.lanes, self.target.integer_bytes)
+        dots = rows.taps * self.groups * self.columns
+        inputs = len({self.slot(column, group) for column in range(self.columns) for group in range(self.groups)})
+        loads = rows.taps * (inputs + self.groups) + 5
+        is_fused = self.depth != 2 or self.target.quad_input is not None
+        packing = 2 * self.target.integer_bytes / self.lanes
+        tile = max((dots * (2 - is_fused) + self.columns * (9 + packing)) / _PORTS, dots / 2, loads / 2) + loads / 8
+        tile *= 1 + 0.15 * (self.ring_bytes > _RING_BYTES)
+        segments = ceil_div(cols.nominal_outputs, self.width)
+        summing = rows.nominal_outputs * (
+            ceil_div(cols.nominal_outputs, self.columns) * (registers * tile + 2) + 12 * segments
+        )
+        staged = ceil_div(rows.nominal_outputs, self.strip) * rows.reach(self.strip) * segments
+        run = self.block * self.lanes
+        slot = registers * 1.2 + 2 / self.block + 0.5 * self.step * CACHE_LINE / min(run, CACHE_LINE) / self.block
+        return (
+            ceil_div(self.vectors, self.block) * self.block * (summing + staged * (self.slots * slot + 20 / self.block))
+        )
+
+    def work(self, sizes: Sizes) -> int:
+        items = ceil_div(sizes.out_height, self.strip) * ceil_div(sizes.out_width, self.width)
+        return sizes.batch * ceil_div(self.vectors, self.block) * items
+
+    def arrange(self, folded: Folded) -> tuple[HostArray, HostArray]:
+        """The weights as [vector][filter row][group][lane][tap], and the table in the same order of lanes."""
+        problem, scale = self.problem, 1 << HEADROOM * self.is_shifted
+        assert problem.scaling
+        firsts = np.minimum(np.arange(self.vectors) * self.lanes, problem.filters - self.lanes)
+        channels = (firsts[:, None] + self.order).astype(np.intp)
+        padded = np.pad(folded.weights * scale, ((0, 0), (0, -problem.cols.taps % self.depth), (0, 0)))
+        weights = padded.reshape(len(padded), self.groups, self.depth, -1)[..., channels].transpose(3, 0, 1, 4, 2)
+        rows = folded.rows_for_stored(problem.scaling.input_zero + self.shift)
+        rows[Row.BIAS] *= scale
+        return weights.astype(dtypes.NUMPY[self.weight_dtype]), folded.table(rows[:, channels.ravel()])
+
+    def build(self) -> Kernel:
+        return _Writer(self).write()
+
+
+class _Writer:
+    def __init__(self, recipe: CpuDots) -> None:
+        self.recipe, self.problem = recipe, recipe.problem
+        self.k = k = Frame(recipe, "int64")
+        assert self.problem.scaling
+        self.zero, self.size = self.problem.scaling.input_zero, recipe.lanes * recipe.depth
+        self.row_size = recipe.slots * self.size
+        self.ring = k.allocate(
+            "ring", recipe.staged_dtype, recipe.ring_bytes // ITEMSIZE[recipe.staged_dtype], "scratch"
+        )
+
+    def write(self) -> Kernel:
+        k, recipe, rows = self.k, self.recipe, self.problem.rows
+        with k.loop("filled", 0, self.row_size, self.size) as filled:
+            k.store(self.ring, filled, Const(self.zero + recipe.shift, Type(recipe.staged_dtype, self.size)))
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            block, segment, strip, image = k.unflatten(
+                item,
+                block=ceil_div(recipe.vectors, recipe.block),
+                segment=ceil_div(k.out_width, recipe.width),
+                strip=ceil_div(k.out_height, recipe.strip),
+            )
+            self.first_vector, self.left = (
+                k.let("first_vector", block * recipe.block),
+                k.let("left", segment * recipe.width),
+            )
+            top = k.let("top", strip * recipe.strip)
+            unstaged = k.variable("unstaged", Const(0, k.index))
+            with k.loop("oy", top, minimum(top + recipe.strip, k.out_height)) as oy:
+                first = k.let_index("iy", oy * rows.stride - rows.pad)
+                stop = k.let("stop_row", minimum(first + rows.span, k.height))
+                with k.loop("staged_row", maximum(unstaged, first), stop) as iy:
+                    self.stage(k.offset("x_row", k.x, k.element(k.input, image, 0, iy, 0)), iy)
+                k.assign(unstaged, maximum(unstaged, stop))
+                y = k.offset("y_row", k.y, k.element(k.output, image, 0, oy, self.left))
+                self.row(y, first)
+        return k.kernel
+
+    def ring_row(self, iy: Int, place: Int) -> Int:
+        """Where the block's vector at `place` has an input row."""
+        span = self.problem.rows.span
+        return (1 + iy % span + place * span) * self.row_size
+
+    def stage(self, x: Pointer, iy: Int) -> None:
+        k, recipe, cols = self.k, self.recipe, self.problem.cols
+        left, reach = (
+            k.let("first_column", self.left * cols.stride - cols.pad),
+            (min(recipe.depth, cols.taps) - 1) * cols.dilation,
+        )
+        first = k.let("first_inside", minimum(ceil_div(maximum(-left, 0), recipe.step), recipe.slots))
+        stop = ceil_div(maximum(k.width - reach - left, 0), recipe.step)
+        stop = k.let("stop_inside", maximum(minimum(stop, recipe.slots), first))
+        to = k.offset("staged", self.ring, self.ring_row(iy, 0))
+        # A last block that is short repeats its last vector.
+        vectors = [self.first_vector + place for place in range(recipe.block)]
+        vectors = [minimum(each, recipe.vectors - 1) for each in vectors] if recipe.vectors % recipe.block else vectors
+        sources = [
+            k.offset("x_vector", x, first_filter(each, recipe.lanes, self.problem.filters) // self.problem.multiplier)
+            for each in vectors
+        ]
+
+        def put(slot: Int, is_inside: bool) -> None:
+            columns = [
+                left + slot * recipe.step + min(tap, cols.taps - 1) * cols.dilation for tap in range(recipe.depth)
+            ]
+            for place, source in enumerate(sources):
+                pixels = [self.pixel(source, ix, is_inside or within(ix, k.width)) for ix in columns]
+                k.store(to, place * self.problem.rows.span * self.row_size + slot * self.size, self.interleaved(pixels))
+
+        for low, high, is_inside in ((0, first, False), (first, stop, True), (stop, recipe.slots, False)):
+            if (
+                isinstance(low, int)
+                and isinstance(high, int)
+                and (high - low) * recipe.block <= (16 if is_inside else 32)
+            ):
+                for slot in range(low, high):
+                    put(slot, is_inside)
+            else:
+                with k.loop("slot", low, high) as each:
+                    put(each, is_inside)
+
+    def pixel(self, source: Pointer, ix: Int, guard: Bool) -> Expr:
+        k, recipe, multiplier = self.k, self.recipe, self.problem.multiplier
+        loaded = k.load("pixel", source, ix * self.problem.x_pitch, recipe.lanes // multiplier, guard)
+        value = select(guard, loaded, Const(self.zero, loaded.type)) if self.zero else loaded
+        repeated = shuffle(value, [lane // multiplier for lane in range(recipe.lanes)])
+        return k.let("pixel", cast(repeated, recipe.staged_dtype) + recipe.shift)
+
+    def interleaved(self, pixels: list[Expr]) -> Expr:
+        lanes, order = self.recipe.lanes, self.recipe.order
+        if len(pixels) == 1:
+            return shuffle(pixels[0], order)
+        if len(pixels) == 4:
+            pixels = [mix(*pair, range(2 * lanes)) for pair in ((pixels[0], pixels[1]), (pixels[2], pixels[3]))]
+        return mix(
+            pixels[0], pixels[1], [tap * lanes + channel for channel in order for tap in range(self.recipe.depth)]
+        )
+
+    def row(self, y: Pointer, iy: Int) -> None:
+        k, recipe, problem, rows = self.k, self.recipe, self.problem, self.problem.rows
+        count = k.let("count", minimum(k.out_width - self.left, recipe.width))
+        is_short = not isinstance(k.out_width, int) or 0 < k.out_width % recipe.width < recipe.columns
+        with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as place:
+            vector = k.let("vector", self.first_vector + place)
+            w = k.offset("w_vector", k.w, vector * (rows.taps * recipe.groups * self.size))
+            own = k.offset("y_vector", y, first_filter(vector, recipe.lanes, problem.filters))
+
+            def staged(ky: Int) -> Int:
+                row = iy + ky * rows.dilation
+                is_inside = within(row, k.height)
+                return (
+                    self.ring_row(row, place) * is_inside
+                    if isinstance(is_inside, bool)
+                    else select(is_inside, self.ring_row(row, place), 0)
+                )
+
+            is_unrolled = rows.taps * recipe.groups <= _UNROLLED_DOTS
+            starts = [k.let("ring_row", staged(ky)) for ky in range(rows.taps if is_unrolled else 0)]
+            with k.loop("tile", 0, count, recipe.columns) as tile:
+                # The last tile overlaps the one before, rather than being narrower.
+                ox = k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
+                x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.size)
+                start = k.initial(vector * recipe.lanes, recipe.lanes)
+                sums = [k.variable(f"acc_x{column}", start) for column in range(recipe.columns)]
+                for ky, row in enumerate(starts):
+                    self.filter_row(sums, k.offset("x_row", x, row), w, ky)
+                with k.loop("ky", len(starts), rows.taps) as each:
+                    self.filter_row(sums, k.offset("x_row", x, staged(each)), w, each)
+                ending = k.ending(vector * recipe.lanes, recipe.lanes)
+                for column, total in enumerate(sums):
+                    result = k.finish(total, ending, recipe.is_shifted)
+                    result = shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
+                    k.store(own, (ox + column) * problem.y_pitch, result, all_of(not is_short or count > column))
+
+    def filter_row(self, sums: list[Name], x: Pointer, w: Pointer, ky: Int) -> None:
+        k, recipe = self.k, self.recipe
+        registers = recipe.target.registers // ceil_div(4 * recipe.lanes, recipe.target.integer_bytes)
+        for part in chunks(recipe.groups, max(1, registers - recipe.columns - 1)):
+            weights = {
+                group: k.load(f"w_g{group}", w, (ky * recipe.groups + group) * self.size, self.size) for group in part
+            }
+            values: dict[Int, Expr] = {}
+            for column, group in sorted(product(range(recipe.columns), part), key=lambda each: recipe.slot(*each)):  # type: ignore[arg-type, return-value]
+                slot = recipe.slot(column, group)
+                values[slot] = values.get(slot) or k.load(f"in_s{slot}", x, slot * self.size, self.size)
+                k.assign(sums[column], dot(values[slot], weights[group], sums[column]))

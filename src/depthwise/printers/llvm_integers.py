@@ -1,0 +1,61 @@
+"""The IR's integer operations, as expressions and intrinsics that LLVM turns into the instructions meant."""
+
+from collections.abc import Callable, Sequence
+
+from depthwise import dtypes
+from depthwise.ir import Expr, Op, Type, bitcast, cast, maximum, minimum, mix, shuffle
+from depthwise.target import CpuTarget
+
+_PAIR_PRODUCTS = {16: "x86.sse2.pmadd.wd", 32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}
+
+
+class Intrinsic(Op):
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, type: Type, *operands: Expr) -> None:
+        super().__init__("intrinsic", type, *operands)
+        self.name = name
+
+
+def lower_integers(op: Op, target: CpuTarget) -> Expr:
+    if op.op == "saturate":
+        least, greatest = dtypes.limits("int8" if op.type.scalar == "int8" else "uint8")
+        return cast(minimum(maximum(op.operands[0], least), greatest), op.type.scalar)
+    if op.op == "dot":
+        return _dot(target, *op.operands)
+    a, b = (cast(each, "int64") for each in op.operands)
+    return cast((a * b) >> 32, "int32")
+
+
+def _in_registers(function: Callable[..., Expr], operands: Sequence[Expr], count: int) -> Expr:
+    """Apply a function to each of `count` equal pieces of its operands, and join the results."""
+    if count == 1:
+        return function(*operands)
+    low, high = (_in_registers(function, [_half(each, side) for each in operands], count // 2) for side in (0, 1))
+    return mix(low, high, range(2 * low.type.lanes))
+
+
+def _half(value: Expr, side: int) -> Expr:
+    lanes = value.type.lanes // 2
+    return shuffle(value, range(side * lanes, (side + 1) * lanes))
+
+
+def _dot(target: CpuTarget, a: Expr, b: Expr, total: Expr) -> Expr:
+    depth, is_x86 = a.type.lanes // total.type.lanes, target.architecture == "x86_64"
+    nbytes = min(target.integer_bytes, total.type.nbytes)
+
+    def pairs(a: Expr, b: Expr, total: Expr) -> Expr:
+        return total + Intrinsic(_PAIR_PRODUCTS[nbytes], total.type, a, b)
+
+    def quads(a: Expr, b: Expr, total: Expr) -> Expr:
+        if is_x86:
+            words = (bitcast(a, "int32"), bitcast(b, "int32"))
+            return Intrinsic(f"x86.avx512.vpdpbusd.{8 * nbytes}", total.type, total, *words)
+        return Intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, total, a, b)
+
+    if nbytes >= 16 and depth == 2 and is_x86:
+        return _in_registers(pairs, (a, b, total), total.type.nbytes // nbytes)
+    if nbytes >= 16 and depth == 4 and a.type.scalar == target.quad_input:
+        return _in_registers(quads, (a, b, total), total.type.nbytes // nbytes)
+    products = cast(a, "int32") * cast(b, "int32")
+    return sum((shuffle(products, range(first, a.type.lanes, depth)) for first in range(depth)), total)
