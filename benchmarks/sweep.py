@@ -13,11 +13,11 @@ from functools import partial
 from itertools import groupby, product
 
 import numpy as np
-from sweep_cases import NETWORKS, Case
+from sweep_cases import NETWORKS, Case, folded
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays.host import aligned_empty
-from depthwise.execution import programs
+from depthwise.execution import prepared, programs
 from depthwise.printers import print_kernel
 from depthwise.tuning import heuristics
 
@@ -48,6 +48,9 @@ def bind(runtime, recipe, program, sizes, allocate):
     """A function of (stream, x, w, y) that runs the recipe. A weight gradient writes w."""
     if not recipe.problem.is_weight_gradient:
         launch = program.bind(recipe.work(sizes), sizes, 0)
+        if recipe.problem.scaling:
+            weights = prepared.place(folded(recipe.problem), runtime).for_recipe(recipe)
+            return lambda stream, x, w, y: launch(stream, x, *weights.addresses, y)
         return lambda stream, x, w, y: launch(stream, x, w, w, y)
     launch, count = programs.WeightGradient(runtime, recipe, "", program, 0).bind(sizes)
     scratch = allocate(8 * count + 8)
@@ -58,6 +61,9 @@ def sweep_cuda(runtime, pool, jobs):
     import torch
     from cuda.bindings import driver as cu
 
+    def randn(*shape, dtype):
+        return (torch.randn(shape, device="cuda") * (1 if dtype.is_floating_point else 40)).to(dtype)
+
     def allocate(nbytes):
         return (scratch := torch.empty(nbytes, dtype=torch.uint8, device="cuda")), scratch.data_ptr()
 
@@ -65,17 +71,17 @@ def sweep_cuda(runtime, pool, jobs):
     for case, results in groupby(compiled, key=lambda result: result[0][0]):
         problem, sizes, dtype = case.problem, case.sizes, getattr(torch, case.dtype)
         copies = int(np.ceil(ROTATED_BYTES / (case.batch * (sizes.x_image + sizes.y_image) * problem.itemsize)))
-        x = torch.randn(min(copies, 24), case.batch * sizes.x_image, dtype=dtype, device="cuda")
-        y = torch.randn(len(x), case.batch * sizes.y_image, dtype=dtype, device="cuda")
-        w = torch.randn(problem.taps * problem.filters, dtype=dtype, device="cuda") / problem.taps**0.5
+        x = randn(min(copies, 24), case.batch * sizes.x_image, dtype=dtype)
+        y = randn(len(x), case.batch * sizes.y_image, dtype=dtype)
+        w = randn(problem.taps * problem.filters, dtype=dtype) / problem.taps**0.5
         result, expected = w if problem.is_weight_gradient else y[0], None
         for (_, recipe), image, kernel in results:
             program = runtime.load(image, kernel)
             launch = bind(runtime, recipe, program, sizes, allocate)
             calls = [partial(launch, 0, a.data_ptr(), w.data_ptr(), b.data_ptr()) for a, b in zip(x, y, strict=True)]
-            result.fill_(float("nan"))
+            result.fill_(float("nan") if dtype.is_floating_point else 0)
             calls[0]()
-            expected = result.clone() if expected is None else expected
+            expected = result.float().clone() if expected is None else expected
             registers = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
             yield (
                 case,

@@ -1,10 +1,14 @@
 """The benchmark's layers as kernel problems, for the sweeps and the fits."""
 
+import functools
 import random
 from dataclasses import replace
 from typing import NamedTuple
 
-from depthwise import bench
+import numpy as np
+
+from depthwise import Quant, bench, dtypes
+from depthwise.folding import fold
 from depthwise.kernels import Sizes
 from depthwise.problem import Axis, Problem
 
@@ -25,6 +29,16 @@ NETWORKS = {**bench.NETWORKS, "random": [random_layer(seed) for seed in range(24
 LAYERS = {layer.name: layer for network in NETWORKS.values() for layer in network}
 
 
+@functools.cache
+def folded(problem):
+    """Random 8-bit weights: symmetric for int8, and with a zero point for uint8, as TFLite's models have them."""
+    is_signed, (least, greatest) = problem.dtype == "int8", dtypes.limits(problem.dtype)
+    shape = (problem.rows.taps, problem.cols.taps, problem.filters)
+    w = np.random.default_rng(0).integers(least + 1, greatest, shape)
+    quant = Quant((1, least), (1 / (200 * problem.taps**0.5), 0 if is_signed else 117), (1, least))
+    return fold(replace(problem, weight_dtype=problem.dtype, scaling=None), quant, w, None)
+
+
 class Case(NamedTuple):
     layer: str
     dtype: str
@@ -43,6 +57,8 @@ class Case(NamedTuple):
         forward = Problem(
             self.layout, self.dtype, layer.channels, layer.multiplier, rows, cols, self.dtype, self.weight_order
         )
+        if self.dtype in dtypes.QUANTIZED:
+            return folded(forward).problem
         if self.role == "input":
             channels = {"channels": layer.out_channels, "multiplier": 1, "fan_in": layer.multiplier}
             return replace(forward, rows=rows.transposed(), cols=cols.transposed(), is_flipped=True, **channels)

@@ -48,17 +48,18 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     gather = 1 if problem.weight_order == "taps" else recipe.lanes / width
     is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
     loads = inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
-    conversions = (problem.itemsize == 2) + (problem.multiplier > 1)
+    conversions = (problem.itemsize <= 2) + (problem.multiplier > 1)
     # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
     fill = problem.cols.nominal_outputs / (across * recipe.columns)
     products = recipe.columns * met + (0 if recipe.strip else inputs * conversions)
+    products *= 2 if problem.scaling else 1  # integers have no fused multiply-add
     busy = fill * width * (max(products, loads) + rates.load * loads) / 2
     latency = met * rates.latency
     row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + rates.row
     row_cycles += _miss_cycles(recipe, inputs, rates)
     tiles = recipe.vectors * across
     cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
-    cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1) * width
+    cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1 + 5 * bool(problem.scaling)) * width
 
     blocks = ceil_div(recipe.vectors, recipe.block)
     cycles += blocks * rows.nominal_outputs * rates.block * across

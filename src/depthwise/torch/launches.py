@@ -64,7 +64,12 @@ class Convolution:
             x = dense(x, self.channels_last)
         if self.copies_w:
             w = w.contiguous()
-        y = self.empty(self.shape, self.strides, self.dtype)
+        try:
+            y = self.empty(self.shape, self.strides, self.dtype)
+        except RuntimeError as error:
+            if "memory" not in str(error) and "alloc" not in str(error):
+                raise
+            raise memory.OutOfMemoryError(f"there is no memory for a result of shape {self.shape}: {error}") from error
         if launch := self.launch:
             w_at = w.data_ptr()
             launch(self.stream(), x.data_ptr(), w_at, w_at if bias is None else bias.data_ptr(), y.data_ptr())

@@ -4,7 +4,12 @@ from collections.abc import Callable
 
 import torch
 
+from depthwise import errors
 from depthwise.torch.geometry import Sizes
+
+
+class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
+    """Caught by code that expects either library's error."""
 
 
 def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:

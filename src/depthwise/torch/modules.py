@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from depthwise import dtypes
 from depthwise.torch import eager, front
 
-DTYPES = tuple(getattr(torch, name) for name in dtypes.NUMPY)
+DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
 # Any other subclass may have a convolution of its own, as DTensor does.
 _CLASSES = (torch.Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 _DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
