@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,8 @@ from simulator import SimulatedRuntime
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.execution import copies
+from depthwise.execution import copies, shapes
+from depthwise.tuning import results
 
 pytest.register_assert_rewrite("cases", "trials", "views")
 # JAX would take three quarters of the GPU's memory in each worker.
@@ -22,6 +24,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The user's own cache is neither read nor written, by this process or its children.
+    cache = tempfile.TemporaryDirectory(prefix="depthwise-tests-", ignore_cleanup_errors=True)
+    os.environ["DEPTHWISE_CACHE_DIR"] = cache.name
+    config.add_cleanup(cache.cleanup)
     config.addinivalue_line("markers", "full: outside the seeded sample, so run only with --full")
 
 
@@ -45,6 +51,22 @@ def default_thread_count():
     """The count belongs to the process, so one test's would otherwise reach the next."""
     yield
     dw.set_num_threads(None)
+
+
+@pytest.fixture(autouse=True)
+def no_sizes_met():
+    """Otherwise earlier tests' sizes would decide whether this one's kernels are size-generic."""
+    shapes.forget()
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """An empty cache folder, and a process that remembers no kernels."""
+    monkeypatch.setenv("DEPTHWISE_CACHE_DIR", str(tmp_path / "cache"))
+    results.clear()
+    yield tmp_path / "cache"
+    monkeypatch.setenv("DEPTHWISE_CACHE_DIR", str(tmp_path / "cache"))
+    results.clear()
 
 
 @pytest.fixture(params=runtimes.BACKENDS)

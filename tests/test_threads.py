@@ -21,7 +21,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs affini
 @pytest.fixture
 def eight_cores(monkeypatch):
     """Lets the pool have more threads than this machine may have cores."""
-    monkeypatch.setattr(threads, "_allowed_cores", lambda: set(range(8)))
+    monkeypatch.setattr(threads, "allowed_cores", lambda: set(range(8)))
     monkeypatch.delenv("DEPTHWISE_NUM_THREADS", raising=False)
 
 
@@ -69,7 +69,7 @@ def test_little_cores_are_left_out(tmp_path):
 @linux_only
 @pytest.mark.parametrize(
     ("setup", "started"),
-    [("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 0), ("threads._allowed_cores = lambda: range(8)", 2)],
+    [("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 0), ("threads.allowed_cores = lambda: range(8)", 2)],
     ids=["one_core", "eight_cores"],
 )
 def test_workers_are_started_once_and_only_as_allowed(setup, started):
@@ -95,7 +95,7 @@ def test_callers_and_workers_may_have_small_stacks():
         import depthwise as dw
         from cases import Case
         from depthwise.runtimes import threads
-        threads._allowed_cores = lambda: range(8)
+        threads.allowed_cores = lambda: range(8)
         threading.stack_size(2**16)
         case = Case((56, 56), channels=64, taps=(7, 7), padding=((3, 3), (3, 3)))
         x, w, bias = case.operands()
@@ -166,7 +166,7 @@ def test_fork_while_the_pool_is_busy():
         import depthwise as dw
         from cases import Case
         from depthwise.runtimes import threads
-        threads._allowed_cores = lambda: range(8)
+        threads.allowed_cores = lambda: range(8)
         case = Case((56, 56), channels=32)
         x, w, bias = case.operands()
         plan, stop = case.plan(x, w, bias), threading.Event()
@@ -192,7 +192,7 @@ def test_fork_while_the_pool_is_busy():
 
 @linux_only
 @pytest.mark.parametrize("stage", ["cpu.discover", "heuristics.choose", "CpuChannels.build", "jit._machine"])
-def test_fork_waits_for_a_thread_that_is_planning(stage):
+def test_fork_waits_for_a_thread_that_is_planning(stage, own_cache):
     code = f"""
         import os, signal, threading
         from cases import Case
@@ -250,7 +250,7 @@ def test_depthwise_torch_works_on_pytorchs_threads_and_survives_a_fork():
         import depthwise as dw
         import depthwise.torch as dwt
         from depthwise.runtimes import pool, threads
-        threads._allowed_cores = lambda: range(8)
+        threads.allowed_cores = lambda: range(8)
         teams, borrow = [], pool.borrow
         pool.borrow = lambda openmp, size: teams.append(size) or borrow(openmp, size)
         x, w = torch.randn(4, 32, 56, 56), torch.randn(32, 1, 3, 3)

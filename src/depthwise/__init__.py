@@ -18,6 +18,8 @@ from depthwise.quant import Quant
 from depthwise.quantizing import dequantize, quantize
 from depthwise.runtimes import Device, devices
 from depthwise.runtimes.threads import get_num_threads, set_num_threads
+from depthwise.tuner import autotune
+from depthwise.tuning.results import export_tuning, import_tuning
 
 __version__ = "0.1.0"
 
@@ -33,6 +35,7 @@ __all__ = [
     "Plan",
     "Quant",
     "Schedule",
+    "autotune",
     "conv1d",
     "conv1d_input_gradient",
     "conv1d_weight_gradient",
@@ -43,7 +46,9 @@ __all__ = [
     "conv_transpose2d",
     "dequantize",
     "devices",
+    "export_tuning",
     "get_num_threads",
+    "import_tuning",
     "plan",
     "quantize",
     "set_num_threads",

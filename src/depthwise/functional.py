@@ -13,13 +13,13 @@ from depthwise.arrays import device as device_arrays
 from depthwise.execution import copies
 from depthwise.execution.calls import choose_runtime
 from depthwise.execution.functions import convolve
-from depthwise.execution.replay import PROBES
+from depthwise.execution.replay import PROBES, table
 from depthwise.plan import Plan
 from depthwise.quant import Quant
 from depthwise.runtimes import Device, DeviceRuntime
 
 _QUANTIZED_PLANS = 256
-_plans: dict[Hashable, Plan] = {}
+_plans: dict[Hashable, Plan] = table()
 
 
 def conv2d(
@@ -109,7 +109,7 @@ def _quantized_plan(x: Any, w: Any, bias: Any, options: tuple[Any, ...], device:
     if (found := _plans.get(key)) is None:
         settings = arguments.parse_settings(*options)
         data, weights, biases = arrays.inspect_operands(x, w, bias)
-        found = Plan(settings, data.spec, weights, biases, choose_runtime(data, device), None)
+        found = Plan(settings, data.spec, weights, biases, choose_runtime(data, device), None, is_fixed=False)
         if len(_plans) >= _QUANTIZED_PLANS:
             _plans.clear()
         _plans[key] = found

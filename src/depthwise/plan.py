@@ -6,27 +6,44 @@ from typing import Any
 
 import numpy as np
 
-from depthwise import arguments, arrays, dtypes, runtimes
+from depthwise import arguments, arrays, dtypes, runtimes, tuner
 from depthwise.activation import Activation
 from depthwise.arguments import Layer, Settings, Shape, Spec
 from depthwise.arrays import Tensor
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.execution import calls, copies, prepared, programs
+from depthwise.execution import calls, copies, explanation, prepared, programs, selection
 from depthwise.execution.calls import Call, Weights
 from depthwise.execution.replay import PROBES, Replay, remember
+from depthwise.execution.selection import Request
 from depthwise.folding import Folded, fold
-from depthwise.kernels import Schedule
+from depthwise.kernels import Schedule, Sizes
+from depthwise.problem import Problem
 from depthwise.quant import Quant
 from depthwise.runtimes import Device, Runtime
+from depthwise.runtimes.base import Stream
+from depthwise.tuning import efforts
+from depthwise.tuning.efforts import Effort
+
+_MOST_CONTEXTS = 32
 
 
 class Plan:
     """Made by `dw.plan`. It holds its own copy of the weights, and any thread may call it."""
 
     def __init__(
-        self, settings: Settings, x: Spec, w: Tensor, bias: Tensor | None, runtime: Runtime, schedule: Schedule | None
+        self,
+        settings: Settings,
+        x: Spec,
+        w: Tensor,
+        bias: Tensor | None,
+        runtime: Runtime,
+        schedule: Schedule | None,
+        effort: Effort | None = None,
+        *,
+        is_fixed: bool = True,
     ) -> None:
-        self._settings, self._x, self._asked = settings, x, schedule
+        """Unless it `is_fixed`, it shares a size-generic kernel with its like, as the functions' calls do."""
+        self._settings, self._x, self._asked, self._is_fixed = settings, x, schedule, is_fixed
         self._weight_specs = (w.spec, bias.spec if bias else None)
         self._layer = layer = arguments.describe(settings, x, *self._weight_specs)
         programs.check_type(layer.problem, runtime)
@@ -43,9 +60,20 @@ class Plan:
         self._runtime, self._replays = runtime, dict[Hashable, Replay]()
         weights = self._weights_on(runtime)
         self._w_at, self._bias_at = weights.addresses
-        problem = calls.specialise(self._layer_for(x), runtime, None, None, weights)[0]
-        self._kernel = programs.convolution(problem, runtime, schedule)
+        self._problem, sizes = calls.specialise(self._layer_for(x), runtime, None, None, weights)
+        request = self._request(self._problem, runtime, sizes, w.stream if w.runtime is runtime else None)
+        tuned = tuner.tune(request, effort, schedule) if effort else None
+        self._kernel = programs.convolution(self._problem, runtime, tuned.schedule) if tuned else self._choose(request)
+        self._origin = explanation.origin(self._kernel, schedule, tuned)
         weights.for_recipe(self._kernel.recipe)
+
+    def _request(self, problem: Problem, runtime: Runtime, sizes: Sizes, stream: Stream) -> Request:
+        folded = self._host_weights if isinstance(self._host_weights, Folded) else None
+        return Request(problem, runtime, sizes, stream, folded)
+
+    def _choose(self, request: Request) -> programs.Convolution:
+        problem = request.problem if self._asked else selection.settle(request, self._is_fixed)
+        return programs.convolution(problem, request.runtime, self._asked)
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Convolve `x`, whose batch (and, in 1-D, length) may differ from the planned one."""
@@ -57,9 +85,7 @@ class Plan:
         runtime = self._runtime if data.host is not None else data.runtime
         if runtime.device != self.device:
             raise ArgumentError(f"x is on {runtime.device}, but the plan is for {self.device}; move x, or plan again")
-        result, replay = Call(self._layer_for(data.spec), runtime, data, self._asked).run(
-            out, self._weights_on(runtime)
-        )
+        result, replay = _PlannedCall(self, runtime, data).run(out, self._weights_on(runtime))
         remember(self._replays, (x_facts, y_facts), replay)
         return result
 
@@ -80,9 +106,11 @@ class Plan:
 
     def _weights_on(self, runtime: Runtime) -> Weights:
         """One copy for each context of the device in which the plan is called."""
-        if runtime not in self._weights:
-            self._weights.setdefault(runtime, prepared.place(self._host_weights, runtime))
-        return self._weights[runtime]
+        if weights := self._weights.get(runtime):
+            return weights
+        if len(self._weights) >= _MOST_CONTEXTS:
+            self._weights = {self._runtime: self._weights[self._runtime]}
+        return self._weights.setdefault(runtime, prepared.place(self._host_weights, runtime))
 
     @property
     def device(self) -> Device:
@@ -110,28 +138,29 @@ class Plan:
         """The generated code: LLVM assembly, OpenCL C or CUDA C++."""
         return self._kernel.source
 
-    def explain(self) -> str:
-        """The problem, the schedule, its tiles and why they were chosen."""
-        recipe = self._kernel.recipe
-        problem = recipe.problem
-        moved = problem.bytes_per_image
-        why = "the lowest estimated cost" + (
-            f" within {self._asked!r}, as asked" if self._asked else " of all schedules"
-        )
-        lines = [
-            f"device: {self.device} ({self.device.description})",
-            f"problem: {problem}".replace("\n", "\n  "),
-            f"work: {problem.products_per_image / moved:.2f} multiply-adds for each byte read or written",
-            f"schedule: {self.schedule!r}\n  {recipe.summary}",
-            f"chosen for: {why}, {self._kernel.cycles_per_output:.3g} cycles an output",
-        ]
-        return "\n".join(lines)
+    def explain(self, *, source: bool = False, assembly: bool = False) -> str:
+        """The problem, what bounds it, the schedule and where it came from; on request, the code too."""
+        return explanation.explain(self._kernel, self._origin, source, assembly)
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError("a plan holds compiled code, and cannot be pickled or copied; call dw.plan again")
 
     def __repr__(self) -> str:
         return f"<Plan {self.input_shape} -> {self.output_shape} {self.dtype} on {self.device}, {self.schedule!r}>"
+
+
+class _PlannedCall(Call):
+    """Keeps to the plan's kernel where the arrays allow, whatever has been tuned since."""
+
+    def __init__(self, plan: Plan, runtime: Runtime, x: Tensor) -> None:
+        super().__init__(plan._layer_for(x.spec), runtime, x)
+        self.plan = plan
+
+    def kernel(self, problem: Problem, sizes: Sizes) -> programs.Convolution:
+        plan = self.plan
+        if problem == plan._problem and self.runtime is plan._runtime:
+            return plan._kernel
+        return plan._choose(plan._request(problem, self.runtime, sizes, self.stream))
 
 
 def _is_shape(x: Any) -> bool:
@@ -162,18 +191,19 @@ def plan(
     dtype: Any = None,
     tune: str = "off",
     schedule: str | Schedule | None = None,
+    budget: float | None = None,
 ) -> Plan:
     """Prepare the weights and compile the kernel of `conv2d`, or of `conv1d` for layouts "NLC" and "NCL".
 
     `x` is an example input, or a shape. A shape's type is `dtype`, or else the weights'; the pair
     `(shape, dtype)` works too. `schedule` is a schedule's name, or a `Schedule` that also fixes options.
+    `tune` is "off", "rapid", "normal" or "exhaustive", and `budget` the seconds that it may take.
     """
     rank = arguments.rank_of(layout)
     settings = arguments.parse_settings(
         rank, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant
     )
-    if not isinstance(tune, str) or tune != "off":
-        raise ArgumentError(f"tune is {tune!r}; the only mode is 'off', which takes the cost model's choice")
+    effort = efforts.parse(tune, budget)
     asked = schedule if schedule is None or isinstance(schedule, Schedule) else Schedule(schedule)
     wanted = None if dtype is None else dtypes.parse(dtype, "dtype")
     if isinstance(x, tuple) and len(x) == 2 and _is_shape(x[0]) and not isinstance(x[1], tuple | list | np.ndarray):
@@ -183,7 +213,8 @@ def plan(
         weights = arrays.inspect(w, "w", wanted or "float64")
         spec = Spec(arguments.parse_shape(x), wanted or weights.dtype)
         biases = arrays.inspect_bias(bias, spec.dtype)
-        return Plan(settings, spec, weights, biases, weights.runtime if device is None else runtimes.get(device), asked)
+        runtime = weights.runtime if device is None else runtimes.get(device)
+        return Plan(settings, spec, weights, biases, runtime, asked, effort)
     data, weights, biases = arrays.inspect_operands(x, w, bias)
     _agreed(wanted, data.dtype)
-    return Plan(settings, data.spec, weights, biases, calls.choose_runtime(data, device), asked)
+    return Plan(settings, data.spec, weights, biases, calls.choose_runtime(data, device), asked, effort)

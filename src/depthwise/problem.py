@@ -34,6 +34,8 @@ class Axis:
     dilation: int = 1
     pad: int = 0
     spread: int = 1
+    # With run-time sizes: the outputs that kernels are chosen for. They must work with any number.
+    typical: int = NOMINAL_LENGTH
 
     @property
     def span(self) -> int:
@@ -42,11 +44,11 @@ class Axis:
 
     @property
     def nominal_outputs(self) -> int:
-        return NOMINAL_LENGTH if self.outputs is None else self.outputs
+        return self.typical if self.outputs is None else self.outputs
 
     @property
     def nominal_size(self) -> int:
-        return -(-NOMINAL_LENGTH * self.stride // self.spread) if self.size is None else self.size
+        return -(-self.typical * self.stride // self.spread) if self.size is None else self.size
 
     @property
     def lead(self) -> int:

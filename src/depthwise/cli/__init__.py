@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from depthwise import __version__
-from depthwise.cli import bench, check, devices
+from depthwise.cli import bench, cache, check, devices, explain, tune
 from depthwise.errors import Error
 
 # 1 is a wrong result, and 2 is also what Typer gives to a bad option.
@@ -23,6 +23,9 @@ app = typer.Typer(
 app.command()(devices.devices)
 app.command()(check.check)
 app.command()(bench.bench)
+app.command()(tune.tune)
+app.command()(explain.explain)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(is_asked: bool) -> None:

@@ -10,9 +10,9 @@ from depthwise.arrays import Tensor, device, overlap
 from depthwise.arrays.tensor import dense_strides
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.execution import copies, programs
+from depthwise.execution import copies, programs, selection
 from depthwise.execution.replay import Replay
-from depthwise.kernels import Recipe, Schedule, Sizes
+from depthwise.kernels import Recipe, Sizes
 from depthwise.problem import FULL_ALIGNMENT, Access, Problem, WeightOrder
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
 from depthwise.runtimes.base import Address, Launch
@@ -141,8 +141,8 @@ def _with_weights(launch: Launch, w: Address, bias: Address) -> Launch:
 class Placement:
     """Where a call runs, and how arrays that its kernels cannot walk are brought there."""
 
-    def __init__(self, layer: Layer, runtime: Runtime, x: Tensor, schedule: Schedule | None = None) -> None:
-        self.layer, self.runtime, self.x, self.schedule = layer, runtime, x, schedule
+    def __init__(self, layer: Layer, runtime: Runtime, x: Tensor) -> None:
+        self.layer, self.runtime, self.x = layer, runtime, x
         self.stream = x.stream if x.runtime is runtime else runtime.default_stream
         self.has_copied = False
 
@@ -170,6 +170,10 @@ class Placement:
 
 
 class Call(Placement):
+    def kernel(self, problem: Problem, sizes: Sizes) -> programs.Convolution:
+        settled = selection.settle(selection.Request(problem, self.runtime, sizes, self.stream))
+        return programs.convolution(settled, self.runtime, None)
+
     def run(self, out: Any, weights: Weights | tuple[Tensor, Tensor | None]) -> tuple[Any, Replay | None]:
         """The result, and how to repeat the call if it was one launch on the arrays as they lay."""
         layer, x = self.layer, self.x
@@ -201,7 +205,7 @@ class Call(Placement):
         readable, destination = self.readable(self.x), y.with_axes(layer.axes)
         writable = destination if self.is_usable(destination) else self.temporary(destination.shape, y.dtype)
         problem, sizes = specialise(layer, runtime, readable, writable, weights)
-        kernel = programs.convolution(problem, runtime, self.schedule)
+        kernel = self.kernel(problem, sizes)
         launch, arranged = kernel.bind(sizes), weights.for_recipe(kernel.recipe)
         if arranged is not weights:
             launch = _with_weights(launch, *arranged.addresses)

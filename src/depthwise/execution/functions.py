@@ -7,7 +7,7 @@ from depthwise import arrays
 from depthwise.arguments import Layer, Spec
 from depthwise.execution.calls import Call, choose_runtime
 from depthwise.execution.gradient_calls import GradientCall, GradientReplay
-from depthwise.execution.replay import PROBES, Replay, remember
+from depthwise.execution.replay import PROBES, Replay, remember, table
 from depthwise.runtimes import Device
 
 Options: TypeAlias = tuple[Any, ...]
@@ -16,8 +16,8 @@ Describe: TypeAlias = Callable[[Options, Spec, Spec, Spec | None], Layer]
 # Validates the options against x and the result's gradient; also gives what the weights' gradient is to be.
 DescribeGradient: TypeAlias = Callable[[Options, Spec, Spec], tuple[Layer, Spec]]
 
-_replays: dict[Hashable, Replay] = {}
-_gradient_replays: dict[Hashable, GradientReplay] = {}
+_replays: dict[Hashable, Replay] = table()
+_gradient_replays: dict[Hashable, GradientReplay] = table()
 
 
 def convolve(

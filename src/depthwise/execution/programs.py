@@ -1,18 +1,21 @@
 """The one place where kernels, printers and runtimes meet."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentTypeError
+from depthwise.execution import building
+from depthwise.execution.building import Written
 from depthwise.ir import Kernel
 from depthwise.kernels import GradientRecipe, Recipe, Schedule, Sizes, partial_sums
 from depthwise.printers import print_kernel
 from depthwise.problem import Problem
-from depthwise.runtimes import Runtime, forks
+from depthwise.runtimes import Runtime
 from depthwise.runtimes.base import Address, Launch, Program, Stream
-from depthwise.tuning import heuristics
+from depthwise.tuning import results
 
 _CACHED_KERNELS = 1024
 # Some drivers count a launch's threads in 32 bits.
@@ -21,7 +24,7 @@ _MOST_THREADS = 2**31 - 1
 
 def compile_kernel(kernel: Kernel, runtime: Runtime) -> tuple[str, Program]:
     source = print_kernel(kernel, runtime.language, runtime.target)
-    return source, runtime.compile(source, kernel)
+    return source, building.program(source, kernel, runtime)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,23 +104,38 @@ def check_type(problem: Problem, runtime: Runtime) -> None:
         )
 
 
-def _compile(
-    problem: Problem, runtime: Runtime, schedule: Schedule | None
-) -> tuple[Recipe[Any], str, Program, int, float]:
-    # Recipes use `cached_property`, which before Python 3.12 holds one lock for a whole class.
-    with forks.guard:
-        recipe = heuristics.choose(problem, runtime.target, schedule)
-        kernel, cycles = recipe.build(), recipe.cost()
-    return recipe, *compile_kernel(kernel, runtime), kernel.group_size, cycles / problem.outputs_per_image
+def link(recipe: Recipe[Any], runtime: Runtime, written: Written) -> Convolution | WeightGradient:
+    """Every kernel of a schedule is made ready here, the tuner's candidates too."""
+    source, kernel, cycles, binary = written
+    program = runtime.load(binary, kernel) if binary else building.program(source, kernel, runtime)
+    cycles /= recipe.problem.outputs_per_image
+    if isinstance(recipe, GradientRecipe):
+        return WeightGradient(runtime, recipe, source, program, cycles)
+    return Convolution(runtime, recipe, source, program, kernel.group_size, cycles)
+
+
+def _compile(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> Convolution | WeightGradient:
+    if schedule is None and (tuned := results.find(problem, runtime)):
+        # A stored result is data from anywhere, so whatever is wrong with it, the default must still work.
+        with suppress(Exception):
+            return _compile(problem, runtime, tuned.schedule)
+    recipe, written = building.choose_and_write(problem, runtime, schedule)
+    return link(recipe, runtime, written)
 
 
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
 def convolution(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> Convolution:
-    return Convolution(runtime, *_compile(problem, runtime, schedule))
+    kernel = _compile(problem, runtime, schedule)
+    assert isinstance(kernel, Convolution)
+    return kernel
 
 
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
 def weight_gradient(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> WeightGradient:
-    recipe, source, program, _, cycles = _compile(problem, runtime, schedule)
-    assert isinstance(recipe, GradientRecipe)
-    return WeightGradient(runtime, recipe, source, program, cycles)
+    kernel = _compile(problem, runtime, schedule)
+    assert isinstance(kernel, WeightGradient)
+    return kernel
+
+
+# A model's layers are tuned in turn, and its untouched kernels come back from the cache on disk.
+results.listeners += [convolution.cache_clear, weight_gradient.cache_clear]

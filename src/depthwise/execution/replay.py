@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from depthwise.arguments import Layer, Shape
 from depthwise.arrays import QUICK_KINDS, QuickKind, Tensor
 from depthwise.runtimes.base import Launch, Stream
+from depthwise.tuning import results
 
 _REMEMBERED = 2048
 
@@ -79,6 +80,23 @@ class _Probes(dict[type, Callable[[Any], tuple[Hashable, int]]]):
 
 # For an argument's class: a function that gives what a replay depends on, and the address.
 PROBES = _Probes({type(None): lambda _: (None, 0)})
+
+
+_tables: list[dict[Hashable, Any]] = []
+
+
+def table() -> dict[Hashable, Any]:
+    """A place for calls' remembered launches, which is emptied when the choice of kernels may have changed."""
+    _tables.append({})
+    return _tables[-1]
+
+
+def forget() -> None:
+    for each in _tables:
+        each.clear()
+
+
+results.listeners.append(forget)
 
 
 def remember(replays: dict[Hashable, ReplayT], key: Hashable, replay: ReplayT | None) -> None:

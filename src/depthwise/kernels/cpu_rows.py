@@ -68,7 +68,8 @@ def _steps(cols: Axis) -> Axis:
     """The walk over the inputs: each of its steps gives a transposed stride's worth of outputs."""
     if cols.spread == 1:
         return cols
-    return Axis(cols.size, cols.outputs and ceil_div(cols.outputs, cols.spread), cols.reach(cols.spread), pad=cols.lead)
+    outputs, typical = cols.outputs and ceil_div(cols.outputs, cols.spread), ceil_div(cols.typical, cols.spread)
+    return Axis(cols.size, outputs, cols.reach(cols.spread), pad=cols.lead, typical=typical)
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,8 @@ class Phases:
             before, source = divmod(start - axis.pad, count)
             size = None if axis.size is None else ceil_div(axis.size - source, count)
             outputs = None if axis.outputs is None else ceil_div(axis.outputs - start, count)
-            runs.append(PhaseRun(range(start, stop), source - start, Axis(size, outputs, axis.taps, pad=-before)))
+            phase = Axis(size, outputs, axis.taps, pad=-before, typical=ceil_div(axis.typical, count))
+            runs.append(PhaseRun(range(start, stop), source - start, phase))
         return runs
 
 

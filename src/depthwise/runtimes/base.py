@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from depthwise.dtypes import DType, HostArray
+from depthwise.errors import DeviceError
 from depthwise.ir import Kernel
 from depthwise.target import Target
 
@@ -24,7 +25,7 @@ class Device:
 
     backend: str
     index: int
-    description: str
+    description: str  # stored tuning results name the device by this, so its spelling must not change
     dtypes: tuple[DType, ...]
     is_gpu: bool
 
@@ -39,6 +40,31 @@ class Program(ABC):
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
         """Fix all but the arrays. `cycles` is a rough cost, which tells a CPU whether threads will pay."""
 
+    def discard(self) -> None:  # noqa: B027
+        """Free what would otherwise be kept for good. No launch may follow, from a captured graph either."""
+
+
+class Compiler(ABC):
+    """Turns source into a binary that can be stored. It can be pickled, to work in another process."""
+
+    # How many processes are worth running it in at once.
+    most_processes: ClassVar[int] = 16
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """The compiler, the device and the driver: with the source and `options`, all that a binary depends on."""
+
+    def options(self, kernel: Kernel) -> list[str]:
+        return []
+
+    @abstractmethod
+    def compile(self, source: str, kernel: Kernel) -> bytes: ...
+
+    @abstractmethod
+    def assembly(self, source: str, kernel: Kernel) -> str | None:
+        """The compiled code as text, if the compiler shows it."""
+
 
 class Runtime(ABC):
     language: ClassVar[Language]
@@ -51,6 +77,19 @@ class Runtime(ABC):
 
     @abstractmethod
     def compile(self, source: str, kernel: Kernel) -> Program: ...
+
+    @property
+    def compiler(self) -> Compiler | None:
+        """A runtime that has one can also `load` its binaries, which are then cached and compiled in parallel."""
+        return None
+
+    def load(self, binary: bytes, kernel: Kernel) -> Program:
+        """The kernel's body may be absent."""
+        raise DeviceError(f"{self.device} loads no binaries")
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Whether launches are being recorded in a graph, rather than run."""
+        return False
 
     def advance(self, address: Address, nbytes: int) -> Address:
         return address + nbytes

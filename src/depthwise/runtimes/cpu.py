@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from depthwise.dtypes import DATA
 from depthwise.ir import Kernel
 from depthwise.runtimes import jit, pool, threads
-from depthwise.runtimes.base import Device, Launch, Program, Runtime, Stream
+from depthwise.runtimes.base import Compiler, Device, Launch, Program, Runtime, Stream
 from depthwise.runtimes.teams import Team
 from depthwise.target import CpuTarget
 
@@ -18,9 +18,21 @@ _CYCLES_PER_CHUNK = 20000
 _CHUNKS_PER_THREAD = 8
 
 
+class _Llvm(Compiler):
+    @property
+    def identity(self) -> str:
+        return jit.identity()
+
+    def compile(self, source: str, kernel: Kernel) -> bytes:
+        return jit.object_code(source)
+
+    def assembly(self, source: str, kernel: Kernel) -> str:
+        return jit.assembly(source)
+
+
 class _CpuProgram(Program):
-    def __init__(self, source: str, kernel: Kernel) -> None:
-        self.code = jit.Code(source)
+    def __init__(self, binary: bytes, kernel: Kernel) -> None:
+        self.code = jit.Code(binary)
         self.entry = self.code.address(kernel.name)
         self.pack = struct.Struct(f"{len(kernel.pointers)}Q").pack
 
@@ -62,7 +74,14 @@ class CpuRuntime(Runtime):
         self.device = Device("cpu", 0, description, DATA, is_gpu=False)
 
     def compile(self, source: str, kernel: Kernel) -> Program:
-        return _CpuProgram(source, kernel)
+        return self.load(jit.object_code(source), kernel)
+
+    @property
+    def compiler(self) -> Compiler:
+        return _Llvm()
+
+    def load(self, binary: bytes, kernel: Kernel) -> Program:
+        return _CpuProgram(binary, kernel)
 
 
 def discover() -> list[Runtime]:

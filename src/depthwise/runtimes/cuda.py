@@ -19,7 +19,7 @@ from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel
 from depthwise.runtimes import nvrtc
-from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Launch, Memory, Program, Stream
 from depthwise.target import GpuTarget
 
 # The driver queues a copy from pageable memory up to this size without waiting for the stream.
@@ -74,16 +74,21 @@ class _Allocation(Memory):
 
 
 class _CudaProgram(Program):
-    """Its module is never unloaded, since a captured graph may launch the kernel at any later time."""
+    """Its module stays until it is discarded, since a captured graph may launch the kernel at any later time."""
 
     def __init__(self, runtime: "CudaRuntime", image: bytes, kernel: Kernel) -> None:
         self.runtime, self.group_size, self.shared_bytes = runtime, kernel.group_size, kernel.shared_bytes
         self.arrays = len(kernel.pointers)
         with runtime.current():
-            module = _checked(cu.cuModuleLoadData(image), "load a kernel")
+            module = self.module = _checked(cu.cuModuleLoadData(image), "load a kernel")
             self.function = _checked(cu.cuModuleGetFunction(module, kernel.name.encode()), "find a kernel")
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(cu.cuFuncSetAttribute(self.function, limit, kernel.shared_bytes), "reserve shared memory")
+
+    def discard(self) -> None:
+        with self.runtime.current():
+            cu.cuStreamSynchronize(0)
+            cu.cuModuleUnload(self.module)
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
         driver, arrays = _driver(), self.arrays
@@ -161,8 +166,18 @@ class CudaRuntime(DeviceRuntime):
     def compile(self, source: str, kernel: Kernel) -> Program:
         return self.load(nvrtc.compile_source(source, self.capability), kernel)
 
-    def load(self, image: bytes, kernel: Kernel) -> Program:
-        return _CudaProgram(self, image, kernel)
+    @property
+    def compiler(self) -> Compiler:
+        return nvrtc.Nvrtc(self.capability, int(_checked(cu.cuDriverGetVersion(), "name its driver")))
+
+    def load(self, binary: bytes, kernel: Kernel) -> Program:
+        return _CudaProgram(self, binary, kernel)
+
+    def is_capturing(self, stream: Stream) -> bool:
+        with self.current():
+            # Asking about the default stream fails while a stream that it would wait for is being captured.
+            status, capture = cu.cuStreamIsCapturing(stream or 0)
+        return bool(status or capture != _NOT_CAPTURING)
 
     def allocate(self, nbytes: int, stream: Stream) -> Memory:
         if not self._has_pools:

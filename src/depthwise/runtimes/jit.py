@@ -5,6 +5,7 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from depthwise.errors import DeviceError
@@ -13,6 +14,7 @@ from depthwise.target import CpuTarget
 
 # Calls native code without the GIL. Declaring no argument types spares a conversion of each.
 FUNCTION = ctypes.CFUNCTYPE(None)
+_LEVEL = 2
 
 # A fork in the middle of a compilation would leave the child with LLVM's lock held for ever.
 _lock = forks.guard
@@ -63,23 +65,47 @@ def host_target() -> CpuTarget:
 def _machine() -> Any:
     triple, name, features = _host()
     flags = ",".join(("+" if present else "-") + feature for feature, present in features.items())
-    return llvm.Target.from_triple(triple).create_target_machine(cpu=name, features=flags, opt=2, jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=name, features=flags, opt=_LEVEL, jit=True)
+
+
+def identity() -> str:
+    triple, name, features = _host()
+    present = ",".join(sorted(feature for feature, is_present in features.items() if is_present))
+    return f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, -O{_LEVEL}, {triple}, {name}, {present}"
+
+
+def _emit(source: str, as_text: bool) -> Any:
+    # A context of its own, since types and constants live as long as theirs does.
+    with _lock, llvm.create_context() as context, _machine() as machine:
+        try:
+            with llvm.parse_assembly(source, context) as module:
+                module.verify()
+                module.data_layout = str(machine.target_data)
+                return machine.emit_assembly(module) if as_text else machine.emit_object(module)
+        except RuntimeError as error:
+            raise DeviceError(f"LLVM could not compile a kernel: {error}") from error
+
+
+def object_code(source: str) -> bytes:
+    return bytes(_emit(source, as_text=False))
+
+
+def assembly(source: str) -> str:
+    return str(_emit(source, as_text=True))
 
 
 class Code:
-    """Machine code for a module of LLVM assembly, valid while this object lives."""
+    """Object code, loaded and linked; valid while this object lives."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, binary: bytes) -> None:
         with _lock:
-            # A context of its own, since types and constants live as long as theirs does.
             self._context = llvm.create_context()
             try:
-                module = llvm.parse_assembly(source, self._context)
-                module.verify()
-                self._engine = llvm.create_mcjit_compiler(module, _machine())
+                self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", self._context), _machine())
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
                 self._engine.finalize_object()
             except RuntimeError as error:
-                raise DeviceError(f"LLVM could not compile a kernel: {error}") from error
+                raise DeviceError(f"LLVM could not load a kernel: {error}") from error
 
     def address(self, function: str) -> int:
         with _lock:

@@ -1,11 +1,18 @@
 """NVRTC: CUDA C++ to machine code, with or without a GPU."""
 
+import ctypes
 import functools
+from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from depthwise.errors import DeviceError
+from depthwise.ir import Kernel
+from depthwise.runtimes.base import Compiler
+
+# Activations track their rounding errors, which fusing behind their back would spoil.
+_OPTIONS = ("--fmad=false", "-w")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -29,7 +36,7 @@ def architectures() -> list[int]:
         ) from error
 
 
-def compile_source(source: str, capability: int) -> bytes:
+def compile_source(source: str, capability: int, as_ptx: bool = False) -> bytes:
     """A cubin; or PTX for the driver to finish, if the GPU is newer than NVRTC."""
     older = [each for each in architectures() if each <= capability]
     if not older:
@@ -37,9 +44,11 @@ def compile_source(source: str, capability: int) -> bytes:
             f"the GPU has compute capability {capability / 10}, and this NVRTC needs {architectures()[0] / 10}; "
             'install CUDA 12\'s with: pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12'
         )
-    is_native = older[-1] == capability
-    # Activations track their rounding errors, which fusing behind their back would spoil.
-    options = [f"--gpu-architecture={'sm' if is_native else 'compute'}_{older[-1]}".encode(), b"--fmad=false", b"-w"]
+    is_native = older[-1] == capability and not as_ptx
+    options = [
+        f"--gpu-architecture={'sm' if is_native else 'compute'}_{older[-1]}".encode(),
+        *map(str.encode, _OPTIONS),
+    ]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"depthwise.cu", 0, [], []))
     try:
         if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
@@ -54,3 +63,42 @@ def compile_source(source: str, capability: int) -> bytes:
         return bytes(image)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def _library() -> str | None:
+    """The file of the NVRTC that is in use."""
+    architectures()
+    try:
+        from cuda import pathfinder
+
+        path: str | None = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return path
+
+
+class Nvrtc(Compiler):
+    def __init__(self, capability: int, driver: int, library: str | None = None) -> None:
+        self.capability, self.driver = capability, driver
+        if library:
+            with suppress(OSError):
+                ctypes.CDLL(library)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process must use this one's NVRTC, which may be PyTorch's rather than the first that it would find.
+        return Nvrtc, (self.capability, self.driver, _library())
+
+    @property
+    def identity(self) -> str:
+        architectures()
+        return f"NVRTC {_checked(nvrtc.nvrtcVersion())}, sm_{self.capability}, driver {self.driver}"
+
+    def options(self, kernel: Kernel) -> list[str]:
+        return list(_OPTIONS)
+
+    def compile(self, source: str, kernel: Kernel) -> bytes:
+        return compile_source(source, self.capability)
+
+    def assembly(self, source: str, kernel: Kernel) -> str:
+        return compile_source(source, self.capability, as_ptx=True).rstrip(b"\0").decode()

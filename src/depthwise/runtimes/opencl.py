@@ -14,7 +14,7 @@ import pyopencl as cl
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
-from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Launch, Memory, Program, Stream
 from depthwise.target import GpuTarget
 
 _HOW_TO_GET_ONE = "install your GPU's OpenCL driver, or one for the CPU with: pip install pocl-binary-distribution"
@@ -52,17 +52,59 @@ class _Buffer(Memory):
         self.address = (buffer, 0)
 
 
-class _OpenClProgram(Program):
-    def __init__(self, runtime: "OpenClRuntime", source: str, kernel: Kernel) -> None:
-        self.runtime, self.group_size = runtime, kernel.group_size
-        self.itemsizes = [Type(pointer.scalar).itemsize for pointer in kernel.pointers]
+class _Driver(Compiler):
+    # Each process opens a context, which takes time and the device's memory.
+    most_processes = 4
+
+    def __init__(self, runtime: "OpenClRuntime") -> None:
+        self.runtime = runtime
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _driver_of, (self.runtime.device.index,)
+
+    @property
+    def identity(self) -> str:
+        handle = self.runtime.handle
+        return (
+            f"{self.runtime.device.description}, {handle.platform.version}, {handle.version}, {handle.driver_version}"
+        )
+
+    def options(self, kernel: Kernel) -> list[str]:
         options = ["-w"]
-        if kernel.register_budget and "cl_nv_compiler_options" in runtime.handle.extensions:
+        if kernel.register_budget and "cl_nv_compiler_options" in self.runtime.handle.extensions:
             options += [f"-cl-nv-maxrregcount={kernel.register_budget}", "-DHAS_REGISTER_BUDGET"]
+        return options
+
+    def build(self, code: str | bytes, kernel: Kernel) -> Any:
+        """From source, or from a binary."""
+        context, devices = self.runtime.context, [self.runtime.handle]
         with translated("compile a kernel"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(runtime.context, source).build(options, devices=[runtime.handle])
-            self.kernel = cl.Kernel(program, kernel.name)
+            program = cl.Program(context, code) if isinstance(code, str) else cl.Program(context, devices, [code])
+            return program.build(self.options(kernel), devices=devices)
+
+    def compile(self, source: str, kernel: Kernel) -> bytes:
+        program = self.build(source, kernel)
+        with translated("fetch a kernel's binary"):
+            return bytes(max(program.binaries, key=len))  # the context's other devices have empty ones
+
+    def assembly(self, source: str, kernel: Kernel) -> str | None:
+        # NVIDIA's binaries are PTX.
+        binary = self.compile(source, kernel).rstrip(b"\0")
+        return binary.decode() if binary and binary.isascii() else None
+
+
+@functools.lru_cache(maxsize=16)
+def _driver_of(index: int) -> _Driver:
+    return _Driver(discover()[index])
+
+
+class _OpenClProgram(Program):
+    def __init__(self, runtime: "OpenClRuntime", code: str | bytes, kernel: Kernel) -> None:
+        self.runtime, self.group_size = runtime, kernel.group_size
+        self.itemsizes = [Type(pointer.scalar).itemsize for pointer in kernel.pointers]
+        with translated("compile a kernel"):
+            self.kernel = cl.Kernel(_Driver(runtime).build(code, kernel), kernel.name)
         # Arguments are state of the kernel object, so setting them and launching must be one step.
         self.lock = threading.Lock()
 
@@ -132,6 +174,13 @@ class OpenClRuntime(DeviceRuntime):
 
     def compile(self, source: str, kernel: Kernel) -> Program:
         return _OpenClProgram(self, source, kernel)
+
+    @property
+    def compiler(self) -> Compiler:
+        return _Driver(self)
+
+    def load(self, binary: bytes, kernel: Kernel) -> Program:
+        return _OpenClProgram(self, binary, kernel)
 
     def advance(self, address: Address, nbytes: int) -> Address:
         return address[0], address[1] + nbytes

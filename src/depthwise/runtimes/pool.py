@@ -11,6 +11,7 @@ from typing import Any
 
 from depthwise.runtimes import jit
 from depthwise.runtimes.threads import MAX_THREADS
+from depthwise.storage import blobs
 
 # How long an idle worker spins before it sleeps: a few tenths of a millisecond.
 _SPINS = 8000
@@ -36,7 +37,11 @@ def _immortal(owner: object) -> None:
 @functools.cache
 def _code() -> jit.Code:
     pause = "pause" if jit.host_target().architecture == "x86_64" else "isb"
-    code = jit.Code(Path(__file__).with_name("pool.ll").read_text().replace('"PAUSE"', f'"{pause}"'))
+    source = Path(__file__).with_name("pool.ll").read_text().replace('"PAUSE"', f'"{pause}"')
+    key = ("binary", jit.identity(), source)
+    if (binary := blobs.get(key)) is None:
+        blobs.put(key, binary := jit.object_code(source))
+    code = jit.Code(binary)
     _immortal(code)
     return code
 

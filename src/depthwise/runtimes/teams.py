@@ -16,7 +16,7 @@ class Team(NamedTuple):
 _is_forked = False
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def team(size: int, library: str) -> Team:
     """The threads of a shared library that is already loaded."""
     try:

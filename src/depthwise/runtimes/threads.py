@@ -16,7 +16,7 @@ _requested: int | None = None
 epoch = object()
 
 
-def _allowed_cores() -> set[int]:
+def allowed_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
@@ -42,7 +42,7 @@ def _from_environment() -> int | None:
 
 def get_num_threads() -> int:
     """The most threads that one CPU call uses: never more than the cores that the process may run on."""
-    cores = _allowed_cores()
+    cores = allowed_cores()
     return min(_requested or _from_environment() or _big_cores(cores), len(cores), MAX_THREADS)
 
 

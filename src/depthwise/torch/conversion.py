@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from depthwise.errors import ArgumentTypeError
 from depthwise.torch import classes, modules
+from depthwise.tuning import efforts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -31,14 +32,18 @@ class Report(tuple[Entry, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def convert(model: _Model) -> _Model:
+def convert(model: _Model, *, tune: str = "off", budget: float | None = None) -> _Model:
     """Make the model's depthwise Conv1d, Conv2d and ConvTranspose modules use this library. Returns the model.
 
     Each module stays the same object, with its parameters and hooks, and an instance of the class that it had.
+    With `tune`, each is tuned when it first meets an input, for up to `budget` seconds a kernel.
     """
+    effort = efforts.parse(tune, budget)
     for _, module in _convolutions(model):
         if not issubclass(_class(module), modules.Converted) and not _obstacle(module):
             _set_class(module, classes.converted(_class(module)))
+        if effort and issubclass(_class(module), modules.Converted):
+            module.depthwise_effort = tuple(effort)
     return model
 
 
@@ -47,6 +52,7 @@ def revert(model: _Model) -> _Model:
     for _, module in _convolutions(model):
         if original := vars(_class(module)).get("original_class"):
             _set_class(module, original)
+        vars(module).pop("depthwise_effort", None)
         if not isinstance(module, LazyModuleMixin):
             vars(module).pop("cls_to_become", None)
     return model

@@ -19,6 +19,8 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from depthwise.execution import selection
+from depthwise.execution.replay import table
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.torch import autograd, derivatives, launches
 from depthwise.torch.geometry import Signature, is_walkable
@@ -37,7 +39,7 @@ class _Plan:
     gradients: dict[Hashable, _Gradients | None]
 
 
-_plans: dict[Hashable, _Plan] = {}
+_plans: dict[Hashable, _Plan] = table()
 
 
 def _is_watched() -> bool:
@@ -95,8 +97,14 @@ def start(
     """Plan a call in which x is converted to `dtype`, and make it."""
     cast, x = None if x.dtype == dtype else dtype, x.to(dtype)
     plan = _Plan(launches.Convolution(call.is_transposed, x, w, bias, call.y_shape, call.geometry), call, cast, {})
+    y = _record(x, w, bias, plan)
+    if selection.tuners and y.requires_grad:
+        # The backward pass will come when tuning is over, so its kernels are met now.
+        wanted = (x.requires_grad, w.requires_grad, bias is not None and bias.requires_grad)
+        with torch.no_grad():
+            derivatives.gradients(_LAUNCHES, call, x, w, torch.zeros_like(y), wanted)
     launches.remember(_plans, key, plan)
-    return _record(x, w, bias, plan)
+    return y
 
 
 class DepthwiseConvolution(torch.autograd.Function):
@@ -115,8 +123,8 @@ class DepthwiseConvolution(torch.autograd.Function):
         # Hooks on saved tensors may have moved x and the weights since the forward pass.
         key = (wanted, facts(grad), x is None or facts(x), w is None or facts(w))
         if key not in plan.gradients:
-            plan.gradients[key] = _plan_gradients(plan.call, x, w, grad, wanted)
-        if not (both := plan.gradients[key]):
+            launches.remember(plan.gradients, key, _plan_gradients(plan.call, x, w, grad, wanted))
+        if not (both := plan.gradients.get(key)):
             return *derivatives.gradients(_LAUNCHES, plan.call, x, w, grad, wanted), None
         grad_w, grad_bias = both[0].run(x, grad)
         return both[1].run(grad, w, None), grad_w, grad_bias, None

@@ -9,6 +9,7 @@ from depthwise import arrays
 from depthwise.arrays import Tensor
 from depthwise.execution.calls import Call
 from depthwise.execution.gradient_calls import GradientCall, GradientLaunch
+from depthwise.execution.replay import table
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.runtimes.base import Launch
 from depthwise.torch import layers, memory, streams
@@ -119,7 +120,7 @@ class WeightGradient:
         return grad_w, grad_bias
 
 
-_known: dict[Hashable, Any] = {}
+_known: dict[Hashable, Any] = table()
 
 
 def convolution(

@@ -1,4 +1,4 @@
-"""The classes that `convert` gives to modules. They add no state, and leave to PyTorch what the kernels lack."""
+"""The classes that `convert` gives to modules. They leave to PyTorch what the kernels lack."""
 
 from typing import Any, ClassVar
 
@@ -8,8 +8,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
-from depthwise import dtypes
+from depthwise import dtypes, tuner
 from depthwise.torch import eager, front
+from depthwise.tuning.efforts import Effort
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
 # Any other subclass may have a convolution of its own, as DTensor does.
@@ -31,11 +32,12 @@ def _suits(tensor: Any) -> bool:
     )
 
 
-def _convolve(options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
+def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
     """The result for the fields of `front.Options`, or None if PyTorch must compute it."""
-    key = None
+    key = effort = None
     if not is_compiling():
-        key = eager.key_of(options, x, w, bias)
+        effort = module.depthwise_effort
+        key = eager.key_of((options, effort), x, w, bias)
         try:
             y = eager.repeat(key, x, w, bias)
         except TypeError:  # a setting has been replaced by a list, which has no hash
@@ -48,7 +50,10 @@ def _convolve(options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tens
     named = front.Options(*options)
     if w.shape[1] != 1 and not (named.is_transposed and w.shape[0] == named.groups):
         return None
-    return front.first_call(key, x, w, bias, named)
+    if effort is None or key is None:
+        return front.first_call(key, x, w, bias, named)
+    with tuner.tuning(Effort(*effort)):
+        return front.first_call(key, x, w, bias, named)
 
 
 class Converted(nn.Module):
@@ -56,6 +61,8 @@ class Converted(nn.Module):
 
     # The class that `revert` restores.
     original_class: ClassVar[type[nn.Module]]
+    # The name and seconds of an `Effort`, if `convert` was asked to tune. A plain tuple, since models are pickled.
+    depthwise_effort: tuple[str, float] | None = None
 
     def _get_name(self) -> str:
         return f"Depthwise{type(self).__name__}"
@@ -63,11 +70,13 @@ class Converted(nn.Module):
 
 def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor | None:
     if module.padding_mode == "zeros":
-        return _convolve((False, rank, module.stride, module.padding, module.dilation, module.groups), x, w, bias)
+        return _convolve(
+            module, (False, rank, module.stride, module.padding, module.dilation, module.groups), x, w, bias
+        )
     if not _suits(x):
         return None
     padded = nn.functional.pad(x, module._reversed_padding_repeated_twice, mode=module.padding_mode)
-    return _convolve((False, rank, module.stride, 0, module.dilation, module.groups), padded, w, bias)
+    return _convolve(module, (False, rank, module.stride, 0, module.dilation, module.groups), padded, w, bias)
 
 
 def _forward_transposed(module: Any, rank: int, x: Any, output_size: list[int] | None) -> torch.Tensor:
@@ -77,7 +86,7 @@ def _forward_transposed(module: Any, rank: int, x: Any, output_size: list[int] |
     extra = tuple(module._output_padding(x, output_size, stride, padding, module.kernel_size, rank, dilation))
     # Read once, since a parametrization computes them at each reading.
     w, bias = module.weight, module.bias
-    y = _convolve((True, rank, stride, padding, dilation, groups, extra), x, w, bias)
+    y = _convolve(module, (True, rank, stride, padding, dilation, groups, extra), x, w, bias)
     theirs = torch.conv_transpose1d if rank == 1 else torch.conv_transpose2d
     return theirs(x, w, bias, stride, padding, extra, groups, dilation) if y is None else y
 
@@ -114,5 +123,5 @@ class ConvTranspose2d(Converted, nn.ConvTranspose2d):
 
 def forward_same(self: Any, x: torch.Tensor) -> Any:
     """Stands in for the `forward` of timm's Conv2dSame, and needs no padded copy."""
-    y = _convolve((False, 2, self.stride, "same", self.dilation, self.groups), x, self.weight, self.bias)
+    y = _convolve(self, (False, 2, self.stride, "same", self.dilation, self.groups), x, self.weight, self.bias)
     return self.original_class.forward(self, x) if y is None else y

@@ -1,0 +1,65 @@
+"""`depthwise cache`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from depthwise.cli import options
+from depthwise.errors import ArgumentError
+from depthwise.storage import blobs, files
+from depthwise.tuning import entries, results
+
+app = typer.Typer(help="Show, clear, export and import the compiled kernels and tuning results.")
+
+
+@app.callback(invoke_without_command=True)
+def show(context: typer.Context, as_json: options.AsJson = False) -> None:
+    if context.invoked_subcommand:
+        return
+    root, sizes = files.root(), blobs.sizes()
+    devices = Counter(
+        f"{entry['device']['backend']} ({entry['device']['name']})"
+        if entries.is_understood(entry)
+        else "not understood"
+        for entry in results.everything()["entries"]
+    )
+    if as_json:
+        kernels = {"files": len(sizes), "bytes": sum(sizes), "limit": blobs.limit()}
+        print(json.dumps({"folder": root and str(root), "kernels": kernels, "tuning": devices}, indent=2))
+        return
+    print(f"folder: {root or f'none; set {files.FOLDER_VARIABLE}'}")
+    print(f"compiled kernels: {len(sizes)} files, {sum(sizes) / 2**20:.1f} of {blobs.limit() >> 20} MiB")
+    print(f"tuning results: {devices.total()}")
+    for device, count in devices.items():
+        print(f"  {device}: {count}")
+
+
+@app.command()
+def clear(
+    tuning: Annotated[bool, typer.Option("--tuning", help="Remove the tuning results instead.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Remove both.")] = False,
+) -> None:
+    """Remove the compiled kernels."""
+    if everything or not tuning:
+        print(f"removed {blobs.clear()} files of compiled kernels")
+    if everything or tuning:
+        print(f"removed {results.clear()} files of tuning results")
+
+
+@app.command()
+def export(file: Path) -> None:
+    """Write every tuning result to one JSON file."""
+    print(f"exported {results.export_tuning(file)} tuning results to {file}")
+
+
+@app.command("import")
+def merge(file: list[Path]) -> None:
+    """Merge exported files into the stored tuning results."""
+    for path in file:
+        count = results.import_tuning(path)
+        if results.has_unsaved():
+            raise ArgumentError(f"only {count} of {path}'s results could be stored in {results.folder()}")
+        print(f"imported {count} tuning results from {path}")

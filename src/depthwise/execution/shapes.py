@@ -1,0 +1,71 @@
+"""Once a layer has met a few image sizes, any new one goes to a kernel that takes its size at run time."""
+
+import math
+import os
+from dataclasses import replace
+
+from depthwise.errors import ArgumentError
+from depthwise.problem import FULL_ALIGNMENT, Axis, Problem
+from depthwise.runtimes import Runtime
+from depthwise.target import GpuTarget
+from depthwise.tuning import results
+
+SIZES_VARIABLE = "DEPTHWISE_SPECIALIZED_SIZES"
+# With the four pads that "same" has under a stride of 2, a layer compiles eight kernels at most.
+_SPECIALISED_SIZES = 4
+_REMEMBERED_LAYERS = 4096
+
+# For each layer, the (height, width, output height, output width) that have kernels of their own.
+_met: dict[tuple[Problem, Runtime], list[tuple[int, ...]]] = {}
+
+
+def forget() -> None:
+    _met.clear()
+
+
+def _most_sizes() -> int:
+    text = os.environ.get(SIZES_VARIABLE, "").strip()
+    if text and not text.isdecimal():
+        raise ArgumentError(f"{SIZES_VARIABLE} is {text!r}; set it to a whole number, or unset it")
+    return int(text or _SPECIALISED_SIZES)
+
+
+def _layer_of(problem: Problem) -> Problem:
+    """Less all that the size of an image may decide."""
+    rows, cols = (replace(axis.with_runtime_size(), pad=0) for axis in (problem.rows, problem.cols))
+    return replace(problem, rows=rows, cols=cols, access=replace(problem.access, alignment=FULL_ALIGNMENT, wide=False))
+
+
+def _any_size(axis: Axis, outputs: float) -> Axis:
+    # One of a few values, so that processes agree; and just past a round one, so that large tiles show their waste.
+    power = min(max(round(math.log2(outputs / 1.25)), 3), 8)
+    return replace(axis.with_runtime_size(), typical=5 * 2**power // 4 + 1)
+
+
+def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: float) -> Problem:
+    """The layer for images of any size, with tiles that suit outputs of about this one."""
+    access = problem.access
+    if isinstance(runtime.target, GpuTarget):
+        # Only the alignment that every size has, or each class of sizes would need a kernel.
+        pixel = math.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
+        access = replace(access, alignment=math.gcd(access.alignment, pixel * problem.itemsize))
+    rows, cols = _any_size(problem.rows, out_height), _any_size(problem.cols, out_width)
+    return replace(problem, rows=rows, cols=cols, access=access)
+
+
+def meet(problem: Problem, runtime: Runtime) -> Problem:
+    """Note a call's size, and give the problem whose kernel is to serve it."""
+    rows, cols = problem.rows, problem.cols
+    if cols.size is None:
+        return problem
+    if len(_met) >= _REMEMBERED_LAYERS:
+        _met.clear()
+    met = _met.setdefault((_layer_of(problem), runtime), [])
+    size = (rows.nominal_size, cols.size, rows.nominal_outputs, cols.nominal_outputs)
+    if size not in met and len(met) < _most_sizes():
+        met.append(size)
+    if size in met or results.find(problem, runtime):
+        return problem
+    known = met or [size]
+    height, width = (math.exp(sum(math.log(each[axis]) for each in known) / len(known)) for axis in (2, 3))
+    return generic(problem, runtime, height, width)
