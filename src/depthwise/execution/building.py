@@ -70,7 +70,7 @@ def keep(written: Written, runtime: Runtime) -> None:
 
 def program(source: str, kernel: Kernel, runtime: Runtime) -> Program:
     compiler = runtime.compiler
-    if compiler is None:
+    if compiler is None or not blobs.limit():
         return runtime.compile(source, kernel)
     key = _binary_key(compiler, source, kernel)
     if binary := blobs.get(key):
