@@ -8,7 +8,7 @@ bench.geometric_means(records)["speedup_over_fastest"]
 from depthwise.bench.layer import Layer, Network
 from depthwise.bench.loading import load
 from depthwise.bench.networks import NETWORKS
-from depthwise.bench.records import Record, geometric_means, worst_layer
+from depthwise.bench.records import Record, by_filter_size, geometric_means, worst_layer
 from depthwise.bench.runner import resolve, run
 from depthwise.bench.settings import Settings
 
@@ -18,6 +18,7 @@ __all__ = [
     "Network",
     "Record",
     "Settings",
+    "by_filter_size",
     "geometric_means",
     "load",
     "resolve",

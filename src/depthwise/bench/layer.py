@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
-from depthwise.dtypes import HostArray
+from depthwise.dtypes import QUANTIZED, DType, HostArray
 from depthwise.errors import ArgumentError
 from depthwise.problem import Axis
+from depthwise.quant import Quant
 
 Pair: TypeAlias = tuple[int, int]
 Padding: TypeAlias = tuple[Pair, Pair]
@@ -29,6 +30,9 @@ class Layer:
     # Trained values, (KH, KW, C·M) and (C·M,). A layer without weights gets random ones.
     weights: HostArray | None = field(default=None, compare=False, repr=False)
     bias: HostArray | None = field(default=None, compare=False, repr=False)
+    # A quantized layer's scales and zero points, and the type of its data. Its weights and bias are then integers.
+    quant: Quant | None = field(default=None, repr=False)
+    dtype: DType | None = None
 
     def __post_init__(self) -> None:
         counts = (*self.size, *self.filter, *self.stride, *self.dilation, self.channels, self.multiplier)
@@ -40,6 +44,10 @@ class Layer:
         ):
             if values is not None and values.shape != shape:
                 raise ArgumentError(f"layer {self.name!r} has {argument} of shape {values.shape}, not {shape}")
+        if self.quant and (self.weights is None or self.dtype not in QUANTIZED):
+            raise ArgumentError(f"layer {self.name!r} has quant; give its weights too, and dtype 'int8' or 'uint8'")
+        if self.quant and (self.quant.multipliers or self.quant.bounds or self.quant.pre_activation):
+            raise ArgumentError(f"layer {self.name!r} has a quant that peers cannot follow; give scales alone")
 
     @property
     def out_channels(self) -> int:
@@ -104,6 +112,12 @@ class Network:
     layers: tuple[Layer, ...]
     # For each depthwise layer that cannot be run, the reason.
     left_out: tuple[str, ...] = ()
+
+    @property
+    def dtype(self) -> DType | None:
+        """The 8-bit type of all its layers, if they share one."""
+        types = {layer.dtype for layer in self.layers}
+        return types.pop() if len(types) == 1 else None
 
 
 def same_padding(size: Pair, filter: Pair, stride: Pair, dilation: Pair) -> Padding:

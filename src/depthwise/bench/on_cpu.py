@@ -3,8 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 import depthwise as dw
 from depthwise.bench import peers
 from depthwise.bench.host_timing import Timed, interleaved
@@ -17,7 +15,7 @@ def measure(workload: Workload) -> Measurement:
     x = workload.images(settings.layout).reshape(workload.own_shape())
     plan = workload.plan(x)
     y = plan(x)
-    y.fill(np.nan)
+    y.fill(workload.blank)
     plan(x, out=y)
     checked = Measurement(str(plan.schedule), workload.error_ratio(y[workload.probe_places]))
     if not checked.correct:

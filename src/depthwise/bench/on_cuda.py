@@ -1,11 +1,11 @@
 """Check and time a workload on CUDA beside PyTorch: both on its tensors, both replayed from CUDA graphs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from depthwise import dtypes
 from depthwise.bench import peers
 from depthwise.bench.cuda_graphs import Replay, capturable, capture, interleaved
 from depthwise.bench.on_device import rotation_length
@@ -28,7 +28,7 @@ def measure(workload: Workload) -> Measurement:
         outputs = [x.new_empty(plan.output_shape) for x in inputs]
         own = capture(lambda turn: plan(inputs[turn], out=outputs[turn]), len(inputs))
         # Checking a replay, not an eager call, shows that the graph holds the work.
-        outputs[0].fill_(math.nan)
+        outputs[0].fill_(workload.blank)
         own.graph.replay()
         error_ratio = workload.error_ratio(pytorch.probe_outputs(outputs[0], workload))
         checked = Measurement(str(plan.schedule), error_ratio)
@@ -72,6 +72,12 @@ def _random_batches(workload: Workload) -> list[torch.Tensor]:
     probes = pytorch.to_tensor(workload.probes_in(settings.layout), settings.device)
     shape = (settings.batch, *probes.shape[1:])
     generator = torch.Generator(settings.device).manual_seed(0)
-    batches = [probes.new_empty(shape).normal_(generator=generator) for _ in range(rotation_length(workload))]
+    batches = [probes.new_empty(shape) for _ in range(rotation_length(workload))]
+    for batch in batches:
+        if workload.quant:
+            least, greatest = dtypes.limits(settings.dtype)
+            batch.random_(least, greatest + 1, generator=generator)
+        else:
+            batch.normal_(generator=generator)
     batches[0][0], batches[0][-1] = probes[0], probes[-1]
     return batches

@@ -29,7 +29,7 @@ def measure(workload: Workload) -> Measurement:
     images = workload.images(settings.layout).reshape(workload.own_shape())
     x = dw.to_device(images, settings.device)
     plan = workload.plan(x)
-    y = dw.to_device(np.full(plan.output_shape, np.nan, images.dtype), settings.device)
+    y = dw.to_device(np.full(plan.output_shape, workload.blank, images.dtype), settings.device)
     plan(x, out=y)
     checked = Measurement(str(plan.schedule), workload.error_ratio(y.numpy()[workload.probe_places]))
     if not checked.correct:

@@ -10,6 +10,7 @@ from depthwise.bench.layer import Layer
 
 # The calls of a training step. The last two are its backward pass.
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = PASSES = ("forward", "input_gradient", "weight_gradient")
+SMALL_FILTER_TAPS = 25
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,15 @@ def worst_layer(records: Sequence[Record], figure: str = "speedup_over_fastest")
     """The name of the layer where a figure is least, and its value there."""
     values = [(record.layer.name, value) for record in records if (value := record.figures[figure])]
     return min(values, key=lambda each: each[1], default=None)
+
+
+def by_filter_size(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """XNNPACK has fast 8-bit kernels only for small filters with multiplier 1, so the rest are reported apart."""
+    groups: dict[str, list[Record]] = {"small_filters": [], "other_layers": []}
+    for record in records:
+        is_small = record.layer.taps <= SMALL_FILTER_TAPS and record.layer.multiplier == 1
+        groups["small_filters" if is_small else "other_layers"].append(record)
+    return {name: group for name, group in groups.items() if group}
 
 
 def geometric_means(records: Sequence[Record]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import depthwise as dw
-from depthwise import ceilings, runtimes
+from depthwise import ceilings, dtypes, runtimes
 from depthwise.bench import host_timing, on_cpu, on_device, peers
 from depthwise.bench.backward import on_cpu as backward_on_cpu
 from depthwise.bench.backward import on_device as backward_on_device
@@ -15,6 +15,7 @@ from depthwise.bench.settings import Settings
 from depthwise.bench.workload import Workload
 from depthwise.errors import ArgumentError
 from depthwise.runtimes.threads import num_threads
+from depthwise.target import CpuTarget
 
 _GPU_COPY_BYTES = 1 << 30
 _OPENCL_CPU_COPY_BYTES = 1 << 26
@@ -83,4 +84,9 @@ def _memory_bandwidth(device: dw.Device) -> float:
 @cache
 def _multiply_add_rate(device: str, dtype: str, threads: int | None) -> float:
     """Measured once in a process for each thread count, which the caller has set."""
+    if dtype in dtypes.QUANTIZED:
+        # Integer instructions sum two products to a lane, or four with VNNI and dotprod. dp4a sums four at half rate.
+        target = runtimes.get(device).target
+        products = 4 if isinstance(target, CpuTarget) and target.quad_input else 2
+        return products * _multiply_add_rate(device, "float32", threads)
     return ceilings.multiply_add_rate(device, dtype)

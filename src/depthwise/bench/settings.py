@@ -25,9 +25,11 @@ class Settings:
     backward: bool = False
 
     def __post_init__(self) -> None:
-        for argument, choices in (("dtype", dtypes.FLOATS), ("layout", get_args(Layout))):
+        for argument, choices in (("dtype", dtypes.DATA), ("layout", get_args(Layout))):
             if (value := getattr(self, argument)) not in choices:
                 raise ArgumentError(f"{argument} is {value!r}; choose one of {', '.join(choices)}")
         for argument in ("batch", "threads", "rounds"):
             if (value := getattr(self, argument)) is not None and value < 1:
                 raise ArgumentError(f"{argument} is {value}; it must be at least 1")
+        if self.backward and self.dtype in dtypes.QUANTIZED:
+            raise ArgumentError(f"dtype is {self.dtype!r}, which has no gradients; choose a float type, or no backward")

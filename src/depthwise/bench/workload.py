@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -13,12 +14,15 @@ import numpy as np
 import depthwise as dw
 from depthwise import dtypes, reference
 from depthwise.arrays.host import aligned_empty
+from depthwise.bench import quantization
 from depthwise.bench.layer import NO_PADDING, Layer, Padding
 from depthwise.bench.settings import Settings
 from depthwise.dtypes import HostArray
 from depthwise.problem import Layout
 
 _PRODUCTS_PER_THREAD = 2_000_000
+# On x86 the peers scale 8-bit sums in float32. Elsewhere they may round in fixed point, and be one step away.
+_PEERS_STEPS = 0 if platform.machine().lower() in ("x86_64", "amd64") else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,23 +36,32 @@ class Workload:
     bias: HostArray | None
     # How this differs from the layer that was asked for, when it was reshaped to suit a peer.
     changes: tuple[str, ...] = ()
+    quant: dw.Quant | None = None
 
     @classmethod
     def of(cls, layer: Layer, settings: Settings) -> "Workload":
         random = np.random.default_rng(0)
         dtype = dtypes.NUMPY[settings.dtype]
-        probes = random.standard_normal((min(settings.batch, 2), *layer.size, layer.channels), np.float32)
-        weights = layer.weights
-        if weights is None:
-            weights = random.standard_normal((*layer.filter, layer.out_channels)) / math.sqrt(layer.taps)
-        bias = None if layer.bias is None else layer.bias.astype(dtype)
+        shape = (min(settings.batch, 2), *layer.size, layer.channels)
+        if settings.dtype in dtypes.QUANTIZED:
+            stored = random.integers(*dtypes.limits(settings.dtype), shape, dtype, endpoint=True)
+            weights, bias, quant = quantization.stored_parameters(layer, settings.dtype, random)
+            return cls(layer, settings, stored, np.ascontiguousarray(weights), bias, quant=quant)
+        probes = random.standard_normal(shape, np.float32)
+        weights, bias = quantization.real_parameters(layer, random)
+        bias = None if bias is None else bias.astype(dtype)
         return cls(layer, settings, probes.astype(dtype), weights.astype(dtype, order="C"), bias)
 
     @property
     def bytes_moved(self) -> int:
         """Every input, weight and output, once."""
-        parameters = self.weights.size + (0 if self.bias is None else self.bias.size)
-        return (self.settings.batch * self.layer.elements_per_image + parameters) * self.probes.itemsize
+        parameters = self.weights.nbytes + (0 if self.bias is None else self.bias.nbytes)
+        return self.settings.batch * self.layer.elements_per_image * self.probes.itemsize + parameters
+
+    @property
+    def blank(self) -> float:
+        """What an output is filled with beforehand, so that any part left unwritten shows."""
+        return 77 if self.quant else math.nan
 
     @property
     def probe_places(self) -> list[int]:
@@ -77,7 +90,8 @@ class Workload:
         weights = self.weights if channels_last else self.channels_first_weights[:, 0]
         if layer.is_1d:
             weights = weights[0] if channels_last else weights[:, 0]
-        return dw.plan(x, weights, self.bias, activation=layer.activation, device=self.settings.device, **self.options)
+        how: dict[str, Any] = {"device": self.settings.device, "dtype": self.settings.dtype, "quant": self.quant}
+        return dw.plan(x, weights, self.bias, activation=layer.activation, **how, **self.options)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -88,7 +102,10 @@ class Workload:
         return {**geometry, "layout": "NLC" if self.settings.layout == "NHWC" else "NCL"}
 
     def error_ratio(self, outputs: HostArray) -> float:
-        """Score our outputs for the probes: a right result scores at most 1."""
+        """Score our outputs for the probes: a right result scores at most 1. In 8 bits it must be exact."""
+        if self.quant:
+            steps = self._steps_away(as_nhwc(outputs, self.settings.layout), self.quant.rounding)
+            return steps + 1 if steps else 0.0
         expected = reference.activate(self._sums, self.layer.activation)
         # Rounding errors have the scale of the sums, which a clamp hides; they grow as the root of the taps.
         hidden = _scale(self._sums) / _scale(expected)
@@ -97,6 +114,8 @@ class Workload:
 
     def roughly_matches(self, outputs: HostArray, layout: Layout) -> bool:
         """Whether a peer computed this layer. Peers may sum in 16 bits or TF32, or round twice."""
+        if self.quant:
+            return self._steps_away(as_nhwc(outputs, layout), "onnx") <= _PEERS_STEPS
         expected = reference.activate(self._sums, self.layer.activation)
         tolerance = _scale(self._sums) * (0.05 if self.probes.itemsize == 2 else 0.002)
         got = as_nhwc(outputs, layout).astype(np.float64)
@@ -111,7 +130,8 @@ class Workload:
             if layer.output_size_with(padding) == layer.output_size:
                 change = f"padding {padding}, which gives as many outputs"
                 return replace(self, layer=replace(layer, padding=padding), changes=(*self.changes, change))
-        probes = np.pad(self.probes, [(0, 0), *layer.padding, (0, 0)])
+        zero = self.quant.input[1] if self.quant else 0
+        probes = np.pad(self.probes, [(0, 0), *layer.padding, (0, 0)], constant_values=zero)
         layer = replace(layer, size=(probes.shape[1], probes.shape[2]), padding=NO_PADDING)
         return replace(self, layer=layer, probes=probes, changes=(*self.changes, "input padded beforehand"))
 
@@ -126,10 +146,32 @@ class Workload:
             dilation=row.dilation[::-1],
             padding=row.padding[::-1],
             weights=None,
+            quant=None,
         )
         probes, weights = self.probes.swapaxes(1, 2).copy(), self.weights.swapaxes(0, 1).copy()
         changes = (*self.changes, "run as one column")
         return replace(self, layer=column, probes=probes, weights=weights, changes=changes)
+
+    def _steps_away(self, outputs: HostArray, rounding: str) -> float:
+        """The greatest difference between 8-bit outputs and the reference's."""
+
+        def part(inputs: slice, filters: slice) -> HostArray:
+            assert self.quant
+            x, w = self.probes[..., inputs], self.weights[..., filters]
+            bias = None if self.bias is None else self.bias[filters]
+            quant = quantization.for_channels(self.quant, filters, rounding)
+            return reference.quantized_conv2d(x, w, bias, quant, activation=layer.activation, **layer.geometry)
+
+        layer = self.layer
+        if rounding not in self._rounded:
+            self._rounded[rounding] = by_channels(layer, part)
+        expected = self._rounded[rounding]
+        return float(np.abs(outputs.astype(int) - expected).max()) if outputs.shape == expected.shape else math.inf
+
+    @cached_property
+    def _rounded(self) -> dict[str, HostArray]:
+        """The reference's 8-bit outputs, for each rounding that has been asked for."""
+        return {}
 
     @cached_property
     def _sums(self) -> HostArray:

@@ -7,8 +7,12 @@ from rich import box
 from rich.table import Table
 
 import depthwise as dw
-from depthwise.bench import Record, Settings, geometric_means, models, peers, worst_layer
+from depthwise.bench import Record, Settings, by_filter_size, geometric_means, models, peers, worst_layer
+from depthwise.bench.records import SMALL_FILTER_TAPS
 from depthwise.cli import terminal
+from depthwise.dtypes import QUANTIZED
+
+_GROUPS = {"small_filters": f"  up to {SMALL_FILTER_TAPS} taps, multiplier 1", "other_layers": "  the other layers"}
 
 
 def show(
@@ -21,7 +25,7 @@ def show(
     if settings.backward:
         how += ", backward"
     console.print(f"{what} on {device} ({device.description})\n{how}\n", style="bold", soft_wrap=True)
-    console.print(_backward_table(records) if settings.backward else _table(records))
+    console.print(_backward_table(records) if settings.backward else _table(records, settings))
     console.print()
     for note in _notes(records, settings, left_out):
         console.print(note, style="dim", soft_wrap=True)
@@ -36,7 +40,7 @@ def _empty_table(headings: Iterable[str]) -> Table:
     return table
 
 
-def _table(records: Sequence[Record]) -> Table:
+def _table(records: Sequence[Record], settings: Settings) -> Table:
     means = geometric_means(records)
     compared = [name for name in peers.NAMES if name in means["speedup"]]
     headings = ["µs", "GB/s", "of floor", *(f"vs {name}" for name in compared)]
@@ -61,6 +65,10 @@ def _table(records: Sequence[Record]) -> Table:
         else:
             table.add_row(record.layer.name, "WRONG", style="red")
     table.add_row("geometric mean", *cells(means, means["speedup"]), style="bold")
+    if settings.dtype in QUANTIZED and len(groups := by_filter_size(records)) > 1:
+        for name, group in groups.items():
+            means = geometric_means(group)
+            table.add_row(_GROUPS[name], *cells(means, means["speedup"]), style="bold")
     return table
 
 
@@ -96,7 +104,7 @@ def _cell(value: float | None, pattern: str) -> str:
 
 def _notes(records: Sequence[Record], settings: Settings, left_out: tuple[str, ...]) -> Iterator[str]:
     correct = sum(record.measurement.correct for record in records)
-    yield f"{correct} of {len(records)} layers match the reference."
+    yield f"{correct} of {len(records)} layers match the reference{' exactly' * (settings.dtype in QUANTIZED)}."
     yield "The floor is the least time that this device's copy and multiply-add rates allow."
     if settings.backward:
         for what, figure in (("backward", "speedup_over_fastest"), ("with forward", "forward_backward_speedup")):
@@ -104,7 +112,8 @@ def _notes(records: Sequence[Record], settings: Settings, left_out: tuple[str, .
                 yield f"The worst layer, {what}: {worst[0]}, at {worst[1]:.2f}×."
     if left_out:
         yield f"Layers left out: {models.count_reasons(left_out)}."
-    if settings.layout == "NHWC" and any(peers.ONNX_RUNTIME in record.measurement.peers for record in records):
+    has_onnx_runtime = any(peers.ONNX_RUNTIME in record.measurement.peers for record in records)
+    if has_onnx_runtime and settings.layout == "NHWC" and settings.dtype not in QUANTIZED:
         yield f"{peers.ONNX_RUNTIME} was given NCHW data, its own layout."
     absences = Counter(absence for record in records for absence in record.measurement.absent.items())
     for (name, reason), count in absences.items():

@@ -7,6 +7,7 @@ import typer
 
 from depthwise import runtimes
 from depthwise.cli import conformance, terminal
+from depthwise.dtypes import QUANTIZED
 from depthwise.errors import DeviceError
 
 
@@ -30,6 +31,8 @@ def _failure(case: conformance.Case) -> str | None:
         ratio = conformance.error_ratio(case)
     except DeviceError as error:
         return str(error)
+    if case.settings.dtype in QUANTIZED:
+        return "some outputs differ from the reference's" if ratio else None
     if math.isinf(ratio):
         return "some outputs were not written, or are not finite"
     return None if ratio <= 1 else f"the error is {ratio:.3g} times what rounding explains"

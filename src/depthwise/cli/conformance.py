@@ -1,6 +1,5 @@
 """A small, seeded sample of layers that shows whether a device computes them correctly."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,7 @@ import numpy as np
 import depthwise as dw
 from depthwise import dtypes
 from depthwise.activation import Activation
-from depthwise.bench import Layer, Settings
+from depthwise.bench import Layer, Settings, quantization
 from depthwise.bench.backward import on_device
 from depthwise.bench.backward.step import Step
 from depthwise.bench.workload import Workload
@@ -31,6 +30,7 @@ _ONE_TYPE = (
     Layer("1-D causal, silu", (1, 67), 21, (1, 4), padding=((0, 0), (3, 0)), activation=Activation("silu")),
     _IN_PLACE,
 )
+_ONNX_ROUNDING = _ONE_TYPE[::2]
 _GRADIENTS = (
     Layer("gradients of 7×7", (14, 14), 16, (7, 7), padding=((3, 3), (3, 3))),
     Layer(
@@ -52,9 +52,10 @@ class Case:
 def sample(device: str, types: Sequence[DType]) -> list[Case]:
     """Every layer in both layouts. Most take the types in turn, since each case compiles a kernel."""
     pairs = [(layer, dtype, layout) for layer in _EVERY_TYPE for dtype in types for layout in _LAYOUTS]
-    for side, layout in enumerate(_LAYOUTS):
-        in_turn = enumerate((*_ONE_TYPE, *_GRADIENTS))
-        pairs += [(layer, types[(place + side) % len(types)], layout) for place, layer in in_turn]
+    for family, layers in ((dtypes.FLOATS, (*_ONE_TYPE, *_GRADIENTS)), (dtypes.QUANTIZED, _ONE_TYPE)):
+        own = [dtype for dtype in types if dtype in family]
+        for side, layout in enumerate(_LAYOUTS if own else ()):
+            pairs += [(layer, own[(place + side) % len(own)], layout) for place, layer in enumerate(layers)]
     return [
         Case(layer, Settings(device, dtype, layout, batch=2, backward=layer in _GRADIENTS))
         for layer, dtype, layout in pairs
@@ -62,10 +63,12 @@ def sample(device: str, types: Sequence[DType]) -> list[Case]:
 
 
 def error_ratio(case: Case) -> float:
-    """Run a case into an output full of NaN. A right result scores at most 1."""
+    """Run a case into an output in which unwritten values show. A right result scores at most 1."""
     settings = case.settings
     bias = np.random.default_rng(1).standard_normal(case.layer.out_channels)
     workload = Workload.of(replace(case.layer, bias=bias), settings)
+    if workload.quant and case.layer in _ONNX_ROUNDING:
+        workload = replace(workload, quant=quantization.for_channels(workload.quant, slice(None), "onnx"))
     if settings.backward:
         return on_device.error_ratio(Step.of(workload))
     images = workload.images(settings.layout).reshape(workload.own_shape())
@@ -74,7 +77,7 @@ def error_ratio(case: Case) -> float:
     plan = workload.plan(x)
     y = x
     if case.layer is not _IN_PLACE:
-        blank = np.full(plan.output_shape, math.nan, dtypes.NUMPY[settings.dtype])
+        blank = np.full(plan.output_shape, workload.blank, dtypes.NUMPY[settings.dtype])
         y = blank if on_host else dw.to_device(blank, settings.device)
     plan(x, out=y)
     return workload.error_ratio(y if isinstance(y, np.ndarray) else y.numpy())

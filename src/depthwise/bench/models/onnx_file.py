@@ -1,14 +1,19 @@
 """The depthwise layers of an ONNX model: convolutions with one group for each input channel."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+import depthwise as dw
+from depthwise.activation import Activation
 from depthwise.bench.layer import NO_PADDING, Layer, Padding, Pair, same_padding
 from depthwise.bench.models import reasons
-from depthwise.dtypes import HostArray
+from depthwise.bench.quantization import bias_scales, stored_bias
+from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ArgumentError
 
 # Which input of each kind of convolution holds the weights.
@@ -69,10 +74,18 @@ def _padding(attributes: dict[str, Any], same: Padding) -> Padding:
     return (before[0], after[0]), (before[1], after[1])
 
 
+class _LeftOutError(Exception):
+    """Holds the reason why a convolution cannot be a layer."""
+
+
 class _Graph:
     def __init__(self, graph: onnx.GraphProto, folder: Path) -> None:
         self._folder = folder
         self._producers = {output: node for node in graph.node for output in node.output}
+        self._readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in graph.node:
+            for name in node.input:
+                self._readers.setdefault(name, []).append(node)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:
             if node.op_type == "Constant" and "value" in (attributes := _attributes(node)):
@@ -92,16 +105,13 @@ class _Graph:
         return weights_shape[1:2] == [1]
 
     def layer(self, node: onnx.NodeProto) -> Layer | str:
-        x_name, *parameter_names = (name for name in node.input if name)
-        source = self._producers.get(parameter_names[0])
-        if node.op_type != "Conv" or (source is not None and source.op_type == "DequantizeLinear"):
-            return reasons.QUANTIZED
-        if not all(name in self._constants for name in parameter_names):
-            return reasons.COMPUTED_WEIGHTS
-        weights, *bias = (self._constant(name) for name in parameter_names)
+        try:
+            weights, fields = self._parameters(node)
+        except _LeftOutError as reason:
+            return str(reason)
         if weights.ndim > 4:
             return reasons.THREE_DIMENSIONS
-        sizes = self._shapes.get(x_name, [])[2:]
+        sizes = self._shapes.get(node.input[0], [])[2:]
         if not sizes or min(sizes) < 1:
             return reasons.UNKNOWN_SIZE
 
@@ -120,8 +130,73 @@ class _Graph:
             padding=_padding(attributes, same_padding(size, taps, stride, dilation)),
             multiplier=len(weights) // channels,
             weights=weights.reshape(-1, *taps).transpose(1, 2, 0),
-            bias=bias[0] if bias else None,
+            **fields,
         )
 
+    def _parameters(self, node: onnx.NodeProto) -> tuple[HostArray, dict[str, Any]]:
+        """The weights, and the layer's fields for its bias and quantization."""
+        names = [name for name in node.input if name]
+        if node.op_type == "QLinearConv":
+            fields = self._quantization(names[1:3], names[4:6], names[6:8])
+            return self._constant(names[3]), fields | {"bias": self._constant(names[8]) if names[8:] else None}
+        if node.op_type != "Conv":
+            raise _LeftOutError(reasons.QUANTIZED)
+        if self._made_by(names[1], "DequantizeLinear"):
+            return self._between_quantizers(names, node.output[0])
+        return self._constant(names[1]), {"bias": self._constant(names[2]) if names[2:] else None}
+
+    def _between_quantizers(self, inputs: list[str], output: str) -> tuple[HostArray, dict[str, Any]]:
+        """The QDQ form: a float Conv between DequantizeLinear and QuantizeLinear, perhaps with a Relu or Clip."""
+        x, w, *bias = (self._made_by(name, "DequantizeLinear") for name in inputs)
+        activation, y = Activation("identity"), self._only_reader(output)
+        if y.op_type in ("Relu", "Clip"):
+            activation, y = self._activation(y), self._only_reader(y.output[0])
+        if not x or not w or y.op_type != "QuantizeLinear":
+            raise _LeftOutError(reasons.QUANTIZED)
+        fields = self._quantization(x.input[1:], w.input[1:], y.input[1:])
+        fields["activation"] = activation
+        quant = fields["quant"]
+        if len(quant.weights[0]) > 1 and _attributes(w).get("axis", 1) not in (0, -len(self._shapes[inputs[1]])):
+            raise _LeftOutError(reasons.QUANTIZED)
+        if bias and bias[0]:
+            values, scales = (self._constant(name) for name in bias[0].input[:2])
+            is_on_scale = values.dtype == np.int32 and np.allclose(scales, bias_scales(quant), rtol=1e-5, atol=0)
+            fields["bias"] = values if is_on_scale else stored_bias(values * scales, quant)
+        elif bias:
+            fields["bias"] = stored_bias(self._constant(inputs[2]), quant)
+        # Models from quantization-aware training keep float weights, and quantize them in the graph.
+        if quantizer := self._made_by(w.input[0], "QuantizeLinear"):
+            real, scale, zero = (self._constant(name) for name in (quantizer.input[0], *w.input[1:]))
+            return dw.quantize(real, scale, zero, zero.dtype, axis=0, rounding="onnx"), fields
+        return self._constant(w.input[0]), fields
+
+    def _quantization(self, *names: Sequence[str]) -> dict[str, Any]:
+        """From the names of the input's, the weights' and the output's scale and zero point."""
+        if not all(len(pair) == 2 and all(name in self._constants for name in pair) for pair in names):
+            raise _LeftOutError(reasons.QUANTIZED)
+        x, w, y = ([self._constant(name) for name in pair] for pair in names)
+        types = [zero.dtype.name for _, zero in (x, w, y)]
+        if types[0] != types[2] or not {*types} <= {*QUANTIZED} or x[0].size > 1 or y[0].size > 1 or w[0].ndim > 1:
+            raise _LeftOutError(reasons.QUANTIZED)
+        return {"quant": dw.Quant(x, w, y, "onnx"), "dtype": types[0]}
+
+    def _activation(self, node: onnx.NodeProto) -> Activation:
+        if node.op_type == "Relu":
+            return Activation("relu")
+        named = zip(("lower", "upper"), node.input[1:], strict=False)
+        bounds = {side: float(self._constant(name).item()) for side, name in named if name}
+        return Activation("relu6") if bounds == {"lower": 0, "upper": 6} else Activation("clamp", **bounds)
+
+    def _made_by(self, name: str, operator: str) -> onnx.NodeProto | None:
+        node = self._producers.get(name)
+        return node if node is not None and node.op_type == operator else None
+
+    def _only_reader(self, name: str) -> onnx.NodeProto:
+        if len(readers := self._readers.get(name, [])) != 1:
+            raise _LeftOutError(reasons.QUANTIZED)
+        return readers[0]
+
     def _constant(self, name: str) -> HostArray:
+        if name not in self._constants:
+            raise _LeftOutError(reasons.COMPUTED_WEIGHTS)
         return onnx.numpy_helper.to_array(self._constants[name], str(self._folder))

@@ -10,8 +10,9 @@ import tflite
 from depthwise.activation import IDENTITY, Activation
 from depthwise.bench.layer import NO_PADDING, Layer, same_padding
 from depthwise.bench.models import reasons
-from depthwise.dtypes import HostArray
+from depthwise.dtypes import QUANTIZED, DType, HostArray
 from depthwise.errors import ArgumentError
+from depthwise.quant import Quant
 
 IDENTIFIER = b"TFL3"
 ACTIVATIONS: dict[int, Activation] = {
@@ -21,7 +22,8 @@ ACTIVATIONS: dict[int, Activation] = {
     tflite.ActivationFunctionType.RELU6: Activation("relu6"),
     tflite.ActivationFunctionType.TANH: Activation("tanh"),
 }
-_FLOAT_TYPES = {tflite.TensorType.FLOAT32: "<f4", tflite.TensorType.FLOAT16: "<f2"}
+_NAMES: tuple[DType, ...] = ("float32", "float16", "int8", "uint8", "int32")
+TYPES: dict[int, DType] = {getattr(tflite.TensorType, name.upper()): name for name in _NAMES}
 
 
 def depthwise_layers(path: Path) -> list[Layer | str]:
@@ -36,6 +38,12 @@ def depthwise_layers(path: Path) -> list[Layer | str]:
     # Flatbuffers are not verified when opened: damage shows as whatever a stray offset causes.
     except (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         raise ArgumentError(f"{path} is truncated or damaged; fetch or export it again") from None
+
+
+def _scales(tensor: Any) -> tuple[HostArray, HostArray]:
+    """With the zero points. The axis is not read: it can only be the channels', and some files state it wrongly."""
+    parameters = tensor.Quantization()
+    return parameters.ScaleAsNumpy(), parameters.ZeroPointAsNumpy()
 
 
 class _Graph:
@@ -61,7 +69,10 @@ class _Graph:
         parameters = [
             self._graph.Tensors(self._dequantized_from.get(index, index)) for index in parameter_indices if index >= 0
         ]
-        if any(tensor.Type() not in _FLOAT_TYPES for tensor in (x, *parameters)):
+        y = self._graph.Tensors(operator.Outputs(0))
+        types = [TYPES.get(tensor.Type()) for tensor in (x, y, *parameters)]
+        is_quantized = types[0] == types[1] and {*types[:3]} <= {*QUANTIZED} and types[3:] in ([], ["int32"])
+        if not is_quantized and not {*types} <= {"float32", "float16"}:
             return reasons.QUANTIZED
         values = [value for tensor in parameters if (value := self._constant(tensor)) is not None]
         if len(values) < len(parameters):
@@ -91,6 +102,8 @@ class _Graph:
             activation=ACTIVATIONS[options.FusedActivationFunction()],
             weights=weights,
             bias=values[1] if len(values) > 1 else None,
+            quant=Quant(_scales(x), _scales(parameters[0]), _scales(y)) if is_quantized else None,
+            dtype=types[0] if is_quantized else None,
         )
 
     def _constant(self, tensor: Any) -> HostArray | None:
@@ -102,4 +115,5 @@ class _Graph:
             raw = self._content[buffer.Offset() : buffer.Offset() + buffer.Size()]
         else:
             return None
-        return np.frombuffer(raw, _FLOAT_TYPES[tensor.Type()]).reshape(tensor.ShapeAsNumpy().tolist())
+        dtype = np.dtype(TYPES[tensor.Type()]).newbyteorder("<")
+        return np.frombuffer(raw, dtype).reshape(tensor.ShapeAsNumpy().tolist())

@@ -20,8 +20,8 @@ _STDERR = 2
 
 def prepare(workload: Workload, threads: int) -> Contender:
     layer, settings = workload.layer, workload.settings
-    if (settings.layout, settings.dtype) != ("NHWC", "float32"):
-        raise UnavailableError("LiteRT runs float layers only in NHWC and float32")
+    if settings.layout != "NHWC" or settings.dtype not in ("float32", "int8", "uint8"):
+        raise UnavailableError("LiteRT runs layers only in NHWC, and in float32, int8 or uint8")
     workload = workload.with_padding_among(same_padding(layer.size, layer.filter, layer.stride, layer.dilation))
     with _native_logs_silenced():
         interpreter = Interpreter(model_content=single_layer_model(workload), num_threads=threads)

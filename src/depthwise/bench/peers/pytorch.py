@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from depthwise.bench.host_timing import Timed
-from depthwise.bench.peers import Contender
+from depthwise.bench.peers import Contender, UnavailableError
 from depthwise.bench.peers.common import clamp_bounds, require_match
 from depthwise.bench.workload import Workload
 from depthwise.dtypes import HostArray
@@ -25,6 +25,8 @@ def prepare(workload: Workload, threads: int) -> Contender:
 
 def adapt(workload: Workload) -> Workload:
     """PyTorch pads both sides of an axis alike."""
+    if workload.quant:
+        raise UnavailableError("it is not compared on 8-bit layers")
     rows, cols = (max(pads) for pads in workload.layer.padding)
     return workload.with_padding_among(((rows, rows), (cols, cols)))
 
