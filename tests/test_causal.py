@@ -209,6 +209,29 @@ def test_meta_tensors():
     assert [each.shape for each in with_everything(*layer("meta"))] == [(2, 3, 9), (2, 3, 3)]
 
 
+def test_a_gradient_that_is_a_zero_without_memory(place):
+    inputs = layer(place)
+    y, final = with_everything(*inputs)
+    found = torch.autograd.grad(y.sgn().sum() + final.sum(), inputs, retain_graph=True)
+    assert_close(found, torch.autograd.grad((y, final), inputs, (torch.zeros_like(y), torch.ones_like(final))))
+
+
+def test_batched_gradients_of_the_final_states_alone(place):
+    def final_states(*inputs):
+        return with_everything(*inputs)[1]
+
+    inputs, jacobian = tuple(layer(place, length=2)), torch.autograd.functional.jacobian
+    assert_close(jacobian(final_states, inputs, vectorize=True), jacobian(final_states, inputs))
+
+
+def test_a_freed_gradient_is_refused():
+    y = causal_conv1d_fn(*layer("cpu")[:3])
+    dy = torch.ones_like(y)
+    dy.untyped_storage().resize_(0)
+    with pytest.raises(dw.ArgumentError, match="dy has no memory"):
+        y.backward(dy)
+
+
 def test_a_freed_weight_is_refused():
     x, w, _, state = (each.detach() for each in layer("cpu"))
     w.untyped_storage().resize_(0)

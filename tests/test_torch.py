@@ -12,6 +12,7 @@ from depthwise import reference
 
 torch = pytest.importorskip("torch")
 dwt = pytest.importorskip("depthwise.torch")
+FlopCounterMode = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode
 functional = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -263,6 +264,27 @@ def test_inference_mode_and_default_groups(place):
         results = [dwt.conv2d(*operands, padding=1) for _ in range(2)]
     for y in results:
         _check(y, "3x3", [tensor.clone() for tensor in operands])
+
+
+@pytest.mark.parametrize("freed", range(3))
+def test_a_tensor_freed_between_calls_is_refused(place, freed):
+    operands = _operands("3x3", place)
+    _convolve(dwt, "3x3", *operands)  # so that the short path is open
+    operands[freed].untyped_storage().resize_(0)
+    with pytest.raises(dw.ArgumentTypeError, match="no storage"):
+        _convolve(dwt, "3x3", *operands)
+
+
+@pytest.mark.parametrize("name", ["strided", "1d", "transposed_multiplier", "transposed_summing"])
+def test_flops_are_counted(name):
+    operands = [tensor.requires_grad_() for tensor in _operands(name, "meta")]
+    with FlopCounterMode(display=False) as theirs:
+        _convolve(functional, name, *operands)
+    with FlopCounterMode(display=False) as ours:
+        y = _convolve(dwt, name, *operands)
+        assert ours.get_total_flops() == theirs.get_total_flops()
+        y.sum().backward()
+    assert ours.get_total_flops() == 3 * theirs.get_total_flops()
 
 
 def test_empty_batch(place):

@@ -34,6 +34,26 @@ class Upsampling(nn.ConvTranspose2d):
         return super().forward(x, output_size=[2 * size for size in x.shape[2:]])
 
 
+class NamesItsBase(nn.Conv2d):
+    def forward(self, x):
+        return nn.Conv2d.forward(self, x)
+
+
+class SkipsOurForward(nn.ConvTranspose2d):
+    def forward(self, x):
+        return nn.ConvTranspose2d.forward(self, x)
+
+
+class SkipsOurConvForward(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return nn.Conv2d._conv_forward(self, x, weight, bias)
+
+
+class CallsItself(Functional):
+    def twice(self, x):
+        return self.forward(self.forward(x))
+
+
 def _layer(kind=nn.Conv2d, **options):
     return kind(**{"in_channels": 4, "out_channels": 4, "kernel_size": 3, "groups": 4, **options}).double()
 
@@ -70,6 +90,7 @@ def _assert_same(ours, theirs, x):
         (nn.ConvTranspose2d, {"stride": 2, "out_channels": 2, "groups": 2}),
         (Scaled, {}),
         (Standardised, {}),
+        (NamesItsBase, {}),
         (Upsampling, {"stride": 2, "padding": 1}),
     ],
 )
@@ -96,6 +117,29 @@ def test_timms_same_padding():
     ours = pickle.loads(pickle.dumps(dwt.convert(copy.deepcopy(theirs))))
     assert _is_ours(ours, x)
     _assert_same(ours, theirs, x)
+
+
+@pytest.mark.parametrize("kind", [SkipsOurForward, SkipsOurConvForward, CallsItself])
+def test_a_subclass_that_would_not_reach_the_kernels_is_left(kind):
+    model = dwt.convert(_layer(kind))
+    assert (type(model), dwt.report(model)[0].status) == (kind, "left")
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_an_input_that_does_not_fit_gets_pytorchs_error(kind):
+    theirs, x = _layer(kind, padding=0 if kind is nn.Conv2d else 3), _input()
+    ours = dwt.convert(copy.deepcopy(theirs))
+    for wrong in (x[:, :3], x[0, 0], x[..., :2], x.float()):
+        with pytest.raises(RuntimeError) as expected:
+            theirs(wrong)
+        with pytest.raises(RuntimeError) as found:
+            ours(wrong)
+        assert str(found.value) == str(expected.value)
+
+
+def test_scripting_asks_for_revert():
+    with pytest.raises(dw.ArgumentTypeError, match=r"DepthwiseConv2d.*revert"):
+        torch.jit.script(dwt.convert(nn.Sequential(_layer())))
 
 
 def test_report_says_what_is_left_and_why():
@@ -156,6 +200,7 @@ def test_hooks():
 def test_lazy_module(groups):
     lazy, x = dwt.convert(nn.LazyConv2d(4, 3, groups=groups, dtype=torch.float64)), _input()
     assert _is_ours(lazy, x) == (groups == 4)
+    assert dwt.report(lazy)[0].status == ("converted" if groups == 4 else "left")
     _assert_same(lazy, dwt.revert(copy.deepcopy(lazy)), x)
     assert type(dwt.revert(lazy)) is nn.Conv2d
     torch.jit.script(lazy)

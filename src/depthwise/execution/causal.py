@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from depthwise.dtypes import ITEMSIZE, DType
+from depthwise.dtypes import ITEMSIZE
 from depthwise.errors import ArgumentError
-from depthwise.execution.programs import compile_kernel
-from depthwise.kernels import partial_sums
+from depthwise.execution.programs import bind_partial_sums, compile_kernel
 from depthwise.kernels.causal_frame import Causal, CausalRecipe, CausalSizes, Filter
 from depthwise.kernels.causal_lines import CausalLines
 from depthwise.kernels.causal_staged import CausalStaged
@@ -103,9 +102,7 @@ def choose(problem: Causal, target: Target, dim: int) -> CausalRecipe[Target]:
 
 def bind_totals(runtime: Runtime, filter: Filter, dim: int, parts: int) -> Launch:
     """A function of (stream, partials, dweight, dbias), which completes a backward pass."""
-    work, integers = partial_sums.arguments(parts, dim * filter.width, dim, runtime.target)
-    program = _totals_program(filter.weight_dtype, filter.bias_dtype or filter.weight_dtype, runtime)
-    return program.bind(work, integers, parts * dim * filter.width / 4)
+    return bind_partial_sums(runtime, filter.weight_dtype, filter.bias_dtype, parts, dim * filter.width, dim)
 
 
 def bind_update(runtime: Runtime, problem: Update, batch: int, sizes: UpdateSizes) -> Launch:
@@ -118,11 +115,6 @@ def bind_update(runtime: Runtime, problem: Update, batch: int, sizes: UpdateSize
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
 def _program(recipe: CausalRecipe[Target], runtime: Runtime) -> Program:
     return compile_kernel(recipe.build(), runtime)[1]
-
-
-@functools.cache
-def _totals_program(weight_dtype: DType, bias_dtype: DType, runtime: Runtime) -> Program:
-    return compile_kernel(partial_sums.build(weight_dtype, bias_dtype, runtime.target), runtime)[1]
 
 
 @functools.lru_cache(maxsize=_CACHED_KERNELS)

@@ -6,15 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from depthwise.torch import derivatives, operators
 from depthwise.torch.geometry import Geometry, Signature, Sizes, WeightForm
-
-
-def _is_transformed() -> bool:
-    """An operator's own rule serves reverse mode alone, so the rest need an `autograd.Function` around it."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+from depthwise.torch.modes import is_transformed
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ def convolution(
     is_transposed: bool, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, shape: Sizes, geometry: Geometry
 ) -> torch.Tensor:
     y: torch.Tensor
-    if _is_transformed():
+    if is_transformed():
         apply: Callable[..., torch.Tensor] = _Convolution.apply
         if torch.compiler.is_dynamo_compiling():  # it would trace `forward` alone, and lose the other rules
             apply = torch.compiler.disable(apply)  # type: ignore[no-untyped-call]
@@ -41,7 +36,7 @@ def convolution(
 def weight_gradient(
     x: torch.Tensor, grad: torch.Tensor, form: WeightForm, geometry: Geometry
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if _is_transformed():
+    if is_transformed():
         grad_w, grad_bias = _WeightGradient.apply(x, grad, _Arguments((form, geometry)))  # type: ignore[no-untyped-call]
     else:
         grad_w, grad_bias = operators.WEIGHT_GRADIENT(x, grad, *form, *geometry)

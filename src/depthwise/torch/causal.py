@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from depthwise.errors import ArgumentError
 from depthwise.torch import causal_arguments as arguments
 from depthwise.torch import causal_calls as calls
 from depthwise.torch import causal_composite as composite
 from depthwise.torch import causal_operators as operators
+from depthwise.torch.modes import is_intercepted, is_transformed
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -40,10 +40,10 @@ def causal_conv1d_fn(
     inputs = (x, weight, bias, seq_idx, initial_states, silu)
 
     final: Tensor | None
-    if _is_transformed():
+    if is_transformed():
         y = composite.convolution(*inputs)
         final = composite.final_states(x, seq_idx, initial_states, weight.shape[1] - 1).clone() if wants_final else None
-    elif not operators.is_plain(*inputs[:5]):
+    elif is_intercepted(*inputs[:5]):
         y, final = operators.convolution(*inputs, wants_final)
     elif needs_gradients:
         y, final = operators.record(*inputs, wants_final)
@@ -73,14 +73,14 @@ def causal_conv1d_update(
     """
     silu = arguments.has_silu(activation)
     inputs = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices)
-    is_plain = operators.is_plain(*inputs) and conv_state is not None and weight is not None
-    if is_plain and not _needs_gradients(x, weight, bias, conv_state) and not _is_transformed():
+    is_plain = not is_intercepted(*inputs) and conv_state is not None and weight is not None
+    if is_plain and not _needs_gradients(x, weight, bias, conv_state) and not is_transformed():
         y = calls.update(*inputs, silu)
         if not conv_state.is_inference():
             torch.autograd.graph.increment_version(conv_state)
         return y
     arguments.check_update(*inputs)
-    if _needs_gradients(x, weight, bias, conv_state) or _is_transformed():
+    if _needs_gradients(x, weight, bias, conv_state) or is_transformed():
         return _differentiable_update(*inputs, activation)
     result: Tensor = operators.update(*inputs, silu)
     return result
@@ -119,8 +119,3 @@ def _needs_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, states: Ten
         or (bias is not None and bias.requires_grad)
         or (states is not None and states.requires_grad)
     )
-
-
-def _is_transformed() -> bool:
-    """Whether forward-mode differentiation or a `torch.func` transform is under way, for which no kernel has rules."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

@@ -16,8 +16,8 @@ from depthwise.runtimes.base import Launch, Stream
 from depthwise.torch import causal_arguments as arguments
 from depthwise.torch import streams
 from depthwise.torch.causal_arguments import FLOATS, INTEGERS
+from depthwise.torch.launches import remember
 
-_MOST_REMEMBERED = 4096
 _remembered: dict[Hashable, Any] = {}
 
 
@@ -36,13 +36,6 @@ class _UpdatePlan(NamedTuple):
     # The bytes from each tensor's first element to past its last.
     x_bytes: int
     state_bytes: int
-
-
-def _remember(key: Hashable, plan: Any) -> Any:
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.clear()
-    _remembered[key] = plan
-    return plan
 
 
 def _runtime(x: Tensor) -> runtimes.Runtime:
@@ -165,7 +158,7 @@ def forward(
     if not x.numel():
         return new_result(x)
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
-    plan = _remembered.get(inputs.key) or _remember(inputs.key, inputs.plan(result_strides(x), None))
+    plan = _remembered.get(inputs.key) or remember(_remembered, inputs.key, inputs.plan(result_strides(x), None))
     y = x.new_empty_strided(x.shape, plan.strides)
     plan.launch(plan.stream(), *inputs.addresses, y.data_ptr())
     return y
@@ -182,14 +175,17 @@ def backward(
         return new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(dim), dinitial
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
     dy = _walkable(_as(dy, x.dtype), x, inputs.inner)
-    key = (inputs.key, dy.stride(), dy.data_ptr() % FULL_ALIGNMENT)
-    plan = _remembered.get(key) or _remember(key, inputs.plan(result_strides(x), dy))
+    if not (dy_at := dy.data_ptr()):
+        _refuse_freed(dy=dy)
+    key = (inputs.key, dy.stride(), dy_at % FULL_ALIGNMENT)
+    plan = _remembered.get(key) or remember(_remembered, key, inputs.plan(result_strides(x), dy))
     dx, dweight = x.new_empty_strided(x.shape, plan.strides), inputs.weight.new_empty((dim, width))
     dbias = (inputs.weight if inputs.bias is None else inputs.bias).new_empty(dim)
     partials = x.new_empty(plan.partials, dtype=torch.float64 if x.dtype is torch.float64 else torch.float32)
     stream, out, sums = plan.stream(), dx.data_ptr(), partials.data_ptr()
     states = out if dinitial is None else dinitial.data_ptr() or out
-    plan.launch(stream, *inputs.addresses, out, dy.data_ptr(), states, sums)
+    plan.launch(stream, *inputs.addresses, out, dy_at, states, sums)
+    assert plan.add_partials
     plan.add_partials(stream, sums, dweight.data_ptr(), dbias.data_ptr())
     return dx, _as(dweight, weight.dtype), _as(dbias, like_bias.dtype), dinitial
 
@@ -242,7 +238,7 @@ def update(
         key = (_facts(x), _facts(state), _facts(weight), _facts(bias), _facts(positions), _facts(indices), silu)
     except RuntimeError:  # a tensor has no strides, which the check explains
         key = None
-    plan = _remembered.get(key)
+    plan: _UpdatePlan | None = _remembered.get(key)
     if plan is None:
         arguments.check_update(x, state, weight, bias, positions, indices)
         for name, tensor in (("x", x), ("conv_state", state), ("weight", weight), ("bias", bias)):
@@ -250,7 +246,7 @@ def update(
                 raise ArgumentError(f"{name} is a lazily negated view; give {name}.resolve_neg()")
         if not x.numel():
             return new_result(x)
-        plan = _remember(key, _plan_update(x, state, weight, bias, positions, indices, silu))
+        plan = remember(_remembered, key, _plan_update(x, state, weight, bias, positions, indices, silu))
     address, kept = x.data_ptr(), state.data_ptr()
     if address < kept + plan.state_bytes and kept < address + plan.x_bytes:  # x might change before it is read
         return update(x.clone(), state, weight, bias, positions, indices, silu)

@@ -9,6 +9,7 @@ from torch import Tensor
 from depthwise.torch import causal_arguments as arguments
 from depthwise.torch import causal_calls as calls
 from depthwise.torch import causal_composite as composite
+from depthwise.torch.modes import has_address, is_intercepted
 
 
 def _final_states(x: Tensor, ids: Tensor | None, initial: Tensor | None, history: int) -> Tensor:
@@ -141,17 +142,6 @@ def _(
     return calls.new_result(x)
 
 
-def is_plain(*tensors: object) -> bool:
-    """Whether nothing traces or intercepts operators, so that kernels can be launched without one."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
-        return False
-    for tensor in tensors:
-        kind = type(tensor)
-        if kind is not Tensor and kind is not torch.nn.Parameter and tensor is not None:
-            return False
-    return isinstance(tensors[0], Tensor) and not tensors[0].is_meta
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.silu, ctx.wants_final = inputs[5:]
@@ -175,7 +165,7 @@ def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | No
     if torch.is_grad_enabled():
         return _composite_gradients(ctx, dy, dfinal)
     x, weight, bias, ids, initial = saved = ctx.saved_tensors
-    is_direct = is_plain(dy, dfinal, *saved) and torch._C._has_storage(dy)
+    is_direct = not is_intercepted(dy, dfinal, *saved) and has_address(dy) and (dfinal is None or has_address(dfinal))
     backward: Callable[..., Any] = _run_backward if is_direct else convolution_backward
     dx, dweight, dbias, dinitial = backward(dy, dfinal, x, weight, bias, ids, initial, ctx.silu)
     return dx, dweight, None if bias is None else dbias, None, None if initial is None else dinitial, None, None

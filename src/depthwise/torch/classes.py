@@ -13,7 +13,6 @@ CONVERTED: dict[type[nn.Module], type[modules.Converted]] = {
     each.original_class: each
     for each in (modules.Conv1d, modules.Conv2d, modules.ConvTranspose1d, modules.ConvTranspose2d)
 }
-_ENTRIES = {"forward", "_conv_forward"}
 
 
 def _base(cls: type) -> type[nn.Module]:
@@ -30,16 +29,26 @@ def _names(member: Any) -> set[str]:
     return set(inspect.unwrap(member).__code__.co_names) if inspect.isfunction(member) else set()
 
 
+def _calls_base(name: str, member: Any, has_conv_forward: bool) -> bool:
+    """Naming PyTorch's class, as in `nn.Conv2d._conv_forward(self, ...)`, skips ours, which `super()` does not."""
+    names = _names(member)
+    if "super" in names:
+        return "forward" in names or "_conv_forward" in names
+    # PyTorch's own `forward` comes back to the module's `_conv_forward`, if it has one.
+    return has_conv_forward and ("_conv_forward" in names or (name == "forward" and "forward" in names))
+
+
 def would_reach_kernels(cls: type[nn.Module]) -> bool:
     """Whether a subclass seems to leave the convolution itself to its base. A wrong guess changes no result."""
-    own = [vars(each) for each in cls.__mro__[: cls.__mro__.index(_base(cls))]]
     if _is_timm_same(cls):
         return True
-    if any("_conv_forward" in members and "_conv_forward" not in _names(members["_conv_forward"]) for members in own):
+    base = _base(cls)
+    own = [each for parent in cls.__mro__[: cls.__mro__.index(base)] for each in vars(parent).items()]
+    if any(name == "_conv_forward" and not {"super", name} <= _names(member) for name, member in own):
         return False
-    if not any("forward" in members for members in own):
+    if all(name != "forward" for name, _ in own):
         return True
-    return any(_ENTRIES & _names(member) for members in own for member in members.values())
+    return any(_calls_base(name, member, issubclass(base, nn.Conv1d | nn.Conv2d)) for name, member in own)
 
 
 @functools.cache

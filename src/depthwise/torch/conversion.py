@@ -11,6 +11,7 @@ from depthwise.errors import ArgumentTypeError
 from depthwise.torch import classes, modules
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_Status = Literal["converted", "convertible", "left"]
 
 
 class Entry(NamedTuple):
@@ -18,7 +19,7 @@ class Entry(NamedTuple):
 
     name: str  # as in `named_modules`
     kind: str  # its class's name
-    status: Literal["converted", "convertible", "left"]
+    status: _Status
     reason: str = ""  # why it is left
 
 
@@ -56,12 +57,11 @@ def report(model: nn.Module) -> Report:
     """Which convolutions are converted, which `convert` would convert, and why it leaves the others."""
     entries = []
     for name, module in _convolutions(model):
-        kind = type(module).__name__
-        if issubclass(_class(module), modules.Converted):
-            entries.append(Entry(name, kind, "converted"))
-        else:
-            reason = _obstacle(module)
-            entries.append(Entry(name, kind, "left" if reason else "convertible", reason))
+        is_converted = issubclass(_class(module), modules.Converted)
+        # A converted layer that was lazy, or has been pruned, may not be depthwise after all.
+        reason = _why_not_depthwise(module) if is_converted else _obstacle(module)
+        status: _Status = "left" if reason else "converted" if is_converted else "convertible"
+        entries.append(Entry(name, type(module).__name__, status, reason))
     return Report(entries)
 
 
@@ -90,16 +90,23 @@ def _set_class(module: Any, cls: type) -> None:
         module.__class__ = cls
 
 
-def _obstacle(module: Any) -> str:
-    """Why a module is left as it is, or nothing."""
-    cls, groups = _class(module), module.groups
-    if not issubclass(cls, tuple(classes.CONVERTED)):
-        return "it is no Conv1d, Conv2d, ConvTranspose1d or ConvTranspose2d"
+def _why_not_depthwise(module: Any) -> str:
+    groups = module.groups
     if groups == 1:
         return "not depthwise: groups is 1"
     may_fit = _is_lazy(module) and not module.in_channels
-    if not (may_fit or groups == module.in_channels or (module.transposed and groups == module.out_channels)):
-        return f"not depthwise: {groups} groups for {module.in_channels} input channels"
+    if may_fit or groups == module.in_channels or (module.transposed and groups == module.out_channels):
+        return ""
+    return f"not depthwise: {groups} groups for {module.in_channels} input channels"
+
+
+def _obstacle(module: Any) -> str:
+    """Why a module is left as it is, or nothing."""
+    cls = _class(module)
+    if not issubclass(cls, tuple(classes.CONVERTED)):
+        return "it is no Conv1d, Conv2d, ConvTranspose1d or ConvTranspose2d"
+    if reason := _why_not_depthwise(module):
+        return reason
     if cls.__module__.startswith("torch.ao.") or getattr(module, "qconfig", None) is not None:
         return "torch.ao.quantization finds it by its exact class"
     # Not `module.weight`, since reading it runs any parametrization, and spectral_norm's has side effects.

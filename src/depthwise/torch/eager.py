@@ -8,23 +8,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _has_storage,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch._C import _is_any_autocast_enabled
 
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.torch import autograd, derivatives, launches
 from depthwise.torch.geometry import Signature, is_walkable
 from depthwise.torch.launches import facts
+from depthwise.torch.modes import PLAIN, has_address, is_watched
 
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 _LAUNCHES = derivatives.Operations(launches.convolution, launches.weight_gradient)
 _Gradients: TypeAlias = tuple[launches.WeightGradient, launches.Convolution]
 
@@ -40,17 +31,6 @@ class _Plan:
 _plans: dict[Hashable, _Plan] = {}
 
 
-def _is_watched() -> bool:
-    return bool(
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _get_tracing_state()
-        or forward_ad._current_level >= 0
-    )
-
-
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:
     place = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else None
@@ -58,12 +38,12 @@ def autocast_type(x: torch.Tensor) -> torch.dtype | None:
 
 def key_of(options: Hashable, x: Any, w: Any, bias: Any) -> Hashable:
     """All that a plan depends on, or None if the call must go through the operator."""
-    if _is_watched() or type(x) not in _PLAIN or type(w) not in _PLAIN or type(bias) not in _PLAIN:
+    if is_watched() or type(x) not in PLAIN or type(w) not in PLAIN or type(bias) not in PLAIN:
         return None
     # Written out, since a function call for each tensor would show in the time of the whole.
     try:
-        x_at, w_at = x.data_ptr(), w.data_ptr()
-        if not (x_at and w_at):  # meta, empty or freed
+        x_at, w_at, bias_at = x.data_ptr(), w.data_ptr(), bias is None or bias.data_ptr()
+        if not (x_at and w_at and bias_at):  # meta, empty or freed
             return None
         return (
             options,
@@ -71,7 +51,7 @@ def key_of(options: Hashable, x: Any, w: Any, bias: Any) -> Hashable:
             (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x_at % FULL_ALIGNMENT),
             (w.shape, w.stride(), w.dtype, w.device, w.is_neg(), w_at % FULL_ALIGNMENT),
             bias is None
-            or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), bias.data_ptr() % FULL_ALIGNMENT),
+            or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), bias_at % FULL_ALIGNMENT),
         )
     except (RuntimeError, AttributeError):  # no dense tensor
         return None
@@ -109,8 +89,8 @@ class DepthwiseConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, w), wanted, plan = ctx.saved_tensors, ctx.needs_input_grad, ctx.plan
-        is_plain = type(grad) in _PLAIN and type(x) in _PLAIN and type(w) in _PLAIN
-        if _is_watched() or torch.is_grad_enabled() or not (is_plain and _has_storage(grad) and grad.data_ptr()):
+        is_plain = type(grad) in PLAIN and type(x) in PLAIN and type(w) in PLAIN
+        if is_watched() or torch.is_grad_enabled() or not (is_plain and has_address(grad)):
             return *derivatives.gradients(autograd.OPERATIONS, plan.call, x, w, grad, wanted), None
         # Hooks on saved tensors may have moved x and the weights since the forward pass.
         key = (wanted, facts(grad), x is None or facts(x), w is None or facts(w))

@@ -20,7 +20,7 @@ def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], tor
 
     # The form that Inductor's code calls skips the dispatcher, but knows only the current device.
     quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", public)
-    if device.type == "cpu" or torch.cuda.device_count() == 1:
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
         return quick
     index, current = device.index, torch._C._cuda_getDevice
     return lambda shape, strides, dtype: (quick if current() == index else public)(shape, strides, dtype)

@@ -9,6 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
 from depthwise import dtypes
+from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.torch import eager, front
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
@@ -48,7 +49,10 @@ def _convolve(options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tens
     named = front.Options(*options)
     if w.shape[1] != 1 and not (named.is_transposed and w.shape[0] == named.groups):
         return None
-    return front.first_call(key, x, w, bias, named)
+    try:
+        return front.first_call(key, x, w, bias, named)
+    except (ArgumentError, ArgumentTypeError):  # the module's callers expect PyTorch's error, a RuntimeError
+        return None
 
 
 class Converted(nn.Module):
@@ -59,6 +63,12 @@ class Converted(nn.Module):
 
     def _get_name(self) -> str:
         return f"Depthwise{type(self).__name__}"
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise ArgumentTypeError(
+            f"the model has a {self._get_name()}, which torch.jit.script cannot compile; "
+            "call depthwise.torch.revert(model) first"
+        )
 
 
 def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from depthwise.torch import launches, layers
+from depthwise.torch import flops, launches, layers
 from depthwise.torch.geometry import Geometry, WeightForm, strides_of
 
 _GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool channels_last, bool may_round_weights"
@@ -115,3 +115,4 @@ CONVOLUTIONS = (
     _define("transposed_convolution", _CONVOLUTION, _RULES, True),
 )
 WEIGHT_GRADIENT = _define("weight_gradient", _WEIGHT_GRADIENT, (_correlate, _fake_correlate, _map_correlate))
+flops.register()

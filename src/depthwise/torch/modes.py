@@ -1,0 +1,47 @@
+"""Tells when a kernel may be launched without an operator. PyTorch has only private names for most of this."""
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _has_storage,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+# The classes of arguments that intercept no operator.
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+
+
+def is_transformed() -> bool:
+    """Whether forward mode or a `torch.func` transform is under way. An operator's own rule serves neither."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether any mode, transform or tracer would miss a call that bypassed the operators."""
+    return bool(
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _get_tracing_state()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_intercepted(*tensors: object) -> bool:
+    """Whether a tracer, a dispatch mode or one of the arguments needs an operator. The first must be a real tensor."""
+    if is_compiling() or _len_torch_dispatch_stack() or _get_tracing_state():
+        return True
+    for tensor in tensors:
+        if type(tensor) not in PLAIN:
+            return True
+    return not isinstance(tensors[0], torch.Tensor) or tensors[0].is_meta
+
+
+def has_address(grad: torch.Tensor) -> bool:
+    """A batched gradient has none, nor has the zero that autograd passes back from functions such as `sgn`."""
+    return _has_storage(grad) and grad.data_ptr() != 0
