@@ -8,7 +8,7 @@ import depthwise as dw
 from depthwise import runtimes
 from depthwise.execution import copies
 
-pytest.register_assert_rewrite("cases", "trials", "views")
+pytest.register_assert_rewrite("cases", "quantized_cases", "trials", "views")
 # JAX would take three quarters of the GPU's memory in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -43,6 +43,10 @@ def float_vectors():
     return {row["name"]: row for row in rows("vectors").values() if "float" in row["arrays"]["input"]["dtype"]}
 
 
+def quantized_vectors():
+    return {row["name"]: row for row in rows("vectors").values() if row["arrays"]["input"]["dtype"] == "int8"}
+
+
 def vector_case(row):
     """The case, the file's arrays, and its weights as (KH, KW, C·M)."""
     with np.load(Path(FOLDER, "vectors.npz")) as archive:

@@ -133,16 +133,16 @@ def test_tflite_layer_is_read_as_it_was_written(tmp_path):
 
 
 def test_every_depthwise_layer_of_the_public_models_is_found(data):
-    for model in json.loads((data / "models.json").read_text()):
+    models = json.loads((data / "models.json").read_text())
+    for model in models:
         path = data / "models" / model["file"]
-        if model["kind"].startswith("float"):
-            network = bench.load(path)
-            # The listing does not count ONNX convolutions of a single channel.
-            grouped = [layer for layer in network.layers if layer.channels > 1]
-            assert (len(grouped), network.left_out) == (sum(model["depthwise"].values()), ())
-        else:
-            with pytest.raises(dw.Error, match="with quantized weights"):
-                bench.load(path)
+        # A quantized copy of another model has no listing of its own.
+        listed = model.get("depthwise") or next(each for each in models if each["file"] in model["note"])["depthwise"]
+        network = bench.load(path)
+        # The listing does not count ONNX convolutions of a single channel.
+        grouped = [layer for layer in network.layers if layer.channels > 1 or path.suffix == ".tflite"]
+        assert (len(grouped), network.left_out) == (sum(listed.values()), ())
+        assert network.dtype == (None if model["kind"].startswith("float") else model["kind"].split()[0])
 
 
 def test_missing_extra_is_named(tmp_path, monkeypatch):
@@ -160,6 +160,55 @@ def test_every_peer_runs_every_kind_of_layer_quietly(layout, absent, capfd):
         assert set(record.measurement.absent) == absent
         assert set(record.measurement.peers) == set(peers.NAMES) - absent
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("int8", "NHWC"), ("uint8", "NHWC"), ("int8", "NCHW")])
+def test_peers_run_every_kind_of_8_bit_layer_quietly(dtype, layout, capfd):
+    present = {peers.ONNX_RUNTIME, peers.XNNPACK} if layout == "NHWC" else {peers.ONNX_RUNTIME}
+    for record in bench.run(PEER_LAYERS, Settings(dtype=dtype, layout=layout, batch=3, threads=1, rounds=1)):
+        assert (record.measurement.error_ratio, set(record.measurement.peers)) == (0, present), record.measurement
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_8_bit_layer_runs_on_each_device(device, dtype):
+    layer = replace(SMALL, bias=np.arange(6.0))
+    workload = Workload.of(layer, Settings(device, dtype, batch=3, peers=False, rounds=1))
+    assert workload.plan(workload.own_shape()).dtype == dtype
+    (record,) = bench.run([layer], workload.settings)
+    assert record.measurement.error_ratio == 0 and record.measurement.seconds > 0
+    assert record.bytes_moved == 2 * 3 * 9 * 8 * 6 + 9 * 6 + 4 * 6
+
+
+def test_8_bit_result_one_step_away_is_wrong():
+    workload = Workload.of(SMALL, Settings(dtype="uint8"))
+    y = workload.plan(workload.probes)(workload.probes)
+    assert workload.error_ratio(y) == 0
+    y[0, 4, 4, 2] ^= 1
+    assert workload.error_ratio(y) > 1
+
+
+@pytest.mark.parametrize(("stored", "other"), [("int8", "uint8"), ("uint8", "int8")])
+def test_quantized_tflite_layer_is_read_as_written_and_runs_in_any_type(tmp_path, stored, other):
+    workload = Workload.of(PEER_LAYERS[1], Settings(dtype=stored))
+    (tmp_path / "m.tflite").write_bytes(tflite_writer.single_layer_model(workload))
+    (read,) = bench.load(tmp_path / "m.tflite").layers
+    assert (read.dtype, read.quant.input, read.quant.weights[0]) == (
+        stored,
+        workload.quant.input,
+        workload.quant.weights[0],
+    )
+    np.testing.assert_array_equal(read.weights, workload.weights, strict=True)
+    np.testing.assert_array_equal(read.bias, workload.bias, strict=True)
+
+    moved = Workload.of(read, Settings(dtype=other))
+    x, flipped = workload.probes, (workload.probes.view(np.uint8) ^ 128).view(other)
+    np.testing.assert_array_equal(moved.plan(flipped)(flipped).view(np.uint8) ^ 128, workload.plan(x)(x).view(np.uint8))
+    real, original = (Workload.of(layer, Settings()) for layer in (read, PEER_LAYERS[1]))
+    np.testing.assert_allclose(real.bias, original.bias, atol=1e-3)
+    np.testing.assert_allclose(
+        real.weights, (read.weights - np.float32(read.quant.weights[1])) * read.quant.weights[0], rtol=1e-6
+    )
 
 
 def test_allocation_is_counted_alike(monkeypatch):

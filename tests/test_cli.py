@@ -63,7 +63,7 @@ def test_check_passes(command, device, request, monkeypatch):
 
 
 def test_check_covers_every_type_in_both_layouts():
-    types = ("float16", "bfloat16", "float32", "float64")
+    types = ("float16", "bfloat16", "float32", "float64", "int8", "uint8")
     covered = {(case.settings.dtype, case.settings.layout) for case in conformance.sample("cpu", types)}
     assert covered == {(dtype, layout) for dtype in types for layout in ("NHWC", "NCHW")}
 
@@ -164,6 +164,7 @@ def test_bench_runs_the_float_models(command, data, device, model, request):
         (["bench", "absent.onnx"], "cannot be read"),
         (["bench", "model.pt"], ".tflite or .onnx"),
         (["bench", "suite", "--dtype", "int4"], "dtype is 'int4'"),
+        (["bench", "suite", "--dtype", "int8", "--backward"], "has no gradients"),
         (["bench", "suite", "--layout", "CHWN"], "layout is 'CHWN'"),
         (["bench", "suite", "--batch", "0"], "batch is 0"),
         (["bench", "suite", "--threads", "-1"], "threads is -1"),
@@ -199,5 +200,33 @@ def test_truncated_model_gets_one_line(command, data, tmp_path, model, kept):
     assert_refused(command("bench", tmp_path / model), "truncated")
 
 
-def test_quantized_model_gets_one_line(command, data):
-    assert_refused(command("bench", data / "models" / "vww_96_int8.tflite"), "13 with quantized weights")
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [
+        ("vww_96_int8.tflite", "int8"),
+        ("mobilenet_v1_0.25_128_quant.tflite", "uint8"),
+        ("yunet_n_320_qdq_int8.onnx", "int8"),
+    ],
+)
+def test_quantized_model_runs_in_its_own_type(command, data, model, dtype):
+    status, out, _ = command("bench", data / "models" / model, "--json", "--rounds", "1", "--layer", "dw09")
+    report = json.loads(out)
+    assert (status, report["settings"]["dtype"], report["layers"][0]["error_ratio"]) == (0, dtype, 0)
+    assert set(report["layers"][0]["peers"]) == {"XNNPACK", "ONNX Runtime"}
+
+
+def test_8_bit_means_are_given_apart_for_small_filters(command):
+    arguments = ("bench", "suite", "--dtype=int8", "--layer=7x960", "--layer=7x768", "--rounds=1", "--no-peers")
+    status, out, _ = command(*arguments)
+    assert status == 0 and "up to 25 taps" in out and "the other layers" in out
+    report = json.loads(command(*arguments, "--json")[1])
+    means = [report["geometric_means_by_filter"][group]["time_us"] for group in ("small_filters", "other_layers")]
+    assert means == pytest.approx([layer["time_us"] for layer in report["layers"]])
+
+
+def test_check_fails_on_an_8_bit_mismatch(command, monkeypatch):
+    cases, right = conformance.sample("cpu", ["int8"])[:1], reference.quantized_conv2d
+    monkeypatch.setattr(conformance, "sample", lambda *arguments: cases)
+    monkeypatch.setattr(reference, "quantized_conv2d", lambda *arguments, **options: right(*arguments, **options) | 1)
+    status, out, _ = command("check")
+    assert status == 1 and "some outputs differ" in out

@@ -39,6 +39,15 @@ def test_vector(device, row):
     case.check(out, case.expected(x, w, bias))
 
 
+@on_devices("row", public_data.quantized_vectors(), cpu=11, opencl=2, cuda=11, simulated=3)
+def test_int8_vector(device, row):
+    case, arrays, w = public_data.vector_case(row)
+    fixed_point = {"multipliers": arrays["multiplier"], "shifts": arrays["shift"], "bounds": row["clamp"]}
+    quant = dw.Quant(row["input_zero_point"], 0, row["output_zero_point"], **fixed_point)
+    y = case.convolve(arrays["input"], w, arrays.get("bias"), activation=None, quant=quant, device=device)
+    np.testing.assert_array_equal(y, arrays["expected"], strict=True)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_all_that_arm_compute_library_refuses_is_refused_unwritten(device, layout):
     def arranged(n, h, w, c):

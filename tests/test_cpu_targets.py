@@ -1,5 +1,6 @@
 """Kernels built for other processors. LLVM splits or joins their vectors to fit this one."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import trials
+from quantized_cases import REGIMES, QuantizedCase
 
 import depthwise as dw
 from depthwise import dtypes, runtimes
@@ -65,6 +67,32 @@ def test_schedule(target, name, twist, seed):
 )
 def test_schedule_for_gradients(target, job, name, twist):
     trials.run("cpu", name, twist, 10 + len(twist), job)
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "twist"),
+    [
+        pytest.param(target, name, twist, marks=pytest.mark.full if (turn + index) % 5 else ())
+        for index, target in enumerate(TARGETS)
+        for turn, (name, twist) in enumerate(trials.pairs("cpu", "quantized"))
+    ],
+    indirect=["target"],
+)
+def test_schedule_in_8_bits(target, name, twist):
+    if name == "dots" and runtimes.get("cpu").target.integer_bytes > jit.host_target().integer_bytes:
+        pytest.skip("its dot products would be instructions that this processor lacks")
+    trials.run("cpu", name, twist, 10 + len(twist), "quantized")
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4])
+@pytest.mark.parametrize(("regime", "dtype"), list(zip(REGIMES, itertools.cycle(dtypes.QUANTIZED))))
+def test_dots_of_every_depth(depth, regime, dtype):
+    """Where a processor lacks a depth's instruction, plain multiplications stand in."""
+    geometry = {"multiplier": 1 + (regime == "ties"), "stride": (1, 1 + (dtype == "uint8")), "taps": (3, 5)}
+    case = QuantizedCase((6, 13), 19, **geometry, dtype=dtype, regime=regime)
+    x, w, bias = case.operands()
+    schedule = dw.Schedule("dots", lanes=8, depth=depth, columns=3, block=2, strip=4, segment=2)
+    case.check(case.plan(x, w, bias, schedule=schedule)(x), case.expected(x, w, bias))
 
 
 def _assert_conversions_are_exact(device, dtype):

@@ -62,6 +62,17 @@ def test_schedule_compiles(nvrtc, capability, job, name, dtype):
             return
 
 
+@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("name", trials.schedules(HOPPER, "quantized"))
+def test_8_bit_schedule_compiles(nvrtc, capability, name):
+    """Each GPU meets another method of scaling."""
+    target, rng = _target(capability), random.Random(f"{capability} {name}")
+    method = {75: "wide", 80: "float", 90: "narrow"}[capability]
+    layers = (trials.layer_of(case, "quantized") for case in trials.cases_for(name, "plain", target, rng, "quantized"))
+    problem = next(layer.problem for layer in layers if layer.problem.scaling.method == method)
+    _assert_compiles(nvrtc, trials.cheapest(trials.offered(problem, target, name)).build(), capability)
+
+
 @pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "float64"), (90, "bfloat16"), (90, "float32")])
 def test_partial_sums_compile(nvrtc, capability, dtype):
     _assert_compiles(nvrtc, partial_sums.build(dtype, dtype, _target(capability)), capability)

@@ -132,7 +132,7 @@ def test_plan_refuses_an_array_on_another_device(simulated):
         (X, {"schedule": 3}, "schedule is 3"),
         (X, {"tune": "hard"}, "tune is 'hard'"),
         (X, {"dtype": "float16"}, "dtype is float16, but x has type float32"),
-        (X.shape, {"dtype": "int8"}, "dtype has type int8"),
+        (X.shape, {"dtype": "int8"}, "x has type int8.*quant=dw.Quant"),
         (X.shape, {"dtype": "real"}, "dtype has type 'real'"),
         ((X.shape, "float32"), {"dtype": "float16"}, "dtype is float16, but x has type float32"),
         ((2, -9, 10, 8), {}, "must not be negative"),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import trials
 from cases import LAYOUTS, Case
+from quantized_cases import QuantizedCase
 from sampling import on_devices
 from simulator import HOPPER
 
@@ -18,9 +19,9 @@ from depthwise.kernels import cpu_tiles, recipes_for
 SEEDS = 6
 
 
-def _trials(device, seeds):
+def _trials(device, seeds, job="forward"):
     """Each schedule meets each twist: by default with `seeds` seeds, which rotate, and under --full with all."""
-    for turn, (name, twist) in enumerate(trials.pairs(device)):
+    for turn, (name, twist) in enumerate(trials.pairs(device, job)):
         for seed in range(SEEDS):
             yield pytest.param(
                 device, name, twist, seed, marks=() if (seed + turn) % SEEDS < seeds else pytest.mark.full
@@ -34,6 +35,20 @@ def _trials(device, seeds):
 )
 def test_schedule(device, name, twist, seed):
     trials.run(device, name, twist, seed)
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "twist", "seed"),
+    [
+        *_trials("cpu", 2, "quantized"),
+        *_trials("opencl", 1, "quantized"),
+        *_trials("cuda", 2, "quantized"),
+        *_trials("simulated", 1, "quantized"),
+    ],
+    indirect=["device"],
+)
+def test_schedule_in_8_bits(device, name, twist, seed):
+    trials.run(device, name, twist, seed, "quantized")
 
 
 def _gradient_trials(device, one_in):
@@ -64,9 +79,11 @@ def test_schedule_for_gradients(device, job, name, twist, seed):
 def test_no_schedule_or_twist_is_left_out(device, is_weight_gradient):
     jobs = [job for job in trials.JOBS if (job == "weight_gradient") == is_weight_gradient]
     tried = {pair for job in jobs for pair in trials.pairs(device, job)}
+    quantized = set(trials.pairs(device, "quantized"))
     for kind in recipes_for(trials.TARGETS[device], is_weight_gradient):
-        assert {(kind.name, twist) for twist in ("plain", "channel_slice", "unaligned", "not_finite")} <= tried
-    for job in jobs:
+        usual = {(kind.name, twist) for twist in ("plain", "channel_slice", "unaligned")}
+        assert usual <= quantized if kind.name == "dots" else {*usual, (kind.name, "not_finite")} <= tried
+    for job in (*jobs, "quantized"):
         twists = set(trials.TWISTS[job]) - ({"64_bit_offsets"} if device == "cpu" else set())
         assert {twist for _, twist in trials.pairs(device, job)} == twists
 
@@ -87,6 +104,12 @@ def test_default_choice(device, seed):
     case.verify(device)
 
 
+@on_devices("seed", {seed: seed for seed in range(150)}, cpu=20, opencl=3, cuda=20, simulated=3)
+def test_default_choice_in_8_bits(device, seed):
+    rng = random.Random(seed)
+    trials.random_case(rng, rng.choice(["plain", "plain", "wide_image", "long_filter"]), "quantized").verify(device)
+
+
 EDGES = {
     "filter_as_large_as_the_image": Case((14, 14), taps=(14, 14), padding=((0, 0), (0, 0))),
     "51x5": Case((20, 12), taps=(51, 5), padding=((25, 25), (2, 2))),
@@ -102,6 +125,11 @@ EDGE_CASES = {f"{name}-{layout}": replace(case, layout=layout) for name, case in
 @on_devices("case", EDGE_CASES, cpu=14, opencl=6, cuda=14, simulated=6)
 def test_edge_of_the_geometry(device, case):
     case.verify(device)
+
+
+@on_devices("case", EDGE_CASES, cpu=6, opencl=1, cuda=14, simulated=2)
+def test_edge_of_the_geometry_in_8_bits(device, case):
+    QuantizedCase.like(case, random.Random(repr(case))).verify(device)
 
 
 @pytest.mark.parametrize("device", ["simulated", "cuda"], indirect=True)

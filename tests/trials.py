@@ -10,12 +10,13 @@ from unittest import mock
 import numpy as np
 import pytest
 from cases import UNPADDED, Case
+from quantized_cases import QuantizedCase
 from simulator import HOPPER
 from views import View
 
 from depthwise import arguments, arrays, dtypes, gradient_arguments, reference, runtimes
 from depthwise.arguments import Spec
-from depthwise.execution import calls, gradient_calls, programs
+from depthwise.execution import calls, gradient_calls, prepared, programs
 from depthwise.kernels import recipes_for
 from depthwise.target import CpuTarget
 
@@ -34,11 +35,13 @@ _SHARED_TWISTS = (
     "64_bit_offsets",
 )
 TWISTS = dict.fromkeys(JOBS, (*_SHARED_TWISTS, "in_place", "rounded_weights")) | {
-    "weight_gradient": (*_SHARED_TWISTS, "large_batch")
+    "weight_gradient": (*_SHARED_TWISTS, "large_batch"),
+    # The forward call in 8 bits.
+    "quantized": ("plain", "channel_slice", "unaligned", "wide_image", "long_filter", "64_bit_offsets", "in_place"),
 }
 TARGETS = {
     "cpu": CpuTarget("x86_64", 32, 16, True, True, True),
-    "opencl": replace(HOPPER, matrix_products=False, async_copy=False),
+    "opencl": replace(HOPPER, matrix_products=False, async_copy=False, dot_products=False),
     "cuda": HOPPER,
     "simulated": HOPPER,
 }
@@ -52,7 +55,9 @@ def _axis(rng, sizes=(1, 4, 7, 8, 14, 16, 24, 33), filters=(1, 2, 3, 3, 3, 4, 5,
     return max(rng.choice(sizes), (taps - 1) * dilation + 1 - sum(pads)), taps, stride, dilation, pads
 
 
-def random_case(rng, twist="plain"):
+def random_case(rng, twist="plain", job="forward"):
+    if job == "quantized":
+        return QuantizedCase.like(random_case(rng, twist), rng)
     layout = rng.choice(["NHWC", "NHWC", "NCHW", "NCHW", "NLC", "NCL"])
     axes = [_axis(rng), _axis(rng)]
     if twist == "wide_image":
@@ -90,13 +95,16 @@ def random_case(rng, twist="plain"):
 
 
 def layer_of(case, job="forward", twist="plain"):
+    if job == "quantized":
+        layer = layer_of(case)
+        return replace(layer, problem=case.folded(layer.problem).problem)
     options = case.options | ({} if job in ("forward", "transposed") else {"activation": None})
     options["ceil_mode"] &= job != "transposed"
     order = ("stride", "padding", "dilation", "ceil_mode", "layout", "weight_layout", "activation")
-    settings = arguments.parse_settings(case.rank, *(options[name] for name in order), None)
+    settings = arguments.parse_settings(case.rank, *(options[name] for name in order), options.get("quant"))
     outputs, weight_type = case.channels * case.multiplier, case.weight_dtype or case.dtype
     x, w = Spec(case.shape, case.dtype), Spec((*case.taps[-case.rank :], outputs), weight_type)
-    bias = Spec((outputs,), weight_type) if case.has_bias else None
+    bias = Spec((outputs,), "int32" if settings.quant else weight_type) if case.has_bias else None
     layer = arguments.describe(settings, x, w, bias)
     grad = Spec(layer.out_shape, case.dtype)
     if job == "input_gradient":
@@ -128,7 +136,7 @@ def offered(problem, target, name):
 @functools.cache
 def _problems(job, twist):
     rng = random.Random(0)
-    return [layer_of(random_case(rng, twist), job, twist).problem for _ in range(200)]
+    return [layer_of(random_case(rng, twist, job), job, twist).problem for _ in range(200)]
 
 
 @functools.cache
@@ -151,12 +159,14 @@ def needs_tensor_cores(name, job="forward"):
 def skip_without_tensor_cores(target, name, job="forward"):
     if not isinstance(target, CpuTarget) and not target.matrix_products and needs_tensor_cores(name, job):
         pytest.skip("this GPU has no tensor cores that the schedule can use")
+    if not isinstance(target, CpuTarget) and not target.dot_products and name == "dots":
+        pytest.skip("this GPU has no dot-product instructions that the schedule can use")
 
 
 def cases_for(name, twist, target, rng, job="forward"):
     """Random cases for which the schedule has a candidate."""
     for _ in range(5000):
-        case = random_case(rng, twist)
+        case = random_case(rng, twist, job)
         is_supported = case.dtype != "float64" or target.has_float64
         if is_supported and offered(layer_of(case, job, twist).problem, target, name):
             yield case
@@ -168,13 +178,13 @@ class NoCandidateError(Exception):
 
 
 @contextmanager
-def forced(name, pick):
+def forced(name, pick, where=lambda recipe: True):
     """Calls that are not replayed get the candidate that `pick` takes from a schedule's. Yields those taken."""
     taken = []
 
     def choosing(compile_problem):
         def choose(problem, runtime, schedule):
-            if not (recipes := offered(problem, runtime.target, name)):
+            if not (recipes := list(filter(where, offered(problem, runtime.target, name)))):
                 raise NoCandidateError
             taken.append(pick(recipes).schedule)
             return compile_problem(problem, runtime, taken[-1])
@@ -238,6 +248,16 @@ class _Trial:
         ratio = min(reference.error_ratio(got, expected(each), case.dtype, terms) for each in allowed)
         assert ratio <= 1, f"{case} {taken[-1]}"
 
+    def convolve_quantized(self, seed, taken):
+        case = self.case
+        x, w, bias = case.operands()
+        source = self.place(x, 77, is_image=True)
+        result = source if self.twist == "in_place" else self.place(case.blank(self.layer.out_shape), 77, is_image=True)
+        call = calls.Call(self.layer, self.runtime, arrays.inspect(source.array, "x"))
+        call.run(result.array, prepared.place(case.folded(layer_of(case).problem), self.runtime))
+        assert not call.has_copied
+        case.check(result.read(), case.expected(x, w, bias), taken[-1])
+
     def correlate(self, seed, taken):
         case = self.case
         (x, w, _), grad = case.operands(seed), case.normal(self.layer.out_shape, seed)
@@ -270,16 +290,17 @@ class _Trial:
         case.check_weight_gradients(results, expected, grad, taken[-1])
 
 
-def run(device, name, twist, seed, job="forward"):
-    """Check one candidate, reading every array where it lies: the cheapest for odd seeds, else any."""
+def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
+    """Check one candidate that `where` accepts, reading every array where it lies: the cheapest for odd seeds."""
     target, rng = runtimes.get(device).target, random.Random(f"{name} {twist} {seed} {job}")
     skip_without_tensor_cores(target, name, job)
     narrow = 0 if twist == "64_bit_offsets" else calls._NARROW_OFFSETS
     with (
         mock.patch.object(calls, "_NARROW_OFFSETS", narrow),
-        forced(name, cheapest if seed % 2 else rng.choice) as taken,
+        forced(name, cheapest if seed % 2 else rng.choice, where) as taken,
     ):
         for case in cases_for(name, twist, target, rng, job):
             trial = _Trial(device, case, job, twist, rng)
             with suppress(NoCandidateError):
-                return (trial.correlate if job == "weight_gradient" else trial.convolve)(seed, taken)
+                special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}
+                return special.get(job, trial.convolve)(seed, taken)

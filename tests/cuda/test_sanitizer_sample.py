@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import trials
 from cases import Case
+from quantized_cases import QuantizedCase
 from simulator import HOPPER
 
 import depthwise as dw
@@ -30,6 +31,7 @@ CASES = [
     Case((1, 77), 3, (1, 5), layout="NCL"),
     Case((1, 77), 6, (1, 5), layout="NLC"),
 ]
+QUANTIZED = [QuantizedCase.like(case, random.Random(turn)) for turn, case in enumerate(CASES)]
 STRIDED = [Case((14, 14), 16, stride=(2, 2), layout=layout) for layout in ("NHWC", "NCHW")]
 
 
@@ -43,10 +45,12 @@ def _offers(device, name, job, cases):
     return offers
 
 
-@pytest.mark.parametrize("name", trials.schedules(HOPPER))
-def test_schedule(cuda, name):
+@pytest.mark.parametrize(
+    ("job", "name"), [(job, name) for job in ("forward", "quantized") for name in trials.schedules(HOPPER, job)]
+)
+def test_schedule(cuda, job, name):
     rng = random.Random(name)
-    for turn, (case, recipes) in enumerate(_offers(cuda, name, "forward", CASES)):
+    for turn, (case, recipes) in enumerate(_offers(cuda, name, job, CASES if job == "forward" else QUANTIZED)):
         x, w, bias = case.operands()
         expected = case.expected(x, w, bias)
         schedule = rng.choice(recipes).schedule if turn % 3 == 1 else name
