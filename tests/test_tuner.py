@@ -112,13 +112,14 @@ def test_the_fastest_is_stored_and_then_used(device, timed):
 
 
 def test_real_timers_on_every_back_end(device, untimed):
-    x, w, bias = OPERANDS
+    case = Case((1, 4), 2, (1, 2), padding=((0, 0), (1, 0)))  # OpenCL on a CPU compiles slowly
+    x, w, bias = case.operands()
     with dw.autotune("rapid") as found:
-        y = CASE.convolve(x, w, bias, device=device)
-        grads = CASE.weight_gradient(x, y, w.shape, bias=True, device=device)
-    CASE.check(y, CASE.expected(x, w, bias))
-    CASE.check_weight_gradients(grads, CASE.expected_weight_gradients(x, y), y)
-    assert [result.candidates for result in found] == [3, 3]
+        y = case.convolve(x, w, bias, device=device)
+        grads = case.weight_gradient(x, y, w.shape, bias=True, device=device)
+    case.check(y, case.expected(x, w, bias))
+    case.check_weight_gradients(grads, case.expected_weight_gradients(x, y), y)
+    assert len(found) == 2 and all(result.candidates > 1 for result in found)
     assert all(0 < result.best_us <= result.default_us for result in found)
 
 
@@ -229,6 +230,14 @@ def test_a_worker_compiles_cuda_with_no_device():
     written = _compiled_by_a_worker(heuristics.choose(trials.layer_of(CASE).problem, HOPPER), Offline())
     assert written.binary.startswith(b"\x7fELF") and "sm_90" in Offline.compiler.identity
     assert ".entry" in Offline.compiler.assembly(written.source, written.kernel)
+
+
+def test_candidates_that_workers_cannot_compile_come_back(timed, monkeypatch):
+    workers.stop()
+    monkeypatch.setattr(workers._Worker, "receive", lambda self: workers.FINGERPRINT)
+    monkeypatch.setattr(workers._Worker, "compile", lambda *arguments: None)
+    CASE.plan(*OPERANDS, tune="normal")
+    assert len(timed) == 4
 
 
 def test_an_interruption_stops_the_workers():

@@ -26,7 +26,7 @@ def tune(
     effort: Annotated[str, typer.Option(help=f"One of {', '.join(LEVELS)}.")] = "normal",
     budget: Annotated[float | None, typer.Option(help="Seconds for each kernel.")] = None,
     device: options.Device = Settings.device,
-    dtype: options.Dtype = Settings.dtype,
+    dtype: options.Dtype = None,
     layout: options.LayoutName = Settings.layout,
     batch: Annotated[int, typer.Option(help="Images in each timed call.")] = Settings.batch,
     threads: Annotated[int | None, typer.Option(help="CPU threads.")] = None,
@@ -39,7 +39,7 @@ def tune(
     if effort not in LEVELS:
         raise ArgumentError(f"effort is {effort!r}; choose one of {', '.join(LEVELS)}")
     network = load(what, layer or ())
-    settings = options.settings(device, dtype, layout, batch, threads)
+    settings = options.settings(network, device, dtype, layout, batch=batch, threads=threads, backward=backward)
     rows = []
     with num_threads(settings.threads), terminal.progress(network.layers, lambda each: each.name) as pending:
         for each in pending:
@@ -68,7 +68,7 @@ def tune(
 def _calls(workload: Workload, backward: bool) -> dict[str, Any]:
     """For each pass, a function that meets its kernel."""
     if not backward:
-        return {"forward": partial(workload.plan, (workload.own_shape(), workload.settings.dtype))}
+        return {"forward": partial(workload.plan, workload.own_shape())}
     step, place = Step.of(workload), partial(dw.to_device, device=workload.settings.device)
     x, grad = (place(step.own_view(each)) for each in step.batches())
     return {name: partial(call, x, grad) for name, call in step.own_passes(place).items()}

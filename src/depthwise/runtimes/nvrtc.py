@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -82,8 +83,11 @@ class Nvrtc(Compiler):
     def __init__(self, capability: int, driver: int, library: str | None = None) -> None:
         self.capability, self.driver = capability, driver
         if library:
-            with suppress(OSError):
-                ctypes.CDLL(library)
+            # NVRTC opens its built-ins by name alone, which finds a wheel's only if they are loaded already.
+            builtins = [path for path in Path(library).parent.glob("*nvrtc-builtins*") if ".alt" not in path.name]
+            for path in (*builtins, library):
+                with suppress(OSError):
+                    ctypes.CDLL(str(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process must use this one's NVRTC, which may be PyTorch's rather than the first that it would find.

@@ -37,7 +37,8 @@ class _Worker:
         self.process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=os.environ | variables
         )
-        self.has_greeted, self.is_busy, self.last_used = False, False, monotonic()
+        self.has_greeted = self.has_worked = self.is_busy = False
+        self.last_used = monotonic()
 
     @property
     def is_fresh(self) -> bool:
@@ -64,7 +65,11 @@ class _Worker:
             while self.has_greeted:
                 recipe = pending.popleft()
                 if written := self.compile(recipe, runtime):
+                    self.has_worked = True
                     answers.put((recipe, written))
+                elif not self.has_worked:  # the fault may be the worker's
+                    pending.append(recipe)
+                    break
         except IndexError:
             self.is_busy = False
         except _BROKEN:
