@@ -81,6 +81,10 @@ class Axis:
             total += max(0, last - first + 1)
         return total
 
+    def typical_in(self, parts: int) -> int:
+        """`typical` for one of so many phases. Nothing is known of a 1-D length, so its phases count as long too."""
+        return self.typical if self.typical == NOMINAL_LENGTH else -(-self.typical // parts)
+
     def with_runtime_size(self) -> "Axis":
         return replace(self, size=None, outputs=None)
 

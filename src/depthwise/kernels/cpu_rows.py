@@ -10,7 +10,7 @@ sums each phase of its stride in vectors of its own, and interleaves them as it 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Self, TypeAlias
 
@@ -68,7 +68,7 @@ def _steps(cols: Axis) -> Axis:
     """The walk over the inputs: each of its steps gives a transposed stride's worth of outputs."""
     if cols.spread == 1:
         return cols
-    outputs, typical = cols.outputs and ceil_div(cols.outputs, cols.spread), ceil_div(cols.typical, cols.spread)
+    outputs, typical = cols.outputs and ceil_div(cols.outputs, cols.spread), cols.typical_in(cols.spread)
     return Axis(cols.size, outputs, cols.reach(cols.spread), pad=cols.lead, typical=typical)
 
 
@@ -100,8 +100,12 @@ class CpuRows(Recipe[CpuTarget]):
         height, width = problem.rows.nominal_outputs, _steps(problem.cols).nominal_outputs
         lanes = min(native, max(4, 1 << (width - 1).bit_length()))
         sums = min(target.registers - 2, 16) // problem.cols.spread
+        widest = 8
+        if problem.rows.size is None:
+            # Tiles should fit an image smaller than the typical one, and strips cover a larger.
+            widest, height, width = min(8, max(1, width // (2 * lanes))), 3 * height // 2, 3 * width // 2
         for rows in tile_lengths(problem.rows, sums)[:8]:
-            for vectors in even_splits(ceil_div(width, lanes), min(8, max(1, sums // rows))):
+            for vectors in even_splits(ceil_div(width, lanes), min(widest, max(1, sums // rows))):
                 down, across = ceil_div(height, rows), ceil_div(width, lanes * vectors)
                 for budget in (_STRIP_BYTES // 2, _STRIP_BYTES, 2 * _STRIP_BYTES, 6 * _STRIP_BYTES):
                     segment = across
@@ -247,17 +251,21 @@ class _Writer:
             first = k.let("first_tile", strip * recipe.strip)
             stop = k.let("stop_tile", minimum(first + recipe.strip, tiles))
             source = origin(rows, first * recipe.rows)
-            self.top = k.let("top", maximum(source, 0))
+            self.top = k.let("top", source if rows.size is None else maximum(source, 0))
             bottom = k.let("bottom", minimum(source + rows.reach(recipe.strip * recipe.rows), k.height))
             channel = k.let("channel", group * recipe.planes)
             planes = 1 if recipe.planes == 1 else k.let("planes", minimum(sources - channel, recipe.planes))
             x = k.offset("x_planes", k.x, image * k.x_image + channel * fan_in * in_plane)
 
-            with k.loop("plane", 0, planes * fan_in) as plane, k.loop("iy", self.top, bottom) as iy:
-                self.stage_row(
-                    k.offset("x_row", x, plane * in_plane + iy * k.width),
-                    k.offset("staged_row", staged, plane * recipe.plane_size + (iy - self.top) * self.row_size),
-                )
+            if rows.size is None:
+                height = rows.reach(recipe.rows) + (stop - first - 1) * (recipe.rows * rows.stride // rows.spread)
+                self.stage_padded(x, staged, planes * fan_in, k.let("staged_height", height))
+            else:
+                with k.loop("plane", 0, planes * fan_in) as plane, k.loop("iy", self.top, bottom) as iy:
+                    self.stage_row(
+                        k.offset("x_row", x, plane * in_plane + iy * k.width),
+                        k.offset("staged_row", staged, plane * recipe.plane_size + (iy - self.top) * self.row_size),
+                    )
             with k.loop("plane", 0, planes) as plane, k.loop("copy", 0, problem.multiplier) as copy:
                 out_channel = k.let("out_channel", (channel + plane) * problem.multiplier + copy)
                 self.x = k.offset("x_plane", x, plane * fan_in * in_plane)
@@ -266,23 +274,70 @@ class _Writer:
                 self.y = k.offset("y_plane", k.y, image * k.y_image + out_channel * out_plane)
                 self.start = k.let("start", broadcast(k.initial(out_channel), recipe.lanes))
                 self.ending = k.ending(out_channel)
-                recipe.walk.emit(k, k.height, k.out_height, first, stop, self.tile_row)
+                if rows.size is None:
+                    with k.loop("tile", first, stop) as tile:
+                        self.tile_row(k.let("tile_start", tile * recipe.rows), False)
+                else:
+                    recipe.walk.emit(k, k.height, k.out_height, first, stop, self.tile_row)
         return k.kernel
 
-    def stage_row(self, source: Pointer, staged: Pointer) -> None:
+    def put(self, staged: Pointer, slot: Int, loaded: Expr, guard: Bool = True) -> None:
+        """Stage a vector's worth of each phase."""
+        k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
+        step, widened = recipe.lanes * stride, loaded
+        if not isinstance(loaded, Const):
+            is_real = guard if loaded.type.lanes == step else iota(step) < loaded.type.lanes
+            widened = k.widen_input("widened", k.let("loaded", resize(loaded, step)), is_real)
+        for phase in range(stride):
+            k.store(staged, phase * recipe.pitch + slot * recipe.lanes, shuffle(widened, range(phase, step, stride)))
+
+    def slots_of_row(self) -> tuple[Int, Int, Int, Int]:
+        """A staged row's first column, the bounds of its slots that are wholly inside, and how many it uses."""
         k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
         step, slots = recipe.lanes * stride, recipe.pitch // recipe.lanes
+        start = k.let("start_column", self.left * stride - recipe.lead)
+        # The last segment's tiles stop at the end of the row, so the slots beyond them are never read.
+        idle = maximum(recipe.segment - ceil_div(self.steps - self.left, recipe.columns), 0) * recipe.vectors
+        used = k.let("used", slots - idle)
+        first = k.let("first_inside", minimum(maximum(-start, 0) // step, used))
+        stop = k.let("stop_inside", maximum(minimum(maximum(k.width - start, 0) // step, used), first))
+        return start, first, stop, used
 
-        def put(slot: Int, loaded: Expr, guard: Bool = True) -> None:
-            widened = loaded
-            if not isinstance(loaded, Const):
-                is_real = guard if loaded.type.lanes == step else iota(step) < loaded.type.lanes
-                widened = k.widen_input("widened", k.let("loaded", resize(loaded, step)), is_real)
-            for phase in range(stride):
-                k.store(
-                    staged, phase * recipe.pitch + slot * recipe.lanes, shuffle(widened, range(phase, step, stride))
-                )
+    def stage_padded(self, x: Pointer, staged: Pointer, planes: Int, height: Int) -> None:
+        """With run-time rows, those in the padding are staged too, so that no tile needs a guard."""
+        k, recipe = self.k, self.recipe
+        step = recipe.lanes * self.problem.cols.stride
+        start, first, stop, used = self.slots_of_row()
+        low = k.let("first_row", minimum(maximum(0 - self.top, 0), height))
+        high = k.let("stop_row", maximum(minimum(k.height - self.top, height), low))
+        zeros = Const(0.0, Type(k.accumulator, step))
+        with k.loop("plane", 0, planes) as plane:
+            source = k.offset("x_corner", x, (plane * k.height + self.top) * k.width + start)
+            corner = k.offset("staged_corner", staged, plane * recipe.plane_size)
 
+            def to(row: Int) -> Pointer:
+                return k.offset("staged_row", corner, row * self.row_size)
+
+            for begin, end in ((0, low), (high, height)):
+                with k.loop("row", begin, end) as row, k.loop("slot", 0, used) as slot:
+                    self.put(to(row), slot, zeros)
+            with k.loop("slot", 0, first) as slot, k.loop("row", low, high) as row:
+                self.put(to(row), slot, zeros)
+            with k.loop("row", low, high) as row:
+                x_row, staged_row = k.offset("x_row", source, row * k.width), to(row)
+                with k.loop("slot", first, stop) as slot:
+                    self.put(staged_row, slot, k.load("loaded", x_row, slot * step, step))
+            with k.loop("slot", stop, used) as slot:
+                room = k.let("room", as_expr(k.width - start - slot * step))
+                guard = k.let("is_inside", _first_lanes(room, step))
+                with k.when(room > 0), k.loop("row", low, high) as row:
+                    self.put(to(row), slot, k.load("loaded", source, row * k.width + slot * step, step, guard), guard)
+                with k.when(room <= 0), k.loop("row", low, high) as row:
+                    self.put(to(row), slot, zeros)
+
+    def stage_row(self, source: Pointer, staged: Pointer) -> None:
+        k, recipe, put = self.k, self.recipe, partial(self.put, staged)
+        step, slots = recipe.lanes * self.problem.cols.stride, recipe.pitch // recipe.lanes
         if recipe.has_whole_rows and isinstance(k.width, int):
             skipped = recipe.lead // step
             whole, left_over = divmod(min(k.width, (slots - skipped) * step), step)
@@ -296,12 +351,7 @@ class _Writer:
                 put(skipped + whole, k.load("loaded", source, whole * step, left_over))
             return
 
-        start = k.let("start_column", self.left * stride - recipe.lead)
-        # The last segment's tiles stop at the end of the row, so the slots beyond them are never read.
-        idle = maximum(recipe.segment - ceil_div(self.steps - self.left, recipe.columns), 0) * recipe.vectors
-        used = k.let("used", slots - idle)
-        first = k.let("first_inside", minimum(maximum(-start, 0) // step, used))
-        stop = k.let("stop_inside", maximum(minimum(maximum(k.width - start, 0) // step, used), first))
+        start, first, stop, used = self.slots_of_row()
         with k.loop("slot", 0, first) as each:
             put(each, Const(0.0, Type(k.accumulator, step)))
         with k.loop("slot", first, stop) as each:
@@ -320,6 +370,8 @@ class _Writer:
         else:
             stop = minimum(width - self.left, recipe.segment * recipe.columns)
             with k.loop("ox", 0, stop, recipe.columns) as column:
+                if self.problem.rows.size is None:  # likewise, where the strip has room
+                    column = k.let("ox", minimum(column, maximum(stop - recipe.columns, 0)))
                 self.tile(oy, is_interior, column)
 
     def tile(self, oy: Int, is_interior: bool, ox: Int) -> None:
@@ -335,7 +387,7 @@ class _Writer:
             for phase in range(cols.spread)
         }
         iy = k.let("iy", origin(rows, oy))
-        edge = None if is_interior else iy
+        edge = None if is_interior or rows.size is None else iy
         x = k.offset("x_tile", self.staged, (iy - self.top) * self.row_size + ox)
         if recipe.prefetch:
             self.prefetch(oy, count, ox)

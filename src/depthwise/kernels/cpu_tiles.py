@@ -129,7 +129,7 @@ class Phases:
             before, source = divmod(start - axis.pad, count)
             size = None if axis.size is None else ceil_div(axis.size - source, count)
             outputs = None if axis.outputs is None else ceil_div(axis.outputs - start, count)
-            phase = Axis(size, outputs, axis.taps, pad=-before, typical=ceil_div(axis.typical, count))
+            phase = Axis(size, outputs, axis.taps, pad=-before, typical=axis.typical_in(count))
             runs.append(PhaseRun(range(start, stop), source - start, phase))
         return runs
 
@@ -162,6 +162,8 @@ def accumulate(
 
 def tile_lengths(axis: Axis, largest: int) -> list[int]:
     """Even splits of the outputs, largest first; in whole strides, if the layer is transposed."""
+    if axis.outputs is None:  # the last tile may be nearly empty, and those at the edges are slow
+        largest = min(largest, max(4, axis.typical // 4))
     steps = even_splits(ceil_div(axis.nominal_outputs, axis.spread), max(1, largest // axis.spread))
     return [count * axis.spread for count in steps]
 
