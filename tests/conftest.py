@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,16 @@ def data():
     if not folder:
         pytest.skip("DEPTHWISE_TEST_DATA does not name the folder of public test data")
     return Path(folder)
+
+
+@pytest.fixture
+def tool():
+    """Finds a program. CI must have it, and elsewhere its absence skips the test."""
+
+    def find(name):
+        path = shutil.which(name)
+        if not path:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return path
+
+    return find

@@ -25,6 +25,7 @@ HOPPER = GpuTarget(
     async_copy=True,
     matrix_products=True,
     dot_products=True,
+    half_arithmetic=True,
 )
 TYPES = {**dtypes.NUMPY, **{name: np.dtype(name) for name in ("bool", "int64")}}
 NOBODY, SEVERAL = -1, -2

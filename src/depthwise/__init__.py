@@ -16,6 +16,7 @@ from depthwise.kernels import Schedule
 from depthwise.plan import Plan, plan
 from depthwise.quant import Quant
 from depthwise.quantizing import dequantize, quantize
+from depthwise.reshaping import reshape_weights
 from depthwise.runtimes import Device, devices
 from depthwise.runtimes.threads import get_num_threads, set_num_threads
 
@@ -46,6 +47,7 @@ __all__ = [
     "get_num_threads",
     "plan",
     "quantize",
+    "reshape_weights",
     "set_num_threads",
     "to_device",
 ]

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from depthwise import activation as activations
-from depthwise import weight_forms
+from depthwise import dtypes, families, weight_forms
 from depthwise.activation import Activation
 from depthwise.dtypes import FLOATS, QUANTIZED, DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
@@ -47,6 +47,8 @@ class Settings:
     weight_form: str | None
     activation: Activation
     quant: Quant | None = None
+    accumulate: DType | None = None
+    plan_as: str | None = None
 
     @property
     def layout(self) -> Layout:
@@ -81,6 +83,8 @@ def parse_settings(
     weight_layout: Any,
     activation: Any,
     quant: Any,
+    accumulate: Any = None,
+    plan_as: Any = None,
 ) -> Settings:
     if quant is not None and not isinstance(quant, Quant):
         raise ArgumentTypeError(f"quant is {reprlib.repr(quant)}; give a dw.Quant for 8-bit data, or else None")
@@ -99,6 +103,8 @@ def parse_settings(
         weight_forms.parse(weight_layout, rank),
         activations.parse(activation),
         quant,
+        None if accumulate is None else dtypes.parse(accumulate, "accumulate"),
+        None if plan_as is None else families.parse(plan_as),
     )
 
 
@@ -229,6 +235,11 @@ def _check_type(name: str, found: DType, data: DType) -> None:
 
 def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, biases: int | None) -> Reading:
     _check_data(data.dtype, settings.quant)
+    allowed = [accumulator(data.dtype), *["float16"] * (data.dtype == "float16")]
+    if settings.accumulate not in (None, *allowed):
+        raise ArgumentError(
+            f"accumulate is {settings.accumulate}, and x has type {data.dtype}; give {' or '.join(allowed)}, or omit it"
+        )
     _check_type("w", weights.dtype, data.dtype)
     x, w = data.shape, weights.shape
     try:
@@ -292,5 +303,7 @@ def assemble(
         bias.dtype if bias else None,
         settings.activation,
         fan_in=fan_in,
+        sums_halves=settings.accumulate == "float16",
+        planned_as=settings.plan_as,
     )
     return Layer(problem, reading, sizes["N"], (sizes["H"], sizes["W"]), (out["H"], out["W"]), out_shape, axes)

@@ -37,6 +37,7 @@ def conv2d(
     quant: Quant | None = None,
     device: str | Device | None = None,
     out: Any = None,
+    accumulate: Any = None,
 ) -> Any:
     """A depthwise convolution, returned as the same kind of array as `x`.
 
@@ -51,8 +52,9 @@ def conv2d(
     quant: a `Quant`, for int8 or uint8 data; the weights are then 8-bit too, and the bias is int32.
     device: where to compute; by default, where `x` lives.
     out: written and returned. It may be `x` for a 1×1 filter with multiplier 1, stride 1 and no padding.
+    accumulate: "float16" sums float16 data in float16, on GPUs that can; the default is float32.
     """
-    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
+    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate)
     if quant is not None:
         return _quantized_plan(x, w, bias, options, device)(x, out)
     return convolve(x, w, bias, out, _describe, options, device)
@@ -73,6 +75,7 @@ def conv1d(
     quant: Quant | None = None,
     device: str | Device | None = None,
     out: Any = None,
+    accumulate: Any = None,
 ) -> Any:
     """As `conv2d`, along one axis.
 
@@ -80,7 +83,7 @@ def conv1d(
     w: for NLC (K, C·M), (1, K, C·M) or (K, C, M); for NCL (C·M, 1, K) or (C·M, K).
     padding: an int, (left, right), "valid", "same", or "causal", which pads on the left alone.
     """
-    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant)
+    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate)
     if quant is not None:
         return _quantized_plan(x, w, bias, options, device)(x, out)
     return convolve(x, w, bias, out, _describe, options, device)
@@ -99,13 +102,14 @@ def _contents(array: Any, name: str) -> Hashable:
 
 def _quantized_plan(x: Any, w: Any, bias: Any, options: tuple[Any, ...], device: str | Device | None) -> Plan:
     """8-bit weights must be prepared, so their plans are kept, and found again by the weights' values."""
-    if not isinstance(options[-1], Quant):
+    *rest, quant, accumulate = options
+    if not isinstance(quant, Quant):
         arguments.parse_settings(*options)
     facts = PROBES[type(x)](x)[0] if type(x) in arrays.QUICK_KINDS else None
     if facts is None:
         data = arrays.inspect_operands(x, w, None)[0]
         facts = data.spec, data.runtime
-    key = (repr((options[:-1], device)), options[-1], facts, _contents(w, "w"), _contents(bias, "bias"))
+    key = (repr((rest, accumulate, device)), quant, facts, _contents(w, "w"), _contents(bias, "bias"))
     if (found := _plans.get(key)) is None:
         settings = arguments.parse_settings(*options)
         data, weights, biases = arrays.inspect_operands(x, w, bias)

@@ -18,6 +18,7 @@ from depthwise.folding import Folded, fold
 from depthwise.kernels import Schedule
 from depthwise.quant import Quant
 from depthwise.runtimes import Device, Runtime
+from depthwise.tuning import heuristics
 
 
 class Plan:
@@ -115,9 +116,7 @@ class Plan:
         recipe = self._kernel.recipe
         problem = recipe.problem
         moved = problem.bytes_per_image
-        why = "the lowest estimated cost" + (
-            f" within {self._asked!r}, as asked" if self._asked else " of all schedules"
-        )
+        why = heuristics.reason(recipe, self._asked)
         lines = [
             f"device: {self.device} ({self.device.description})",
             f"problem: {problem}".replace("\n", "\n  "),
@@ -162,15 +161,18 @@ def plan(
     dtype: Any = None,
     tune: str = "off",
     schedule: str | Schedule | None = None,
+    accumulate: Any = None,
+    plan_as: str | None = None,
 ) -> Plan:
     """Prepare the weights and compile the kernel of `conv2d`, or of `conv1d` for layouts "NLC" and "NCL".
 
     `x` is an example input, or a shape. A shape's type is `dtype`, or else the weights'; the pair
     `(shape, dtype)` works too. `schedule` is a schedule's name, or a `Schedule` that also fixes options.
+    `plan_as` names a GPU, such as "Mali-G78", whose choices are made for the device at hand.
     """
     rank = arguments.rank_of(layout)
     settings = arguments.parse_settings(
-        rank, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant
+        rank, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate, plan_as
     )
     if not isinstance(tune, str) or tune != "off":
         raise ArgumentError(f"tune is {tune!r}; the only mode is 'off', which takes the cost model's choice")

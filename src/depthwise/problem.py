@@ -145,6 +145,10 @@ class Problem:
     # The kernel reads x and y's gradient, and writes the gradients of the weights and, if there is one, the bias.
     is_weight_gradient: bool = False
     scaling: Scaling | None = None
+    # float16 data is multiplied and summed in float16.
+    sums_halves: bool = False
+    # The name of a GPU whose choices are to be made, in place of the device's own.
+    planned_as: str | None = None
 
     @property
     def filters(self) -> int:
@@ -210,5 +214,5 @@ class Problem:
             f"{kind}{self.layout} {self.dtype}, {self.channels} channels, {fan}\n"
             f"rows: {self.rows}\ncolumns: {self.cols}\n"
             f"{self.weight_dtype} weights with {self.weight_order} outermost, {bias}, "
-            f"{self.scaling or self.activation!r}"
+            f"{self.scaling or self.activation!r}{', summed in float16' * self.sums_halves}"
         )

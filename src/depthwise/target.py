@@ -26,6 +26,14 @@ class CpuTarget:
 
 
 @dataclass(frozen=True)
+class TileAdvice:
+    """For a GPU that gains nothing from shared memory, and whose tiles come from its vendor's table."""
+
+    weight_images: bool
+    half_columns: int | None = None  # where float16 tiles are of one width
+
+
+@dataclass(frozen=True)
 class GpuTarget:
     """A device that runs groups of threads."""
 
@@ -46,6 +54,13 @@ class GpuTarget:
     matrix_products: bool = False
     # NVIDIA's sums of four 8-bit products, byte permutations and saturating packs.
     dot_products: bool = False
+    # Multiply-adds in float16 itself.
+    half_arithmetic: bool = False
+    # The width and height, in texels, of the largest image that the texture path can read.
+    largest_image: tuple[int, int] | None = None
+    # Without it, a multiplication and an addition are faster than a fused multiply-add.
+    fuses: bool = True
+    advice: TileAdvice | None = None
 
 
 Target: TypeAlias = CpuTarget | GpuTarget

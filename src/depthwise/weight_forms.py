@@ -62,20 +62,22 @@ def parse(name: object, rank: int) -> str | None:
     raise error(f"weight_layout is {name!r}; choose one of {', '.join(names)}")
 
 
-def _forms(rank: int, layout: Layout, named: str | None) -> list[str]:
+def forms(rank: int, layout: Layout, named: str | None) -> list[str]:
     return [spell(form, rank) for form in ((named,) if named else _USUAL[layout])]
 
 
-def _shaped(shape: tuple[int, ...], forms: list[str]) -> list[tuple[str, dict[str, int]]]:
+def shaped(shape: tuple[int, ...], rank: int, layout: Layout, named: str | None) -> list[tuple[str, dict[str, int]]]:
     """The forms with the right number of axes and unit axis, and the sizes that they read."""
-    named = [(form, dict(zip(form, shape, strict=True))) for form in forms if len(form) == len(shape)]
-    return [(form, sizes) for form, sizes in named if sizes.get("1", 1) == 1 and 0 not in shape]
+    sized = [
+        (form, dict(zip(form, shape, strict=True))) for form in forms(rank, layout, named) if len(form) == len(shape)
+    ]
+    return [(form, sizes) for form, sizes in sized if sizes.get("1", 1) == 1 and 0 not in shape]
 
 
 def fitting(shape: tuple[int, ...], channels: int, rank: int, layout: Layout, named: str | None) -> list[Reading]:
     readings = [
         Reading(sizes.get("H", 1), sizes["W"], sizes.get("M", sizes["C"] // channels), form)
-        for form, sizes in _shaped(shape, _forms(rank, layout, named))
+        for form, sizes in shaped(shape, rank, layout, named)
         if channels and (sizes["C"] == channels if "M" in sizes else sizes["C"] % channels == 0)
     ]
     return list(dict.fromkeys(readings))
@@ -94,10 +96,11 @@ def read(
             f"{each.form!r} ({each.height}×{each.width} taps, multiplier {each.multiplier})" for each in readings
         )
         raise ArgumentError(f"w has shape {shape}, which can be read as {meanings}; say which with weight_layout")
-    forms = _forms(rank, layout, named)
-    for _, sizes in _shaped(shape, forms):
+    for _, sizes in shaped(shape, rank, layout, named):
         relation = "differs from" if "M" in sizes else "is no multiple of"
         raise MisfitError(
             f"w has shape {shape}: weights have {sizes['C']} channels, which {relation} the input's {channels}"
         )
-    raise MisfitError(f"w has shape {shape}; it must be non-empty, with the axes {' or '.join(forms)}")
+    raise MisfitError(
+        f"w has shape {shape}; it must be non-empty, with the axes {' or '.join(forms(rank, layout, named))}"
+    )

@@ -1,6 +1,8 @@
 """The library's own arrays on a device."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from depthwise.arrays import capsules
 from depthwise.arrays.host import aligned_empty
 from depthwise.arrays.tensor import Kind, Tensor, dense_strides
 from depthwise.dtypes import DType, HostArray
+from depthwise.errors import DeviceError
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
 from depthwise.runtimes.base import Memory, Stream
 
@@ -55,6 +58,22 @@ class DeviceArray:
         elif isinstance(tensor.runtime, DeviceRuntime) and copy.size:
             tensor.runtime.download(tensor.address, copy, tensor.stream)
         return copy
+
+    @contextmanager
+    def mapped(self) -> Iterator[HostArray]:
+        """A NumPy view to read and write within a `with` block, in which the array must not be used otherwise.
+
+        It is no copy where the device shares the host's memory. The CPU and OpenCL back ends offer it.
+        """
+        tensor, runtime = self._tensor, self._tensor.runtime
+        if not isinstance(runtime, DeviceRuntime) or not self.size:
+            yield self.numpy() if tensor.host is None else tensor.host
+            return
+        mapping = runtime.map(tensor.address, self.nbytes, tensor.stream)
+        if mapping is None:
+            raise DeviceError(f"an array on {self.device} cannot be mapped; use .numpy() and dw.to_device")
+        with mapping as view:
+            yield view.view(self.dtype).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:

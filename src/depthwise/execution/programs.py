@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from depthwise.dtypes import DType
-from depthwise.errors import ArgumentTypeError
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.execution import passes
 from depthwise.ir import Kernel
 from depthwise.kernels import GradientRecipe, Recipe, Schedule, Sizes, partial_sums
+from depthwise.kernels.im2col import Im2col
 from depthwise.printers import print_kernel
 from depthwise.problem import Problem
 from depthwise.runtimes import Runtime, forks
@@ -38,7 +40,9 @@ class Convolution:
     def bind(self, sizes: Sizes) -> Launch:
         """A function of (stream, x, w, bias, y) for calls with these sizes."""
         problem, work = self.recipe.problem, self.recipe.work(sizes)
-        if sizes.batch == 1 or work * self.group_size <= _MOST_THREADS:
+        if isinstance(self.recipe, Im2col):
+            return passes.bind(self.runtime, self.recipe, self.program, sizes)
+        if sizes.batch == 1 or (work * self.group_size <= _MOST_THREADS and sizes.batch <= self.recipe.largest_batch):
             outputs = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width
             return self.program.bind(work, sizes, outputs * self.cycles_per_output)
         half, advance = sizes.batch // 2, self.runtime.advance
@@ -99,6 +103,8 @@ def check_type(problem: Problem, runtime: Runtime) -> None:
         raise ArgumentTypeError(
             f"x has type {problem.dtype}, which {runtime.device} lacks; it has {', '.join(runtime.device.dtypes)}"
         )
+    if problem.sums_halves and (fault := runtime.half_arithmetic_fault()):
+        raise ArgumentError(f"accumulate is float16, which {runtime.device} cannot do: {fault}; omit it")
 
 
 def _compile(

@@ -100,6 +100,16 @@ class Builder:
         self._block.append(st.Load(target, pointer, as_expr(index, self.index), _guard(guard), stride))
         return target
 
+    def texture(self, source: Pointer, width: int, rows: int, is_batched: bool) -> st.Texture:
+        self.kernel.textures.append(st.Texture(self._unique(f"{source.name}_texture"), source, width, rows, is_batched))
+        return self.kernel.textures[-1]
+
+    def load_texel(self, name: str, texture: st.Texture, column: Int, row: Int) -> Expr:
+        scalar = texture.source.scalar
+        target = Name(self._unique(name), Type("float32" if scalar == "float16" else scalar, 4))
+        self._block.append(st.LoadTexel(target, texture, *(cast(as_expr(each), "int32") for each in (column, row))))
+        return target
+
     def store(self, pointer: Pointer, index: Int, value: Expr, guard: Bool = True) -> None:
         if value.type.scalar != pointer.scalar or not pointer.writable:
             raise TypeError(f"cannot store {value.type} through {pointer}")

@@ -64,6 +64,30 @@ class Load:
     stride: int
 
 
+@dataclass(frozen=True, eq=False)
+class Texture:
+    """An array parameter, seen again through the texture path: rows of `width` texels of four elements each.
+
+    If it `is_batched`, it has `rows` for each image; the kernel's first integers count the images and part them.
+    """
+
+    name: str
+    source: Pointer
+    width: int
+    rows: int
+    is_batched: bool
+
+
+@dataclass(eq=False)
+class LoadTexel:
+    """Read four elements, or zeros outside the texture. float16 ones come as float32."""
+
+    target: Name
+    texture: Texture
+    column: Expr
+    row: Expr
+
+
 @dataclass(eq=False)
 class Store:
     """Write adjacent lanes, under the same rules as `Load`."""
@@ -157,6 +181,7 @@ Statement: TypeAlias = (
     | Allocate
     | Offset
     | Load
+    | LoadTexel
     | Store
     | Prefetch
     | AsyncCopy
@@ -185,3 +210,6 @@ class Kernel:
     # The registers that the compiler is told a thread may use, where it takes such advice.
     register_budget: int | None = None
     shared_bytes: int = 0
+    textures: list[Texture] = field(default_factory=list)
+    # Whether `multiply_add` should be one instruction.
+    fuses: bool = True

@@ -19,6 +19,7 @@ from depthwise.kernels.gpu_interleaved import GpuInterleaved
 from depthwise.kernels.gpu_lines import GpuLines
 from depthwise.kernels.gpu_registers import GpuRegisters
 from depthwise.kernels.gpu_shared import GpuShared
+from depthwise.kernels.im2col import Im2col
 from depthwise.kernels.recipe import GradientRecipe, Recipe, Schedule, Sizes
 from depthwise.target import CpuTarget, Target
 
@@ -26,8 +27,8 @@ __all__ = ["GradientRecipe", "Recipe", "Schedule", "Sizes", "recipes_for"]
 
 _Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
 
-_CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, CpuDots, Gather)
-_GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, GpuDots, Gather)
+_CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, CpuDots, Gather, Im2col)
+_GPU: _Kinds = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, GpuDots, Gather, Im2col)
 _CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
 _GPU_GRADIENTS: _Kinds = (
     GpuGradientRegisters,

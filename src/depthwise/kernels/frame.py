@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from depthwise import dtypes
+from depthwise.activation import IDENTITY
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast, select
 from depthwise.kernels.activations import activate
 from depthwise.kernels.recipe import Recipe, Sizes
@@ -32,7 +33,8 @@ class LayerFrame(Builder):
         problem = self.problem = recipe.problem
         name = f"depthwise_{'gradient_' * problem.is_weight_gradient}{recipe.name}"
         super().__init__(name, f"{problem}\n{recipe.schedule!r}", index)
-        self.accumulator: Scalar = dtypes.accumulator(problem.dtype)
+        self.accumulator: Scalar = "float16" if problem.sums_halves else dtypes.accumulator(problem.dtype)
+        self.kernel.fuses = isinstance(recipe.target, CpuTarget) or recipe.target.fuses
         given = {name: self.integer(f"arg_{name}") for name in Sizes._fields}
 
         def size(name: str, known: int | None) -> Int:
@@ -111,7 +113,13 @@ class Frame(LayerFrame):
         """A complete sum, activated and rounded for storing."""
         if self.problem.scaling:
             return requantize(self, self.problem, total, ending, self.bias, self.on_cpu, is_shifted)
-        return cast(activate(self, self.problem.activation, total), self.problem.dtype)
+        return cast(self.activated(total), self.problem.dtype)
+
+    def activated(self, total: Expr) -> Expr:
+        """Activations are computed in float32 at least."""
+        if total.type.is_half and self.problem.activation != IDENTITY:
+            total = self.let("total", cast(total, "float32"))
+        return activate(self, self.problem.activation, total)
 
 
 class GradientFrame(LayerFrame):

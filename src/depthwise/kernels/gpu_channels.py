@@ -14,7 +14,7 @@ from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, register_use
 from depthwise.kernels.gpu_memory import Copier, access_width, finished, load_run
-from depthwise.kernels.gpu_tiles import TileWriter, Tiling, tiling
+from depthwise.kernels.gpu_tiles import Moved, TileWriter, Tiling, tiling
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem import Problem
 
@@ -222,7 +222,7 @@ class ChannelWriter(TileWriter):
                 self.start = load_run(k, "start", k.bias, channel, recipe.lanes, width)
             starts = range(0, recipe.lanes, recipe.y_width)
             self.endings = {start: k.ending(channel + start, recipe.y_width) for start in starts}
-            self.channel = channel
+            self.channel, self.image = channel, image
             yield
 
     def fetch(self, x: Pointer, index: Int, place: int, guard: Bool) -> list[Expr]:
@@ -239,7 +239,7 @@ class ChannelWriter(TileWriter):
         values = [lane(piece, index) for piece in wide for index in range(piece.type.lanes)]
         return [values[index * len(values) // self.recipe.filters] for index in range(self.recipe.filters)]
 
-    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
+    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
         pixels = {place: self.fetch(x, index, place, guard) for place, guard in guards.items()}
         return {place: self.spread(place, pieces, guards[place]) for place, pieces in pixels.items()}
 

@@ -123,7 +123,10 @@ class GpuRecipe(Recipe[GpuTarget]):
         return k
 
     def cost(self) -> float:
-        return self.estimate(NOMINAL_BATCH).cycles(Rates()) / NOMINAL_BATCH
+        estimate = self.estimate(NOMINAL_BATCH)
+        # Where shared memory is only more global memory, staging through it is a second copy.
+        is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
+        return estimate.cycles(Rates()) / NOMINAL_BATCH * (1 + 2 * is_wasteful)
 
     def capacity(self, usage: Usage) -> int:
         """The groups that one unit can hold at once."""
@@ -159,6 +162,8 @@ def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:
     """Why tensor cores cannot serve a problem, if so."""
     if not problem.is_plain:
         return "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
+    if problem.sums_halves:
+        return "tensor cores sum in float32, and accumulate is float16"
     if not target.matrix_products:
         return "this device has no tensor cores that it can use"
     if problem.itemsize != 2 or (problem.weight_dtype != problem.dtype and not problem.may_round_weights):

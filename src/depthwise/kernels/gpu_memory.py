@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from depthwise.ir import THREAD, Bool, Builder, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane, pack
-from depthwise.kernels.activations import activate
 from depthwise.kernels.frame import Frame, LayerFrame
 from depthwise.kernels.requantization import Ending
 from depthwise.problem import FULL_ALIGNMENT
@@ -37,7 +36,7 @@ def finished(k: Frame, sums: Sequence[Expr], ending: Ending | None = None) -> Ex
     """Complete sums, activated and rounded into one vector."""
     if ending:
         return k.let("out", k.finish(k.let("sums", pack(sums)), ending))
-    results = [activate(k, k.problem.activation, total) for total in sums]
+    results = [k.activated(total) for total in sums]
     return k.let("out", cast(pack(results), k.problem.dtype))
 
 

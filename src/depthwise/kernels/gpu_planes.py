@@ -26,6 +26,7 @@ from depthwise.kernels.gpu_cost import (
 from depthwise.kernels.gpu_memory import access_width, finished
 from depthwise.kernels.gpu_tiles import (
     UNROLLED_TAPS,
+    Moved,
     TileCounts,
     TileWriter,
     Tiling,
@@ -164,8 +165,8 @@ class PlaneWriter(TileWriter):
         else:
             self.sum_looped()
 
-    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
-        k, lead, width = self.k, self.problem.cols.lead, self.recipe.widths[0] if is_aligned else 1
+    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
+        k, lead, width = self.k, self.problem.cols.lead, self.recipe.widths[0] if moved.columns is None else 1
         planes = [
             read_row(k, "in", x, index + summed * (k.height * k.width), guards, lead, width)
             for summed in range(self.problem.fan_in)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from depthwise.ir import Bool, Const, Expr, Int, Name, Pointer, all_of, ceil_div, multiply_add, within
 from depthwise.kernels.frame import Frame
@@ -115,6 +116,13 @@ tiling = lru_cache(maxsize=1024)(Tiling)
 Row = list[list[Name]]
 
 
+class Moved(NamedTuple):
+    """How far from a tile's first input a read begins."""
+
+    rows: Int
+    columns: Int | None = None  # None at the tile's first column, which is aligned
+
+
 class TileWriter(ABC):
     """Sums a tile. A subclass says how its layout reads inputs and weights, and writes outputs."""
 
@@ -135,8 +143,8 @@ class TileWriter(ABC):
     start: list[Expr]
 
     @abstractmethod
-    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], is_aligned: bool) -> dict[int, list[Expr]]:
-        """The value for each filter at each place in `guards`. `is_aligned` holds at a tile's first column."""
+    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
+        """The value for each filter at each place in `guards`, counted from x[index]."""
 
     @abstractmethod
     def weights(self, first: Int, tap: int) -> list[Expr]:
@@ -179,7 +187,7 @@ class TileWriter(ABC):
         for place, row_uses in rows.uses.items():
             has_row = k.let_condition(f"has_y{place}", rows.is_inside(self.iy, place, k.height))
             guards = {column: all_of(has_row, guard) for column, guard in columns.items()}
-            values = self.read(self.x, place * self.row_step, guards, is_aligned=True)
+            values = self.read(self.x, place * self.row_step, guards, Moved(place))
             store_rows_before(place)
             for column_place, column_uses in cols.uses.items():
                 for row, ky in row_uses:
@@ -207,7 +215,7 @@ class TileWriter(ABC):
         def add_part(row: Pointer, ky: Int, kx: Int, taps: int) -> None:
             uses, shift = self.cols.uses_of(taps, skip_padding=False), k.let("shift", kx * cols.dilation)
             guards = {place: within(self.ix + shift + place, k.width) for place in uses}
-            values = self.read(row, shift * self.column_step, guards, is_aligned=False)
+            values = self.read(row, shift * self.column_step, guards, Moved(ky * rows.dilation, shift))
             add_taps(values, uses, k.let("first_tap", ky * cols.taps + kx))
 
         with k.when(self.rows.has_output(self.oy, 0, k.out_height)):
@@ -215,7 +223,9 @@ class TileWriter(ABC):
                 row = k.offset("x_row", self.x, ky * rows.dilation * self.row_step)
                 if cols.taps <= UNROLLED_TAPS:
                     add_taps(
-                        self.read(row, 0, columns, is_aligned=True), self.cols.uses, k.let("first_tap", ky * cols.taps)
+                        self.read(row, 0, columns, Moved(ky * rows.dilation)),
+                        self.cols.uses,
+                        k.let("first_tap", ky * cols.taps),
                     )
                 else:
                     whole = cols.taps - cols.taps % _LOOPED_TAPS

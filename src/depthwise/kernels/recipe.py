@@ -1,5 +1,6 @@
 """What every schedule offers: its candidates for a problem, and for each a cost and a kernel."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -98,6 +99,11 @@ class Recipe(ABC, Generic[TargetT]):
     def weight_dtype(self) -> DType:
         """Of the weights that the kernel reads."""
         return self.problem.weight_dtype
+
+    @property
+    def largest_batch(self) -> float:
+        """That one launch can take."""
+        return math.inf
 
     def arrange(self, folded: Folded) -> tuple[HostArray, HostArray] | None:
         """An 8-bit layer's weights and table, if the kernel wants them otherwise than as the problem says."""

@@ -99,7 +99,9 @@ class _Printer:
             parameters.append(dialect.pointer_parameter.format(**spelling))
             if dialect.pointer_prologue:
                 self.line(dialect.pointer_prologue.format(**spelling))
-        parameters += [f"{dialect.scalars['int64']} {integer.name}" for integer in kernel.integers]
+        parameters += [f"{dialect.scalars['int64']} {_identifier(integer.name)}" for integer in kernel.integers]
+        parameters += [f"__read_only image2d_t {texture.name}" for texture in kernel.textures]
+        self.fuses = kernel.fuses
         self.block(kernel.body)
         signature = dialect.signature.format(
             name=kernel.name,
@@ -182,6 +184,10 @@ class _Printer:
             unsigned = self.dialect.scalars[f"u{kind.scalar}"]
             text = f"(({unsigned}){a} {_UNSIGNED_INFIX[op.op]} ({unsigned}){b})"
             return text if op.op == "below" else f"(({self.part_type(op.type)}){text})"
+        if op.op == "mad" and kind.is_half:
+            return f"multiply_add_halves({', '.join(map(_bare, operands))})"
+        if op.op == "mad" and not self.fuses:
+            return f"({a} * {operands[1]} + {b})"
         if op.op in _FUNCTIONS:
             return f"{_FUNCTIONS[op.op]}({', '.join(map(_bare, operands))})"
         match op.op:
@@ -289,6 +295,11 @@ class _Printer:
                 self.line(f"{self.pointee(pointer)}* const {_identifier(pointer.name)} = {address};")
             case st.Load():
                 self.load(statement)
+            case st.LoadTexel(target, texture, column, row):
+                self.vectors.add(target)
+                place = f"{texture.name}, {_bare(self.part(column))}, {_bare(self.part(row))}"
+                name = "float" if target.type.scalar == "float32" else f"bytes{target.type.itemsize}"
+                self.line(f"const {self.whole_type(target.type)} {target.name} = texel_{name}({place});")
             case st.Store(pointer, index, value, guard):
                 self.guarded(guard, f"*({self.address(pointer, index, value.type)}) = {self.whole(value)};")
             case st.AsyncCopy(destination, to, source, start, lanes, guard):

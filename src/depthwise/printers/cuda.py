@@ -161,6 +161,10 @@ template <class T> {_INLINE} T* settled(T* pointer) {{
             "rough_exp2": _rough("rough_exp2", "ex2"),
             "rough_reciprocal": _rough("rough_reciprocal", "rcp"),
             **integer_helpers(_INLINE, "__mulhi", target.dot_products),
+            "multiply_add_halves": f"""{_INLINE} unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {{
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}}""",
             **_extremes(is_recent),
             **_conversions(is_recent),
             **{f"copy_async_{size}": _async_copy(size) for size in (4, 8, 16)},

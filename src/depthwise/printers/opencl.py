@@ -1,4 +1,4 @@
-"""OpenCL C 1.2, with no extension but the one that float64 data needs."""
+"""OpenCL C 1.2, with no extension but those that float64 data and half arithmetic need."""
 
 from dataclasses import replace
 
@@ -17,6 +17,31 @@ _HELPERS = {
     },
     "rough_exp2": "float rough_exp2(float value) { return native_exp2(value); }",
     "rough_reciprocal": "float rough_reciprocal(float value) { return native_recip(value); }",
+    "texel_sampler": """__constant sampler_t texel_sampler =
+    CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;""",
+    "texel_float": """float4 texel_float(__read_only image2d_t source, int x, int y) {
+  return read_imagef(source, texel_sampler, (int2)(x, y));
+}""",
+    "texel_bytes2": """uint2 texel_bytes2(__read_only image2d_t source, int x, int y) {
+  uint4 parts = read_imageui(source, texel_sampler, (int2)(x, y));
+  return (uint2)(parts.x | parts.y << 16, parts.z | parts.w << 16);
+}""",
+    "texel_bytes1": """uint texel_bytes1(__read_only image2d_t source, int x, int y) {
+  uint4 parts = read_imageui(source, texel_sampler, (int2)(x, y));
+  return parts.x | parts.y << 8 | parts.z << 16 | parts.w << 24;
+}""",
+    # NVIDIA's driver takes the operators, though it advertises no extension; only those that do have `fma`.
+    "multiply_add_halves": """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+uint multiply_add_halves(uint a, uint b, uint c) {
+#if defined(cl_khr_fp16) && !defined(__NV_CL_C_VERSION)
+  return as_uint(fma(as_half2(a), as_half2(b), as_half2(c)));
+#else
+  union { uint word; half parts[2]; } x = {a}, y = {b}, z = {c};
+  z.parts[0] = x.parts[0] * y.parts[0] + z.parts[0];
+  z.parts[1] = x.parts[1] * y.parts[1] + z.parts[1];
+  return z.word;
+#endif
+}""",
     "widen_low_float16": """float widen_low_float16(uint word) {
   ushort bits = (ushort)word;
   return vload_half(0, (const __private half*)&bits);

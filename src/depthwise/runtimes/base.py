@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from depthwise.dtypes import DType, HostArray
 from depthwise.ir import Kernel
-from depthwise.target import Target
+from depthwise.target import GpuTarget, Target
 
 Language: TypeAlias = Literal["llvm", "opencl", "cuda"]
 # Where an array starts: an integer address, or on OpenCL a buffer and an offset in bytes.
@@ -52,6 +53,11 @@ class Runtime(ABC):
     @abstractmethod
     def compile(self, source: str, kernel: Kernel) -> Program: ...
 
+    def half_arithmetic_fault(self) -> str | None:
+        """Why float16 cannot be summed in float16 here, if so."""
+        can = isinstance(self.target, GpuTarget) and self.target.half_arithmetic
+        return None if can else "it has no half arithmetic"
+
     def advance(self, address: Address, nbytes: int) -> Address:
         return address + nbytes
 
@@ -88,6 +94,10 @@ class DeviceRuntime(Runtime):
     @abstractmethod
     def order(self, earlier: Stream, later: Stream) -> None:
         """Make later work on one stream wait for the work now on another, without blocking the host."""
+
+    def map(self, address: Address, nbytes: int, stream: Stream) -> AbstractContextManager[HostArray] | None:
+        """Memory's own bytes, for the host to read and write once earlier work is done; None if it cannot."""
+        return None
 
     def retain(self, owner: object, stream: Stream) -> None:
         """Keep an object alive until the stream's work so far is done, if the driver does not."""

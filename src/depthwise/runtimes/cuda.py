@@ -64,6 +64,7 @@ def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: i
         async_copy=capability >= 80,
         matrix_products=capability >= 80,
         dot_products=capability >= 75,
+        half_arithmetic=capability >= 53,
     )
 
 

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from depthwise import families
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
+from depthwise.runtimes import opencl_checks
 from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.runtimes.opencl_images import ConstantBuffer, Images
 from depthwise.target import GpuTarget
 
 _HOW_TO_GET_ONE = "install your GPU's OpenCL driver, or one for the CPU with: pip install pocl-binary-distribution"
@@ -23,6 +26,7 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+_READ_AND_WRITE = cl.map_flags.READ | cl.map_flags.WRITE
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 # A driver's threads do not survive a fork, so waiting for them in the child would hang.
 _PROCESS = os.getpid()
@@ -55,6 +59,7 @@ class _Buffer(Memory):
 class _OpenClProgram(Program):
     def __init__(self, runtime: "OpenClRuntime", source: str, kernel: Kernel) -> None:
         self.runtime, self.group_size = runtime, kernel.group_size
+        self.textures = [(texture, kernel.pointers.index(texture.source)) for texture in kernel.textures]
         self.itemsizes = [Type(pointer.scalar).itemsize for pointer in kernel.pointers]
         options = ["-w"]
         if kernel.register_budget and "cl_nv_compiler_options" in runtime.handle.extensions:
@@ -74,13 +79,16 @@ class _OpenClProgram(Program):
             for (buffer, offset), itemsize in zip(addresses, self.itemsizes, strict=True):
                 arguments += [buffer, np.int64(offset // itemsize)]
             with translated("launch a kernel"), self.lock:
-                for position, argument in enumerate(arguments + tail):
+                images = [
+                    self.runtime.images.of(texture, addresses[source], integers, _in_order(queue))
+                    for texture, source in self.textures
+                ]
+                for position, argument in enumerate(arguments + tail + images):
                     self.kernel.set_arg(position, argument)
                 sizes = (work * self.group_size,), (self.group_size,)
                 event = cl.enqueue_nd_range_kernel(_in_order(queue), self.kernel, *sizes)
                 _in_order(queue)
-            if self.runtime.launches is not None:
-                self.runtime.launches.append(event)
+            self.runtime.record(event)
 
         return launch
 
@@ -107,7 +115,8 @@ class OpenClRuntime(DeviceRuntime):
             tuple(dtype for dtype in DATA if has_float64 or dtype != "float64"),
             is_gpu=not handle.type & cl.device_type.CPU,
         )
-        self.target = GpuTarget(
+        self.is_unified = bool(handle.host_unified_memory)
+        limits = GpuTarget(
             units=handle.max_compute_units,
             max_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 256),
             # Drivers keep a little of the local memory for themselves.
@@ -115,7 +124,26 @@ class OpenClRuntime(DeviceRuntime):
             shared_bytes_per_unit=min(handle.local_mem_size, 49152) * 4,
             has_float64=has_float64,
             dot_products=_takes_ptx(handle),
+            half_arithmetic="cl_khr_fp16" in handle.extensions.split(),
+            largest_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
         )
+        self.target = families.adapted(limits, f"{handle.name} {handle.vendor}")
+
+    @functools.cached_property
+    def images(self) -> Images:
+        return Images(self.context, self.handle, self.record)
+
+    def record(self, event: Any) -> None:
+        if self.launches is not None:
+            self.launches.append(event)
+
+    def half_arithmetic_fault(self) -> str | None:
+        return super().half_arithmetic_fault() or self._half_check
+
+    @functools.cached_property
+    def _half_check(self) -> str | None:
+        with translated("check its half arithmetic"):
+            return opencl_checks.half_arithmetic_fault(self.context, self.handle)
 
     @property
     def context(self) -> Any:
@@ -149,22 +177,41 @@ class OpenClRuntime(DeviceRuntime):
         return buffer.int_ptr, offset
 
     def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        # Memory that the driver allocates for the host is the GPU's too, where they share one.
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * self.is_unified
         with translated(f"allocate {nbytes} bytes on {self.device}"):
-            return _Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1)))
+            return _Buffer(cl.Buffer(self.context, flags, max(nbytes, 1)))
 
-    def upload(self, data: HostArray, stream: Stream) -> Memory:
-        return self.upload_shared(data)
-
-    def upload_shared(self, data: HostArray) -> Memory:
+    def upload(self, data: HostArray, stream: Stream, kind: type[cl.Buffer] = cl.Buffer) -> Memory:
         if not data.size:
             return self.allocate(0, None)
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR | cl.mem_flags.ALLOC_HOST_PTR * self.is_unified
         with translated(f"copy {data.nbytes} bytes to {self.device}"):
-            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            return _Buffer(cl.Buffer(self.context, flags, hostbuf=data.reshape(-1).view(np.uint8)))
+            return _Buffer(kind(self.context, flags, hostbuf=data.reshape(-1).view(np.uint8)))
+
+    def upload_shared(self, data: HostArray) -> Memory:
+        return self.upload(data, None, ConstantBuffer)
 
     def download(self, address: Address, into: HostArray, stream: Stream) -> None:
+        landing = into.reshape(-1).view(np.uint8)
+        if self.is_unified:
+            with self.map(address, into.nbytes, stream, cl.map_flags.READ) as view:
+                landing[:] = view
+            return
         with translated(f"copy {into.nbytes} bytes from {self.device}"):
-            cl.enqueue_copy(_in_order(stream), into.reshape(-1).view(np.uint8), address[0], src_offset=address[1])
+            cl.enqueue_copy(_in_order(stream), landing, address[0], src_offset=address[1])
+
+    @contextmanager
+    def map(self, address: Address, nbytes: int, stream: Stream, flags: Any = _READ_AND_WRITE) -> Iterator[HostArray]:
+        with translated(f"map {nbytes} bytes of {self.device}"):
+            view: Any = cl.enqueue_map_buffer(
+                _in_order(stream), address[0], flags, address[1], (nbytes,), np.dtype("u1")
+            )[0]
+        try:
+            yield view
+        finally:
+            with translated(f"unmap memory of {self.device}"):
+                view.base.release(stream).wait()
 
     def order(self, earlier: Stream, later: Stream) -> None:
         with translated("order two queues"):

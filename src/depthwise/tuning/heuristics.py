@@ -1,16 +1,19 @@
 """The default choice: the legal candidate that its schedule's cost model rates cheapest."""
 
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from typing import Any
 
+from depthwise import families
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Recipe, Schedule, recipes_for
 from depthwise.problem import Problem
 from depthwise.target import Target
+from depthwise.tuning import mali
 
 
 def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
     """Every legal candidate of every schedule."""
+    target = families.planned(target, problem.planned_as)
     offered = (
         recipe
         for kind in recipes_for(target, problem.is_weight_gradient)
@@ -21,8 +24,24 @@ def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
 
 
 def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> Recipe[Any]:
+    target = families.planned(target, problem.planned_as)
+    if schedule is None and (tabled := mali.choose(problem, target)):
+        return tabled
     legal = candidates(problem, target) if schedule is None else _matching(problem, target, schedule)
     return min(legal, key=lambda recipe: recipe.cost())
+
+
+def reason(recipe: Recipe[Any], asked: Schedule | None) -> str:
+    """Why `choose` gave this recipe."""
+    if asked:
+        return f"the lowest estimated cost within {asked!r}, as asked"
+    is_tabled = recipe == mali.choose(recipe.problem, recipe.target)
+    why = (
+        "Arm's table for Mali, made legal for this device"
+        if is_tabled
+        else "the lowest estimated cost of all schedules"
+    )
+    return f"{why}, planning as {recipe.problem.planned_as}" if recipe.problem.planned_as else why
 
 
 def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Recipe[Any]]:
@@ -42,7 +61,7 @@ def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Reci
         if not low <= value <= high:
             raise ArgumentError(f"schedule {kind.name!r} has {option}={value}; it must be from {low} to {high}")
     fixed: dict[str, Any] = dict(schedule.options)
-    if len(fixed) == len(kind.option_names()):
+    if all(field.name in fixed or field.default is not MISSING for field in fields(kind)[2:]):
         offered = [kind(problem, target, **fixed)]
     else:
         offered = list(dict.fromkeys(replace(recipe, **fixed) for recipe in kind.candidates(problem, target)))

@@ -1,0 +1,45 @@
+"""Runs a schedule that takes several launches and scratch memory."""
+
+import threading
+from weakref import WeakKeyDictionary
+
+from depthwise import dtypes
+from depthwise.arrays import Tensor, device
+from depthwise.kernels import Sizes
+from depthwise.kernels.im2col import Im2col
+from depthwise.runtimes import DeviceRuntime, Runtime
+from depthwise.runtimes.base import Address, Launch, Program, Stream
+
+# Roughly, for each element of a step on a CPU.
+_CYCLES = 20
+
+
+class _Scratch:
+    """One kernel's, kept between calls so that a captured graph may use it. Calls take it in turn."""
+
+    def __init__(self, runtime: Runtime, recipe: Im2col) -> None:
+        self.stream, self.lock = runtime.default_stream, threading.Lock()
+        summed = dtypes.accumulator(recipe.problem.dtype)
+        self.memory: Tensor = device.allocate(runtime, (recipe.scratch_elements,), summed, self.stream)
+
+
+_scratches: WeakKeyDictionary[Program, _Scratch] = WeakKeyDictionary()
+
+
+def bind(runtime: Runtime, recipe: Im2col, program: Program, sizes: Sizes) -> Launch:
+    """A function of (stream, x, w, bias, y)."""
+    scratch = _scratches.get(program) or _scratches.setdefault(program, _Scratch(runtime, recipe))
+    launches = [
+        program.bind(work, (*sizes, *integers), work * recipe.group * _CYCLES)
+        for work, *integers in recipe.passes(sizes)
+    ]
+
+    def launch(stream: Stream, *addresses: Address) -> None:
+        with scratch.lock:
+            if isinstance(runtime, DeviceRuntime) and stream != scratch.stream:
+                runtime.order(scratch.stream, stream)
+                scratch.stream = stream
+            for each in launches:
+                each(stream, *addresses, scratch.memory.address)
+
+    return launch

@@ -1,0 +1,75 @@
+"""GPU families, recognised by name, and the facts that follow from belonging to one."""
+
+import re
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.target import GpuTarget, Target, TileAdvice
+
+Family: TypeAlias = Literal["midgard", "bifrost", "valhall", "adreno", "intel", "amd", "nvidia"]
+
+_BIFROST = (31, 51, 52, 71, 72, 76)
+# A GPU's own name comes before its vendor's, and a word may have any case.
+_WORDS: dict[Family, str] = {
+    "midgard": "midgard",
+    "bifrost": "bifrost",
+    "valhall": "valhall|immortalis|mali",
+    "adreno": "adreno|qualcomm",
+    "nvidia": "nvidia|geforce|quadro|tesla|tegra",
+    "amd": r"amd|radeon|advanced micro devices|gfx\d+\w*",
+    "intel": "intel|iris",
+}
+# The threads that run in step, and the registers that each can have without halving their number.
+_WARPS: dict[Family, tuple[int, int]] = {
+    "midgard": (1, 32),
+    "bifrost": (8, 64),
+    "valhall": (16, 64),
+    "adreno": (64, 128),
+    "intel": (16, 128),
+    "amd": (64, 255),
+    "nvidia": (32, 255),
+}
+
+
+def _mali_model(name: str) -> tuple[str, int] | None:
+    found = re.search(r"(?:\b(?:mali|immortalis)[- ]?|^)([tg])(\d{1,3})(?!\d)", name.strip().lower())
+    is_bare = found and found.start() == 0 and not name.strip().lower().startswith(("mali", "immortalis"))
+    # Bare names are Mali's only if nothing follows: "T600" is, and "T600 Laptop GPU" is not.
+    return None if not found or (is_bare and found.end() < len(name.strip())) else (found[1], int(found[2]))
+
+
+def identify(name: str) -> Family | None:
+    """Mali designs after Valhall count as Valhall."""
+    if model := _mali_model(name):
+        return "midgard" if model[0] == "t" else "bifrost" if model[1] in _BIFROST else "valhall"
+    return next((family for family, words in _WORDS.items() if re.search(rf"\b({words})\b", name.lower())), None)
+
+
+def parse(name: object) -> str:
+    if not isinstance(name, str) or not identify(name):
+        error = ArgumentError if isinstance(name, str) else ArgumentTypeError
+        raise error(f"plan_as is {name!r}; name a GPU such as 'Mali-G78', or a family: {', '.join(_WORDS)}")
+    return " ".join(name.split())
+
+
+def adapted(limits: GpuTarget, name: str) -> GpuTarget:
+    """A device's own limits, with the habits of the GPU of that name."""
+    family, model = identify(name), _mali_model(name)
+    if family is None:
+        return limits
+    advice = None
+    if family in ("midgard", "bifrost", "valhall"):
+        advice = TileAdvice(family != "midgard" and model != ("g", 71), 2 if model == ("g", 77) else None)
+    warp, registers = _WARPS[family]
+    # Instructions that a warp runs together fix its width, whichever GPU is being planned for.
+    warp = limits.warp if limits.matrix_products else warp
+    return replace(limits, warp=warp, registers=registers, fuses=family != "midgard", advice=advice)
+
+
+def planned(target: Target, name: str | None) -> Target:
+    if name is None:
+        return target
+    if not isinstance(target, GpuTarget):
+        raise ArgumentError(f"plan_as is {name!r}, but the CPU back end runs no GPU kernels; use OpenCL, GLES or CUDA")
+    return adapted(target, name)
