@@ -11,6 +11,7 @@ from cases import Case
 
 import depthwise as dw
 from depthwise import reference, runtimes
+from depthwise.runtimes import opencl
 
 # The simulator runs about a million instructions a second.
 trials._MOST_PRODUCTS = 6000
@@ -42,5 +43,8 @@ def images(device):
 
 
 if __name__ == "__main__":
+    # Oclgrind keeps a freed buffer's record of what was written, and gives it to the next one, whatever its size.
+    kept, plain_init = [], opencl._Buffer.__init__
+    opencl._Buffer.__init__ = lambda self, buffer: (kept.append(buffer), plain_init(self, buffer))[1]
     simulator = next(str(each) for each in dw.devices() if "Oclgrind" in each.description)
     print(images(simulator) if sys.argv[1] == "images" else schedules(simulator, int(sys.argv[1])), "kernels ran")

@@ -38,7 +38,7 @@ def check(case, device, **options):
 @pytest.mark.parametrize("case", CASES)
 def test_sums_in_halves_where_the_device_can(device, case):
     if runtimes.get(device).half_arithmetic_fault():
-        with pytest.raises(dw.ArgumentError, match="accumulate is float16, which .* cannot do"):
+        with pytest.raises(dw.ArgumentError, match=r"accumulate is float16, which .* cannot do"):
             case.convolve(*case.operands(), device=device, accumulate="float16")
     else:
         check(case, device)
