@@ -27,6 +27,7 @@ _QUEUED_COPY_BYTES = 65536
 _LARGEST_QUEUED_UPLOAD = 16 * _QUEUED_COPY_BYTES
 # Launches block once the driver's queue, of about a thousand, is full.
 _MOST_QUEUED = 256
+_LONGEST_HOLD = 0.05
 _PROCESS = os.getpid()
 _NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -267,6 +268,9 @@ class CudaRuntime(DeviceRuntime):
             for call in calls:  # anything that compiles or waits must do so before the gate is shut
                 call()
             flag.value = 0
+            # Calls of many launches each fill the driver's queue, and would then wait at the gate for ever.
+            opener = threading.Timer(_LONGEST_HOLD, setattr, (flag, "value", 1))
+            opener.start()
             try:
                 on_device = _checked(cu.cuMemHostGetDevicePointer(gate, 0), "map a flag")
                 _checked(cu.cuStreamWaitValue32(0, on_device, 1, 0), "hold a stream")
@@ -275,6 +279,8 @@ class CudaRuntime(DeviceRuntime):
                     call()
                 stop = self._mark(0, 0)
             finally:
+                opener.cancel()
+                opener.join()
                 flag.value = 1
                 cu.cuStreamSynchronize(0)
                 cu.cuMemFreeHost(gate)
