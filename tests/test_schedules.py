@@ -19,13 +19,15 @@ from depthwise.kernels import cpu_tiles, recipes_for
 SEEDS = 6
 
 
-def _trials(device, seeds, job="forward"):
-    """Each schedule meets each twist: by default with `seeds` seeds, which rotate, and under --full with all."""
+def _trials(device, seeds, job="forward", one_in=1):
+    """Each schedule meets each twist: by default with `seeds` seeds, which rotate, and under --full with all.
+
+    With `one_in`, only that share of the pairs runs by default.
+    """
     for turn, (name, twist) in enumerate(trials.pairs(device, job)):
         for seed in range(SEEDS):
-            yield pytest.param(
-                device, name, twist, seed, marks=() if (seed + turn) % SEEDS < seeds else pytest.mark.full
-            )
+            is_sampled = turn % one_in == 0 and (seed + turn) % SEEDS < seeds
+            yield pytest.param(device, name, twist, seed, marks=() if is_sampled else pytest.mark.full)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ def test_schedule(device, name, twist, seed):
     ("device", "name", "twist", "seed"),
     [
         *_trials("cpu", 2, "quantized"),
-        *_trials("opencl", 1, "quantized"),
+        *_trials("opencl", 1, "quantized", one_in=5),
         *_trials("cuda", 2, "quantized"),
         *_trials("simulated", 1, "quantized"),
     ],
