@@ -1,6 +1,6 @@
 """CPU, 8 bits, NHWC: vectors of channels, where one instruction multiplies and sums two or four taps of a filter row.
 
-    block of vectors -> input row -> stage it -> once a window is complete: vector -> tile of columns -> taps
+    block of vectors -> input row -> stage it -> once a window is complete: tile of columns -> vector -> taps
 
 Each input row is staged once, in a ring, with every channel's neighbouring pixels side by side. Inputs are
 multiplied as they are stored, with the zero point in the padding and its share of the sum folded into the bias.
@@ -8,7 +8,7 @@ multiplied as they are stored, with the zero point in the padding and its share 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Self
@@ -29,7 +29,7 @@ from depthwise.ir import (
     Name,
     Pointer,
     Type,
-    all_of,
+    as_expr,
     cast,
     ceil_div,
     dot,
@@ -42,7 +42,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.cpu_packing import first_filter
 from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, chunks
-from depthwise.kernels.frame import Frame
+from depthwise.kernels.frame import Frame, Image
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.problem import Problem
 from depthwise.target import CpuTarget
@@ -62,10 +62,13 @@ class CpuDots(Recipe[CpuTarget]):
     block: int  # vectors that are staged together
     strip: int  # output rows in an item of work
     segment: int  # tiles across it
+    unroll: int  # straight-line code, rather than a loop over filter rows
+    prefetch: int  # fetch what is read and written next
 
     name = "dots"
     summary = "vectors of 8-bit channels, staged so that one instruction sums several taps"
     layouts = ("NHWC",)
+    switches = ("unroll", "prefetch")
 
     @classmethod
     def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
@@ -81,11 +84,15 @@ class CpuDots(Recipe[CpuTarget]):
         for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
             registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
             for columns in even_splits(width, min(12, target.registers // registers - 2))[:3]:
-                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4)}):
+                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8)}):
                     strip = even_splits(problem.rows.nominal_outputs, max(32, 4 * problem.rows.span))[0]
                     tiles = even_splits(ceil_div(width, columns), 128 // columns)
-                    sized = [cls(problem, target, lanes, depth, columns, block, strip, each) for each in tiles]
-                    yield from (sized[0], next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1]))
+                    sized = [cls(problem, target, lanes, depth, columns, block, strip, each, 0, 0) for each in tiles]
+                    cached = next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1])
+                    for each, unroll, prefetch in product(
+                        (sized[0], cached), range(1 + (problem.rows.taps > 1)), (0, 1)
+                    ):
+                        yield replace(each, unroll=unroll, prefetch=prefetch)
 
     @property
     def weight_dtype(self) -> DType:
@@ -139,7 +146,7 @@ class CpuDots(Recipe[CpuTarget]):
     @property
     def ring_bytes(self) -> int:
         """With one more row, of padding."""
-        rows = self.block * self.problem.rows.span + 1
+        rows = self.block * (self.problem.rows.span + 1)
         return rows * self.slots * self.lanes * self.depth * ITEMSIZE[self.staged_dtype]
 
     @cached_property
@@ -164,6 +171,8 @@ class CpuDots(Recipe[CpuTarget]):
             return "depth must be 1 or 2, or 4 if the weights less their zero point fit in int8"
         if max(self.columns, self.block) > 16 or self.ring_bytes > SCRATCH_BYTES:
             return f"columns and block must be at most 16, and the staged rows fit in {SCRATCH_BYTES} bytes"
+        if self.unroll and problem.rows.taps * self.groups > _UNROLLED_DOTS:
+            return f"a filter of more than {_UNROLLED_DOTS} instructions needs unroll=0"
         return None
 
     def cost(self) -> float:
@@ -213,7 +222,9 @@ class _Writer:
         self.k = k = Frame(recipe, "int64")
         assert self.problem.scaling
         self.zero, self.size = self.problem.scaling.input_zero, recipe.lanes * recipe.depth
-        self.row_size = recipe.slots * self.size
+        self.slot_size = recipe.block * self.size
+        self.row_size = recipe.slots * self.slot_size
+        self.ring_rows = k.allocate("ring_rows", "int64", self.problem.rows.taps, "scratch")
         self.ring = k.allocate(
             "ring", recipe.staged_dtype, recipe.ring_bytes // ITEMSIZE[recipe.staged_dtype], "scratch"
         )
@@ -245,10 +256,9 @@ class _Writer:
                 self.row(y, first)
         return k.kernel
 
-    def ring_row(self, iy: Int, place: Int) -> Int:
-        """Where the block's vector at `place` has an input row."""
-        span = self.problem.rows.span
-        return (1 + iy % span + place * span) * self.row_size
+    def ring_row(self, iy: Int) -> Int:
+        """The ring is [row][slot][vector][lane][tap], and its first row is padding."""
+        return (1 + iy % self.problem.rows.span) * self.row_size
 
     def stage(self, x: Pointer, iy: Int) -> None:
         k, recipe, cols = self.k, self.recipe, self.problem.cols
@@ -259,7 +269,7 @@ class _Writer:
         first = k.let("first_inside", minimum(ceil_div(maximum(-left, 0), recipe.step), recipe.slots))
         stop = ceil_div(maximum(k.width - reach - left, 0), recipe.step)
         stop = k.let("stop_inside", maximum(minimum(stop, recipe.slots), first))
-        to = k.offset("staged", self.ring, self.ring_row(iy, 0))
+        to = k.offset("staged", self.ring, self.ring_row(iy))
         # A last block that is short repeats its last vector.
         vectors = [self.first_vector + place for place in range(recipe.block)]
         vectors = [minimum(each, recipe.vectors - 1) for each in vectors] if recipe.vectors % recipe.block else vectors
@@ -274,7 +284,11 @@ class _Writer:
             ]
             for place, source in enumerate(sources):
                 pixels = [self.pixel(source, ix, is_inside or within(ix, k.width)) for ix in columns]
-                k.store(to, place * self.problem.rows.span * self.row_size + slot * self.size, self.interleaved(pixels))
+                k.store(to, slot * self.slot_size + place * self.size, self.interleaved(pixels))
+                if self.prefetches(place):
+                    k.prefetch(
+                        source, columns[0] * self.problem.x_pitch + self.ahead(k.input, self.problem.rows.stride)
+                    )
 
         for low, high, is_inside in ((0, first, False), (first, stop, True), (stop, recipe.slots, False)):
             if (
@@ -287,6 +301,15 @@ class _Writer:
             else:
                 with k.loop("slot", low, high) as each:
                     put(each, is_inside)
+
+    def prefetches(self, place: int) -> bool:
+        return bool(self.recipe.prefetch) and place * self.recipe.lanes % CACHE_LINE == 0
+
+    def ahead(self, image: Image, rows: int) -> Int:
+        """How far on the same pixel's data is for the next output row or, in one dimension, the next block."""
+        if self.problem.rows.outputs == 1:
+            return max(CACHE_LINE, self.recipe.block * self.recipe.lanes) * image.channels // self.problem.filters
+        return rows * image.width * image.pitch
 
     def pixel(self, source: Pointer, ix: Int, guard: Bool) -> Expr:
         k, recipe, multiplier = self.k, self.recipe, self.problem.multiplier
@@ -306,40 +329,43 @@ class _Writer:
         )
 
     def row(self, y: Pointer, iy: Int) -> None:
-        k, recipe, problem, rows = self.k, self.recipe, self.problem, self.problem.rows
+        k, recipe, rows = self.k, self.recipe, self.problem.rows
+
+        def staged(ky: Int) -> Expr:
+            row = k.let("row", as_expr(iy + ky * rows.dilation, k.index))
+            return k.let("ring_row", select(within(row, k.height), self.ring_row(row), 0))
+
+        starts = [staged(ky) for ky in range(rows.taps)] if recipe.unroll or rows.taps == 1 else []
+        with k.loop("ky", len(starts), rows.taps) as each:
+            k.store(self.ring_rows, each, staged(each))
         count = k.let("count", minimum(k.out_width - self.left, recipe.width))
+        with k.loop("tile", 0, count, recipe.columns) as tile:
+            # The last tile overlaps the one before, rather than being narrower.
+            ox = k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
+            y = k.offset("y_tile", y, ox * self.problem.y_pitch)
+            for column, place in product(range(recipe.columns), filter(self.prefetches, range(recipe.block))):
+                first = (self.first_vector + place) * recipe.lanes + self.ahead(k.output, 1)
+                k.prefetch(y, first + column * self.problem.y_pitch)
+            with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as place:
+                x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + place * self.size)
+                self.tile(x, y, k.let("vector", self.first_vector + place), starts, count)
+
+    def tile(self, x: Pointer, y: Pointer, vector: Int, starts: list[Expr], count: Int) -> None:
+        k, recipe, problem, taps = self.k, self.recipe, self.problem, self.problem.rows.taps
+        w = k.offset("w_vector", k.w, vector * (taps * recipe.groups * self.size))
+        start = k.initial(vector * recipe.lanes, recipe.lanes)
+        sums = [k.variable(f"acc_x{column}", start) for column in range(recipe.columns)]
+        for ky, row in enumerate(starts):
+            self.filter_row(sums, k.offset("x_row", x, row), w, ky)
+        with k.loop("ky", len(starts), taps) as each:
+            self.filter_row(sums, k.offset("x_row", x, k.load("ring_row", self.ring_rows, each)), w, each)
+        ending = k.ending(vector * recipe.lanes, recipe.lanes)
+        y = k.offset("y_vector", y, first_filter(vector, recipe.lanes, problem.filters))
         is_short = not isinstance(k.out_width, int) or 0 < k.out_width % recipe.width < recipe.columns
-        with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as place:
-            vector = k.let("vector", self.first_vector + place)
-            w = k.offset("w_vector", k.w, vector * (rows.taps * recipe.groups * self.size))
-            own = k.offset("y_vector", y, first_filter(vector, recipe.lanes, problem.filters))
-
-            def staged(ky: Int) -> Int:
-                row = iy + ky * rows.dilation
-                is_inside = within(row, k.height)
-                return (
-                    self.ring_row(row, place) * is_inside
-                    if isinstance(is_inside, bool)
-                    else select(is_inside, self.ring_row(row, place), 0)
-                )
-
-            is_unrolled = rows.taps * recipe.groups <= _UNROLLED_DOTS
-            starts = [k.let("ring_row", staged(ky)) for ky in range(rows.taps if is_unrolled else 0)]
-            with k.loop("tile", 0, count, recipe.columns) as tile:
-                # The last tile overlaps the one before, rather than being narrower.
-                ox = k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
-                x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.size)
-                start = k.initial(vector * recipe.lanes, recipe.lanes)
-                sums = [k.variable(f"acc_x{column}", start) for column in range(recipe.columns)]
-                for ky, row in enumerate(starts):
-                    self.filter_row(sums, k.offset("x_row", x, row), w, ky)
-                with k.loop("ky", len(starts), rows.taps) as each:
-                    self.filter_row(sums, k.offset("x_row", x, staged(each)), w, each)
-                ending = k.ending(vector * recipe.lanes, recipe.lanes)
-                for column, total in enumerate(sums):
-                    result = k.finish(total, ending, recipe.is_shifted)
-                    result = shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
-                    k.store(own, (ox + column) * problem.y_pitch, result, all_of(not is_short or count > column))
+        for column, total in enumerate(sums):
+            result = k.finish(total, ending, recipe.is_shifted)
+            result = shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
+            k.store(y, column * problem.y_pitch, result, not is_short or count > column)
 
     def filter_row(self, sums: list[Name], x: Pointer, w: Pointer, ky: Int) -> None:
         k, recipe = self.k, self.recipe
@@ -351,5 +377,5 @@ class _Writer:
             values: dict[Int, Expr] = {}
             for column, group in sorted(product(range(recipe.columns), part), key=lambda each: recipe.slot(*each)):  # type: ignore[arg-type, return-value]
                 slot = recipe.slot(column, group)
-                values[slot] = values.get(slot) or k.load(f"in_s{slot}", x, slot * self.size, self.size)
+                values[slot] = values.get(slot) or k.load(f"in_s{slot}", x, slot * self.slot_size, self.size)
                 k.assign(sums[column], dot(values[slot], weights[group], sums[column]))
