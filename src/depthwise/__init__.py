@@ -16,6 +16,7 @@ from depthwise.kernels import Schedule
 from depthwise.plan import Plan, plan
 from depthwise.quant import Quant
 from depthwise.quantizing import dequantize, quantize
+from depthwise.reshaping import reshape_weights
 from depthwise.runtimes import Device, devices
 from depthwise.runtimes.threads import get_num_threads, set_num_threads
 from depthwise.tuner import autotune
@@ -51,6 +52,7 @@ __all__ = [
     "import_tuning",
     "plan",
     "quantize",
+    "reshape_weights",
     "set_num_threads",
     "to_device",
 ]

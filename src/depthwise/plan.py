@@ -191,6 +191,8 @@ def plan(
     dtype: Any = None,
     tune: str = "off",
     schedule: str | Schedule | None = None,
+    accumulate: Any = None,
+    plan_as: str | None = None,
     budget: float | None = None,
 ) -> Plan:
     """Prepare the weights and compile the kernel of `conv2d`, or of `conv1d` for layouts "NLC" and "NCL".
@@ -198,10 +200,11 @@ def plan(
     `x` is an example input, or a shape. A shape's type is `dtype`, or else the weights'; the pair
     `(shape, dtype)` works too. `schedule` is a schedule's name, or a `Schedule` that also fixes options.
     `tune` is "off", "rapid", "normal" or "exhaustive", and `budget` the seconds that it may take.
+    `plan_as` names a GPU, such as "Mali-G78", whose choices are made for the device at hand.
     """
     rank = arguments.rank_of(layout)
     settings = arguments.parse_settings(
-        rank, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant
+        rank, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate, plan_as
     )
     effort = efforts.parse(tune, budget)
     asked = schedule if schedule is None or isinstance(schedule, Schedule) else Schedule(schedule)

@@ -19,6 +19,7 @@ from depthwise.runtimes import Runtime, forks
 from depthwise.runtimes.base import Compiler, Language, Program
 from depthwise.storage import blobs
 from depthwise.storage.fingerprint import FINGERPRINT
+from depthwise.target import Target
 from depthwise.tuning import heuristics
 
 
@@ -35,11 +36,12 @@ class Written(NamedTuple):
         return self._replace(kernel=replace(self.kernel, body=[]))
 
 
-def write(recipe: Recipe[Any], language: Language) -> Written:
+def write(recipe: Recipe[Any], language: Language, target: Target) -> Written:
+    """`target` is the device's own, where the recipe may have been planned as another."""
     # Recipes use `cached_property`, which before Python 3.12 holds one lock for a whole class.
     with forks.guard:
         kernel, cycles = recipe.build(), recipe.cost()
-    return Written(print_kernel(kernel, language, recipe.target), kernel, cycles)
+    return Written(print_kernel(kernel, language, target), kernel, cycles)
 
 
 def choose_and_write(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> tuple[Recipe[Any], Written]:
@@ -48,12 +50,12 @@ def choose_and_write(problem: Problem, runtime: Runtime, schedule: Schedule | No
             return heuristics.choose(problem, runtime.target, schedule)
 
     if not (runtime.compiler and FINGERPRINT):
-        return (recipe := choose(schedule)), write(recipe, runtime.language)
+        return (recipe := choose(schedule)), write(recipe, runtime.language, runtime.target)
     key = ("source", FINGERPRINT, runtime.language, repr(runtime.target), repr(problem), repr(schedule))
     if stored := blobs.get(key):
         chosen, written = pickle.loads(zlib.decompress(stored))
         return choose(chosen), written
-    written = write(recipe := choose(schedule), runtime.language).portable()
+    written = write(recipe := choose(schedule), runtime.language, runtime.target).portable()
     blobs.put(key, zlib.compress(pickle.dumps((recipe.schedule, written)), 1))
     return recipe, written
 

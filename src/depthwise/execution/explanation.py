@@ -6,7 +6,7 @@ from depthwise.execution.programs import Convolution
 from depthwise.kernels import Schedule
 from depthwise.problem import Problem
 from depthwise.target import CpuTarget, Target
-from depthwise.tuning import results
+from depthwise.tuning import heuristics, results
 from depthwise.tuning.entries import Result
 
 # Roughly the bytes a cycle that reach a CPU's core from its outer caches, and a GPU's unit from memory.
@@ -24,7 +24,7 @@ def origin(kernel: Convolution, asked: Schedule | None, tuned: Result | None) ->
         or tuned.schedule.name != recipe.name
         or not set(tuned.schedule.options) <= set(recipe.schedule.options)
     ):
-        return f"the lowest estimated cost {within}, {kernel.cycles_per_output:.3g} cycles an output"
+        return f"{heuristics.reason(recipe, asked)}, {kernel.cycles_per_output:.3g} cycles an output"
     how = f"{tuned.effort.name} tuning {within}" + " (a stored result)" * tuned.was_stored
     return f"{how}: {tuned.best_us:.3g} µs against the default's {tuned.default_us:.3g}, at batch {tuned.batch}"
 
@@ -58,7 +58,7 @@ def explain(kernel: Convolution, origin: str, source: bool, assembly: bool) -> s
     if source:
         lines += ["source:", kernel.source]
     if assembly:
-        compiler, written = runtime.compiler, building.write(recipe, runtime.language)
+        compiler, written = runtime.compiler, building.write(recipe, runtime.language, runtime.target)
         text = compiler.assembly(written.source, written.kernel) if compiler else None
         lines += ["assembly:", text or "this device's driver does not show it"]
     return "\n".join(lines)

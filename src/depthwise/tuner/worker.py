@@ -44,9 +44,9 @@ def serve() -> None:
         while True:
             pickle.dump(answer, answers)
             answers.flush()
-            kind, problem, target, options, language, compiler = jobs.get(timeout=IDLE_SECONDS)
+            kind, problem, planned, options, language, target, compiler = jobs.get(timeout=IDLE_SECONDS)
             try:
-                written = building.write(kind(problem, target, **options), language).portable()
+                written = building.write(kind(problem, planned, **options), language, target).portable()
                 answer = written._replace(binary=compiler.compile(written.source, written.kernel))
             except Exception:  # the candidate is dropped, whatever the reason
                 answer = None

@@ -51,7 +51,7 @@ class _Worker:
     def compile(self, recipe: Recipe[Any], runtime: Runtime) -> Written | None:
         assert self.process.stdin
         job = (type(recipe), recipe.problem, recipe.target, dict(recipe.schedule.options))
-        self.process.stdin.write(pickle.dumps((*job, runtime.language, runtime.compiler)))
+        self.process.stdin.write(pickle.dumps((*job, runtime.language, runtime.target, runtime.compiler)))
         self.process.stdin.flush()
         written: Written | None = self.receive()
         self.last_used = monotonic()
@@ -115,7 +115,7 @@ def prepare(runtime: Runtime, jobs: int) -> list[_Worker]:
 def _take(pending: deque[Recipe[Any]], runtime: Runtime) -> _Answer | None:
     with suppress(Exception):  # there is none left, or it fails to build
         recipe = pending.popleft()
-        return recipe, building.write(recipe, runtime.language)
+        return recipe, building.write(recipe, runtime.language, runtime.target)
     return None
 
 
