@@ -27,7 +27,7 @@ HOPPER = GpuTarget(
     dot_products=True,
     half_arithmetic=True,
 )
-TYPES = {**dtypes.NUMPY, **{name: np.dtype(name) for name in ("bool", "int64")}}
+TYPES = {name: dtypes.NUMPY[name] for name in dtypes.ITEMSIZE} | {name: np.dtype(name) for name in ("bool", "int64")}
 NOBODY, SEVERAL = -1, -2
 
 

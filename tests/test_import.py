@@ -12,12 +12,23 @@ def test_import_opens_no_device_and_the_cpu_needs_no_extra():
         import sys
         import depthwise as dw
         def loaded():
-            return sorted({"llvmlite", "pyopencl", "cuda", "torch", "onnx", "cupy", "jax"} & sys.modules.keys())
+            return sorted({"llvmlite", "pyopencl", "cuda", "torch", "onnx", "cupy", "jax", "ml_dtypes"} & sys.modules.keys())
         print(loaded())
         dw.conv1d([[1.0]], [[1.0]])
         print(loaded())
     """
     assert run_python(code).splitlines() == ["[]", "['llvmlite']"]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        'plan = dw.plan((4, 2), [[1.0, 2.0]], layout="NLC", dtype="bfloat16", padding=1)',
+        'import ml_dtypes, numpy; plan = dw.plan((4, 2), numpy.ones((1, 2), ml_dtypes.bfloat16), layout="NLC")',
+    ],
+)
+def test_bfloat16_is_found_when_it_is_first_needed(start):
+    assert run_python(f"import depthwise as dw; {start}; print(plan.dtype)") == "bfloat16"
 
 
 @pytest.mark.parametrize(("extra", "module"), [("opencl", "pyopencl"), ("cuda", "cuda")])

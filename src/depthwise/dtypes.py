@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, TypeAlias, get_args
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,11 +14,33 @@ FLOATS: tuple[DType, ...] = ("float16", "bfloat16", "float32", "float64")
 QUANTIZED: tuple[DType, ...] = ("int8", "uint8")
 # What x may be. The wider integers are for biases, and for weights less their zero point.
 DATA = FLOATS + QUANTIZED
-NUMPY: dict[DType, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in get_args(DType)
-}
-ITEMSIZE: dict[DType, int] = {name: dtype.itemsize for name, dtype in NUMPY.items()}
-_BY_SCALAR_TYPE: dict[type, DType] = {dtype.type: name for name, dtype in NUMPY.items()} | {np.intc: "int32"}
+_NATIVE: dict[DType, np.dtype[Any]] = {name: np.dtype(name) for name in get_args(DType) if name != "bfloat16"}
+ITEMSIZE: dict[DType, int] = {name: dtype.itemsize for name, dtype in _NATIVE.items()} | {"bfloat16": 2}
+_BY_SCALAR_TYPE: dict[type, DType] = {dtype.type: name for name, dtype in _NATIVE.items()} | {np.intc: "int32"}
+
+
+class _NumpyTypes(dict[DType, np.dtype[Any]]):
+    """bfloat16 joins when it is first asked for, since `ml_dtypes` can take a second to import."""
+
+    def __missing__(self, name: DType) -> np.dtype[Any]:
+        if name != "bfloat16":
+            raise KeyError(name)
+        import ml_dtypes
+
+        _BY_SCALAR_TYPE[ml_dtypes.bfloat16] = name
+        return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
+
+
+NUMPY = _NumpyTypes(_NATIVE)
+
+
+def float_facts(dtype: DType) -> "np.finfo[Any]":
+    """`np.finfo`, for bfloat16 too."""
+    if dtype != "bfloat16":
+        return np.finfo(NUMPY[dtype])
+    import ml_dtypes
+
+    return ml_dtypes.finfo(NUMPY[dtype])  # type: ignore[no-untyped-call]
 
 
 def accumulator(dtype: DType) -> DType:
@@ -45,11 +66,15 @@ def parse(dtype: Any, argument: str) -> DType:
     if not isinstance(dtype, np.dtype):
         if type(dtype).__module__ == "torch":
             dtype = str(dtype).removeprefix("torch.")
+        if isinstance(dtype, str) and dtype == "bfloat16":
+            return "bfloat16"
         try:
             dtype = np.dtype(dtype)
         except (TypeError, ValueError):
             raise unsupported(argument, repr(dtype)) from None
     name = _BY_SCALAR_TYPE.get(dtype.type)
+    if name is None and dtype.name == "bfloat16" and dtype.type is NUMPY["bfloat16"].type:
+        return "bfloat16"
     if name is None:
         raise unsupported(argument, dtype)
     return name

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from depthwise import activation as activations
@@ -212,7 +211,7 @@ def error_ratio(result: HostArray, expected: HostArray, dtype: DType, taps: int)
     got = np.asarray(result, np.float64)
     if got.shape != expected.shape:
         return math.inf
-    stored = ml_dtypes.finfo(dtypes.NUMPY[dtype])  # type: ignore[no-untyped-call]
+    stored = dtypes.float_facts(dtype)
     summed = np.finfo(dtypes.NUMPY[dtypes.accumulator(dtype)])
     with np.errstate(over="ignore"):
         rounded = expected.astype(dtypes.NUMPY[dtype]).astype(np.float64)

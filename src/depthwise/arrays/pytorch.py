@@ -14,7 +14,7 @@ from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.runtimes.base import Stream
 
-_NAMES: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.NUMPY}
+_NAMES: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.ITEMSIZE}
 
 
 def _public_stream(index: int) -> int:

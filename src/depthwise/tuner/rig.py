@@ -6,17 +6,18 @@ from functools import partial
 from time import perf_counter
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from depthwise import arrays, dtypes
 from depthwise.arrays import Tensor, device
 from depthwise.dtypes import DType, HostArray
+from depthwise.errors import DeviceError
 from depthwise.execution import copies, prepared
 from depthwise.execution.calls import WEIGHT_AXES, Weights
 from depthwise.execution.programs import Convolution, WeightGradient
 from depthwise.execution.selection import Request
 from depthwise.ir import ceil_div
+from depthwise.kernels.im2col import Im2col
 from depthwise.runtimes import DeviceRuntime
 from depthwise.tuning.race import Timer
 
@@ -27,6 +28,8 @@ _MOST_GPU_BYTES, _MOST_CPU_BYTES = 512 << 20, 48 << 20
 # A GPU's calls rotate over this much, to keep the data out of its second cache.
 _ROTATED_BYTES, _MOST_ROTATED = 200 << 20, 24
 _FEWEST_GPU_CALLS = 6
+# Timed launches wait in the driver's queue, and more than it holds would wait for ever.
+_MOST_LAUNCHES = 512
 _CHECKED_IMAGES = 2
 _CPU_SECONDS = 0.001
 # A prime, so that the repeats of the random data line up with no axis.
@@ -47,7 +50,7 @@ def _agree(got: HostArray, expected: HostArray) -> bool:
         return True
     if got.dtype.kind in "iu":
         return False
-    facts = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]
+    facts = dtypes.float_facts(dtypes.parse(got.dtype, "a result"))
     tolerance = float(facts.eps) * (1 if got.itemsize == 2 else 10)
     wide = np.float64 if got.itemsize == 8 else np.float32
     with np.errstate(invalid="ignore"):
@@ -138,8 +141,13 @@ class Rig:
         if not isinstance(runtime, DeviceRuntime):
             return partial(_host_seconds, calls[0])
         repeats = ceil_div(_FEWEST_GPU_CALLS, len(calls)) if runtime.device.is_gpu else 1
+        calls *= repeats
+        if isinstance(kernel.recipe, Im2col) and runtime.device.is_gpu:
+            calls = calls[: _MOST_LAUNCHES // sum(1 for _ in kernel.recipe.passes(self.sizes))]
+            if not calls:
+                raise DeviceError("im2col takes too many launches to be timed; tune it with a smaller batch")
         # A coarse clock may read no time at all.
-        return lambda: max(runtime.time(calls * repeats), 1e-9)
+        return lambda: max(runtime.time(calls), 1e-9)
 
 
 def _host_seconds(call: Callable[[], object]) -> float:
