@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 SIMULATED = "cuda:999"
 # CI has no GPU, so only these must be present there.
-REQUIRED_IN_CI = ("cpu", "opencl")
+REQUIRED_IN_CI = ("cpu", "opencl", "gles")
 
 
 def pytest_addoption(parser):
@@ -56,6 +56,11 @@ def device(request):
 @pytest.fixture
 def opencl():
     return require("opencl")
+
+
+@pytest.fixture
+def gles():
+    return require("gles")
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def _activated(x, activation, device):
     return dw.conv1d(x[None, :, None], np.ones((1, 1), x.dtype), activation=activation, device=device).ravel()
 
 
-@on_devices("case", CASES, cpu=len(CASES), opencl=len(CASES), cuda=len(CASES))
+@on_devices("case", CASES, cpu=len(CASES), opencl=len(CASES), cuda=len(CASES), gles=len(CASES))
 def test_accuracy_over_the_whole_range(device, case, record_property):
     activation, dtype = case
     x, limits = _inputs(dtype), np.array([np.inf, -np.inf, np.nan], dtype)

@@ -174,7 +174,7 @@ def test_to_device_copies(device):
         np.testing.assert_array_equal(dw.to_device(moved, destination).numpy(), x)
 
 
-@pytest.mark.parametrize("device", ["opencl", "cuda", "simulated"], indirect=True)
+@pytest.mark.parametrize("device", ["opencl", "cuda", "gles", "simulated"], indirect=True)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_views_that_no_kernel_can_walk_are_copied_on_the_device(device, layout):
     case = Case(layout=layout)

@@ -14,7 +14,7 @@ ACL = {
 }
 
 
-@on_devices("entry", ACL, cpu=60, opencl=15, cuda=30)
+@on_devices("entry", ACL, cpu=60, opencl=15, gles=8, cuda=30)
 def test_arm_compute_library_shape(device, entry):
     row, layout = entry
     case = public_data.acl_case(row, layout)
@@ -25,12 +25,12 @@ def test_arm_compute_library_shape(device, entry):
     case.check(case.convolve(dw.to_device(x, device), w, bias, out=out), expected)
 
 
-@on_devices("row", public_data.rows("awkward"), cpu=16, opencl=6, cuda=16)
+@on_devices("row", public_data.rows("awkward"), cpu=16, opencl=6, gles=4, cuda=16)
 def test_awkward_shape(device, row):
     public_data.awkward_case(row).verify(device, padding=row["padding"])
 
 
-@on_devices("row", public_data.float_vectors(), cpu=44, opencl=8, cuda=12)
+@on_devices("row", public_data.float_vectors(), cpu=44, opencl=8, gles=6, cuda=12)
 def test_vector(device, row):
     case, arrays, w = public_data.vector_case(row)
     x, bias = arrays["input"], arrays.get("bias")

@@ -162,7 +162,7 @@ def test_type_that_the_device_lacks(simulated, monkeypatch, call):
         call(X.astype(np.float64), W.astype(np.float64), device=simulated)
 
 
-@pytest.mark.parametrize("device", ["cpu", "opencl"], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "opencl", "gles"], indirect=True)
 def test_out_of_memory_leaves_the_device_working(device):
     with pytest.raises(dw.OutOfMemoryError, match="memory"):
         dw.conv2d(dw.to_device(X, device), W, padding=2**24)

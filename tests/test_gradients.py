@@ -14,7 +14,7 @@ import depthwise as dw
 from depthwise import runtimes
 from depthwise.execution import gradient_calls
 
-EVERY_DEVICE = pytest.mark.parametrize("device", ["cpu", "opencl", "cuda", "simulated"], indirect=True)
+EVERY_DEVICE = pytest.mark.parametrize("device", ["cpu", "opencl", "gles", "cuda", "simulated"], indirect=True)
 
 
 def operands(case, seed=0):
@@ -39,7 +39,7 @@ def verify(case, device):
     check_both(case, *operands(case), lambda array: dw.to_device(array, device))
 
 
-@on_devices("seed", {seed: seed for seed in range(120)}, cpu=12, opencl=1, cuda=30, simulated=5)
+@on_devices("seed", {seed: seed for seed in range(120)}, cpu=12, opencl=1, gles=1, cuda=30, simulated=5)
 def test_random_geometry(device, seed):
     rng = random.Random(f"gradients {seed}")
     twist = rng.choice(["plain", "plain", "plain", "float32_weights", "wide_image", "long_filter", "large_batch"])
@@ -63,7 +63,7 @@ EDGES = {
 EDGE_CASES = {f"{name}-{layout}": replace(case, layout=layout) for name, case in EDGES.items() for layout in LAYOUTS}
 
 
-@on_devices("case", EDGE_CASES, cpu=10, opencl=1, cuda=30, simulated=5)
+@on_devices("case", EDGE_CASES, cpu=10, opencl=1, gles=1, cuda=30, simulated=5)
 def test_edge_of_the_geometry(device, case):
     verify(case, device)
 

@@ -14,7 +14,7 @@ import depthwise as dw
 from depthwise import runtimes
 
 
-@on_devices("seed", {seed: seed for seed in range(60)}, cpu=10, opencl=1, cuda=20, simulated=5)
+@on_devices("seed", {seed: seed for seed in range(60)}, cpu=10, opencl=1, gles=1, cuda=20, simulated=5)
 def test_random_layer_into_out(device, seed):
     case = trials.random_case(random.Random(f"transposed {seed}"))
     if case.dtype not in runtimes.get(device).device.dtypes:

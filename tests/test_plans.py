@@ -94,7 +94,7 @@ def test_schedule_by_name_or_with_some_options_or_all(device, layout):
 
 def test_source_and_explanation(device):
     plan = CASE.plan(X, W, BIAS, device=device)
-    assert {"cpu": "define ", "opencl": "kernel ", "cuda": "__global__"}[device] in plan.source
+    assert {"cpu": "define ", "opencl": "kernel ", "cuda": "__global__", "gles": "310 es"}[device] in plan.source
     assert "8 channels" in plan.source
     for fact in (str(plan.device), "8 channels", repr(plan.schedule), "chosen for"):
         assert fact in plan.explain()

@@ -29,7 +29,7 @@ def _trials(device, seeds):
 
 @pytest.mark.parametrize(
     ("device", "name", "twist", "seed"),
-    [*_trials("cpu", 4), *_trials("opencl", 1), *_trials("cuda", 2), *_trials("simulated", 2)],
+    [*_trials("cpu", 4), *_trials("opencl", 1), *_trials("gles", 0), *_trials("cuda", 2), *_trials("simulated", 2)],
     indirect=["device"],
 )
 def test_schedule(device, name, twist, seed):
@@ -50,6 +50,7 @@ def _gradient_trials(device, one_in):
     [
         *_gradient_trials("cpu", 4),
         *_gradient_trials("opencl", 47),
+        *_gradient_trials("gles", 23),
         *_gradient_trials("cuda", 1),
         *_gradient_trials("simulated", 7),
     ],
@@ -78,7 +79,7 @@ def test_tensor_cores_take_float32_weights_only_if_they_may_be_rounded(job):
     assert not names & set(trials.schedules(HOPPER, job, "float32_weights"))
 
 
-@on_devices("seed", {seed: seed for seed in range(150)}, cpu=40, opencl=10, cuda=30, simulated=8)
+@on_devices("seed", {seed: seed for seed in range(150)}, cpu=40, opencl=10, gles=6, cuda=30, simulated=8)
 def test_default_choice(device, seed):
     rng = random.Random(seed)
     case = trials.random_case(rng, rng.choice(["plain", "plain", "plain", "wide_image", "long_filter"]))
@@ -99,7 +100,7 @@ EDGES = {
 EDGE_CASES = {f"{name}-{layout}": replace(case, layout=layout) for name, case in EDGES.items() for layout in LAYOUTS}
 
 
-@on_devices("case", EDGE_CASES, cpu=14, opencl=6, cuda=14, simulated=6)
+@on_devices("case", EDGE_CASES, cpu=14, opencl=6, gles=4, cuda=14, simulated=6)
 def test_edge_of_the_geometry(device, case):
     case.verify(device)
 

@@ -221,7 +221,7 @@ def test_fork_waits_for_a_thread_that_is_planning(stage):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
-@pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
+@pytest.mark.parametrize("device", ["opencl", "cuda", "gles"], indirect=True)
 def test_a_device_after_fork_is_an_error_and_no_hang(device):
     code = f"""
         import os, signal

@@ -17,7 +17,7 @@ from depthwise import arguments, arrays, dtypes, gradient_arguments, reference, 
 from depthwise.arguments import Spec
 from depthwise.execution import calls, gradient_calls, programs
 from depthwise.kernels import recipes_for
-from depthwise.target import CpuTarget
+from depthwise.target import CpuTarget, GpuTarget
 
 # What a schedule may be asked for. A "transposed" layer may have a multiplier, a bias and an activation; an
 # "input_gradient" sums the forward call's multiplier away.
@@ -39,6 +39,7 @@ TWISTS = dict.fromkeys(JOBS, (*_SHARED_TWISTS, "in_place", "rounded_weights")) |
 TARGETS = {
     "cpu": CpuTarget("x86_64", 32, 16, True, True, True),
     "opencl": replace(HOPPER, matrix_products=False, async_copy=False),
+    "gles": GpuTarget(16, 128, 16384, 196608, False, arrays=4, narrow_stores=False, nested_barriers=False),
     "cuda": HOPPER,
     "simulated": HOPPER,
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays import device as device_arrays
+from depthwise.execution import pieces
 from depthwise.execution.programs import compile_kernel
 from depthwise.kernels import probes
 from depthwise.runtimes import DeviceRuntime, Runtime, threads
@@ -33,7 +34,7 @@ def copy_bandwidth(device: str, nbytes: int) -> float:
     """Bytes read plus bytes written a second, by a copy that moves about `nbytes` in all."""
     runtime = runtimes.get(device)
     probe, stream = probes.copy(runtime.target), runtime.default_stream
-    work = max(1, nbytes // probe.amount)
+    work = max(1, min(nbytes, 2 * (pieces.limit(runtime.target) or nbytes)) // probe.amount)
     source, destination = (
         device_arrays.allocate(runtime, (work * probe.amount // 8,), "float32", stream) for _ in "sd"
     )

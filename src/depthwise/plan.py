@@ -107,7 +107,7 @@ class Plan:
 
     @property
     def source(self) -> str:
-        """The generated code: LLVM assembly, OpenCL C or CUDA C++."""
+        """The generated code: LLVM assembly, OpenCL C, CUDA C++ or GLSL."""
         return self._kernel.source
 
     def explain(self) -> str:

@@ -40,6 +40,13 @@ class GpuTarget:
     threads_per_unit: int = 2048
     # Multiply-adds a cycle and unit, in float32.
     lanes_per_unit: int = 128
+    # The most arrays that a kernel may use, and the bytes of each that it can reach, if that is limited.
+    arrays: int = 8
+    array_bytes: int | None = None
+    # Stores of less than 32 bits are instructions, rather than atomic updates of a word.
+    narrow_stores: bool = True
+    # A barrier may stand inside a loop or a branch.
+    nested_barriers: bool = True
     # Copies from global to shared memory that need no registers.
     async_copy: bool = False
     # 16×8×16 matrix products of 16-bit floats, computed by a warp.

@@ -9,6 +9,7 @@ from depthwise.arrays import Tensor, device
 from depthwise.arrays.host import NUMPY
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentError, OutOfMemoryError
+from depthwise.execution import pieces
 from depthwise.execution.programs import compile_kernel
 from depthwise.kernels import gpu_copy
 from depthwise.runtimes import DeviceRuntime, Runtime
@@ -58,6 +59,7 @@ def _copy_on_device(source: Tensor, destination: Tensor, stream: Stream) -> None
                 f"an array on {tensor.runtime.device} has shape {tensor.shape} and strides {tensor.strides}; "
                 f"a view must have at most {gpu_copy.RANK} axes, and elements aligned to their size"
             )
+        pieces.check_size("a view to be copied", tensor.extent[1] - tensor.extent[0], tensor.runtime.target)
     program, group_size = _copy_program(source.runtime, source.itemsize)
     unit = (1,) * (gpu_copy.RANK - len(source.shape))
     steps = [stride // source.itemsize for each in (source, destination) for stride in unit + each.strides]

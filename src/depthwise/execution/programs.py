@@ -1,11 +1,13 @@
 """The one place where kernels, printers and runtimes meet."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from depthwise.dtypes import DType
+from depthwise.dtypes import ITEMSIZE, DType, accumulator
 from depthwise.errors import ArgumentTypeError
+from depthwise.execution import pieces
 from depthwise.ir import Kernel
 from depthwise.kernels import GradientRecipe, Recipe, Schedule, Sizes, partial_sums
 from depthwise.printers import print_kernel
@@ -38,6 +40,8 @@ class Convolution:
     def bind(self, sizes: Sizes) -> Launch:
         """A function of (stream, x, w, bias, y) for calls with these sizes."""
         problem, work = self.recipe.problem, self.recipe.work(sizes)
+        if parts := pieces.cut(problem, sizes, self.runtime.target):
+            return self.bind_pieces(parts)
         if sizes.batch == 1 or work * self.group_size <= _MOST_THREADS:
             outputs = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width
             return self.program.bind(work, sizes, outputs * self.cycles_per_output)
@@ -48,6 +52,15 @@ class Convolution:
         def launch(stream: Stream, x: Address, w: Address, bias: Address, y: Address) -> None:
             first(stream, x, w, bias, y)
             second(stream, advance(x, x_skip), w, bias, advance(y, y_skip))
+
+        return launch
+
+    def bind_pieces(self, parts: list[pieces.Piece]) -> Launch:
+        launches = [(_for_piece(self, part.problem, convolution).bind(part.sizes), part.skips) for part in parts]
+
+        def launch(stream: Stream, *addresses: Address) -> None:
+            for each, skips in launches:
+                each(stream, *map(self.runtime.advance, addresses, skips))
 
         return launch
 
@@ -64,21 +77,59 @@ class WeightGradient:
 
     def bind(self, sizes: Sizes) -> tuple[Launch, int]:
         """A function of (stream, x, y's gradient, scratch, w's, bias's), and the elements of scratch it needs."""
-        problem, splits = self.recipe.problem, self.recipe.splits(sizes) if sizes.batch else 0
-        outputs = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width
-        correlate = self.program.bind(self.recipe.work(sizes), (*sizes, splits), outputs * self.cycles_per_output)
-        rows = self.recipe.partial_rows(splits)
-        if rows == 1:
+        problem, (correlate, rows) = self.recipe.problem, self.bind_rows(sizes)
+        if rows == 1 and self.recipe.writes_gradients:
             return correlate, 0
         weights, biases = problem.filters * problem.taps, problem.filters * bool(problem.bias_dtype)
+        pieces.check_size("the gradient's scratch", rows * self.row_bytes, self.runtime.target)
         add = bind_partial_sums(self.runtime, problem.weight_dtype, problem.bias_dtype, rows, weights, biases)
 
         def launch(stream: Stream, x: Address, y: Address, scratch: Address, w: Address, bias: Address) -> None:
-            if splits:
+            if sizes.batch:
                 correlate(stream, x, y, scratch, w, bias)
             add(stream, scratch, w, bias)
 
         return launch, rows * (weights + biases)
+
+    @property
+    def row_bytes(self) -> int:
+        problem = self.recipe.problem
+        return problem.filters * (problem.taps + bool(problem.bias_dtype)) * ITEMSIZE[accumulator(problem.dtype)]
+
+    def bind_rows(self, sizes: Sizes) -> tuple[Launch, int]:
+        """The first kernel alone, and the rows of partial sums that it leaves. Each piece of a call has its own."""
+        problem, advance = self.recipe.problem, self.runtime.advance
+        parts = pieces.cut(problem, sizes, self.runtime.target)
+        if not parts:
+            splits = self.recipe.splits(sizes) if sizes.batch else 0
+            cycles = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width * self.cycles_per_output
+            return self.program.bind(self.recipe.work(sizes), (*sizes, splits), cycles), self.recipe.partial_rows(
+                splits
+            )
+        launches, rows = [], 0
+        for part in parts:
+            each, count = _for_piece(self, part.problem, weight_gradient).bind_rows(part.sizes)
+            launches.append((each, (part.skips[0], part.skips[3], rows * self.row_bytes, 0, 0)))
+            rows += count
+
+        def launch(stream: Stream, *addresses: Address) -> None:
+            for each, skips in launches:
+                each(stream, *map(advance, addresses, skips))
+
+        return launch, rows
+
+
+CompiledT = TypeVar("CompiledT", Convolution, WeightGradient)
+
+
+def _for_piece(
+    whole: CompiledT, problem: Problem, compiler: Callable[[Problem, Runtime, Schedule | None], CompiledT]
+) -> CompiledT:
+    """Part of an image keeps the schedule where it can, with tiles of its own."""
+    recipe = whole.recipe
+    if problem == recipe.problem:
+        return whole
+    return compiler(problem, whole.runtime, None if recipe.refusal(problem, recipe.target) else Schedule(recipe.name))
 
 
 @functools.lru_cache(maxsize=64)

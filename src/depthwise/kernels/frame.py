@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from depthwise import dtypes
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast, select
 from depthwise.kernels.activations import activate
-from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.recipe import GradientRecipe, Recipe, Sizes
 from depthwise.kernels.requantization import Ending, load_ending, requantize
 from depthwise.target import CpuTarget
 
@@ -124,6 +124,7 @@ class GradientFrame(LayerFrame):
         self.partial = self.pointer("partial", self.accumulator, writable=True)
         self.w = self.pointer("grad_w", problem.weight_dtype, writable=True)
         self.bias = self.pointer("grad_bias", problem.bias_dtype or problem.dtype, writable=True)
+        self.writes_gradients = isinstance(recipe, GradientRecipe) and recipe.writes_gradients
         self.splits = self.let_index("splits", self.integer("arg_splits"))
 
     def zero(self, lanes: int = 1) -> Expr:
@@ -136,5 +137,6 @@ class GradientFrame(LayerFrame):
         final, index = (self.bias, channel) if tap is None else (self.w, self.weight_index(channel, tap))
         length, index = weights + problem.filters * bool(problem.bias_dtype), self.let("sum_index", index)
         first = cast(row, "int64") * length if isinstance(row, Expr) else row * length
-        self.store(self.partial, first + index + weights * (tap is None), total, all_of(guard, rows > 1))
-        self.store(final, index, cast(total, final.scalar), all_of(guard, rows <= 1))
+        is_partial, is_final = (rows > 1, rows <= 1) if self.writes_gradients else (True, False)
+        self.store(self.partial, first + index + weights * (tap is None), total, all_of(guard, is_partial))
+        self.store(final, index, cast(total, final.scalar), all_of(guard, is_final))

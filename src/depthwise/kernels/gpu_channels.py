@@ -83,6 +83,10 @@ class ChannelRecipe(GpuRecipe):
         problem = self.problem
         return access_width(problem.itemsize, problem.access.alignment, self.lanes, problem.y_pitch)
 
+    @property
+    def shares_words(self) -> bool:
+        return self.y_width * self.problem.itemsize < 4
+
     def w_width(self, *counts: int) -> int:
         return access_width(ITEMSIZE[self.problem.weight_dtype], self.problem.access.weight_alignment, *counts)
 

@@ -15,6 +15,8 @@ from depthwise.target import GpuTarget
 # The batch is a run-time argument, so kernels are chosen for a typical one.
 NOMINAL_BATCH = 48
 _GROUPS_PER_UNIT = 32
+# Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
+_ATOMIC_STORES = 8
 FrameT = TypeVar("FrameT", bound=LayerFrame)
 
 
@@ -123,7 +125,13 @@ class GpuRecipe(Recipe[GpuTarget]):
         return k
 
     def cost(self) -> float:
-        return self.estimate(NOMINAL_BATCH).cycles(Rates()) / NOMINAL_BATCH
+        penalty = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
+        return penalty * self.estimate(NOMINAL_BATCH).cycles(Rates()) / NOMINAL_BATCH
+
+    @property
+    def shares_words(self) -> bool:
+        """Whether a thread stores its outputs less than 32 bits at a time."""
+        return False
 
     def capacity(self, usage: Usage) -> int:
         """The groups that one unit can hold at once."""

@@ -47,6 +47,8 @@ class GpuGradientShared(TileGradientRecipe):
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+        if not target.nested_barriers:
+            return "it needs a barrier inside a loop, which this device forbids"
         return "it is for 2-D layers" if problem.cols.size is None else super().refusal(problem, target)
 
     @classmethod

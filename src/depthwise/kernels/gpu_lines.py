@@ -56,6 +56,10 @@ class GpuLines(GpuRecipe):
         return access_width(self.problem.itemsize, self.problem.access.alignment, self.columns)
 
     @property
+    def shares_words(self) -> bool:
+        return self.width * self.problem.itemsize < 4
+
+    @property
     def window(self) -> int:
         return self.problem.cols.reach(self.columns)
 

@@ -97,6 +97,10 @@ class PlaneRecipe(GpuRecipe):
         x_width = access_width(size, self.alignments[0], cols.size or 1, step * cols.stride // cols.spread)
         return x_width, access_width(size, self.alignments[1], cols.outputs or 1, self.columns)
 
+    @property
+    def shares_words(self) -> bool:
+        return self.widths[1] * self.problem.itemsize < 4
+
     def flaw(self) -> str | None:
         return unrolling_flaw(*self.tilings, self.problem.fan_in, self.unroll)
 

@@ -11,7 +11,7 @@ from depthwise.errors import ArgumentTypeError
 from depthwise.folding import Folded
 from depthwise.ir import Kernel
 from depthwise.problem import Layout, Problem
-from depthwise.target import Target
+from depthwise.target import GpuTarget, Target
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)
 
@@ -125,6 +125,11 @@ class GradientRecipe(Recipe[TargetT]):
     def partial_rows(self, splits: int) -> int:
         """The rows of partial sums. With just one, the kernel writes the gradients themselves."""
         return splits
+
+    @property
+    def writes_gradients(self) -> bool:
+        """Whether the kernel may have all five of its arrays. If not, it leaves even one row as partial sums."""
+        return not isinstance(self.target, GpuTarget) or self.target.arrays >= 5
 
 
 def even_splits(total: int, largest: int) -> list[int]:

@@ -32,6 +32,8 @@ _UNSIGNED_INFIX = {"quotient": "/", "remainder": "%", "below": "<", "shl": "<<"}
 _FUNCTIONS = {"fma": "fma", "mad": "fma", "sqrt": "sqrt", "abs": "fabs", "multiply_high": "multiply_high"}
 # Names that schedules like, and that one of the languages has taken.
 _RESERVED = {"local", "global", "half", "step", "select", "min", "max", "kernel", "image", "result", "vector", "copy"}
+_RESERVED |= {"in", "out", "input", "output", "flat", "filter", "sample", "shared", "buffer", "active", "common"}
+_RESERVED |= {"round", "length", "patch", "partition", "fixed", "smooth", "arguments", "settled"}
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,13 @@ class Dialect:
     barrier: str
     # Definitions, each printed only if its name is used; later ones may use earlier ones.
     helpers: Mapping[str, str]
+    cast: str = "(({0}){1})"  # formats a type and a value
+    constant: str = "const "  # begins the declaration of a value that is computed once
+    loop_hint: str = "#pragma unroll 1"
 
 
 def print_clike(kernel: Kernel, dialect: Dialect) -> str:
-    return _Printer(dialect).function(kernel)
+    return Printer(dialect).function(kernel)
 
 
 def _is_packed(type: Type) -> bool:
@@ -82,7 +87,7 @@ def _bare(text: str) -> str:
     return text[1:-1] if text.startswith("(") else text
 
 
-class _Printer:
+class Printer:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.lines: list[str] = []
@@ -118,6 +123,9 @@ class _Printer:
     def part_type(self, type: Type) -> str:
         return self.dialect.scalars["uint32" if _is_packed(type) else type.scalar]
 
+    def cast(self, type: Type, text: str) -> str:
+        return self.dialect.cast.format(self.part_type(type), text)
+
     def whole_type(self, type: Type) -> str:
         part, count = self.part_type(type), _parts(type)
         return part if count == 1 else self.dialect.vector(part, count)
@@ -145,7 +153,7 @@ class _Printer:
     def part(self, value: Expr, index: int = 0) -> str:
         if isinstance(value, Const):
             text = self.constant(value)
-            return f"(({self.part_type(value.type)}){text})" if value.type.scalar == "int64" else text
+            return self.cast(value.type, text) if value.type.scalar == "int64" else text
         if isinstance(value, Name):
             if _parts(value.type) == 1:
                 return _identifier(value.name)
@@ -161,7 +169,7 @@ class _Printer:
             case "bitcast":
                 source = value.operands[0]
                 if _is_packed(source.type) or _is_packed(value.type):
-                    return f"(({self.part_type(value.type)}){self.part(source, index)})"
+                    return self.cast(value.type, self.part(source, index))
                 return f"{self.dialect.bitcasts[value.type.scalar]}({_bare(self.part(source, index))})"
             case "saturate":
                 lanes = [min(4 * index + each, value.type.lanes - 1) for each in range(4)]
@@ -179,9 +187,9 @@ class _Printer:
         if op.op in _INFIX:
             return f"({a} {_INFIX[op.op]} {b})"
         if op.op in _UNSIGNED_INFIX:
-            unsigned = self.dialect.scalars[f"u{kind.scalar}"]
-            text = f"(({unsigned}){a} {_UNSIGNED_INFIX[op.op]} ({unsigned}){b})"
-            return text if op.op == "below" else f"(({self.part_type(op.type)}){text})"
+            unsigned, cast = self.dialect.scalars[f"u{kind.scalar}"], self.dialect.cast.format
+            text = f"({cast(unsigned, a)} {_UNSIGNED_INFIX[op.op]} {cast(unsigned, b)})"
+            return text if op.op == "below" else self.cast(op.type, text)
         if op.op in _FUNCTIONS:
             return f"{_FUNCTIONS[op.op]}({', '.join(map(_bare, operands))})"
         match op.op:
@@ -244,8 +252,8 @@ class _Printer:
             return f"widen_{value.type.scalar}({self.part(value, word)}{f' >> {8 * lane}' if lane else ''})"
         if wanted.itemsize == 1:
             lanes = range(4 * index, min(4 * index + 4, wanted.lanes))
-            return join_bytes([(f"(({self.part_type(wanted)}){self.part(value, lane)})", 0) for lane in lanes])
-        return f"(({self.part_type(wanted)}){self.part(value, index)})"
+            return join_bytes([(self.cast(wanted, self.part(value, lane)), 0) for lane in lanes])
+        return self.cast(wanted, self.part(value, index))
 
     def whole(self, value: Expr) -> str:
         parts = [_bare(self.part(value, index)) for index in range(_parts(value.type))]
@@ -278,7 +286,7 @@ class _Printer:
             case st.Let(target, value) | st.Assign(target, value):
                 prefix = ""
                 if isinstance(statement, st.Let):
-                    prefix = f"{'' if statement.mutable else 'const '}{self.part_type(target.type)} "
+                    prefix = f"{'' if statement.mutable else self.dialect.constant}{self.part_type(target.type)} "
                 for index in range(_parts(target.type)):
                     self.line(f"{prefix}{self.part(target, index)} = {_bare(self.part(value, index))};")
             case st.Allocate(pointer, count):
@@ -308,7 +316,8 @@ class _Printer:
                 self.line(f"matrix_product_{8 * len(b)}_{scalar}({', '.join(operands)});")
             case st.Loop(counter, start, stop, step, body):
                 name, kind = self.part(counter), self.part_type(counter.type)
-                self.line("#pragma unroll 1")
+                if self.dialect.loop_hint:
+                    self.line(self.dialect.loop_hint)
                 self.nested(
                     f"for ({kind} {name} = {_bare(self.part(start))}; {name} < {self.part(stop)}; {name} += {step})",
                     body,

@@ -11,7 +11,7 @@ from depthwise.runtimes.base import Device, DeviceRuntime, Runtime
 __all__ = ["Device", "DeviceRuntime", "Runtime", "devices", "get", "missing_backends"]
 
 # Each is a module here with a `discover()`, and all but the first are extras of the same name.
-BACKENDS = ("cpu", "opencl", "cuda")
+BACKENDS = ("cpu", "opencl", "cuda", "gles")
 
 _found: dict[str, list[Runtime]] = {}
 _by_name: dict[str, Runtime] = {}

@@ -9,10 +9,10 @@ from depthwise.dtypes import DType, HostArray
 from depthwise.ir import Kernel
 from depthwise.target import Target
 
-Language: TypeAlias = Literal["llvm", "opencl", "cuda"]
-# Where an array starts: an integer address, or on OpenCL a buffer and an offset in bytes.
+Language: TypeAlias = Literal["llvm", "opencl", "cuda", "glsl"]
+# Where an array starts: an integer address, or on OpenCL and GLES a buffer and an offset in bytes.
 Address: TypeAlias = Any
-# What orders a device's work: a CUDA stream's handle or an OpenCL queue. The CPU has None.
+# What orders a device's work: a CUDA stream's handle or an OpenCL queue. The CPU and GLES have None.
 Stream: TypeAlias = Any
 # Runs a kernel, given a stream and then the address of each of its arrays.
 Launch: TypeAlias = Callable[..., object]

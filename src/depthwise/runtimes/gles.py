@@ -1,0 +1,318 @@
+"""The OpenGL ES 3.1 back end. An address is a buffer and an offset in bytes, and a device has one stream."""
+
+import ctypes
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_uint
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from depthwise.dtypes import DATA, HostArray
+from depthwise.errors import DeviceError, OutOfMemoryError
+from depthwise.ir import Kernel, Type, ceil_div
+from depthwise.ir.accesses import accesses
+from depthwise.problem import FULL_ALIGNMENT
+from depthwise.runtimes import egl, gles_api
+from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.target import GpuTarget
+
+_SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|software", re.IGNORECASE)
+# Shaders count elements in 32 bits, and their tiles may overhang.
+_LARGEST_BINDING = 2**30
+_STAGING_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a driver says of itself."""
+
+    renderer: str
+    version: str
+    has_timer: bool
+    binding_bytes: int
+    binding_alignment: int
+    groups: tuple[int, int]  # along the first two axes of a dispatch
+
+    @staticmethod
+    def read() -> "Facts":
+        across, down = (gles_api.integer(gles_api.MAX_WORK_GROUP_COUNT, axis) for axis in (0, 1))
+        facts = Facts(
+            gles_api.text(gles_api.RENDERER),
+            gles_api.text(gles_api.VERSION),
+            "GL_EXT_disjoint_timer_query" in gles_api.text(gles_api.EXTENSIONS).split(),
+            min(gles_api.integer(gles_api.MAX_STORAGE_BLOCK_SIZE), _LARGEST_BINDING) & -FULL_ALIGNMENT,
+            max(gles_api.integer(gles_api.STORAGE_OFFSET_ALIGNMENT), FULL_ALIGNMENT),
+            (across, down),
+        )
+        gles_api.check("run compute shaders")
+        return facts
+
+    @property
+    def is_gpu(self) -> bool:
+        return not _SOFTWARE.search(self.renderer)
+
+    @property
+    def units(self) -> int:
+        """No query gives this. It only steers the choice of tiles, so a guess at the class of device will do."""
+        return 128 if "NVIDIA" in self.version and "Tegra" not in self.renderer else 16
+
+
+class _Buffer:
+    """It is made with the context current, and deleted once no address refers to it."""
+
+    def __init__(self, context: egl.Context, nbytes: int, usage: int) -> None:
+        gl, name = gles_api.library(), c_uint()
+        gl.glGenBuffers(1, byref(name))
+        weakref.finalize(self, context.post, lambda: gl.glDeleteBuffers(1, byref(name))).atexit = False
+        # Shaders read and write whole words, or vectors of them.
+        self.name, self.nbytes = name.value, ceil_div(max(nbytes, 1), FULL_ALIGNMENT) * FULL_ALIGNMENT
+        gl.glBindBuffer(gles_api.COPY_WRITE_BUFFER, self.name)
+        gl.glBufferData(gles_api.COPY_WRITE_BUFFER, self.nbytes, None, usage)
+
+
+class _Allocation(Memory):
+    def __init__(self, buffer: _Buffer) -> None:
+        self.address = (buffer, 0)
+
+
+class _Command(NamedTuple):
+    """A launch, worked out beforehand so that issuing it takes little more than the driver's own time."""
+
+    program: "_GlesProgram"
+    ranges: list[tuple[_Buffer, int, int]]
+    dispatches: list[tuple[Any, int, int]]  # the shader's arguments, and its groups along two axes
+    touched: set[int]
+    written: set[int]
+
+
+def _grids(work: int, most: tuple[int, int]) -> Iterator[tuple[int, int, int]]:
+    """Each dispatch's first group and extents. None has a spare group, for no shader may return before a barrier."""
+    first = 0
+    while first < work:
+        across = min(work - first, most[0])
+        down = min((work - first) // across, most[1])
+        yield first, across, down
+        first += across * down
+
+
+class _GlesProgram(Program):
+    def __init__(self, runtime: "GlesRuntime", source: str, kernel: Kernel) -> None:
+        gl, self.runtime = gles_api.library(), runtime
+        self.arrays = [(kernel.pointers.index(pointer), pointer) for pointer in accesses(kernel).parameters]
+        name = self.name = gles_api.build_program(source)
+        weakref.finalize(self, runtime.context.post, lambda: gl.glDeleteProgram(name)).atexit = False
+        self.location = gl.glGetUniformLocation(name, b"arguments")
+        gles_api.check("compile a kernel")
+
+    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
+        facts = self.runtime.facts
+        grids = list(_grids(work, facts.groups))
+
+        def launch(_: Stream, *addresses: Address) -> None:
+            ranges, starts, written = [], [], set()
+            for position, pointer in self.arrays:
+                buffer, offset = addresses[position]
+                start = 0 if buffer.nbytes <= facts.binding_bytes else offset - offset % facts.binding_alignment
+                ranges.append((buffer, start, min(buffer.nbytes - start, facts.binding_bytes)))
+                starts.append((offset - start) // Type(pointer.scalar).itemsize)
+                if pointer.writable:
+                    written.add(buffer.name)
+            array = c_int * (1 + len(starts) + len(integers))
+            dispatches = [(array(first, *starts, *integers), across, down) for first, across, down in grids]
+            self.runtime.submit(_Command(self, ranges, dispatches, {each[0].name for each in ranges}, written))
+
+        return launch
+
+
+class GlesRuntime(DeviceRuntime):
+    language = "glsl"
+
+    def __init__(self, context: egl.Context, facts: Facts, index: int) -> None:
+        self.context, self.facts = context, facts
+        dtypes = tuple(dtype for dtype in DATA if dtype != "float64")
+        self.device = Device("gles", index, f"{facts.renderer} ({facts.version})", dtypes, facts.is_gpu)
+        # Groups keep to what every ES 3.1 device has.
+        self.target = GpuTarget(
+            units=facts.units,
+            max_group=128,
+            shared_bytes=16384,
+            shared_bytes_per_unit=196608,
+            has_float64=False,
+            arrays=4,
+            array_bytes=facts.binding_bytes - facts.binding_alignment,
+            narrow_stores=False,
+            nested_barriers=False,
+        )
+        # The buffers that shaders have used since the last barrier.
+        self._touched: set[int] = set()
+        self._written: set[int] = set()
+        self._recording = threading.local()
+
+    def compile(self, source: str, kernel: Kernel) -> Program:
+        return self.context.run(lambda: _GlesProgram(self, source, kernel))
+
+    def advance(self, address: Address, nbytes: int) -> Address:
+        return address[0], address[1] + nbytes
+
+    def position(self, address: Address) -> tuple[int, int]:
+        return id(address[0]), address[1]
+
+    def submit(self, command: _Command) -> None:
+        def launch() -> None:
+            self._issue([command])
+            gles_api.library().glFlush()
+            gles_api.check("launch a kernel")
+
+        self.context.run(launch)
+        if (recorded := getattr(self._recording, "commands", None)) is not None:
+            recorded.append(command)
+
+    def _barrier(self) -> None:
+        gles_api.library().glMemoryBarrier(gles_api.STORAGE_BARRIER_BIT)
+        self._touched.clear()
+        self._written.clear()
+
+    def _issue(self, commands: Sequence[_Command]) -> None:
+        gl = gles_api.library()
+        for program, ranges, dispatches, touched, written in commands:
+            if touched & self._written or written & self._touched:
+                self._barrier()
+            self._touched |= touched
+            self._written |= written
+            gl.glUseProgram(program.name)
+            for binding, (buffer, start, nbytes) in enumerate(ranges):
+                gl.glBindBufferRange(gles_api.STORAGE_BUFFER, binding, buffer.name, start, nbytes)
+            for arguments, across, down in dispatches:
+                gl.glUniform1iv(program.location, len(arguments), arguments)
+                gl.glDispatchCompute(across, down, 1)
+
+    def _new(self, nbytes: int, data: HostArray | None = None) -> Memory:
+        action = f"allocate {nbytes} bytes on {self.device}"
+        if nbytes >= 2**62:
+            raise OutOfMemoryError(f"OpenGL ES could not {action}: there is not enough memory")
+
+        def create() -> _Buffer:
+            buffer = _Buffer(self.context, nbytes, gles_api.STATIC_DRAW)
+            gles_api.check(action)
+            if data is not None and nbytes:
+                gles_api.library().glBufferSubData(gles_api.COPY_WRITE_BUFFER, 0, nbytes, data.ctypes.data)
+                gles_api.check(action)
+            return buffer
+
+        return _Allocation(self.context.run(create))
+
+    def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        return self._new(nbytes)
+
+    def upload(self, data: HostArray, stream: Stream) -> Memory:
+        return self.upload_shared(data)
+
+    def upload_shared(self, data: HostArray) -> Memory:
+        return self._new(data.nbytes, data)
+
+    def download(self, address: Address, into: HostArray, stream: Stream) -> None:
+        gl, (buffer, offset), action = gles_api.library(), address, f"copy {into.nbytes} bytes from {self.device}"
+        source, landing = gles_api.COPY_READ_BUFFER, gles_api.COPY_WRITE_BUFFER
+
+        def read() -> None:
+            # Mapping the array's own buffer may make a driver move it to the host's memory for good.
+            staging = _Buffer(self.context, min(into.nbytes, _STAGING_BYTES), gles_api.STREAM_READ)
+            gl.glMemoryBarrier(gles_api.BUFFER_UPDATE_BARRIER_BIT)
+            gl.glBindBuffer(source, buffer.name)
+            for start in range(0, into.nbytes, staging.nbytes):
+                nbytes = min(staging.nbytes, into.nbytes - start)
+                gl.glCopyBufferSubData(source, landing, offset + start, 0, nbytes)
+                if mapped := gl.glMapBufferRange(landing, 0, nbytes, gles_api.MAP_READ_BIT):
+                    ctypes.memmove(into.ctypes.data + start, mapped, nbytes)
+                is_intact = mapped and gl.glUnmapBuffer(landing)
+                gles_api.check(action)
+                if not is_intact:
+                    raise DeviceError(f"OpenGL ES could not {action}: the driver lost the data")
+
+        self.context.run(read)
+
+    def order(self, earlier: Stream, later: Stream) -> None:
+        """All work is in one order already."""
+
+    def time(self, calls: Sequence[Callable[[], object]]) -> float:
+        # The launches are recorded and then issued in a burst, which leaves the calls' own time out.
+        commands: list[_Command] = []
+        self._recording.commands = commands
+        try:
+            for call in calls:
+                call()
+        finally:
+            self._recording.commands = None
+        return self.context.run(lambda: self._seconds(commands)) / len(calls)
+
+    def _seconds(self, commands: Sequence[_Command]) -> float:
+        gl, seconds = gles_api.library(), None
+
+        def burst() -> None:
+            self._issue(commands)
+            self._barrier()
+
+        # A software renderer's timer leaves out the compute shaders.
+        if self.facts.has_timer and self.facts.is_gpu:
+            burst()  # the device works on this while the timed one is issued
+            seconds = gles_api.device_seconds(burst)
+        if seconds is None:
+            gl.glFinish()
+            start = time.perf_counter()
+            burst()
+            gl.glFinish()
+            seconds = time.perf_counter() - start
+        gles_api.check("time its kernels")
+        return seconds
+
+
+def _open(display: int) -> tuple[egl.Context, Facts]:
+    context = egl.Context(display)
+    try:
+        return context, context.run(Facts.read)
+    except DeviceError:
+        context.close()
+        raise
+
+
+def _survey() -> list[tuple[egl.Context, Facts]]:
+    found: list[tuple[egl.Context, Facts]] = []
+    reasons = []
+    for platform in egl.PLATFORMS:
+        known = {facts.renderer for _, facts in found}
+        try:
+            displays = egl.displays(platform)
+        except DeviceError as error:
+            displays = []
+            reasons.append(str(error))
+        for display in displays:
+            try:
+                context, facts = _open(display)
+            except DeviceError as error:  # one broken driver must not hide the others
+                reasons.append(str(error))
+                continue
+            if facts.renderer in known:
+                context.close()
+            else:
+                found.append((context, facts))
+        if any(facts.is_gpu for _, facts in found):
+            break
+    if not found:
+        reason = "; ".join(dict.fromkeys(reasons)) or "EGL lists no display that needs no window"
+        raise DeviceError(f"no OpenGL ES 3.1 driver was found ({reason}); {egl.HOW_TO_GET_ONE}")
+    return found
+
+
+def discover() -> list[GlesRuntime]:
+    """GPUs come first, so that "gles" means one wherever there is one."""
+    egl.library()
+    gles_api.library()
+    # Even EGL's last error belongs to the calling thread, and so to the user.
+    with ThreadPoolExecutor(1) as elsewhere:
+        found = elsewhere.submit(_survey).result()
+    found.sort(key=lambda each: not each[1].is_gpu)
+    return [GlesRuntime(context, facts, index) for index, (context, facts) in enumerate(found)]
