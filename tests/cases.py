@@ -156,6 +156,14 @@ class Case:
         self.check(out, expected)
 
 
+def is_flushed(device, *arrays):
+    """Where some array holds a float32 subnormal, if the device takes those for zero, as only OpenGL ES may."""
+    info = np.finfo(np.float32)
+    tiny = np.full((1, 1), info.smallest_normal / 4, np.float32)
+    flushes = device == "gles" and not dw.conv1d(tiny, np.float32([[0.5]]), device=device).any()
+    return flushes & np.any([(each != 0) & (abs(each) < info.smallest_normal) for each in arrays], axis=0)
+
+
 def on_host(array):
     """Any library's array in NumPy."""
     if hasattr(array, "detach"):

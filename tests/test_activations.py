@@ -6,7 +6,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
-from cases import Case
+from cases import Case, is_flushed
 from sampling import on_devices
 
 import depthwise as dw
@@ -98,6 +98,7 @@ def test_accuracy_over_the_whole_range(device, case, record_property):
     x, limits = _inputs(dtype), np.array([np.inf, -np.inf, np.nan], dtype)
     y = _activated(np.concatenate([x, limits]), activation, device)
     errors = [_ulps(got, exact, dtype) for got, exact in zip(y[:-3], _exact(*case), strict=True)]
+    errors = np.where(is_flushed(device, x, np.array(_exact(*case), float)), 0.0, errors).tolist()
     record_property("ulps", max(errors))
     assert max(errors) <= MOST_ULPS, f"at {x[np.argmax(errors)]!r}"
     np.testing.assert_allclose(y[-3:], reference.activate(limits, activation), rtol=MOST_ULPS * np.finfo(dtype).eps)

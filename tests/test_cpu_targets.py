@@ -7,6 +7,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import trials
+from cases import is_flushed
 
 import depthwise as dw
 from depthwise import dtypes, runtimes
@@ -74,7 +75,9 @@ def _assert_conversions_are_exact(device, dtype):
     x = np.repeat(values[None, :, None], scales.size, axis=2)
     with np.errstate(all="ignore"):
         expected = (x.astype(np.float32) * scales).astype(x.dtype).astype(np.float32)
-        np.testing.assert_array_equal(dw.conv1d(x, scales[None], device=device).astype(np.float32), expected)
+        is_kept = ~is_flushed(device, x.astype(np.float32), x.astype(np.float32) * scales)
+        got = dw.conv1d(x, scales[None], device=device).astype(np.float32)
+        np.testing.assert_array_equal(got[is_kept], expected[is_kept])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -91,7 +91,10 @@ def _part(axis: Axis, size: int, first: int, outputs: int) -> tuple[Axis, int, i
     start = first * axis.stride - axis.pad
     low = min(max(0, ceil_div(start, axis.spread)), size - 1)
     high = min(max(low, (start + (outputs - 1) * axis.stride + axis.span - 1) // axis.spread), size - 1)
-    part = replace(axis, size=high + 1 - low, outputs=outputs, pad=low * axis.spread - start)
+    pad = low * axis.spread - start
+    if pad < 0:  # every window lies beyond the image; they may as well lie before it, which more schedules take
+        pad = (outputs - 1) * axis.stride + axis.span
+    part = replace(axis, size=high + 1 - low, outputs=outputs, pad=pad)
     return part.with_runtime_size() if axis.size is None else part, low, high + 1 - low
 
 
