@@ -98,6 +98,15 @@ def test_what_cannot_be_cut_is_refused(cramped, case, words):
         case.verify(cramped)
 
 
+def test_a_very_long_loop_is_right_or_refused(gles):
+    case = Case((70001, 1), 1, (70000, 1), batch=1, padding=UNPADDED)
+    if runtimes.get(gles).target.loop_turns:
+        with pytest.raises(dw.Error, match="each output sums 70000 taps"):
+            case.convolve(*case.operands(), device=gles)
+    else:
+        case.verify(gles)
+
+
 def test_float64_is_refused(gles):
     with pytest.raises(TypeError, match="float64, which gles:0 lacks"):
         Case(dtype="float64").verify(gles)

@@ -47,6 +47,8 @@ class GpuTarget:
     narrow_stores: bool = True
     # A barrier may stand inside a loop or a branch.
     nested_barriers: bool = True
+    # The turns that a thread's outer loops may take, where the driver would silently end longer ones.
+    loop_turns: int | None = None
     # Copies from global to shared memory that need no registers.
     async_copy: bool = False
     # 16×8×16 matrix products of 16-bit floats, computed by a warp.

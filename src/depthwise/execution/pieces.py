@@ -47,6 +47,9 @@ def _images_at_once(problem: Problem, sizes: Sizes, most: int) -> int:
 
 def _check_geometry(problem: Problem, sizes: Sizes, target: Target) -> None:
     check_size("the filter", problem.filters * problem.taps * ITEMSIZE[problem.weight_dtype], target)
+    terms, turns = problem.taps * problem.fan_in, target.loop_turns if isinstance(target, GpuTarget) else None
+    if turns and terms > turns and not problem.is_weight_gradient:
+        raise ArgumentError(f"each output sums {terms} taps, and this device's loops allow {turns}; use another device")
     for axis, outputs in ((problem.rows, sizes.out_height), (problem.cols, sizes.out_width)):
         # Finding a transposed layer's first tap multiplies two numbers below its stride, unless its dilation is 1.
         has_large_product = axis.spread > 2**16 and axis.dilation > 1

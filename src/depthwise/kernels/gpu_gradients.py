@@ -48,7 +48,8 @@ class GpuGradientRecipe(GpuRecipe, GradientRecipe[GpuTarget]):
         turns, units = max(1, self.turns(sizes)), self.target.units
         capacity = max(1, self.capacity(self.turn_usage))
         fitting = {units * groups // self.parts for groups in (capacity // 2, capacity, 2 * capacity, 4 * capacity)}
-        even = {ceil_div(turns, ceil_div(turns, max(1, most))) for most in (1, *fitting)}
+        fewest = ceil_div(turns, self.target.loop_turns or turns)
+        even = {ceil_div(turns, ceil_div(turns, max(fewest, most))) for most in (1, *fitting)}
         return min(sorted(even), key=lambda splits: self.split_estimate(sizes, splits).cycles(Rates()))
 
     def work(self, sizes: Sizes) -> int:

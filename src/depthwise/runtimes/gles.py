@@ -23,6 +23,8 @@ from depthwise.target import GpuTarget
 _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|software", re.IGNORECASE)
 # Shaders count elements in 32 bits, and their tiles may overhang.
 _LARGEST_BINDING = 2**30
+# It ends a shader's loops after 65,535 turns in all. This leaves room for those of inner loops.
+_LLVMPIPE_TURNS = 2**14
 _STAGING_BYTES = 64 << 20
 
 
@@ -146,6 +148,7 @@ class GlesRuntime(DeviceRuntime):
             array_bytes=facts.binding_bytes - facts.binding_alignment,
             narrow_stores=False,
             nested_barriers=False,
+            loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in facts.renderer else None,
         )
         # The buffers that shaders have used since the last barrier.
         self._touched: set[int] = set()
