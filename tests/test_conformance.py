@@ -39,7 +39,7 @@ def test_vector(device, row):
     case.check(out, case.expected(x, w, bias))
 
 
-@on_devices("row", public_data.quantized_vectors(), cpu=11, opencl=2, cuda=11, simulated=3)
+@on_devices("row", public_data.quantized_vectors(), cpu=11, opencl=2, gles=2, cuda=11, simulated=3)
 def test_int8_vector(device, row):
     case, arrays, w = public_data.vector_case(row)
     fixed_point = {"multipliers": arrays["multiplier"], "shifts": arrays["shift"], "bounds": row["clamp"]}

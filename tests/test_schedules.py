@@ -42,6 +42,7 @@ def test_schedule(device, name, twist, seed):
     [
         *_trials("cpu", 2, "quantized"),
         *_trials("opencl", 1, "quantized"),
+        *_trials("gles", 0, "quantized"),
         *_trials("cuda", 2, "quantized"),
         *_trials("simulated", 1, "quantized"),
     ],
@@ -105,7 +106,7 @@ def test_default_choice(device, seed):
     case.verify(device)
 
 
-@on_devices("seed", {seed: seed for seed in range(150)}, cpu=20, opencl=3, cuda=20, simulated=3)
+@on_devices("seed", {seed: seed for seed in range(150)}, cpu=20, opencl=3, gles=1, cuda=20, simulated=3)
 def test_default_choice_in_8_bits(device, seed):
     rng = random.Random(seed)
     trials.random_case(rng, rng.choice(["plain", "plain", "wide_image", "long_filter"]), "quantized").verify(device)
@@ -128,7 +129,7 @@ def test_edge_of_the_geometry(device, case):
     case.verify(device)
 
 
-@on_devices("case", EDGE_CASES, cpu=6, opencl=1, cuda=14, simulated=2)
+@on_devices("case", EDGE_CASES, cpu=6, opencl=1, gles=1, cuda=14, simulated=2)
 def test_edge_of_the_geometry_in_8_bits(device, case):
     QuantizedCase.like(case, random.Random(repr(case))).verify(device)
 
