@@ -32,7 +32,7 @@ def _trials(device, seeds, job="forward", one_in=1):
 
 @pytest.mark.parametrize(
     ("device", "name", "twist", "seed"),
-    [*_trials("cpu", 4), *_trials("opencl", 1), *_trials("cuda", 2), *_trials("simulated", 2)],
+    [*_trials("cpu", 4), *_trials("opencl", 1), *_trials("gles", 0), *_trials("cuda", 2), *_trials("simulated", 2)],
     indirect=["device"],
 )
 def test_schedule(device, name, twist, seed):
@@ -44,6 +44,7 @@ def test_schedule(device, name, twist, seed):
     [
         *_trials("cpu", 2, "quantized"),
         *_trials("opencl", 1, "quantized", one_in=5),
+        *_trials("gles", 0, "quantized"),
         *_trials("cuda", 2, "quantized"),
         *_trials("simulated", 1, "quantized"),
     ],
@@ -67,6 +68,7 @@ def _gradient_trials(device, one_in):
     [
         *_gradient_trials("cpu", 4),
         *_gradient_trials("opencl", 47),
+        *_gradient_trials("gles", 23),
         *_gradient_trials("cuda", 1),
         *_gradient_trials("simulated", 7),
     ],
@@ -97,7 +99,7 @@ def test_tensor_cores_take_float32_weights_only_if_they_may_be_rounded(job):
     assert not names & set(trials.schedules(HOPPER, job, "float32_weights"))
 
 
-@on_devices("seed", {seed: seed for seed in range(150)}, cpu=40, opencl=10, cuda=30, simulated=8)
+@on_devices("seed", {seed: seed for seed in range(150)}, cpu=40, opencl=10, gles=6, cuda=30, simulated=8)
 def test_default_choice(device, seed):
     rng = random.Random(seed)
     case = trials.random_case(rng, rng.choice(["plain", "plain", "plain", "wide_image", "long_filter"]))
@@ -106,7 +108,7 @@ def test_default_choice(device, seed):
     case.verify(device)
 
 
-@on_devices("seed", {seed: seed for seed in range(150)}, cpu=20, opencl=3, cuda=20, simulated=3)
+@on_devices("seed", {seed: seed for seed in range(150)}, cpu=20, opencl=3, gles=1, cuda=20, simulated=3)
 def test_default_choice_in_8_bits(device, seed):
     rng = random.Random(seed)
     trials.random_case(rng, rng.choice(["plain", "plain", "wide_image", "long_filter"]), "quantized").verify(device)
@@ -124,12 +126,12 @@ EDGES = {
 EDGE_CASES = {f"{name}-{layout}": replace(case, layout=layout) for name, case in EDGES.items() for layout in LAYOUTS}
 
 
-@on_devices("case", EDGE_CASES, cpu=14, opencl=6, cuda=14, simulated=6)
+@on_devices("case", EDGE_CASES, cpu=14, opencl=6, gles=4, cuda=14, simulated=6)
 def test_edge_of_the_geometry(device, case):
     case.verify(device)
 
 
-@on_devices("case", EDGE_CASES, cpu=6, opencl=1, cuda=14, simulated=2)
+@on_devices("case", EDGE_CASES, cpu=6, opencl=1, gles=1, cuda=14, simulated=2)
 def test_edge_of_the_geometry_in_8_bits(device, case):
     QuantizedCase.like(case, random.Random(repr(case))).verify(device)
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from depthwise import dtypes
 from depthwise.arrays import Tensor, device
 from depthwise.kernels import Sizes
-from depthwise.kernels.im2col import Im2col
+from depthwise.kernels.im2col import Im2col, Step
 from depthwise.runtimes import DeviceRuntime, Runtime
 from depthwise.runtimes.base import Address, Launch, Program, Stream
 
@@ -30,16 +30,16 @@ def bind(runtime: Runtime, recipe: Im2col, program: Program, sizes: Sizes) -> La
     """A function of (stream, x, w, bias, y)."""
     scratch = _scratches.get(program) or _scratches.setdefault(program, _Scratch(runtime, recipe))
     launches = [
-        program.bind(work, (*sizes, *integers), work * recipe.group * _CYCLES)
-        for work, *integers in recipe.passes(sizes)
+        (program.bind(each.work, (*sizes, *each[1:]), each.work * recipe.group * _CYCLES), each.step == Step.GATHER)
+        for each in recipe.passes(sizes)
     ]
 
-    def launch(stream: Stream, *addresses: Address) -> None:
+    def launch(stream: Stream, x: Address, w: Address, bias: Address, y: Address) -> None:
         with scratch.lock:
             if isinstance(runtime, DeviceRuntime) and stream != scratch.stream:
                 runtime.order(scratch.stream, stream)
                 scratch.stream = stream
-            for each in launches:
-                each(stream, *addresses, scratch.memory.address)
+            for step, reads_x in launches:
+                step(stream, w, w, bias, x if reads_x else y, scratch.memory.address)
 
     return launch

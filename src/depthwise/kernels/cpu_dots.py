@@ -343,8 +343,8 @@ class _Writer:
             # The last tile overlaps the one before, rather than being narrower.
             ox = k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
             y = k.offset("y_tile", y, ox * self.problem.y_pitch)
-            for column, place in product(range(recipe.columns), filter(self.prefetches, range(recipe.block))):
-                first = (self.first_vector + place) * recipe.lanes + self.ahead(k.output, 1)
+            for column, line in product(range(recipe.columns), filter(self.prefetches, range(recipe.block))):
+                first = (self.first_vector + line) * recipe.lanes + self.ahead(k.output, 1)
                 k.prefetch(y, first + column * self.problem.y_pitch)
             with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as place:
                 x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + place * self.size)
