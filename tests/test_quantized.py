@@ -19,7 +19,9 @@ CASE = QuantizedCase()
 X, W, BIAS = CASE.operands()
 POINTWISE = QuantizedCase(taps=(1, 1), padding=UNPADDED)
 EVERYWHERE = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("opencl", marks=pytest.mark.full), "cuda", "simulated"], indirect=True
+    "device",
+    ["cpu", *(pytest.param(each, marks=pytest.mark.full) for each in ("opencl", "gles")), "cuda", "simulated"],
+    indirect=True,
 )
 
 _KINDS = itertools.product(REGIMES, dtypes.QUANTIZED, dtypes.QUANTIZED, ("tflite", "onnx"), LAYOUTS)
@@ -31,7 +33,7 @@ KINDS = {
 }
 
 
-@on_devices("case", KINDS, cpu=32, opencl=2, cuda=32, simulated=6)
+@on_devices("case", KINDS, cpu=32, opencl=2, gles=4, cuda=32, simulated=6)
 def test_every_regime_type_and_rounding(device, case):
     case.verify(device)
 
@@ -88,7 +90,7 @@ def test_sums_at_the_limits_of_int32_with_any_ratio(device, rounding):
     assert _scaled(device, sums * len(ratios), quant) == np.ravel(expected).tolist()
 
 
-@on_devices("seed", {seed: seed for seed in range(12)}, cpu=4, opencl=1, cuda=4, simulated=1)
+@on_devices("seed", {seed: seed for seed in range(12)}, cpu=4, opencl=1, gles=1, cuda=4, simulated=1)
 def test_multipliers_and_shifts_of_any_size(device, seed):
     rng = np.random.default_rng(seed)
     case = QuantizedCase(channels=40, regime=("usual", "large_ratios", "tiny_ratios")[seed % 3], variant=seed)
@@ -110,7 +112,7 @@ ACTIVATIONS = {
 }
 
 
-@on_devices("entry", ACTIVATIONS, cpu=38, opencl=2, cuda=12, simulated=3)
+@on_devices("entry", ACTIVATIONS, cpu=38, opencl=2, gles=2, cuda=12, simulated=3)
 def test_activation_of_every_stored_value(device, entry):
     chosen, dtype = entry
     case, least = replace(POINTWISE, activation=chosen, dtype=dtype), dtypes.limits(dtype)[0]

@@ -68,7 +68,7 @@ def _convolve(layer, x, **options):
 
 
 @public_data.needed
-@on_devices("entry", LAYERS, cpu=16, opencl=3, cuda=20, simulated=2)
+@on_devices("entry", LAYERS, cpu=16, opencl=3, gles=2, cuda=20, simulated=2)
 def test_layer_of_a_tflite_model(device, entry):
     layer, x, expected = _litert_run(entry[0])[entry[1]]
     np.testing.assert_array_equal(_convolve(layer, x, device=device), expected, strict=True)
@@ -102,7 +102,7 @@ ONNX_CASES = {
 }
 
 
-@on_devices("case", ONNX_CASES, cpu=12, opencl=2, cuda=12, simulated=2)
+@on_devices("case", ONNX_CASES, cpu=12, opencl=2, gles=2, cuda=12, simulated=2)
 def test_onnx_rounding_is_qlinearconvs(device, case):
     x, workload = _workload(case)
     expected = _onnx_runtime(single_layer_model(workload), x)

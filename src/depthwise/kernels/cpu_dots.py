@@ -343,12 +343,12 @@ class _Writer:
             # The last tile overlaps the one before, rather than being narrower.
             ox = k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
             y = k.offset("y_tile", y, ox * self.problem.y_pitch)
-            for column, place in product(range(recipe.columns), filter(self.prefetches, range(recipe.block))):
-                first = (self.first_vector + place) * recipe.lanes + self.ahead(k.output, 1)
+            for column, line in product(range(recipe.columns), filter(self.prefetches, range(recipe.block))):
+                first = (self.first_vector + line) * recipe.lanes + self.ahead(k.output, 1)
                 k.prefetch(y, first + column * self.problem.y_pitch)
-            with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as place:
-                x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + place * self.size)
-                self.tile(x, y, k.let("vector", self.first_vector + place), starts, count)
+            with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as each:
+                x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + each * self.size)
+                self.tile(x, y, k.let("vector", self.first_vector + each), starts, count)
 
     def tile(self, x: Pointer, y: Pointer, vector: Int, starts: list[Expr], count: Int) -> None:
         k, recipe, problem, taps = self.k, self.recipe, self.problem, self.problem.rows.taps

@@ -120,6 +120,8 @@ class _Writer:
     def __init__(self, recipe: Im2col) -> None:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = Frame(recipe, "int64")
+        # No step needs both tensors, so they come through one parameter: OpenGL ES may bind only four.
+        k.x = k.y
         self.scratch = k.pointer("scratch", k.accumulator, writable=True)
         self.step, self.first_filter, self.first_position = (k.integer(name) for name in Pass._fields[1:])
         self.patches = k.offset("patches", self.scratch, recipe.filters * recipe.row_length)
