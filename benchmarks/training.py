@@ -87,6 +87,8 @@ def main():
     parser.add_argument("--batch", type=int, help="default: 128, or 4 on the CPU")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--autocast", action=argparse.BooleanOptionalAction, help="bfloat16; default: on a GPU")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--host", action=argparse.BooleanOptionalAction, default=True, help="time single calls too")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="in each round; default: 5, or 1 on the CPU")
     options = parser.parse_args()
@@ -97,8 +99,10 @@ def main():
     machine = torch.cuda.get_device_name(device) if is_gpu else f"CPU, {torch.get_num_threads()} threads"
     print(f"{machine}, PyTorch {torch.__version__}")
 
-    print(f"\n{'host µs per call':<52}{'PyTorch':>8}{'ours':>8}{'ratio':>8}")
-    for name, memory_format in FORMATS.items():
+    formats = {name: FORMATS[name] for name in options.formats}
+    if options.host:
+        print(f"\n{'host µs per call':<52}{'PyTorch':>8}{'ours':>8}{'ratio':>8}")
+    for name, memory_format in formats.items() if options.host else ():
         for autocast in dict.fromkeys([False, options.autocast]):
             for kind, (theirs, ours) in compare_host_times(memory_format, autocast, device).items():
                 label = f"{name}, {'autocast' if autocast else 'float32'}, {kind}"
@@ -112,7 +116,7 @@ def main():
     print(f"\n{title:<36}{'ms before':>10}{'after':>8}{'speed-up':>10}" + f"{'MiB before':>12}{'after':>8}" * is_gpu)
     for model_name in options.models:
         model = timm.create_model(model_name)
-        for name, memory_format in FORMATS.items():
+        for name, memory_format in formats.items():
             (before, after), peaks = compare_steps(model, memory_format, device, options)
             row = f"{f'{model_name}, {name}':<36}{before * 1e3:10.1f}{after * 1e3:8.1f}{before / after:10.2f}"
             print(row + f"{peaks[0] / 2**20:12.0f}{peaks[1] / 2**20:8.0f}" * is_gpu, flush=True)

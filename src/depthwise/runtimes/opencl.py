@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -82,10 +81,8 @@ class _Driver(Compiler):
     def build(self, code: str | bytes, kernel: Kernel) -> Any:
         """From source, or from a binary."""
         context, devices = self.runtime.context, [self.runtime.handle]
-        with translated("compile a kernel"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(context, code) if isinstance(code, str) else cl.Program(context, devices, [code])
-            return program.build(self.options(kernel), devices=devices)
+        with translated("compile a kernel"):
+            return opencl_checks.build_quietly(context, devices, code, self.options(kernel))
 
     def compile(self, source: str, kernel: Kernel) -> bytes:
         program = self.build(source, kernel)

@@ -1,10 +1,11 @@
 """Quick checks of the OpenCL extensions that drivers most often get wrong. Each is used only once it has passed."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
+
+from depthwise.errors import DeviceError
 
 _HALVES = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 __kernel void check(__global half* values) {
@@ -18,12 +19,22 @@ _TEXELS = """__kernel void check(__global float4* values, __read_only image2d_t 
 }"""
 
 
+def build_quietly(context: Any, devices: list[Any], code: str | bytes, options: list[str]) -> Any:
+    """From source or a binary. `Program.build` warns of any chatter, which no filter can hide from just one thread."""
+    raw: Any = cl._cl._Program
+    program = raw(context, code) if isinstance(code, str) else raw(context, devices, [code])
+    try:
+        program._build(" ".join(options).encode(), devices)
+    except cl.Error as error:
+        log = program.get_build_info(devices[0], cl.program_build_info.LOG)
+        raise DeviceError(f"OpenCL could not compile a kernel ({error}):\n{log[:2000]}") from error
+    return cl.Program(program)
+
+
 def _run(context: Any, handle: Any, source: str, values: Any, threads: int, *arguments: Any) -> Any:
     queue, result = cl.CommandQueue(context, handle), np.empty_like(values)
     buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        program = cl.Program(context, source).build(["-w"], devices=[handle])
+    program = build_quietly(context, [handle], source, ["-w"])
     cl.Kernel(program, "check")(queue, (threads,), None, buffer, *arguments)
     cl.enqueue_copy(queue, result, buffer)
     return result
@@ -33,7 +44,7 @@ def half_arithmetic_fault(context: Any, handle: Any) -> str | None:
     values = (np.arange(24, dtype=np.float16) - 9) / 4
     try:
         result = _run(context, handle, _HALVES, values, 4)[:8]
-    except cl.Error as error:
+    except (cl.Error, DeviceError) as error:
         return f"its driver fails on a small kernel of half arithmetic ({str(error).splitlines()[0]})"
     is_right = np.array_equal(result, values[:8] * values[8:16] + values[16:])
     return None if is_right else "its driver's half arithmetic gives wrong results"
@@ -52,7 +63,7 @@ def aliases_buffers(context: Any, handle: Any) -> bool:
         )
         cl.enqueue_copy(cl.CommandQueue(context, handle), buffer, texels)
         return np.array_equal(_run(context, handle, _TEXELS, np.zeros((2, 2, 4), np.float32), 4, image), texels[:, :2])
-    except cl.Error:
+    except (cl.Error, DeviceError):
         return False
 
 
