@@ -178,23 +178,30 @@ class CpuDots(Recipe[CpuTarget]):
     def cost(self) -> float:
         rows, cols = self.problem.rows, self.problem.cols
         registers = ceil_div(4 * self.lanes, self.target.integer_bytes)
-        dots = rows.taps * self.groups * self.columns
-        inputs = len({self.slot(column, group) for column in range(self.columns) for group in range(self.groups)})
-        loads = rows.taps * (inputs + self.groups) + 5
         is_fused = self.depth != 2 or self.target.quad_input is not None
-        packing = 2 * self.target.integer_bytes / self.lanes
-        tile = max((dots * (2 - is_fused) + self.columns * (9 + packing)) / _PORTS, dots / 2, loads / 2) + loads / 8
-        tile *= 1 + 0.15 * (self.ring_bytes > _RING_BYTES)
+        spilled = max(0, (self.columns + min(self.groups, 2) + 1) * registers + 2 - self.target.registers) / registers
+
+        def tile(columns: int) -> float:
+            dots = rows.taps * self.groups * columns
+            inputs = len({self.slot(column, group) for column in range(columns) for group in range(self.groups)})
+            loads = rows.taps * (inputs + self.groups * 2 + spilled) + 6
+            arithmetic = (dots * (2 - is_fused) + columns * (8 + 3 / registers)) / _PORTS
+            looping = 0 if self.unroll or rows.taps == 1 else rows.taps
+            return registers * (max(arithmetic, dots / 2, loads / 2) + loads / 5) + 4 + looping
+
         segments = ceil_div(cols.nominal_outputs, self.width)
+        tiles, narrow = divmod(cols.nominal_outputs, self.columns)
         summing = rows.nominal_outputs * (
-            ceil_div(cols.nominal_outputs, self.columns) * (registers * tile + 2) + 12 * segments
+            tiles * tile(self.columns) + (narrow and tile(narrow)) + 20 * segments / self.block
         )
+        summing *= 1 + 0.05 * max(0, math.log2(self.ring_bytes / _RING_BYTES))
         staged = ceil_div(rows.nominal_outputs, self.strip) * rows.reach(self.strip) * segments
+        # What a pixel's block leaves of a cache line, and of a longer run, is fetched again for the next block.
         run = self.block * self.lanes
-        slot = registers * 1.2 + 2 / self.block + 0.5 * self.step * CACHE_LINE / min(run, CACHE_LINE) / self.block
-        return (
-            ceil_div(self.vectors, self.block) * self.block * (summing + staged * (self.slots * slot + 20 / self.block))
-        )
+        misses = 0 if run >= self.problem.filters else (CACHE_LINE / min(run, CACHE_LINE) + 1) / self.block
+        slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1)
+        staging = staged * (self.slots * (slot + 0.1 * self.prefetch) + 20 / self.block)
+        return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
 
     def work(self, sizes: Sizes) -> int:
         items = ceil_div(sizes.out_height, self.strip) * ceil_div(sizes.out_width, self.width)
@@ -339,33 +346,44 @@ class _Writer:
         with k.loop("ky", len(starts), rows.taps) as each:
             k.store(self.ring_rows, each, staged(each))
         count = k.let("count", minimum(k.out_width - self.left, recipe.width))
-        with k.loop("tile", 0, count, recipe.columns) as tile:
-            # The last tile overlaps the one before, rather than being narrower.
-            ox = k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
-            y = k.offset("y_tile", y, ox * self.problem.y_pitch)
-            for column, line in product(range(recipe.columns), filter(self.prefetches, range(recipe.block))):
-                first = (self.first_vector + line) * recipe.lanes + self.ahead(k.output, 1)
-                k.prefetch(y, first + column * self.problem.y_pitch)
-            with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as each:
-                x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + each * self.size)
-                self.tile(x, y, k.let("vector", self.first_vector + each), starts, count)
+        # A narrower last tile gets code of its own if its width is known, and otherwise overlaps the one before.
+        narrow = k.out_width % recipe.columns if isinstance(k.out_width, int) else 0
+        whole = k.let("whole", count - count % recipe.columns) if narrow else count
+        with k.loop("tile", 0, whole, recipe.columns) as tile:
+            ox = (
+                tile if isinstance(k.out_width, int) else k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
+            )
+            self.tiles(y, ox, recipe.columns, starts, count)
+        if narrow:
+            with k.when(whole < count):
+                self.tiles(y, whole, narrow, starts, count)
 
-    def tile(self, x: Pointer, y: Pointer, vector: Int, starts: list[Expr], count: Int) -> None:
-        k, recipe, problem, taps = self.k, self.recipe, self.problem, self.problem.rows.taps
+    def tiles(self, y: Pointer, ox: Int, columns: int, starts: list[Expr], count: Int) -> None:
+        """Those of the block's vectors, one after another, so that a pixel's line is written while it is cached."""
+        k, recipe, pitch = self.k, self.recipe, self.problem.y_pitch
+        y = k.offset("y_tile", y, ox * pitch)
+        for column, line in product(range(columns), filter(self.prefetches, range(recipe.block))):
+            k.prefetch(y, (self.first_vector + line) * recipe.lanes + self.ahead(k.output, 1) + column * pitch)
+        with k.loop("place", 0, minimum(recipe.vectors - self.first_vector, recipe.block)) as place:
+            vector = k.let("vector", self.first_vector + place)
+            x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + place * self.size)
+            own = k.offset("y_vector", y, first_filter(vector, recipe.lanes, self.problem.filters))
+            for column, result in enumerate(self.tile(x, vector, columns, starts)):
+                k.store(own, column * pitch, result, isinstance(k.out_width, int) or count > column)
+
+    def tile(self, x: Pointer, vector: Int, columns: int, starts: list[Expr]) -> Iterator[Expr]:
+        k, recipe, taps = self.k, self.recipe, self.problem.rows.taps
         w = k.offset("w_vector", k.w, vector * (taps * recipe.groups * self.size))
         start = k.initial(vector * recipe.lanes, recipe.lanes)
-        sums = [k.variable(f"acc_x{column}", start) for column in range(recipe.columns)]
+        sums = [k.variable(f"acc_x{column}", start) for column in range(columns)]
         for ky, row in enumerate(starts):
             self.filter_row(sums, k.offset("x_row", x, row), w, ky)
         with k.loop("ky", len(starts), taps) as each:
             self.filter_row(sums, k.offset("x_row", x, k.load("ring_row", self.ring_rows, each)), w, each)
         ending = k.ending(vector * recipe.lanes, recipe.lanes)
-        y = k.offset("y_vector", y, first_filter(vector, recipe.lanes, problem.filters))
-        is_short = not isinstance(k.out_width, int) or 0 < k.out_width % recipe.width < recipe.columns
-        for column, total in enumerate(sums):
+        for total in sums:
             result = k.finish(total, ending, recipe.is_shifted)
-            result = shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
-            k.store(y, column * problem.y_pitch, result, not is_short or count > column)
+            yield shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
 
     def filter_row(self, sums: list[Name], x: Pointer, w: Pointer, ky: Int) -> None:
         k, recipe = self.k, self.recipe
@@ -375,7 +393,7 @@ class _Writer:
                 group: k.load(f"w_g{group}", w, (ky * recipe.groups + group) * self.size, self.size) for group in part
             }
             values: dict[Int, Expr] = {}
-            for column, group in sorted(product(range(recipe.columns), part), key=lambda each: recipe.slot(*each)):  # type: ignore[arg-type, return-value]
+            for column, group in sorted(product(range(len(sums)), part), key=lambda each: recipe.slot(*each)):  # type: ignore[arg-type, return-value]
                 slot = recipe.slot(column, group)
                 values[slot] = values.get(slot) or k.load(f"in_s{slot}", x, slot * self.slot_size, self.size)
                 k.assign(sums[column], dot(values[slot], weights[group], sums[column]))

@@ -114,14 +114,14 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
         inputs = min(self.columns * self.tap_columns, replace(cols, taps=self.tap_columns).reach(self.columns))
         loads, vector_bytes = self.columns + self.tap_rows * inputs, self.scratch_bytes / self.block
         tile = max(taps * self.columns / 2, loads / 2, 4 * ceil_div(self.columns, self.copies)) + 0.15 * loads + 1
-        tile += 0.3 * (self.columns + inputs) * (vector_bytes > _FIRST_CACHE)
+        tile += 0.05 * (self.columns + inputs) * (vector_bytes > _FIRST_CACHE)
         down, across = _visited(rows, self.tap_rows, 1), _visited(cols, self.tap_columns, self.columns)
         blocks = rows.taps * cols.taps // taps
         summing = down * (across * tile + 3 * cols.taps // self.tap_columns) + turns * blocks * (25 + 2 * taps)
         pixels = turns * (x.height * x.width + grad.height * grad.width)
-        packing = pixels * (1.5 + (self.scratch_bytes > _FIRST_CACHE)) + turns * 12 * (x.height + grad.height)
+        packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > _FIRST_CACHE)) + turns * 25 * (x.height + grad.height)
         if problem.layout == "NHWC" and self.parts > 1:  # memory serves short runs slowly
-            packing += pixels * 6 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
+            packing += pixels * 3 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
         return float(self.parts * self.block * (summing + packing + 2 * pixels * (problem.layout == "NCHW")))
 
     def turns(self, batch: IntT, out_height: IntT, out_width: IntT) -> IntT:

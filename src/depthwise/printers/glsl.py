@@ -143,13 +143,14 @@ class _GlslPrinter(Printer):
         base, shift = split_constant(index)
         return _identifier(pointer.name) + (f" + {self.part(base)}" if base else ""), _wrapped(shift)
 
-    def entries(self, pointer: Pointer, index: Expr, type: Type) -> list[str]:
+    def entries(self, pointer: Pointer, index: Expr, type: Type, mask: str | None = None) -> list[str]:
         """The entries that an access covers. Constants stay outside the shift, to become displacements."""
         (name, words), (start, shift) = self.array(pointer), self.place(pointer, index)
         elements = 4 * words // type.itemsize
         first, rest = divmod(shift, elements)
         start = f"(({_plus(start, rest)}) >> {elements.bit_length() - 1})" if elements > 1 else start
-        return [f"{name}[{_plus(start, first + each)}]" for each in range(ceil_div(type.nbytes, 4 * words))]
+        places = (_plus(start, first + each) for each in range(ceil_div(type.nbytes, 4 * words)))
+        return [f"{name}[({place}) & {mask}]" if mask else f"{name}[{place}]" for place in places]
 
     def first_bit(self, pointer: Pointer, index: Expr, type: Type) -> str:
         """Where in its word a value of less than a word begins."""
@@ -178,14 +179,16 @@ class _GlslPrinter(Printer):
     def load(self, load: st.Load) -> None:
         type, name = load.target.type, _identifier(load.target.name)
         self.vectors.add(load.target)
-        entries = self.entries(load.pointer, load.index, type)
+        # A branch would keep a load from starting early. So one that is not wanted reads entry 0, and is masked.
+        if load.guard:
+            self.line(f"int {name}_mask = -int({_bare(self.part(load.guard))});")
+        entries = self.entries(load.pointer, load.index, type, f"{name}_mask" if load.guard else None)
         words = entries[0] if len(entries) == 1 else f"{_words(type.nbytes // 4)}({', '.join(entries)})"
+        words = f"({words} & uint({name}_mask))" if load.guard else words
         if type.nbytes < 4:
             words = f"{words} >> {self.first_bit(load.pointer, load.index, type)}"
         read = _FROM_WORDS[self.part_type(type)].format(type=self.whole_type(type), words=words)
-        self.line(f"{self.whole_type(type)} {name} = {self.whole(Const(0, type)) if load.guard else read};")
-        if load.guard:
-            self.guarded(load.guard, f"{name} = {read};")
+        self.line(f"{self.whole_type(type)} {name} = {read};")
 
     def store(self, store: st.Store) -> None:
         type, words = store.value.type, self.array(store.pointer)[1]
