@@ -153,3 +153,14 @@ def test_in_place_with_run_time_sizes(layout, own_cache):
     expected = case.expected(x, w, bias)
     with _always_generic(random.Random(0)):
         case.check(case.convolve(x, w, bias, out=x), expected)
+
+
+def test_a_size_that_keeps_coming_gets_its_own_kernel(compiled):
+    for size in SIZES[:5]:
+        case = Case(size, 6, batch=1)
+        x, w, bias = case.operands()
+        case.convolve(x, w, bias)
+    assert compiled[-1].cols.size is None
+    results = [case.convolve(x, w, bias) for _ in range(shapes._HOT_CALLS + 1)]
+    assert [problem.cols.size for problem in compiled[-2:]] == [None, size[1]]
+    case.check(results[-1], case.expected(x, w, bias))

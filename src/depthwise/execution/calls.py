@@ -10,7 +10,7 @@ from depthwise.arrays import Tensor, device, overlap
 from depthwise.arrays.tensor import dense_strides
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.execution import copies, programs, selection
+from depthwise.execution import copies, programs, selection, shapes
 from depthwise.execution.replay import Replay
 from depthwise.kernels import Recipe, Sizes
 from depthwise.problem import FULL_ALIGNMENT, Access, Problem, WeightOrder
@@ -209,6 +209,8 @@ class Call(Placement):
         launch, arranged = kernel.bind(sizes), weights.for_recipe(kernel.recipe)
         if arranged is not weights:
             launch = _with_weights(launch, *arranged.addresses)
+        if kernel.recipe.problem.cols.size != problem.cols.size:
+            launch = shapes.watched(launch, problem, runtime)
         launch(self.stream, readable.address, *weights.addresses, writable.address)
         if writable is not destination:
             copies.copy(writable, destination, self.stream)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from depthwise import dtypes
 from depthwise.arguments import Shape
 from depthwise.arrays import QuickKind, Tensor
-from depthwise.execution import copies, programs, selection
+from depthwise.execution import copies, programs, selection, shapes
 from depthwise.execution.calls import WEIGHT_AXES, Placement, Weights, check_place, filter_view, specialise
 from depthwise.execution.replay import quick_kind
 from depthwise.runtimes.base import Launch
@@ -73,8 +73,10 @@ class GradientCall(Placement):
         # An empty batch is never read, and its address may be null.
         x, y = (self.readable(each) if layer.batch else None for each in inputs)
         problem, sizes = specialise(layer, runtime, x, y, weights)
-        problem = selection.settle(selection.Request(problem, runtime, sizes, self.stream))
-        launch, count = programs.weight_gradient(problem, runtime, None).bind(sizes)
+        settled = selection.settle(selection.Request(problem, runtime, sizes, self.stream))
+        launch, count = programs.weight_gradient(settled, runtime, None).bind(sizes)
+        if settled != problem:
+            launch = shapes.watched(launch, problem, runtime)
         is_repeatable = not self.has_copied
         scratch = self.temporary((count,), dtypes.accumulator(problem.dtype)) if count else weights.w
         launch(self.stream, *((each or scratch).address for each in (x, y, scratch)), *weights.addresses)

@@ -1,12 +1,16 @@
 """Once a layer has met a few image sizes, any new one goes to a kernel that takes its size at run time."""
 
+import itertools
 import math
 import os
 from dataclasses import replace
+from typing import Any
 
 from depthwise.errors import ArgumentError
+from depthwise.execution import replay
 from depthwise.problem import FULL_ALIGNMENT, Axis, Problem
 from depthwise.runtimes import Runtime
+from depthwise.runtimes.base import Launch
 from depthwise.target import GpuTarget
 from depthwise.tuning import results
 
@@ -14,6 +18,9 @@ SIZES_VARIABLE = "DEPTHWISE_SPECIALIZED_SIZES"
 # With the four pads that "same" has under a stride of 2, a layer compiles eight kernels at most.
 _SPECIALISED_SIZES = 4
 _REMEMBERED_LAYERS = 4096
+# After this many calls, a size has shown that it will repay a kernel of its own, as a feature pyramid's levels do.
+_HOT_CALLS = 200
+_MOST_HOT_SIZES = 32
 
 # For each layer, the (height, width, output height, output width) that have kernels of their own.
 _met: dict[tuple[Problem, Runtime], list[tuple[int, ...]]] = {}
@@ -53,15 +60,34 @@ def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: fl
     return replace(problem, rows=rows, cols=cols, access=access)
 
 
+def _size_of(problem: Problem) -> tuple[int, ...]:
+    rows, cols = problem.rows, problem.cols
+    return rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
+
+
+def watched(launch: Launch, problem: Problem, runtime: Runtime) -> Launch:
+    """A generic kernel's launch for `problem`, which makes way for a specialised one if it is repeated often."""
+    calls = itertools.count(1)
+
+    def counted(*arguments: Any) -> None:
+        launch(*arguments)
+        if next(calls) == _HOT_CALLS and _most_sizes():
+            met = _met.setdefault((_layer_of(problem), runtime), [])
+            if len(met) < _most_sizes() + _MOST_HOT_SIZES:
+                met.append(_size_of(problem))
+                replay.forget()
+
+    return counted
+
+
 def meet(problem: Problem, runtime: Runtime) -> Problem:
     """Note a call's size, and give the problem whose kernel is to serve it."""
-    rows, cols = problem.rows, problem.cols
-    if cols.size is None:
+    if problem.cols.size is None:
         return problem
     if len(_met) >= _REMEMBERED_LAYERS:
         _met.clear()
     met = _met.setdefault((_layer_of(problem), runtime), [])
-    size = (rows.nominal_size, cols.size, rows.nominal_outputs, cols.nominal_outputs)
+    size = _size_of(problem)
     if size not in met and len(met) < _most_sizes():
         met.append(size)
     if size in met or results.find(problem, runtime):

@@ -184,7 +184,7 @@ class CpuDots(Recipe[CpuTarget]):
         def tile(columns: int) -> float:
             dots = rows.taps * self.groups * columns
             inputs = len({self.slot(column, group) for column in range(columns) for group in range(self.groups)})
-            loads = rows.taps * (inputs + self.groups * 2 + spilled) + 6
+            loads = rows.taps * (inputs + self.groups * 2 + 2 * spilled) + 6
             arithmetic = (dots * (2 - is_fused) + columns * (8 + 3 / registers)) / _PORTS
             looping = 0 if self.unroll or rows.taps == 1 else rows.taps
             return registers * (max(arithmetic, dots / 2, loads / 2) + loads / 5) + 4 + looping
