@@ -34,9 +34,10 @@ def _sigmoid(k: Builder, x: Expr) -> Expr:
 
 
 def _tanh(k: Builder, x: Expr, a: float, b: float) -> Expr:
-    doubled = k.let("doubled", x * b * 2.0)
+    # In this order no step is subnormal unless the result is, which matters where such numbers are flushed.
+    doubled = k.let("doubled", x * (2.0 * b) if abs(b) < 2.0**126 else x * b * 2.0)
     drop = k.let("drop", Decay(k, _magnitude(k, doubled)).minus_one())
-    return select(doubled < 0.0, drop, abs(drop)) / (drop + 2.0) * a
+    return select(doubled < 0.0, drop, abs(drop)) * a / (drop + 2.0)
 
 
 def _hard_swish(k: Builder, x: Expr) -> Expr:

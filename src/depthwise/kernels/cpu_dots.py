@@ -40,6 +40,7 @@ from depthwise.ir import (
     shuffle,
     within,
 )
+from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH
 from depthwise.kernels.cpu_packing import first_filter
 from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, chunks
 from depthwise.kernels.frame import Frame, Image
@@ -83,9 +84,10 @@ class CpuDots(Recipe[CpuTarget]):
         widest = min(4 * native, 1 << (problem.filters.bit_length() - 1))
         for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
             registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
-            for columns in even_splits(width, min(12, target.registers // registers - 2))[:3]:
-                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8)}):
-                    strip = even_splits(problem.rows.nominal_outputs, max(32, 4 * problem.rows.span))[0]
+            for columns in even_splits(width, min(12, max(2, target.registers // registers - 3)))[:3]:
+                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8, 16)}):
+                    # Short strips let threads part by rows, where parting by channels would share cache lines.
+                    strip = even_splits(problem.rows.nominal_outputs, max(8, 2 * problem.rows.span))[0]
                     tiles = even_splits(ceil_div(width, columns), 128 // columns)
                     sized = [cls(problem, target, lanes, depth, columns, block, strip, each, 0, 0) for each in tiles]
                     cached = next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1])
@@ -199,7 +201,8 @@ class CpuDots(Recipe[CpuTarget]):
         # What a pixel's block leaves of a cache line, and of a longer run, is fetched again for the next block.
         run = self.block * self.lanes
         misses = 0 if run >= self.problem.filters else (CACHE_LINE / min(run, CACHE_LINE) + 1) / self.block
-        slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1)
+        is_far = self.problem.bytes_per_image > SECOND_CACHE_REACH // 2
+        slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1 + 3 * is_far)
         staging = staged * (self.slots * (slot + 0.1 * self.prefetch) + 20 / self.block)
         return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
 
