@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
 REQUIREMENTS := pyproject.toml constraints.txt
-CODE := $(wildcard src tests benchmarks)
+CODE := $(wildcard src tests benchmarks examples)
 
 .PHONY: demo test test-all lint
 # Two runs of pip must not share an environment.
