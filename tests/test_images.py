@@ -8,6 +8,7 @@ from cases import Case
 
 import depthwise as dw
 from depthwise import reference, runtimes
+from depthwise.target import GpuTarget
 
 USES = [{"weight_image": 1}, {"input_image": 1}, {"weight_image": 1, "input_image": 1}]
 CASES = [
@@ -121,6 +122,42 @@ def test_mapped_memory_is_the_arrays_own(opencl):
             view[...] = 3
         with dw.conv2d(array, w).mapped() as view:
             np.testing.assert_array_equal(view, np.full(x.shape, 6, np.float32))
+
+
+def test_a_mapped_view_cannot_be_written_after_its_block(opencl):
+    for device in (opencl, "cpu"):
+        array = dw.to_device(np.zeros(4, np.float32), device)
+        for value in (1, 2):
+            with array.mapped() as view:
+                view[...] = value
+            with pytest.raises(ValueError, match="read-only"):
+                view[...] = 3
+            np.testing.assert_array_equal(array.numpy(), np.full(4, value))
+
+
+def test_the_reason_for_no_input_image_is_given_when_both_images_are_asked_for(opencl):
+    x, w = np.zeros((1, 6, 8), np.float32), np.zeros((3, 8), np.float32)
+    with pytest.raises(dw.ArgumentError, match="the input cannot be an image"):
+        dw.plan(x, w, layout="NLC", device=opencl, schedule=dw.Schedule("registers", weight_image=1, input_image=1))
+
+
+@pytest.mark.parametrize(
+    ("use", "multiplier", "lanes"), [("input_image", 2, 8), ("input_image", 4, 16), ("weight_image", 3, 12)]
+)
+def test_the_lanes_that_an_image_needs_are_named_and_work(opencl, use, multiplier, lanes):
+    case = Case(channels=8, multiplier=multiplier)
+    operands = case.operands()
+    with pytest.raises(dw.ArgumentError, match=f"lanes={lanes}, span=1$"):
+        case.plan(*operands, device=opencl, schedule=dw.Schedule("registers", **{use: 1}))
+    plan = case.plan(*operands, device=opencl, schedule=dw.Schedule("registers", lanes=lanes, span=1, **{use: 1}))
+    case.check(plan(operands[0]), case.expected(*operands))
+
+
+def test_a_cpu_is_of_no_gpu_family(opencl):
+    runtime = runtimes.get(opencl)
+    if runtime.device.is_gpu:
+        pytest.skip("the OpenCL device is a GPU")
+    assert runtime.target.warp == GpuTarget.warp
 
 
 def test_memory_that_is_shared_with_the_host_is_allocated_for_mapping(opencl):

@@ -15,7 +15,7 @@ _WORDS: dict[Family, str] = {
     "midgard": "midgard",
     "bifrost": "bifrost",
     "valhall": "valhall|immortalis|mali",
-    "adreno": "adreno|qualcomm",
+    "adreno": r"adreno\d*|qualcomm|fd\d{3}",
     "nvidia": "nvidia|geforce|quadro|tesla|tegra",
     "amd": r"amd|radeon|advanced micro devices|gfx\d+\w*",
     "intel": "intel|iris",
@@ -33,10 +33,10 @@ _WARPS: dict[Family, tuple[int, int]] = {
 
 
 def _mali_model(name: str) -> tuple[str, int] | None:
-    found = re.search(r"(?:\b(?:mali|immortalis)[- ]?|^)([tg])(\d{1,3})(?!\d)", name.strip().lower())
-    is_bare = found and found.start() == 0 and not name.strip().lower().startswith(("mali", "immortalis"))
-    # Bare names are Mali's only if nothing follows: "T600" is, and "T600 Laptop GPU" is not.
-    return None if not found or (is_bare and found.end() < len(name.strip())) else (found[1], int(found[2]))
+    # A bare name must be a Mali's and no more: "T760" is, and NVIDIA's "T4" and "T600 Laptop GPU" are not.
+    start = r"\b(?:mali|immortalis)[- ]?|^(?=(?:t[678]\d\d|g\d+)$)"
+    found = re.search(rf"(?:{start})([tg])(\d{{1,3}})(?!\d)", name.strip().lower())
+    return (found[1], int(found[2])) if found else None
 
 
 def identify(name: str) -> Family | None:

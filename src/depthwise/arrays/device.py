@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -66,14 +66,20 @@ class DeviceArray:
         It is no copy where the device shares the host's memory. The CPU and OpenCL back ends offer it.
         """
         tensor, runtime = self._tensor, self._tensor.runtime
-        if not isinstance(runtime, DeviceRuntime) or not self.size:
-            yield self.numpy() if tensor.host is None else tensor.host
-            return
-        mapping = runtime.map(tensor.address, self.nbytes, tensor.stream)
+        mapping: AbstractContextManager[HostArray] | None
+        if isinstance(runtime, DeviceRuntime) and self.size:
+            mapping = runtime.map(tensor.address, self.nbytes, tensor.stream)
+        else:
+            mapping = nullcontext(self.numpy() if tensor.host is None else tensor.host)
         if mapping is None:
             raise DeviceError(f"an array on {self.device} cannot be mapped; use .numpy() and dw.to_device")
-        with mapping as view:
-            yield view.view(self.dtype).reshape(self.shape)
+        with mapping as memory:
+            view = memory.view(self.dtype).reshape(self.shape)
+            try:
+                yield view
+            finally:
+                # A later write would reach the array on some devices, and freed memory on others.
+                view.flags.writeable = False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:

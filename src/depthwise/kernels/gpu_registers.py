@@ -58,15 +58,25 @@ class GpuRegisters(ChannelRecipe):
     def is_looped(self) -> bool:
         return not self.unroll
 
+    @property
+    def texel_hint(self) -> str:
+        """How to read whole texels where a multiplier leaves no candidate that does."""
+        multiplier = self.problem.multiplier
+        if multiplier == 1:
+            return ""
+        for_weights = math.lcm(TEXEL, multiplier) if multiplier % TEXEL else TEXEL
+        lanes = TEXEL * multiplier if self.input_image else for_weights
+        return f"; try lanes={lanes}, span=1" if lanes <= 16 else f", which a multiplier of {multiplier} rules out"
+
     def flaw(self) -> str | None:
-        for is_image, tensor, count in (
-            (self.weight_image, "weights", self.filters),
-            (self.input_image, "input", self.inputs),
-        ):
+        uses = ((self.weight_image, "weights", self.filters), (self.input_image, "input", self.inputs))
+        # What no tile can mend comes first.
+        for is_image, tensor, _ in uses:
             if is_image and (obstacle := image_obstacle(self.problem, self.target, tensor)):
                 return f"the {tensor} cannot be an image: {obstacle}"
+        for is_image, tensor, count in uses:
             if is_image and count % TEXEL:
-                return f"with the {tensor} in an image, a thread must read its channels in fours"
+                return f"with the {tensor} in an image, a thread must read its channels in fours{self.texel_hint}"
         return super().flaw() or unrolling_flaw(*self.tilings, self.filters, self.unroll)
 
     @property

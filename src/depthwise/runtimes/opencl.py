@@ -166,7 +166,8 @@ class OpenClRuntime(DeviceRuntime):
             half_arithmetic="cl_khr_fp16" in handle.extensions.split(),
             largest_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
         )
-        self.target = families.adapted(limits, f"{handle.name} {handle.vendor}")
+        # A CPU may bear the name of a maker of GPUs.
+        self.target = families.adapted(limits, f"{handle.name} {handle.vendor}") if self.device.is_gpu else limits
 
     @functools.cached_property
     def images(self) -> Images:
