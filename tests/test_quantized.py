@@ -166,6 +166,26 @@ def test_function_reads_the_weights_as_they_are_and_a_plan_keeps_its_own(device)
     CASE.check(plan(X), CASE.expected(X, W, BIAS))
 
 
+def test_with_multipliers_a_list_is_the_zero_points_of_the_weights():
+    quant = dw.Quant(0, [1, 2, 3], 0, multipliers=2**30, shifts=1)
+    y = dw.conv2d(np.ones((1, 1, 1, 3), np.int8), np.full((1, 1, 3), 10, np.int8), quant=quant)
+    assert y.ravel().tolist() == [9, 8, 7]
+
+
+def test_with_multipliers_two_zero_points_are_not_taken_for_a_scale_and_one():
+    with pytest.raises(VALUE, match="or two zero points"):
+        dw.Quant(0, [1, 2], 0, multipliers=2**30, shifts=1)
+    assert dw.Quant(0, (None, [1, 2]), 0, multipliers=2**30, shifts=1).weights == (None, (1, 2))
+    assert dw.Quant(0, (1, 2), 0, multipliers=2**30, shifts=1).weights == ((1.0,), (2,))
+
+
+def test_a_field_of_a_quant_can_be_replaced():
+    parts = (0.5, 1), ([0.25, 0.125], 0), (2.0, -3)
+    changed, expected = replace(dw.Quant(*parts), rounding="onnx"), dw.Quant(*parts, "onnx")
+    assert changed == expected
+    assert hash(changed) == hash(expected)
+
+
 def test_quants_that_differ_only_in_a_scale_are_told_apart():
     for scale in (0.05, 0.1):
         quant = dw.Quant(CASE.quant.input, CASE.quant.weights, (scale, 0))

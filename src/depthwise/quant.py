@@ -35,7 +35,7 @@ class Quant:
     shifts: tuple[int, ...] | None
     bounds: tuple[int, int] | None
     pre_activation: tuple[float | None, int] | None
-    _hash: int = field(compare=False)
+    _hash: int = field(init=False, compare=False)
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Quant:
             raise ArgumentError("quant has multipliers, which are for rounding='tflite'; give scales for 'onnx'")
         values: dict[str, Any] = {
             "input": _tensor("input", input, is_fixed),
-            "weights": _channels("weights", weights, is_fixed),
+            "weights": _weights(weights, is_fixed),
             "output": _tensor("output", output, is_fixed),
             "rounding": parse_rounding(rounding),
             "multipliers": parse_integers("quant's multipliers", multipliers, 0, 2**31 - 1) if is_fixed else None,
@@ -140,6 +140,18 @@ def _channels(name: str, pair: Any, is_fixed: bool) -> tuple[tuple[float, ...] |
         raise ArgumentTypeError(f"quant's {name} is {reprlib.repr(pair)}; give the pair (scale, zero_point)")
     scales = None if is_fixed and pair[0] is None else parse_scales(f"quant's {name} scale", pair[0])
     return scales, parse_integers(f"quant's {name} zero point", pair[1], *_ZERO_POINTS)
+
+
+def _weights(part: Any, is_fixed: bool) -> tuple[tuple[float, ...] | None, tuple[int, ...]]:
+    """With multipliers, a list of integers is the channels' zero points, unless it might be the pair."""
+    if is_fixed and isinstance(part, list) and all(isinstance(each, int | np.integer) for each in part):
+        if len(part) == 2:
+            raise ArgumentError(
+                f"quant's weights is {part!r}, which may be a scale and a zero point, or two zero points; "
+                "give (None, zero_points), or the tuple (scale, zero_point)"
+            )
+        part = (None, part)
+    return _channels("weights", part, is_fixed)
 
 
 def _tensor(name: str, pair: Any, is_fixed: bool) -> tuple[float | None, int]:
