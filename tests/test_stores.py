@@ -239,3 +239,9 @@ def test_a_newer_version_is_left_alone(own_cache):
     assert path.read_text() == newer
     with pytest.raises(dw.ArgumentError, match="upgrade depthwise"):
         dw.import_tuning(path)
+
+
+@pytest.mark.parametrize("function", [dw.export_tuning, dw.import_tuning])
+def test_a_path_of_the_wrong_type_is_an_error(function):
+    with pytest.raises(dw.ArgumentTypeError, match="path is 3"):
+        function(3)

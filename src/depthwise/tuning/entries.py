@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 from depthwise.activation import Activation
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Schedule
-from depthwise.problem import Problem
+from depthwise.problem import Problem, Scaling
 from depthwise.runtimes import Device
 from depthwise.tuning.efforts import LEVELS, Effort
 
 Json: TypeAlias = dict[str, Any]
 
 FORMAT, VERSION = "depthwise-tuning", 1
-# An 8-bit layer's zero points and bounds do not change which schedule is fastest.
-_NO_PART_OF_KEY = {"Scaling": ("input_zero", "output_zero", "lower", "upper")}
+# How an 8-bit layer's sums are scaled follows from its weights' values, and hardly changes which schedule is fastest.
+_NO_PART_OF_KEY = {"Scaling": tuple(field.name for field in fields(Scaling))}
 
 
 class NewerFormatError(ArgumentError):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from depthwise.errors import ArgumentError
+from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import Problem
 from depthwise.runtimes import Device, Runtime, forks
 from depthwise.storage import files
@@ -116,8 +116,14 @@ def everything() -> Json:
     return whole | {"entries": found}
 
 
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path is {path!r}; give a file's name")
+
+
 def export_tuning(path: str | os.PathLike[str]) -> int:
     """Write every stored tuning result to one JSON file, and return their number."""
+    _check_path(path)
     whole = everything()
     try:
         Path(path).write_bytes(entries.dump(whole))
@@ -131,6 +137,7 @@ def import_tuning(path: str | os.PathLike[str]) -> int:
 
     Those that could not be written, as in a read-only folder, still serve this process.
     """
+    _check_path(path)
     try:
         whole = entries.parse(Path(path).read_bytes(), str(path))
     except OSError as error:
