@@ -68,6 +68,9 @@ class _EmulatedProgram(Program):
 class EmulatedRuntime(CpuRuntime):
     """A launch is given bare addresses, so `tensors` must be kept filled with every tensor that is made."""
 
+    # Otherwise kernels would come from the host's compiler, through the cache on disk.
+    compiler = None
+
     def __init__(self, target, cpu, driver, folder):
         super().__init__(target)
         self.cpu, self.driver, self.folder = cpu, driver, folder
