@@ -181,10 +181,10 @@ class _GlslPrinter(Printer):
         self.vectors.add(load.target)
         # A branch would keep a load from starting early. So one that is not wanted reads entry 0, and is masked.
         if load.guard:
-            self.line(f"int {name}_mask = -int({_bare(self.part(load.guard))});")
-        entries = self.entries(load.pointer, load.index, type, f"{name}_mask" if load.guard else None)
+            self.line(f"int mask_of_{name} = -int({_bare(self.part(load.guard))});")
+        entries = self.entries(load.pointer, load.index, type, f"mask_of_{name}" if load.guard else None)
         words = entries[0] if len(entries) == 1 else f"{_words(type.nbytes // 4)}({', '.join(entries)})"
-        words = f"({words} & uint({name}_mask))" if load.guard else words
+        words = f"({words} & uint(mask_of_{name}))" if load.guard else words
         if type.nbytes < 4:
             words = f"{words} >> {self.first_bit(load.pointer, load.index, type)}"
         read = _FROM_WORDS[self.part_type(type)].format(type=self.whole_type(type), words=words)
