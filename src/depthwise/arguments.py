@@ -97,7 +97,7 @@ def parse_settings(
         rank,
         layout.upper(),
         per_axis("stride", stride, rank),
-        _padding(padding, rank),
+        parse_padding(padding, rank),
         per_axis("dilation", dilation, rank),
         bool(ceil_mode),
         weight_forms.parse(weight_layout, rank),
@@ -134,7 +134,7 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Pair:
     return (numbers[0] if rank == 2 else least, numbers[-1])
 
 
-def _padding(value: Any, rank: int) -> Padding:
+def parse_padding(value: Any, rank: int) -> Padding:
     if rank == 2:
         forms = "an int, (h, w), ((top, bottom), (left, right)), 'valid' or 'same'"
     else:

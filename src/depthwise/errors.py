@@ -19,3 +19,7 @@ class DeviceError(Error, RuntimeError):
 
 class OutOfMemoryError(DeviceError, MemoryError):
     """An allocation failed. The device can still be used."""
+
+
+class ModelError(ArgumentError):
+    """A model is damaged, inconsistent, too large, or has operators that cannot be run."""

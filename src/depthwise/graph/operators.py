@@ -1,0 +1,173 @@
+"""The operators of the graph form: how many inputs each takes, and its attributes. Images are NHWC."""
+
+import math
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from depthwise import activation, arguments
+from depthwise.errors import ModelError
+from depthwise.graph import limits
+
+Parser: TypeAlias = Callable[[str, Any], Any]
+REQUIRED = object()
+
+
+class Operator(NamedTuple):
+    inputs: tuple[int, float]  # the fewest and the most
+    attributes: dict[str, tuple[Parser, Any]]  # each with its default
+    # Whether it has a kernel. The others are for arithmetic on shapes and constants, which is folded away.
+    runs: bool = True
+
+
+def _numbers(name: str, value: Any, kinds: str, wanted: str, most: int) -> list[Any]:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        array = np.array(None)
+    if (array.size and array.dtype.kind not in kinds) or array.size > most:
+        raise ModelError(f"{name} is {reprlib.repr(value)}; give {wanted}")
+    return list(array.ravel().tolist())
+
+
+def _integers(name: str, value: Any, most: int = 2 * limits.RANK) -> tuple[int, ...]:
+    return tuple(_numbers(name, value, "iu", f"at most {most} integers", most))
+
+
+def _reals(name: str, value: Any) -> tuple[float, ...]:
+    return tuple(map(float, _numbers(name, value, "iuf", "a few numbers", limits.RANK)))
+
+
+def _one(parser: Parser) -> Parser:
+    def parse(name: str, value: Any) -> Any:
+        if len(values := parser(name, value)) != 1:
+            raise ModelError(f"{name} is {reprlib.repr(value)}; give one number")
+        return values[0]
+
+    return parse
+
+
+def _flag(name: str, value: Any) -> bool:
+    return bool(_one(lambda *given: _numbers(*given, "biu", "True or False", 1))(name, value))
+
+
+def _choice(*choices: str) -> Parser:
+    def parse(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ModelError(f"{name} is {reprlib.repr(value)}; choose one of {', '.join(choices)}")
+        return value
+
+    return parse
+
+
+def _pair(name: str, value: Any) -> tuple[int, int]:
+    return arguments.per_axis(name, value, 2)
+
+
+def _padding(name: str, value: Any) -> Any:
+    """As `conv2d` takes it, or "same_lower", which puts the odd unit first."""
+    return value if isinstance(value, str) and value == "same_lower" else arguments.parse_padding(value, 2)
+
+
+def _sizes(name: str, value: Any) -> tuple[int, ...]:
+    return _integers(name, value, limits.NODES)
+
+
+_integer, _real = _one(_integers), _one(_reals)
+_FUSED = {"activation": (lambda _, value: activation.parse(value), activation.IDENTITY)}
+_WALK = {"stride": (_pair, (1, 1)), "dilation": (_pair, (1, 1)), "padding": (_padding, ((0, 0), (0, 0)))}
+_POOL = {"window": (_pair, REQUIRED), **_WALK, "ceil_mode": (_flag, False), **_FUSED}
+_REDUCTION = {"axes": (_integers, None), "keepdims": (_flag, False)}
+_COORDINATES = _choice("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel")
+
+ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu")
+REDUCTIONS = ("mean", "sum", "max")
+# Those of NumPy's functions, by its names, that exporters use on shapes.
+ON_CONSTANTS = {
+    **dict.fromkeys(("floor", "ceil", "rint", "logical_not"), 1),
+    **dict.fromkeys(("floor_divide", "mod", "fmod", "power", "logical_and", "logical_or"), 2),
+    **dict.fromkeys(("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), 2),
+    "where": 3,
+}
+
+OPERATORS: dict[str, Operator] = {
+    # x, w as (KH, KW, C / groups, filters), and a bias.
+    "conv2d": Operator((2, 3), {**_WALK, **_FUSED}),
+    # Over the last axis: x, w as (inputs, outputs), and a bias.
+    "fully_connected": Operator((2, 3), {**_FUSED}),
+    "matmul": Operator((2, 2), {}),
+    # x, scale, bias, mean and variance.
+    "batch_norm": Operator((5, 5), {"axis": (_integer, -1), "epsilon": (_real, 1e-5)}),
+    **{name: Operator((2, 2), {**_FUSED}) for name in ARITHMETIC},
+    "activation": Operator((1, 1), {**_FUSED}),
+    "clip": Operator((1, 1), {"lower": (_real, -math.inf), "upper": (_real, math.inf)}),
+    "exp": Operator((1, 1), {}),
+    "max_pool": Operator((1, 1), _POOL),
+    "average_pool": Operator((1, 1), {**_POOL, "counts_padding": (_flag, False)}),
+    **{name: Operator((1, 1), _REDUCTION) for name in REDUCTIONS},
+    "softmax": Operator((1, 1), {"axis": (_integer, -1), "beta": (_real, 1.0)}),
+    # It gives int64, or int32 if the node's dtype says so.
+    "arg_max": Operator((1, 1), {"axis": (_integer, -1), "keepdims": (_flag, False), "takes_last": (_flag, False)}),
+    # `pads` has (before, after) for each of `axes`, and negative ones crop. `value` is a real number.
+    "pad": Operator(
+        (1, 1),
+        {
+            "pads": (_integers, REQUIRED),
+            "axes": (_integers, None),
+            "mode": (_choice("constant", "edge", "reflect", "symmetric"), "constant"),
+            "value": (_real, 0.0),
+        },
+    ),
+    # One size may be −1. With `copies_zeros`, a 0 stands for the input's size along that axis.
+    "reshape": Operator((1, 1), {"shape": (_integers, REQUIRED), "copies_zeros": (_flag, False)}),
+    "flatten": Operator((1, 1), {"axis": (_integer, 1)}),
+    "squeeze": Operator((1, 1), {"axes": (_integers, None)}),
+    "unsqueeze": Operator((1, 1), {"axes": (_integers, REQUIRED)}),
+    "identity": Operator((1, 1), {}),
+    "transpose": Operator((1, 1), {"axes": (_integers, None)}),
+    "concatenate": Operator((1, math.inf), {"axis": (_integer, -1)}),
+    # As Python slices, with `stops` or else `sizes`, of which −1 takes the rest. Bit i of `from_start` and of
+    # `to_end` omits slice i's start or stop, and that of `drops` makes its start an index.
+    "slice": Operator(
+        (1, 1),
+        {
+            "starts": (_integers, REQUIRED),
+            **dict.fromkeys(("stops", "sizes", "steps", "axes"), (_integers, None)),
+            **dict.fromkeys(("from_start", "to_end", "drops"), (_integer, 0)),
+        },
+    ),
+    # One of `parts` equal parts, the last perhaps shorter, or of parts with these `sizes`, of which one may be −1.
+    "split": Operator(
+        (1, 1),
+        {"axis": (_integer, 0), "part": (_integer, REQUIRED), "parts": (_integer, None), "sizes": (_sizes, None)},
+    ),
+    # x and constant indices.
+    "gather": Operator((2, 2), {"axis": (_integer, 0)}),
+    # `size` or `scales` has one value for each of H and W, or for each of N, C, H and W as ONNX lists them.
+    "resize": Operator(
+        (1, 1),
+        {
+            "size": (_integers, None),
+            "scales": (_reals, None),
+            "mode": (_choice("linear", "nearest"), "linear"),
+            "coordinates": (_COORDINATES, "half_pixel"),
+            "nearest": (_choice("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"), "floor"),
+        },
+    ),
+    # To the node's own dtype and quantization, from floats or from another quantization.
+    "quantize": Operator((1, 1), {}),
+    # The attributes stand in for the input's own quantization.
+    "dequantize": Operator((1, 1), {"quantization": (lambda _, value: value, None)}),
+    # To the node's own dtype.
+    "cast": Operator((1, 1), {}),
+    "shape": Operator((1, 1), {}),
+    # x broadcast against a shape.
+    "expand": Operator((1, 1), {"shape": (_integers, REQUIRED)}),
+    "tile": Operator((1, 1), {"repeats": (_integers, REQUIRED)}, runs=False),
+    # start, stop and step.
+    "range": Operator((3, 3), {}, runs=False),
+    **{name: Operator((1, 1), _REDUCTION, runs=False) for name in ("product", "min")},
+    **{name: Operator((count, count), {}, runs=False) for name, count in ON_CONSTANTS.items()},
+}
