@@ -196,7 +196,7 @@ def _type_name(dtype: Any) -> str:
         parsed = np.dtype(object)
     if parsed.kind not in "biuf":
         raise ArgumentTypeError(f"dtype is {reprlib.repr(dtype)}; give a NumPy type such as 'float32'")
-    return parsed.name
+    return str(parsed.name)
 
 
 def _checked(quantization: Any) -> Quantization | None:

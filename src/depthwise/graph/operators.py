@@ -12,12 +12,13 @@ from depthwise.errors import ModelError
 from depthwise.graph import limits
 
 Parser: TypeAlias = Callable[[str, Any], Any]
+Attributes: TypeAlias = dict[str, tuple[Parser, Any]]  # each with its default
 REQUIRED = object()
 
 
 class Operator(NamedTuple):
     inputs: tuple[int, float]  # the fewest and the most
-    attributes: dict[str, tuple[Parser, Any]]  # each with its default
+    attributes: Attributes
     # Whether it has a kernel. The others are for arithmetic on shapes and constants, which is folded away.
     runs: bool = True
 
@@ -50,7 +51,7 @@ def _one(parser: Parser) -> Parser:
 
 
 def _flag(name: str, value: Any) -> bool:
-    return bool(_one(lambda *given: _numbers(*given, "biu", "True or False", 1))(name, value))
+    return bool(_one(lambda _, given: _numbers(name, given, "biu", "True or False", 1))(name, value))
 
 
 def _choice(*choices: str) -> Parser:
@@ -76,10 +77,10 @@ def _sizes(name: str, value: Any) -> tuple[int, ...]:
 
 
 _integer, _real = _one(_integers), _one(_reals)
-_FUSED = {"activation": (lambda _, value: activation.parse(value), activation.IDENTITY)}
-_WALK = {"stride": (_pair, (1, 1)), "dilation": (_pair, (1, 1)), "padding": (_padding, ((0, 0), (0, 0)))}
-_POOL = {"window": (_pair, REQUIRED), **_WALK, "ceil_mode": (_flag, False), **_FUSED}
-_REDUCTION = {"axes": (_integers, None), "keepdims": (_flag, False)}
+_FUSED: Attributes = {"activation": (lambda _, value: activation.parse(value), activation.IDENTITY)}
+_WALK: Attributes = {"stride": (_pair, (1, 1)), "dilation": (_pair, (1, 1)), "padding": (_padding, ((0, 0), (0, 0)))}
+_POOL: Attributes = {"window": (_pair, REQUIRED), **_WALK, "ceil_mode": (_flag, False), **_FUSED}
+_REDUCTION: Attributes = {"axes": (_integers, None), "keepdims": (_flag, False)}
 _COORDINATES = _choice("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel")
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu")
