@@ -10,10 +10,14 @@ NODES = 20_000
 RANK = 8
 # Of one tensor, so that offsets fit in 32 bits.
 ELEMENTS = 2**30
+# The rows or columns of an image, with its padding.
+PADDED_SIZE = 2**24
 # Of all the constants that are computed at load, beyond a few copies of those that the model brought.
 FOLDED_ELEMENTS = 2**26
 # Of a convolution that is neither dense nor depthwise, and so runs group by group.
 GROUPS = 256
+# Of a split, each of whose parts lists the sizes of all.
+PARTS = 1024
 
 
 def check_shape(what: str, shape: Sequence[int | None]) -> None:

@@ -94,8 +94,8 @@ ON_CONSTANTS = {
 }
 
 OPERATORS: dict[str, Operator] = {
-    # x, w as (KH, KW, C / groups, filters), and a bias.
-    "conv2d": Operator((2, 3), {**_WALK, **_FUSED}),
+    # x, w as (KH, KW, C / groups, filters), and a bias. `groups` follows from the shapes, and is checked if given.
+    "conv2d": Operator((2, 3), {**_WALK, "groups": (_integer, None), **_FUSED}),
     # Over the last axis: x, w as (inputs, outputs), and a bias.
     "fully_connected": Operator((2, 3), {**_FUSED}),
     "matmul": Operator((2, 2), {}),
@@ -159,8 +159,8 @@ OPERATORS: dict[str, Operator] = {
     ),
     # To the node's own dtype and quantization, from floats or from another quantization.
     "quantize": Operator((1, 1), {}),
-    # The attributes stand in for the input's own quantization.
-    "dequantize": Operator((1, 1), {"quantization": (lambda _, value: value, None)}),
+    # `stored_as` stands in for the input's own quantization.
+    "dequantize": Operator((1, 1), {"stored_as": (lambda _, value: value, None)}),
     # To the node's own dtype.
     "cast": Operator((1, 1), {}),
     "shape": Operator((1, 1), {}),
@@ -172,3 +172,5 @@ OPERATORS: dict[str, Operator] = {
     **{name: Operator((1, 1), _REDUCTION, runs=False) for name in ("product", "min")},
     **{name: Operator((count, count), {}, runs=False) for name, count in ON_CONSTANTS.items()},
 }
+# Those that, once shapes are known, only move values about.
+MOVES = ("reshape", "transpose", "slice", "pad", "concatenate", "expand")

@@ -1,0 +1,111 @@
+"""The nodes of an ONNX file: parsed, checked against each other, and in an order in which they can run."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+from depthwise.errors import ModelError
+from depthwise.graph import limits
+from depthwise.graph.formats.files import TFLITE_IDENTIFIER, check_count, quoted, text
+from depthwise.graph.formats.onnx_schema import ModelProto
+
+_MOST_ATTRIBUTES = 256
+_MOST_EDGES = 16 * limits.NODES
+
+
+@dataclass(frozen=True)
+class Operator:
+    # With its domain in front, unless that is the standard one.
+    name: str
+    inputs: list[str]  # "" for one that is absent
+    outputs: list[str]
+    attributes: dict[str, Any]  # of AttributeProto
+
+
+def parse(content: bytes) -> Any:
+    """The ModelProto."""
+    if content[4:8] == TFLITE_IDENTIFIER:
+        raise ModelError("this is a TFLite model, not an ONNX one; name it .tflite")
+    try:
+        model = ModelProto.FromString(content)
+    except (DecodeError, UnicodeDecodeError):
+        model = ModelProto()
+    # A file that is cut between two fields still parses, but lacks the later ones.
+    if not model.graph.output or not model.opset_import:
+        raise ModelError("the file is truncated, damaged or not an ONNX model")
+    graph = model.graph
+    check_count("nodes", len(graph.node))
+    check_count("outputs", len(graph.output))
+    check_count("operator sets", len(model.opset_import))
+    for what, listed in (("inputs", graph.input), ("initializers", graph.initializer)):
+        check_count(what, len(listed), 8 * limits.NODES)
+    if graph.sparse_initializer:
+        raise ModelError("the model has sparse tensors; export it with dense ones")
+    return model
+
+
+def _is_standard(domain: str | bytes) -> bool:
+    return domain in ("", "ai.onnx")
+
+
+def opset(model: Any) -> int:
+    versions: list[int] = [each.version for each in model.opset_import if _is_standard(each.domain)]
+    if not versions or min(versions) < 1:
+        raise ModelError("the model does not say which version of ONNX's operators it uses")
+    return versions[-1]
+
+
+def initializers(model: Any) -> dict[str, Any]:
+    """Each TensorProto by its name."""
+    found = {}
+    for tensor in model.graph.initializer:
+        if (name := text(tensor.name)) in found:
+            raise ModelError(f"tensor {quoted(name)} is written twice")
+        found[name] = tensor
+    return found
+
+
+def operators(model: Any, given: Collection[str]) -> list[Operator]:
+    """`given` names the inputs and initializers. The file's order is kept where it can be."""
+    nodes = model.graph.node
+    check_count("inputs and outputs of nodes", sum(len(node.input) + len(node.output) for node in nodes), _MOST_EDGES)
+    found = [_operator(node) for node in nodes]
+    writers: dict[str, int] = {}
+    for place, operator in enumerate(found):
+        for name in filter(None, operator.outputs):
+            if name in writers or name in given:
+                raise ModelError(f"tensor {quoted(name)} is written twice")
+            writers[name] = place
+
+    waits_for: list[set[int]] = []
+    followers = defaultdict(list)
+    for place, operator in enumerate(found):
+        names = [name for name in operator.inputs if name and name not in given]
+        if missing := [name for name in names if name not in writers]:
+            raise ModelError(f"tensor {quoted(missing[0])} is read, and nothing writes it")
+        waits_for.append({writers[name] for name in names})
+        for writer in waits_for[place]:
+            followers[writer].append(place)
+
+    ready, ordered = [place for place, earlier in enumerate(waits_for) if not earlier], []
+    while ready:
+        ordered.append(found[place := heapq.heappop(ready)])
+        for follower in followers[place]:
+            waits_for[follower].remove(place)
+            if not waits_for[follower]:
+                heapq.heappush(ready, follower)
+    if len(ordered) < len(found):
+        stuck = next(name for name, place in writers.items() if waits_for[place])
+        raise ModelError(f"the nodes form a cycle, so tensor {quoted(stuck)} can never be computed")
+    return ordered
+
+
+def _operator(node: Any) -> Operator:
+    check_count("attributes in a node", len(node.attribute), _MOST_ATTRIBUTES)
+    name = text(node.op_type) if _is_standard(node.domain) else f"{text(node.domain)}.{text(node.op_type)}"
+    attributes = {text(each.name): each for each in node.attribute}
+    return Operator(name or "(unnamed)", [*map(text, node.input)], [*map(text, node.output)], attributes)

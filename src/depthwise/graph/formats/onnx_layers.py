@@ -1,0 +1,157 @@
+"""ONNX's convolutions, matrix products, pools and resizing. Its images are NCHW, and the graph's are NHWC."""
+
+from typing import Any
+
+import numpy as np
+
+from depthwise.errors import ModelError
+from depthwise.graph.formats.files import UnsupportedError
+from depthwise.graph.formats.onnx_call import Call, Translators
+from depthwise.graph.values import Value
+
+_AUTO_PADS = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}
+_COORDINATES = {name: name for name in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")}
+_COORDINATES["tf_half_pixel_for_nn"] = "tf_half_pixel"
+_MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear"}
+
+
+def _on_image(call: Call, operator: str, rank: int, x: Value, *others: Value | None, **attributes: Any) -> Value:
+    """`rank` counts the spatial axes. A 1-D layer runs as one with a single row."""
+    if rank not in (1, 2):
+        raise UnsupportedError(f"in {rank} dimensions")
+    if rank == 1:
+        x = call.apply("unsqueeze", x, axes=(2,))
+    y = call.apply(operator, call.apply("transpose", x, axes=(0, 2, 3, 1)), *others, **attributes)
+    y = call.apply("transpose", y, axes=(0, 3, 1, 2))
+    return call.apply("squeeze", y, axes=(2,)) if rank == 1 else y
+
+
+def _walk(call: Call, rank: int) -> dict[str, Any]:
+    def listed(name: str, default: int, count: int) -> list[int]:
+        values = call.integers(name) or [default] * count
+        if len(values) != count:
+            raise ModelError(f"{name} is {values}; a {rank}-D layer takes {count} values")
+        return values
+
+    stride, dilation = ([1, *listed(name, 1, rank)][-2:] for name in ("strides", "dilations"))
+    pads, mode = listed("pads", 0, 2 * rank), call.word("auto_pad", "") or "NOTSET"
+    if mode != "NOTSET" and mode not in _AUTO_PADS:
+        raise ModelError(f"auto_pad is {mode!r}; it must be NOTSET or one of {', '.join(_AUTO_PADS)}")
+    padding = [(0, 0), *zip(pads[:rank], pads[rank:], strict=True)][-2:]
+    return {"stride": stride, "dilation": dilation, "padding": _AUTO_PADS.get(mode, padding)}
+
+
+def convolution(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
+    shape, taps = call.tensors.fixed_shape(w), call.integers("kernel_shape")
+    if shape is not None and (len(shape) < 3 or (taps and tuple(taps) != shape[2:])):
+        raise ModelError(f"the weights have shape {shape}; it must be (filters, C / group, *{taps or 'kernel_shape'})")
+    rank = len(shape[2:] if shape else taps or call.integers("strides") or (1, 1))
+    if rank == 1:
+        w = call.apply("unsqueeze", w, axes=(2,))
+    w = call.apply("transpose", w, axes=(2, 3, 1, 0))
+    return _on_image(call, "conv2d", rank, x, w, bias, groups=call.integer("group", 1), **_walk(call, rank))
+
+
+def _pool(call: Call, operator: str, x: Value, **attributes: Any) -> Value:
+    if not (window := call.integers("kernel_shape")):
+        raise ModelError("it lacks the attribute kernel_shape")
+    walk = _walk(call, len(window))
+    rounds_up = bool(call.integer("ceil_mode", 0)) and walk["padding"] not in ("same", "same_lower")
+    return _on_image(
+        call, operator, len(window), x, window=[1, *window][-2:], ceil_mode=rounds_up, **walk, **attributes
+    )
+
+
+def average_pool(call: Call, x: Value) -> Value:
+    return _pool(call, "average_pool", x, counts_padding=bool(call.integer("count_include_pad", 0)))
+
+
+def global_pool(call: Call, operator: str, x: Value, is_channels_last: bool = False) -> Value:
+    rank = call.apply("squeeze", call.apply("shape", call.apply("shape", x)))
+    axes = call.apply("range", 2, rank, 1)
+    return call.apply(operator, x, axes=call.apply("subtract", axes, 1) if is_channels_last else axes, keepdims=True)
+
+
+def gemm(call: Call, a: Value, b: Value, c: Value | None, alpha: float, beta: float) -> Value:
+    shape, is_transposed = call.tensors.fixed_shape(b), call.integer("transB", 0)
+    if call.integer("transA", 0):
+        a = call.apply("transpose", a, axes=(1, 0))
+    if is_transposed:
+        b = call.apply("transpose", b, axes=(1, 0))
+    columns = shape and (shape[:1] if is_transposed else shape[1:])
+    if c is not None and columns and alpha == beta and call.tensors.fixed_shape(c) == columns:
+        y, c = call.apply("fully_connected", a, b, c), None
+    else:
+        y = call.apply("matmul" if call.tensors.is_computed(b) else "fully_connected", a, b)
+    if alpha != 1:
+        y = call.apply("multiply", y, np.float32(alpha))
+    if c is None or beta == 0:
+        return y
+    return call.apply("add", y, c if beta == 1 else call.apply("multiply", c, np.float32(beta)))
+
+
+def _gemm(call: Call) -> Value:
+    call.integer("broadcast", 1)
+    return gemm(call, call.real(0), call.real(1), call.optional(2), call.number("alpha", 1), call.number("beta", 1))
+
+
+def _batch_norm(call: Call) -> Value:
+    call.require("spatial", 1)
+    call.require("training_mode", 0)
+    parameters = (call[place] for place in range(1, 5))
+    return call.apply("batch_norm", call.real(0), *parameters, axis=1, epsilon=call.number("epsilon", 1e-5))
+
+
+def _resized(call: Call, key: str, target: Value, **attributes: Any) -> Value:
+    """`target` holds what `key` names: the size or the scales."""
+    if (mode := call.word("mode", "nearest")) not in _MODES:
+        raise UnsupportedError(f"with mode {mode}")
+    attributes["mode"] = _MODES[mode]
+    known, axes = call.tensors.known(target), call.integers("axes")
+    if axes is not None and axes not in ([2, 3], [-2, -1], [0, 1, 2, 3]):
+        raise UnsupportedError(f"along axes {axes}")
+    if known is not None and known.shape == (3,):
+        return _on_image(call, "resize", 1, call[0], **{key: np.insert(known, 2, 1)}, **attributes)
+    if known is not None and known.size > 4:
+        raise UnsupportedError(f"in {known.size - 2} dimensions")
+    # Optimisers that move transposes leave NHWC images here.
+    if key == "scales" and known is not None and known.shape == (4,) and known[0] == known[3] == 1 != known[1]:
+        return call.apply("resize", call[0], scales=known[1:3], **attributes)
+    return _on_image(call, "resize", 2, call[0], **{key: target}, **attributes)
+
+
+def _upsample(call: Call) -> Value:
+    listed = call.numbers("scales")
+    scales = call[1] if listed is None else call.tensors.graph.constant(np.array(listed, np.float32))
+    known = call.tensors.known(scales)
+    shrinks = known is not None and bool((known < 1).any())
+    return _resized(call, "scales", scales, coordinates="asymmetric", nearest="ceil" if shrinks else "floor")
+
+
+def _resize(call: Call) -> Value:
+    if call.opset < 11:
+        return _upsample(call)
+    call.require("antialias", 0)
+    if (coordinates := call.word("coordinate_transformation_mode", "half_pixel")) not in _COORDINATES:
+        raise UnsupportedError(f"with {coordinates} coordinates")
+    # The one that is not meant may be absent or empty.
+    sizes = call.optional(3)
+    key, target = ("size", sizes) if sizes and call.tensors.fixed_shape(sizes) != (0,) else ("scales", call[2])
+    if (policy := call.word("keep_aspect_ratio_policy", "stretch")) != "stretch" and key == "size":
+        raise UnsupportedError(f"with the policy {policy}")
+    nearest = call.word("nearest_mode", "round_prefer_floor")
+    return _resized(call, key, target, coordinates=_COORDINATES[coordinates], nearest=nearest)
+
+
+TRANSLATORS: Translators = {
+    "Conv": lambda call: convolution(call, call.real(0), call.real(1), call.optional(2)),
+    "Gemm": _gemm,
+    "MatMul": lambda call: call.apply("matmul", call.real(0), call.real(1)),
+    "BatchNormalization": _batch_norm,
+    "MaxPool": lambda call: _pool(call, "max_pool", call[0]),
+    "AveragePool": lambda call: average_pool(call, call.real(0)),
+    "GlobalMaxPool": lambda call: global_pool(call, "max", call[0]),
+    "GlobalAveragePool": lambda call: global_pool(call, "mean", call.real(0)),
+    "Upsample": _upsample,
+    "Resize": _resize,
+}

@@ -1,0 +1,89 @@
+"""The data of an ONNX file's tensors, wherever it is kept."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from depthwise.dtypes import HostArray
+from depthwise.errors import ModelError
+from depthwise.graph import limits
+from depthwise.graph.formats import files
+from depthwise.graph.formats.onnx_schema import TensorProto
+
+_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_NAMES |= {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
+# Where each type's elements are listed when they are not raw bytes.
+_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int64": "int64_data",
+    **dict.fromkeys(("float16", "int8", "uint8", "int32", "bool"), "int32_data"),
+}
+
+
+def type_name(code: int) -> str:
+    name: str = _NAMES.get(code, f"type {code}")
+    if name not in _FIELDS:
+        raise files.UnsupportedError(f"on {name}")
+    return name
+
+
+class TensorReader:
+    def __init__(self, folder: Path, file_bytes: int) -> None:
+        self._folder = Path(os.path.realpath(folder))
+        self.allowance = files.Allowance(file_bytes)
+        self._counted: set[tuple[int, int]] = set()
+
+    def read(self, tensor: Any) -> HostArray:
+        """From a TensorProto."""
+        what, name = f"tensor {files.quoted(files.text(tensor.name))}", type_name(tensor.data_type)
+        files.check_count(f"axes in {what}", len(tensor.dims), limits.RANK)
+        shape = tuple(tensor.dims)
+        limits.check_shape(what, shape)
+        # Any byte may turn up in place of a bool.
+        count, dtype = math.prod(shape), np.dtype("uint8" if name == "bool" else name).newbyteorder("<")
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        if is_external or tensor.HasField("raw_data"):
+            raw = self._external(what, tensor, count * dtype.itemsize) if is_external else tensor.raw_data
+            if len(raw) != count * dtype.itemsize:
+                raise ModelError(
+                    f"{what} has shape {shape}, which takes {count * dtype.itemsize} bytes of {name}, "
+                    f"and its data has {len(raw)}"
+                )
+            values = np.frombuffer(raw, dtype)
+        else:
+            listed = getattr(tensor, _FIELDS[name])
+            if len(listed) != count:
+                raise ModelError(
+                    f"{what} has shape {shape}, which takes {count} values, and its data has {len(listed)}"
+                )
+            values = np.array(listed)
+            # float16 is listed by its bits.
+            values = values.astype(np.uint16).view(np.float16) if name == "float16" else values
+        return values.astype(name, copy=False).reshape(shape)
+
+    def _external(self, what: str, tensor: Any, size: int) -> bytes:
+        entries = {files.text(entry.key): files.text(entry.value) for entry in tensor.external_data[:16]}
+        location = entries.get("location", "")
+        name = f"the data of {what}, {files.quoted(location)},"
+        try:
+            path = Path(os.path.realpath(self._folder / location))
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+        except (OSError, ValueError):
+            raise ModelError(f"{name} has a location, offset or length that makes no sense") from None
+        if os.path.isabs(location) or not path.is_relative_to(self._folder):
+            raise ModelError(f"{name} must lie inside the model's folder, and be named relative to it")
+        if length != size:
+            raise ModelError(f"{name} has {length} bytes, and the tensor's shape takes {size}")
+        with files.opened(path, name) as (file, status):
+            if not 0 <= offset <= status.st_size - size:
+                raise ModelError(f"{name} is truncated: it has {status.st_size} bytes, not {size} from offset {offset}")
+            if (identity := (status.st_dev, status.st_ino)) not in self._counted:
+                self._counted.add(identity)
+                self.allowance.add_file(status.st_size)
+            self.allowance.spend(size)
+            file.seek(offset)
+            return file.read(size)

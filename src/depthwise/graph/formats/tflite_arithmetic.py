@@ -1,0 +1,114 @@
+"""TFLite's elementwise operators, reductions and conversions."""
+
+from functools import partial
+
+import numpy as np
+
+from depthwise.activation import Activation
+from depthwise.dtypes import QUANTIZED
+from depthwise.graph.formats.files import UnsupportedError
+from depthwise.graph.formats.tflite_call import Call, Translators
+from depthwise.graph.values import Quantization, Value
+
+_ACTIVATIONS = {
+    "RELU": Activation("relu"),
+    "RELU6": Activation("relu6"),
+    "RELU_N1_TO_1": Activation("clamp", lower=-1, upper=1),
+    "RELU_0_TO_1": Activation("clamp", lower=0, upper=1),
+    "LOGISTIC": Activation("sigmoid"),
+    **{name.upper(): Activation(name) for name in ("tanh", "hard_swish", "elu", "abs", "square", "sqrt")},
+}
+# Those that have the same inputs in the graph form, and no options.
+_PLAIN = {
+    **{name.upper(): name for name in ("exp", "prelu", "maximum", "minimum", "quantize", "floor", "ceil", "range")},
+    **{name.upper(): name for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")},
+    **{name.upper(): name for name in ("logical_and", "logical_or", "logical_not")},
+    "ROUND": "rint",
+    "FLOOR_DIV": "floor_divide",
+    "FLOOR_MOD": "mod",
+    "SELECT": "where",
+    "SELECT_V2": "where",
+}
+_FUSING = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
+_REDUCTIONS = {"MEAN": "mean", "SUM": "sum", "REDUCE_MAX": "max", "REDUCE_MIN": "min", "REDUCE_PROD": "product"}
+
+
+def _activation(activation: Activation, call: Call) -> Value:
+    return call.result("activation", call[0], activation=activation)
+
+
+def _leaky_relu(call: Call) -> Value:
+    return _activation(Activation("leaky_relu", slope=call.options("LeakyRelu", "Alpha")[0]), call)
+
+
+def _gelu(call: Call) -> Value:
+    return _activation(Activation("gelu_tanh" if call.options("Gelu", "Approximate")[0] else "gelu"), call)
+
+
+def _negative(call: Call) -> Value:
+    if call.tensors.is_computed(call[0]):
+        return _activation(Activation("linear", a=-1), call)
+    return call.result("multiply", call[0], np.array(-1).astype(call[0].dtype or "int32"))
+
+
+def _plain(operator: str, call: Call) -> Value:
+    return call.result(operator, *call.inputs())
+
+
+def _fusing(kind: str, call: Call) -> Value:
+    return call.result(_FUSING[kind], call[0], call[1], activation=call.activation(kind))
+
+
+def _refuse_8_bits(call: Call) -> None:
+    """An operator that becomes several nodes has no quantization for the tensors between them."""
+    if call.output().dtype in QUANTIZED:
+        raise UnsupportedError(f"on {call.output().dtype}")
+
+
+def _add_all(call: Call) -> Value:
+    _refuse_8_bits(call)
+    total, *others = call.inputs()
+    for other in others:
+        total = call.apply("add", total, other)
+    return call.result("identity", total)
+
+
+def _squared_difference(call: Call) -> Value:
+    _refuse_8_bits(call)
+    return call.result("subtract", call[0], call[1], activation="square")
+
+
+def _power(call: Call) -> Value:
+    exponent = call[1].array.ravel().tolist() if call[1].is_constant and call[1].shape in ((), (1,)) else None
+    if call.tensors.is_computed(call[0]) and exponent in ([2], [0.5]):
+        return _activation(Activation("square" if exponent == [2] else "sqrt"), call)
+    return call.result("power", call[0], call[1])
+
+
+def _reduction(operator: str, call: Call) -> Value:
+    return call.result(operator, call[0], axes=call[1], keepdims=call.options("Reducer", "KeepDims")[0])
+
+
+def _cast(call: Call) -> Value:
+    """It converts the stored numbers, whatever they stand for."""
+    if call[0].quantization and call.output().dtype == "float32":
+        return call.result("dequantize", call[0], stored_as=Quantization(1.0))
+    return call.result("cast", call[0])
+
+
+TRANSLATORS: Translators = {
+    **{name: partial(_activation, activation) for name, activation in _ACTIVATIONS.items()},
+    **{name: partial(_plain, operator) for name, operator in _PLAIN.items()},
+    **{kind.upper(): partial(_fusing, kind) for kind in _FUSING},
+    **{name: partial(_reduction, operator) for name, operator in _REDUCTIONS.items()},
+    "LEAKY_RELU": _leaky_relu,
+    "GELU": _gelu,
+    "NEG": _negative,
+    "ADD_N": _add_all,
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "POW": _power,
+    "SOFTMAX": lambda call: call.result("softmax", call[0], beta=call.options("Softmax", "Beta")[0]),
+    "ARG_MAX": lambda call: call.result("arg_max", call[0], axis=call[1]),
+    "CAST": _cast,
+    "DEQUANTIZE": lambda call: call.result("cast" if call.declared(0).dtype == "float16" else "dequantize", call[0]),
+}

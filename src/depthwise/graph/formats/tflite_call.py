@@ -1,0 +1,111 @@
+"""What the translation of one TFLite operator works with: its tensors, as the graph's values."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from depthwise.activation import Activation
+from depthwise.dtypes import QUANTIZED, HostArray
+from depthwise.errors import ModelError
+from depthwise.graph.formats.files import UnsupportedError, quoted
+from depthwise.graph.formats.tflite_container import ACTIVATIONS, READABLE, Container, Operator, Tensor
+from depthwise.graph.formats.translation import Translation, without_zeros
+from depthwise.graph.values import Quantization, Value
+
+
+def quantization(tensor: Tensor, is_constant: bool = False) -> Quantization | None:
+    """Converters leave parameters on tensors that have no use for them, and write a scale of 0 for none."""
+    if not (tensor.dtype in QUANTIZED or (is_constant and tensor.dtype == "int32")) or not tensor.scales.any():
+        return None
+    return Quantization(without_zeros(tensor.scales), tensor.zero_points if tensor.zero_points.size else 0, tensor.axis)
+
+
+def _check_readable(tensor: Tensor) -> None:
+    if tensor.is_sparse:
+        raise UnsupportedError("with sparse tensors")
+    if tensor.dtype not in READABLE:
+        raise UnsupportedError(f"on {tensor.dtype}")
+
+
+class Tensors(Translation):
+    """The first subgraph's, which is the model. Any others belong to control flow."""
+
+    def __init__(self, container: Container) -> None:
+        super().__init__("tflite")
+        self._allowance = container.allowance
+        self.subgraph = container.subgraph(0)
+        self.values: dict[int, Value] = {}
+        self.writers: dict[Value, Operator] = {}
+
+    def define(self, index: int, value: Value) -> None:
+        tensor = self.subgraph.tensor(index)
+        if index in self.values or (tensor.raw.size and value not in self.graph.inputs):
+            raise ModelError(f"tensor {quoted(tensor.name)} is written twice")
+        self.values[index] = value
+
+    def value(self, index: int) -> Value:
+        if index not in self.values:
+            tensor = self.subgraph.tensor(index)
+            _check_readable(tensor)
+            if (data := tensor.values()) is None:
+                raise ModelError(
+                    f"tensor {quoted(tensor.name)} has no data and is read before it is written; "
+                    "the operators are out of order, or form a cycle"
+                )
+            self._allowance.spend(data.nbytes)
+            self.values[index] = self.graph.constant(data, quantization=quantization(tensor, True), name=tensor.name)
+        return self.values[index]
+
+
+class Call:
+    def __init__(self, tensors: Tensors, operator: Operator) -> None:
+        self.tensors, self._operator = tensors, operator
+        self.apply, self.options = tensors.apply, operator.options
+        self.output_count = len(operator.outputs)
+
+    def __getitem__(self, place: int) -> Value:
+        return self.tensors.value(self._index(place))
+
+    def has(self, place: int) -> bool:
+        return place < len(self._operator.inputs) and self._operator.inputs[place] != -1
+
+    def optional(self, place: int) -> Value | None:
+        return self[place] if self.has(place) else None
+
+    def inputs(self) -> list[Value]:
+        return [self[place] for place in range(max(len(self._operator.inputs), 1))]
+
+    def constant(self, place: int, what: str) -> HostArray:
+        if not self[place].is_constant:
+            raise UnsupportedError(f"with computed {what}")
+        return self[place].array
+
+    def declared(self, place: int) -> Tensor:
+        """An input as the file describes it."""
+        return self.tensors.subgraph.tensor(self._index(place))
+
+    def output(self, place: int = 0) -> Tensor:
+        if place >= self.output_count:
+            raise ModelError(f"it has {self.output_count} outputs, which is too few")
+        return self.tensors.subgraph.tensor(self._operator.outputs[place])
+
+    def activation(self, kind: str) -> Activation:
+        (code,) = self.options(kind, "FusedActivationFunction")
+        if code not in ACTIVATIONS:
+            raise UnsupportedError(f"with fused activation {code}")
+        return ACTIVATIONS[code]
+
+    def result(self, operator: str, *inputs: Any, output: int = 0, **attributes: Any) -> Value:
+        """The node that makes one of the outputs, stored as the file says."""
+        tensor = self.output(output)
+        _check_readable(tensor)
+        if stored_as := quantization(tensor):
+            stored_as.check(tensor.dtype, None)
+        return self.apply(operator, *inputs, dtype=tensor.dtype, quantization=stored_as, **attributes)
+
+    def _index(self, place: int) -> int:
+        if not self.has(place):
+            raise ModelError(f"it lacks input {place}")
+        return self._operator.inputs[place]
+
+
+Translators: TypeAlias = dict[str, Callable[[Call], Value | list[Value]]]

@@ -1,0 +1,196 @@
+"""The tensors and operators of a TFLite flatbuffer, checked against the file's bounds and each other."""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tflite
+
+from depthwise.activation import IDENTITY, Activation
+from depthwise.arguments import Shape
+from depthwise.dtypes import HostArray
+from depthwise.errors import Error, ModelError
+from depthwise.graph import limits
+from depthwise.graph.formats.files import OBJECT_BYTES, TFLITE_IDENTIFIER, Allowance, check_count, quoted, text
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+ACTIVATIONS: dict[int, Activation] = {
+    tflite.ActivationFunctionType.NONE: IDENTITY,
+    tflite.ActivationFunctionType.RELU: Activation("relu"),
+    tflite.ActivationFunctionType.RELU_N1_TO_1: Activation("clamp", lower=-1, upper=1),
+    tflite.ActivationFunctionType.RELU6: Activation("relu6"),
+    tflite.ActivationFunctionType.TANH: Activation("tanh"),
+}
+TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
+# Those whose data can be read.
+READABLE = ("float32", "float16", "int8", "uint8", "int32", "int64", "bool")
+_OPERATORS = _names(tflite.BuiltinOperator)
+# A table that has no fields, so that each takes its default: a bare vtable, and the offset back to it.
+_EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    """Flatbuffers are not verified when opened: damage shows as whatever a stray offset causes."""
+    try:
+        yield
+    except Error:
+        raise
+    except (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise ModelError("the file is truncated or damaged; fetch or export it again") from None
+
+
+def _vector(found: Any) -> HostArray:
+    """The schema's accessors give 0 for a vector that is absent."""
+    return found if isinstance(found, np.ndarray) else np.zeros(0, np.int32)
+
+
+def _check_index(what: str, index: int, count: int) -> int:
+    if not 0 <= index < count:
+        raise ModelError(f"the file is damaged: it refers to {what} {index}, and has {count}")
+    return index
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: Shape
+    # The shape, with None for sizes that may vary.
+    signature: tuple[int | None, ...]
+    scales: HostArray
+    zero_points: HostArray
+    axis: int
+    is_sparse: bool
+    raw: HostArray  # bytes, of which a computed tensor has none
+
+    def values(self) -> HostArray | None:
+        """A view of a constant's data, whose type must be one of `READABLE`."""
+        count, dtype = math.prod(self.shape), np.dtype(self.dtype).newbyteorder("<")
+        if count and not self.raw.size:
+            return None
+        what = f"tensor {quoted(self.name)}"
+        limits.check_shape(what, self.shape)
+        if self.raw.size != count * dtype.itemsize:
+            raise ModelError(
+                f"{what} has shape {self.shape}, which takes {count * dtype.itemsize} bytes of {self.dtype}, "
+                f"and its data has {self.raw.size}"
+            )
+        return (self.raw != 0 if self.dtype == "bool" else self.raw.view(dtype)).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    is_custom: bool
+    inputs: list[int]  # −1 for one that is absent
+    outputs: list[int]
+    table: Any
+
+    def options(self, kind: str, *fields: str) -> list[Any]:
+        """Fields of the schema's table `kind` + "Options", by their accessors' names."""
+        options = getattr(tflite, f"{kind}Options")()
+        with _parsing():
+            is_present = self.table.BuiltinOptionsType() == getattr(tflite.BuiltinOptions, f"{kind}Options")
+            stored = self.table.BuiltinOptions() if is_present else None
+            options.Init(*((stored.Bytes, stored.Pos) if stored else _EMPTY_TABLE))
+            found = [getattr(options, field)() for field in fields]
+        return [_vector(each) if field.endswith("AsNumpy") else each for field, each in zip(fields, found, strict=True)]
+
+
+class Container:
+    def __init__(self, content: bytes) -> None:
+        if content[4:8] != TFLITE_IDENTIFIER:
+            # An ONNX file starts with its first field's tag and a small version number.
+            hint = "; if it is an ONNX model, name it .onnx" * (content[:1] == b"\x08")
+            raise ModelError(f"this is not a TFLite model: it lacks the {TFLITE_IDENTIFIER.decode()} identifier{hint}")
+        self.allowance = Allowance(len(content))
+        self._content = np.frombuffer(content, np.uint8)
+        with _parsing():
+            self._model = tflite.Model.GetRootAs(content)
+            self.subgraph_count = check_count("subgraphs", self._model.SubgraphsLength())
+            count = check_count("kinds of operator", self._model.OperatorCodesLength())
+            self._kinds = [self._kind(self._model.OperatorCodes(index)) for index in range(count)]
+            self._buffer_count = self._model.BuffersLength()
+
+    def subgraph(self, index: int) -> "Subgraph":
+        with _parsing():
+            return Subgraph(self, self._model.Subgraphs(_check_index("subgraph", index, self.subgraph_count)))
+
+    def kind(self, index: int) -> tuple[str, bool]:
+        """An operator's name, and whether it is a custom one."""
+        return self._kinds[_check_index("operator code", index, len(self._kinds))]
+
+    def buffer(self, index: int) -> HostArray:
+        buffer = self._model.Buffers(_check_index("buffer", index, self._buffer_count))
+        if (data := _vector(buffer.DataAsNumpy())).size or buffer.Offset() <= 1:
+            return data.view(np.uint8)
+        # Large models keep their data after the flatbuffer.
+        return np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
+
+    def text(self, raw: bytes | None) -> str:
+        self.allowance.spend(len(raw or b""))
+        return text(raw)
+
+    def _kind(self, table: Any) -> tuple[str, bool]:
+        code = table.BuiltinCode()
+        if code == tflite.BuiltinOperator.CUSTOM:
+            return self.text(table.CustomCode()) or "CUSTOM", True
+        return _OPERATORS.get(code, f"builtin operator {code}"), False
+
+
+class Subgraph:
+    def __init__(self, container: Container, table: Any) -> None:
+        self._container, self._table = container, table
+        self._tensor_count = check_count("tensors", table.TensorsLength(), 8 * limits.NODES)
+        self._tensors: dict[int, Tensor] = {}
+        self.inputs, self.outputs = self._indices(table.InputsAsNumpy()), self._indices(table.OutputsAsNumpy())
+        count = check_count("operators", table.OperatorsLength())
+        self.operators = [self._operator(table.Operators(index)) for index in range(count)]
+
+    def tensor(self, index: int) -> Tensor:
+        if index not in self._tensors:
+            with _parsing():
+                table = self._table.Tensors(_check_index("tensor", index, self._tensor_count))
+                self._tensors[index] = self._tensor(table)
+        return self._tensors[index]
+
+    def _indices(self, found: Any) -> list[int]:
+        indices = _vector(found)
+        self._container.allowance.spend(OBJECT_BYTES * check_count("inputs or outputs", indices.size))
+        return list(indices.tolist())
+
+    def _operator(self, table: Any) -> Operator:
+        inputs, outputs = self._indices(table.InputsAsNumpy()), self._indices(table.OutputsAsNumpy())
+        return Operator(*self._container.kind(table.OpcodeIndex()), inputs, outputs, table)
+
+    def _tensor(self, table: Any) -> Tensor:
+        name = self._container.text(table.Name())
+        sizes, signature = _vector(table.ShapeAsNumpy()), _vector(table.ShapeSignatureAsNumpy())
+        check_count(f"axes in tensor {quoted(name)}", sizes.size, limits.RANK)
+        shape = tuple(sizes.tolist())
+        varies = (signature if signature.size == sizes.size else sizes) < 0
+        parameters = table.Quantization()
+        scales = _vector(parameters and parameters.ScaleAsNumpy())
+        zero_points = _vector(parameters and parameters.ZeroPointAsNumpy())
+        self._container.allowance.spend(OBJECT_BYTES * max(scales.size, zero_points.size))
+        return Tensor(
+            name=name,
+            dtype=TYPES.get(table.Type(), f"type {table.Type()}"),
+            shape=shape,
+            signature=tuple(None if is_open else size for size, is_open in zip(shape, varies, strict=True)),
+            scales=scales,
+            zero_points=zero_points,
+            # Some files give a bias its weights' axis.
+            axis=parameters.QuantizedDimension() if parameters and len(shape) > 1 else 0,
+            is_sparse=table.Sparsity() is not None,
+            raw=self._container.buffer(table.Buffer()),
+        )

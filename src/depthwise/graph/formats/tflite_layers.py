@@ -1,0 +1,96 @@
+"""TFLite's convolutions, matrix products, pools and resizing."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tflite
+
+from depthwise.errors import ModelError
+from depthwise.graph.formats.files import UnsupportedError
+from depthwise.graph.formats.tflite_call import Call, Translators
+from depthwise.graph.values import Value
+
+_PADDINGS = {tflite.Padding.SAME: "same", tflite.Padding.VALID: "valid"}
+
+
+def _walk(call: Call, kind: str) -> dict[str, Any]:
+    padding, *stride = call.options(kind, "Padding", "StrideH", "StrideW")
+    if padding not in _PADDINGS:
+        raise ModelError(f"padding is {padding}, which is neither SAME nor VALID")
+    return {"padding": _PADDINGS[padding], "stride": stride, "activation": call.activation(kind)}
+
+
+def _convolution(kind: str, axes: tuple[int, ...], call: Call) -> Value:
+    shape = call.declared(1).shape
+    if kind == "DepthwiseConv2D" and shape[:1] != (1,):
+        raise ModelError(f"the weights have shape {shape}; it must be (1, KH, KW, filters)")
+    w = call.apply("transpose", call[1], axes=axes)
+    dilation = call.options(kind, "DilationHFactor", "DilationWFactor")
+    return call.result("conv2d", call[0], w, call.optional(2), dilation=dilation, **_walk(call, kind))
+
+
+def _dilated(call: Call) -> Value:
+    """Older converters write a dilated convolution as a plain one between SPACE_TO_BATCH_ND and its inverse."""
+    tensors = call.tensors
+    conv = tensors.producer(call[0], "conv2d")
+    writer = tensors.writers.get(conv.inputs[0]) if conv else None
+    if not conv or not writer or writer.name != "SPACE_TO_BATCH_ND":
+        raise UnsupportedError
+    batching, block = Call(tensors, writer), call.constant(1, "blocks")
+    is_plain = (conv["stride"], conv["dilation"], conv["padding"]) == ((1, 1), (1, 1), ((0, 0), (0, 0)))
+    if not is_plain or block.shape != (2,) or not np.array_equal(block, batching.constant(1, "blocks")):
+        raise UnsupportedError
+    # To crop the output is to pad the input less.
+    pads = call.apply("subtract", batching[2], call[2])
+    x = call.apply("pad", batching[0], pads=pads, axes=(1, 2))
+    return call.result("conv2d", x, *conv.inputs[1:], dilation=block, activation=conv["activation"])
+
+
+def _fully_connected(call: Call) -> Value:
+    is_shuffled, keeps_axes = call.options("FullyConnected", "WeightsFormat", "KeepNumDims")
+    if is_shuffled:
+        raise UnsupportedError("with shuffled weights")
+    shape = call.declared(1).shape
+    if len(shape) != 2:
+        raise ModelError(f"the weights have shape {shape}; it must be (outputs, inputs)")
+    x = call[0] if keeps_axes else call.apply("reshape", call[0], shape=(-1, shape[1]))
+    w = call.apply("transpose", call[1], axes=(1, 0))
+    return call.result("fully_connected", x, w, call.optional(2), activation=call.activation("FullyConnected"))
+
+
+def _batch_matmul(call: Call) -> Value:
+    operands = []
+    for place, is_transposed in enumerate(call.options("BatchMatMul", "AdjX", "AdjY")):
+        rank = len(call.declared(place).shape)
+        axes = (*range(rank - 2), rank - 1, rank - 2)
+        operands.append(call.apply("transpose", call[place], axes=axes) if is_transposed else call[place])
+    return call.result("matmul", *operands)
+
+
+def _pool(operator: str, call: Call) -> Value:
+    window = call.options("Pool2D", "FilterHeight", "FilterWidth")
+    return call.result(operator, call[0], window=window, **_walk(call, "Pool2D"))
+
+
+def _resize(kind: str, mode: str, call: Call) -> Value:
+    aligns_corners, is_centred = call.options(kind, "AlignCorners", "HalfPixelCenters")
+    if aligns_corners and is_centred:
+        raise UnsupportedError("with both align_corners and half_pixel_centers")
+    centred = "half_pixel" if mode == "linear" else "tf_half_pixel"
+    coordinates = "align_corners" if aligns_corners else centred if is_centred else "asymmetric"
+    nearest = "round_prefer_ceil" if aligns_corners else "floor"
+    return call.result("resize", call[0], size=call[1], mode=mode, coordinates=coordinates, nearest=nearest)
+
+
+TRANSLATORS: Translators = {
+    "CONV_2D": partial(_convolution, "Conv2D", (1, 2, 3, 0)),
+    "DEPTHWISE_CONV_2D": partial(_convolution, "DepthwiseConv2D", (1, 2, 0, 3)),
+    "BATCH_TO_SPACE_ND": _dilated,
+    "FULLY_CONNECTED": _fully_connected,
+    "BATCH_MATMUL": _batch_matmul,
+    "MAX_POOL_2D": partial(_pool, "max_pool"),
+    "AVERAGE_POOL_2D": partial(_pool, "average_pool"),
+    "RESIZE_BILINEAR": partial(_resize, "ResizeBilinear", "linear"),
+    "RESIZE_NEAREST_NEIGHBOR": partial(_resize, "ResizeNearestNeighbor", "nearest"),
+}
