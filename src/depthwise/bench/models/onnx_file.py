@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 import depthwise as dw
 from depthwise.activation import Activation
@@ -14,33 +13,32 @@ from depthwise.bench.layer import NO_PADDING, Layer, Padding, Pair, same_padding
 from depthwise.bench.models import reasons
 from depthwise.bench.quantization import bias_scales, stored_bias
 from depthwise.dtypes import QUANTIZED, HostArray
-from depthwise.errors import ArgumentError
+from depthwise.errors import ModelError
+from depthwise.graph.formats import onnx_container
+from depthwise.graph.formats.files import UnsupportedError
+from depthwise.graph.formats.onnx_tensors import TensorReader
 
 # Which input of each kind of convolution holds the weights.
 _WEIGHTS_INPUT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 
 
-def depthwise_layers(path: Path) -> list[Layer | str]:
+def depthwise_layers(content: bytes, folder: Path) -> list[Layer | str]:
     """Each depthwise convolution as a layer, or as the reason why it cannot be one."""
+    model = onnx_container.parse(content)
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        if not model.graph.node or not model.opset_import:
-            raise DecodeError
         _fix_batch(model.graph)
-        graph = _Graph(onnx.shape_inference.infer_shapes(model, data_prop=True).graph, path.parent)
+        shaped = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        graph = _Graph(shaped.graph, TensorReader(folder, len(content)))
         return [graph.layer(node) for node in model.graph.node if graph.is_depthwise(node)]
-    except DecodeError:
-        raise ArgumentError(f"{path} is truncated, damaged or not an ONNX model") from None
     except (
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,
         ArithmeticError,
         LookupError,
-        OSError,
         TypeError,
         ValueError,
     ) as error:
-        raise ArgumentError(f"{path} is damaged or incomplete: {error}") from None
+        raise ModelError(f"the file is damaged or incomplete: {error}") from None
 
 
 def _fix_batch(graph: onnx.GraphProto) -> None:
@@ -79,8 +77,8 @@ class _LeftOutError(Exception):
 
 
 class _Graph:
-    def __init__(self, graph: onnx.GraphProto, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, graph: onnx.GraphProto, reader: TensorReader) -> None:
+        self._reader = reader
         self._producers = {output: node for node in graph.node for output in node.output}
         self._readers: dict[str, list[onnx.NodeProto]] = {}
         for node in graph.node:
@@ -109,6 +107,8 @@ class _Graph:
             weights, fields = self._parameters(node)
         except _LeftOutError as reason:
             return str(reason)
+        except UnsupportedError:
+            return reasons.QUANTIZED
         if weights.ndim > 4:
             return reasons.THREE_DIMENSIONS
         sizes = self._shapes.get(node.input[0], [])[2:]
@@ -199,4 +199,4 @@ class _Graph:
     def _constant(self, name: str) -> HostArray:
         if name not in self._constants:
             raise _LeftOutError(reasons.COMPUTED_WEIGHTS)
-        return onnx.numpy_helper.to_array(self._constants[name], str(self._folder))
+        return self._reader.read(self._constants[name])

@@ -8,11 +8,12 @@ import numpy as np
 import tflite
 
 from depthwise.bench.layer import NO_PADDING, Layer
-from depthwise.bench.models.tflite_file import ACTIVATIONS, IDENTIFIER, TYPES
 from depthwise.bench.peers import UnavailableError
 from depthwise.bench.quantization import bias_scales
 from depthwise.bench.workload import Workload
 from depthwise.dtypes import HostArray
+from depthwise.graph.formats.files import TFLITE_IDENTIFIER
+from depthwise.graph.formats.tflite_container import ACTIVATIONS, TYPES
 
 _SCHEMA_VERSION = 3
 _VERSION_WITH_DILATION, _VERSION_WITH_INT8 = 2, 3
@@ -46,7 +47,7 @@ def single_layer_model(workload: Workload) -> bytes:
     tflite.ModelAddOperatorCodes(builder, codes)
     tflite.ModelAddSubgraphs(builder, graphs)
     tflite.ModelAddBuffers(builder, buffer_vector)
-    builder.Finish(tflite.ModelEnd(builder), file_identifier=IDENTIFIER)
+    builder.Finish(tflite.ModelEnd(builder), file_identifier=TFLITE_IDENTIFIER)
     return bytes(builder.Output())
 
 
