@@ -285,6 +285,10 @@ class SimulatedRuntime(DeviceRuntime):
     def upload_shared(self, data):
         return self.upload(data, None)
 
+    def write(self, address, data, stream):
+        memory, offset = self.find(address)
+        memory[offset : offset + data.nbytes] = data.reshape(-1).view(np.uint8)
+
     def download(self, address, into, stream):
         data, offset = self.find(address)
         into.reshape(-1).view(np.uint8)[:] = data[offset : offset + into.nbytes]

@@ -2,7 +2,7 @@
 
 from depthwise.activation import Activation
 from depthwise.arrays import DeviceArray
-from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError
+from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, ModelError, OutOfMemoryError
 from depthwise.functional import conv1d, conv2d, to_device
 from depthwise.gradients import (
     conv1d_input_gradient,
@@ -12,6 +12,9 @@ from depthwise.gradients import (
     conv_transpose1d,
     conv_transpose2d,
 )
+from depthwise.graph.form import Graph
+from depthwise.graph.model import Model, TensorInfo, load
+from depthwise.graph.values import Quantization
 from depthwise.kernels import Schedule
 from depthwise.plan import Plan, plan
 from depthwise.quant import Quant
@@ -32,10 +35,15 @@ __all__ = [
     "DeviceArray",
     "DeviceError",
     "Error",
+    "Graph",
+    "Model",
+    "ModelError",
     "OutOfMemoryError",
     "Plan",
     "Quant",
+    "Quantization",
     "Schedule",
+    "TensorInfo",
     "autotune",
     "conv1d",
     "conv1d_input_gradient",
@@ -50,6 +58,7 @@ __all__ = [
     "export_tuning",
     "get_num_threads",
     "import_tuning",
+    "load",
     "plan",
     "quantize",
     "reshape_weights",

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from depthwise.errors import ArgumentTypeError
 
-DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32"]
+DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64"]
 HostArray: TypeAlias = NDArray[Any]
 
 FLOATS: tuple[DType, ...] = ("float16", "bfloat16", "float32", "float64")
 QUANTIZED: tuple[DType, ...] = ("int8", "uint8")
-# What x may be. The wider integers are for biases, and for weights less their zero point.
+# What x may be. The wider integers are for biases, for weights less their zero point, and for a model's indices.
 DATA = FLOATS + QUANTIZED
 _NATIVE: dict[DType, np.dtype[Any]] = {name: np.dtype(name) for name in get_args(DType) if name != "bfloat16"}
 ITEMSIZE: dict[DType, int] = {name: dtype.itemsize for name, dtype in _NATIVE.items()} | {"bfloat16": 2}

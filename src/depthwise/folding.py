@@ -6,6 +6,7 @@ The table is int32. It has a row for each `Row`, and then the 256 results of any
 import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,18 @@ HEADROOM = 2
 _LONGEST_NARROW_SHIFT = 20
 # From this left shift on, every sum but zero saturates.
 _SATURATING_SHIFT = 11
-_CLAMPS = ("identity", "relu", "relu6", "bounded_relu", "clamp")
+CLAMPS = ("identity", "relu", "relu6", "bounded_relu", "clamp")
+
+
+class Ratio(NamedTuple):
+    """One of `fixed_ratios`."""
+
+    multiplier: int
+    exponent: int
+
+    @staticmethod
+    def of(ratio: float) -> "Ratio":
+        return Ratio(*map(int, fixed_ratios(np.array(ratio, np.float64))))
 
 
 class Row(IntEnum):
@@ -59,8 +71,8 @@ class Folded:
         return rows
 
 
-def fold(problem: Problem, quant: Quant, w: HostArray, bias: HostArray | None) -> Folded:
-    """`w` is (KH, KW, C·M)."""
+def fold(problem: Problem, quant: Quant, w: HostArray, bias: HostArray | None, rounds_once: bool = False) -> Folded:
+    """`w` is (KH, KW, C·M). A dense layer is folded as a depthwise one with a tap for each term of its sums."""
     quant.check(problem.dtype, problem.weight_dtype, problem.filters)
     weights = w.astype(np.int64) - np.array(quant.weights[1])
     rows = np.zeros((len(Row), problem.filters), np.int64)
@@ -72,6 +84,8 @@ def fold(problem: Problem, quant: Quant, w: HostArray, bias: HostArray | None) -
         with np.errstate(over="ignore"):
             ratios = np.float32(quant.input[0] or 0) * np.array(quant.weights[0], np.float32) / np.float32(scale or 0)
         rows[Row.MULTIPLIER] = np.minimum(ratios, np.finfo(np.float32).max).view(np.int32)
+    elif rounds_once:
+        scaling = _fill_wide(replace(scaling, method="single"), rows, *_ratios(quant, problem.filters))
     else:
         scaling = _fixed_point(problem, scaling, weights, rows, *_ratios(quant, problem.filters))
     weight_dtype: dtypes.DType = "int8" if weights.min() >= -128 and weights.max() < 128 else "int16"
@@ -85,7 +99,7 @@ def _activation(problem: Problem, quant: Quant) -> tuple[int, int, HostArray]:
     least, greatest = dtypes.limits(dtype)
     if scale is None and (activation.name not in ("identity", "relu") or quant.pre_activation):
         raise ArgumentError(f"activation is {activation!r}, which needs quant's output scale; give it, or bounds")
-    is_clamp = activation.name in _CLAMPS and not quant.pre_activation
+    is_clamp = activation.name in CLAMPS and not quant.pre_activation
     source = quant.pre_activation or quant.output
     inputs = (
         np.array([-np.inf, np.inf]) if is_clamp else (np.arange(least, greatest + 1) - source[1]) * (source[0] or 1)
@@ -103,11 +117,27 @@ def _ratios(quant: Quant, filters: int) -> tuple[HostArray, HostArray]:
         multipliers, exponents = multipliers << spare, np.where(multipliers, exponents - spare, -1)
     else:
         scale = (quant.pre_activation or quant.output)[0] or math.nan
-        fractions, exponents = np.frexp((quant.input[0] or 0) * np.broadcast_to(quant.weights[0] or 0, filters) / scale)
-        multipliers = np.floor(fractions * 2**31 + 0.5).astype(np.int64)
-        multipliers, exponents = multipliers >> (multipliers >> 31), exponents + (multipliers >> 31)
+        return fixed_ratios((quant.input[0] or 0) * np.broadcast_to(quant.weights[0] or 0, filters) / scale)
+    return _bounded(multipliers, exponents)
+
+
+def fixed_ratios(ratios: HostArray) -> tuple[HostArray, HostArray]:
+    """TFLite's multipliers and exponents: ratio = multiplier · 2^(exponent − 31)."""
+    fractions, exponents = np.frexp(ratios)
+    multipliers = np.floor(fractions * 2**31 + 0.5).astype(np.int64)
+    return _bounded(multipliers >> (multipliers >> 31), exponents + (multipliers >> 31))
+
+
+def _bounded(multipliers: HostArray, exponents: HostArray) -> tuple[HostArray, HostArray]:
     vanishes = exponents < -31
     return np.where(vanishes, 0, multipliers), np.where(vanishes, -1, np.minimum(exponents, _SATURATING_SHIFT))
+
+
+def _fill_wide(scaling: Scaling, rows: HostArray, multipliers: HostArray, exponents: HostArray) -> Scaling:
+    left, right = np.maximum(exponents, 0), np.maximum(-exponents, 0)
+    rows[Row.MULTIPLIER], rows[Row.RIGHT], rows[Row.LEFT] = multipliers, right, left
+    rows[Row.OFFSET], rows[Row.GUARD] = (1 << right) - 1, np.where(left, (2**31 - 1) >> left, 2**31 - 1)
+    return replace(scaling, has_large_ratio=bool(left.any()))
 
 
 def _fixed_point(
@@ -136,9 +166,7 @@ def _fixed_point(
         if (result := output(int(least[channel]), channel)) == output(int(greatest[channel]), channel)
     }
     if len(constants) < is_tight.sum():
-        rows[Row.MULTIPLIER], rows[Row.RIGHT], rows[Row.LEFT] = multipliers, right, left
-        rows[Row.OFFSET], rows[Row.GUARD] = (1 << right) - 1, np.where(left, (2**31 - 1) >> left, 2**31 - 1)
-        return replace(scaling, method="wide", has_large_ratio=bool(left.any()))
+        return _fill_wide(replace(scaling, method="wide"), rows, multipliers, exponents)
     zeros = np.full(problem.filters, scaling.output_zero)
     for channel, result in constants.items():
         weights[..., channel], rows[Row.BIAS, channel], left[channel], right[channel], zeros[channel] = (

@@ -120,7 +120,8 @@ class Scaling:
     lower: int
     upper: int
     # "float" is ONNX's rounding. "wide" is TFLite's, and "narrow" the same in fewer steps, for sums with bits to spare.
-    method: Literal["float", "narrow", "wide"]
+    # "single" is that of TFLite's fully connected layers, which round once.
+    method: Literal["float", "narrow", "wide", "single"]
     # Whether some channel is scaled by a half or more, so that it is not shifted right.
     has_large_ratio: bool = False
     # Whether results are then looked up in a table.

@@ -134,6 +134,16 @@ def allocate(runtime: Runtime, shape: Shape, dtype: DType, stream: Stream) -> Te
     return Tensor(DEVICE, None, runtime, address, shape, host.strides, dtype, host=host)
 
 
+def allocate_lasting(runtime: Runtime, nbytes: int) -> Tensor:
+    """Zeroed bytes, for use on any stream."""
+    zeros = allocate(runtimes.get("cpu"), (nbytes,), "uint8", None)
+    assert zeros.host is not None
+    zeros.host.fill(0)
+    if not isinstance(runtime, DeviceRuntime):
+        return replace(zeros, runtime=runtime)
+    return tensor_in(runtime.upload_shared(zeros.host), runtime, (nbytes,), "uint8", None)
+
+
 class _Device(Kind):
     def inspect(self, array: Any, name: str) -> Tensor:
         tensor: Tensor = array._tensor

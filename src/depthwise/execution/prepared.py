@@ -14,7 +14,7 @@ from depthwise.kernels import Recipe
 from depthwise.runtimes import DeviceRuntime, Runtime
 
 
-def _placed(values: HostArray | None, runtime: Runtime) -> Tensor:
+def placed(values: HostArray | None, runtime: Runtime) -> Tensor:
     dense = copies.to_host(arrays.inspect(values, "w"))
     if isinstance(runtime, DeviceRuntime):
         return tensor_in(runtime.upload_shared(dense.array), runtime, dense.shape, dense.dtype, None)
@@ -31,17 +31,15 @@ class _Quantized(Weights):
             own = recipe.arrange(self.folded)
             if own is None:
                 return self
-            w, table = (_placed(values, self.w.runtime) for values in own)
+            w, table = (placed(values, self.w.runtime) for values in own)
             self.arranged.setdefault(recipe, Weights(w, table, self.order))
         return self.arranged[recipe]
 
 
 def place(host: Weights | Folded, runtime: Runtime) -> Weights:
     if isinstance(host, Weights):
-        return Weights(
-            _placed(host.w.host, runtime), _placed(host.bias.host, runtime) if host.bias else None, host.order
-        )
+        return Weights(placed(host.w.host, runtime), placed(host.bias.host, runtime) if host.bias else None, host.order)
     problem = host.problem
     weights = host.weights if problem.weight_order == "taps" else host.weights.transpose(2, 0, 1)
-    w = _placed(weights.astype(dtypes.NUMPY[problem.weight_dtype]), runtime)
-    return _Quantized(w, _placed(host.table(), runtime), problem.weight_order, host)
+    w = placed(weights.astype(dtypes.NUMPY[problem.weight_dtype]), runtime)
+    return _Quantized(w, placed(host.table(), runtime), problem.weight_order, host)

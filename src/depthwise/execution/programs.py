@@ -16,7 +16,7 @@ from depthwise.kernels.im2col import Im2col
 from depthwise.printers import print_kernel
 from depthwise.problem import Problem
 from depthwise.runtimes import Runtime
-from depthwise.runtimes.base import Address, Launch, Program, Stream
+from depthwise.runtimes.base import Address, Job, Launch, Program, Stream
 from depthwise.tuning import results
 
 _CACHED_KERNELS = 1024
@@ -40,16 +40,26 @@ class Convolution:
     group_size: int
     cycles_per_output: float
 
+    def job(self, sizes: Sizes) -> Job | None:
+        """A call with these sizes, less its addresses, if it is one launch."""
+        problem, work = self.recipe.problem, self.recipe.work(sizes)
+        fits = sizes.batch == 1 or (
+            work * self.group_size <= _MOST_THREADS and sizes.batch <= self.recipe.largest_batch
+        )
+        if pieces.cut(problem, sizes, self.runtime.target) or isinstance(self.recipe, Im2col) or not fits:
+            return None
+        outputs = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width
+        return Job(self.program, work, sizes, outputs * self.cycles_per_output, ())
+
     def bind(self, sizes: Sizes) -> Launch:
         """A function of (stream, x, w, bias, y) for calls with these sizes."""
-        problem, work = self.recipe.problem, self.recipe.work(sizes)
+        problem = self.recipe.problem
+        if job := self.job(sizes):
+            return self.program.bind(job.work, sizes, job.cycles)
         if parts := pieces.cut(problem, sizes, self.runtime.target):
             return self.bind_pieces(parts)
         if isinstance(self.recipe, Im2col):
             return passes.bind(self.runtime, self.recipe, self.program, sizes)
-        if sizes.batch == 1 or (work * self.group_size <= _MOST_THREADS and sizes.batch <= self.recipe.largest_batch):
-            outputs = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width
-            return self.program.bind(work, sizes, outputs * self.cycles_per_output)
         half, advance = sizes.batch // 2, self.runtime.advance
         first, second = (self.bind(sizes._replace(batch=half)), self.bind(sizes._replace(batch=sizes.batch - half)))
         x_skip, y_skip = half * sizes.x_image * problem.itemsize, half * sizes.y_image * problem.itemsize

@@ -14,6 +14,8 @@ ELEMENTS = 2**30
 PADDED_SIZE = 2**24
 # Of all the constants that are computed at load, beyond a few copies of those that the model brought.
 FOLDED_ELEMENTS = 2**26
+# What a CPU thread stages for a few outputs of a dense convolution.
+STAGED_BYTES = 2**28
 # Of a convolution that is neither dense nor depthwise, and so runs group by group.
 GROUPS = 256
 # Of a split, each of whose parts lists the sizes of all.

@@ -175,6 +175,17 @@ class Builder:
         """The other arm of the `when(condition)` that has just ended, even if the condition is known."""
         return self.when(not condition) if isinstance(condition, bool) else self.otherwise()
 
+    def inline(
+        self, kernel: Kernel, begin: Int, end: Int, pointers: Sequence[Pointer], integers: Sequence[Int]
+    ) -> None:
+        """On a CPU: do a part of another kernel's work here, with these arguments."""
+        self.kernel.body[:0] = [each for each in kernel.body if isinstance(each, st.Allocate)]
+        for name, value in zip((WORK_BEGIN, WORK_END, *kernel.integers), (begin, end, *integers), strict=True):
+            self._block.append(st.Let(name, cast(as_expr(value), "int64")))
+        for own, given in zip(kernel.pointers, pointers, strict=True):
+            self._block.append(st.Offset(own, given, as_expr(0, self.index)))
+        self._block += [each for each in kernel.body if not isinstance(each, st.Allocate)]
+
     def unflatten(self, flat: Int, **extents: Int) -> list[Int]:
         """Split an index into named coordinates, the first the fastest, and last what is left over."""
         coordinates = []

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import DeviceError
@@ -43,6 +43,20 @@ class Program(ABC):
 
     def discard(self) -> None:  # noqa: B027
         """Free what would otherwise be kept for good. No launch may follow, from a captured graph either."""
+
+
+class Job(NamedTuple):
+    """A launch whose arrays are fixed too."""
+
+    program: Program
+    work: int
+    integers: Sequence[int]
+    cycles: float
+    addresses: Sequence[Address]
+
+
+# Runs some jobs in order, on a stream.
+Replayer: TypeAlias = Callable[[Stream], object]
 
 
 class Compiler(ABC):
@@ -88,6 +102,16 @@ class Runtime(ABC):
         """The kernel's body may be absent."""
         raise DeviceError(f"{self.device} loads no binaries")
 
+    def sequence(self, jobs: Sequence[Job]) -> Replayer:
+        """Prepare jobs of this runtime's own programs to be run many times, by one thread at a time."""
+        launches = [(job.program.bind(job.work, job.integers, job.cycles), job.addresses) for job in jobs]
+
+        def run(stream: Stream) -> None:
+            for launch, addresses in launches:
+                launch(stream, *addresses)
+
+        return run
+
     def is_capturing(self, stream: Stream) -> bool:
         """Whether launches are being recorded in a graph, rather than run."""
         return False
@@ -125,6 +149,10 @@ class DeviceRuntime(Runtime):
     @abstractmethod
     def upload_shared(self, data: HostArray) -> Memory:
         """A contiguous array's copy for use on any stream; this may wait for the device."""
+
+    @abstractmethod
+    def write(self, address: Address, data: HostArray, stream: Stream) -> None:
+        """Copy a contiguous array into memory, after the stream's earlier work. It may change once this returns."""
 
     @abstractmethod
     def download(self, address: Address, into: HostArray, stream: Stream) -> None:

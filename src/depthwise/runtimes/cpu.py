@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from depthwise.dtypes import DATA
 from depthwise.ir import Kernel
 from depthwise.runtimes import jit, pool, threads
-from depthwise.runtimes.base import Compiler, Device, Launch, Program, Runtime, Stream
+from depthwise.runtimes.base import Compiler, Device, Job, Launch, Program, Replayer, Runtime, Stream
 from depthwise.runtimes.teams import Team
 from depthwise.target import CpuTarget
 
@@ -16,6 +16,8 @@ from depthwise.target import CpuTarget
 _CYCLES_PER_THREAD = 15000
 _CYCLES_PER_CHUNK = 20000
 _CHUNKS_PER_THREAD = 8
+# Within a sequence the workers are awake already.
+_CYCLES_PER_READY_THREAD = 8000
 
 
 class _Llvm(Compiler):
@@ -60,9 +62,19 @@ class _CpuProgram(Program):
             else:
                 run, count = pool.reserve(wanted)
             if count > 1:
-                chunks = count * max(1, min(_CHUNKS_PER_THREAD, int(cycles / count // _CYCLES_PER_CHUNK)))
-                return run, struct.pack("Q3q", self.entry, work, count, -(-work // chunks))
+                return run, self.header(work, cycles, count)
         return functools.partial(jit.FUNCTION(self.entry), ctypes.c_int64(0), ctypes.c_int64(work)), b""
+
+    def header(self, work: int, cycles: float, count: int) -> bytes:
+        chunks = count * max(1, min(_CHUNKS_PER_THREAD, int(cycles / count // _CYCLES_PER_CHUNK)))
+        return struct.pack("Q3q", self.entry, work, count, -(-work // chunks))
+
+
+def _packed(job: Job, most_threads: int) -> bytes:
+    assert isinstance(job.program, _CpuProgram)
+    count = pool.reserve(max(1, min(most_threads, job.work, int(job.cycles // _CYCLES_PER_READY_THREAD))))[1]
+    arguments = job.program.pack(*job.addresses) + struct.pack(f"{len(job.integers)}q", *job.integers)
+    return job.program.header(job.work, job.cycles, count) + arguments
 
 
 class CpuRuntime(Runtime):
@@ -82,6 +94,18 @@ class CpuRuntime(Runtime):
 
     def load(self, binary: bytes, kernel: Kernel) -> Program:
         return _CpuProgram(binary, kernel)
+
+    def sequence(self, jobs: Sequence[Job]) -> Replayer:
+        state: tuple[object, Callable[[], object]] = (None, object)
+
+        def run(_: Stream) -> None:
+            nonlocal state
+            if state[0] is not threads.epoch:
+                epoch, most = threads.epoch, threads.get_num_threads()
+                state = epoch, pool.each([_packed(job, most) for job in jobs])
+            state[1]()
+
+        return run
 
 
 def discover() -> list[Runtime]:

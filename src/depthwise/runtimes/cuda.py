@@ -215,15 +215,19 @@ class CudaRuntime(DeviceRuntime):
                     "a host array cannot be used while a CUDA graph is being captured; "
                     "move the weights and bias to the device, or make a dw.plan beforehand"
                 )
-            memory = self.allocate(data.nbytes, stream)
+        memory = self.allocate(data.nbytes, stream)
+        self.write(memory.address, data, stream)
+        return memory
+
+    def write(self, address: Address, data: HostArray, stream: Stream) -> None:
+        with self.current():
             step = _QUEUED_COPY_BYTES if data.nbytes <= _LARGEST_QUEUED_UPLOAD else data.nbytes
             # A pinned array would be read later, when it may have changed; a pageable copy is read now.
             source = data.copy() if self._is_pinned(data) else data
             for start in range(0, data.nbytes, step):
                 size = min(step, data.nbytes - start)
-                copy = cu.cuMemcpyHtoDAsync(memory.address + start, source.ctypes.data + start, size, stream)
+                copy = cu.cuMemcpyHtoDAsync(address + start, source.ctypes.data + start, size, stream)
                 _checked(copy, "copy to the device")
-        return memory
 
     @staticmethod
     def _is_pinned(data: HostArray) -> bool:

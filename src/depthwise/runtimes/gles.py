@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_uint
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from depthwise import families
 from depthwise.dtypes import DATA, HostArray
@@ -18,7 +18,7 @@ from depthwise.ir import Kernel, Type, ceil_div
 from depthwise.ir.accesses import accesses
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.runtimes import egl, gles_api
-from depthwise.runtimes.base import Address, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.runtimes.base import Address, Device, DeviceRuntime, Job, Launch, Memory, Program, Replayer, Stream
 from depthwise.target import GpuTarget
 
 _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|software", re.IGNORECASE)
@@ -26,7 +26,7 @@ _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|software", re.IGNORECASE)
 _LARGEST_BINDING = 2**30
 # It ends a shader's loops after 65,535 turns in all. This leaves room for those of inner loops.
 _LLVMPIPE_TURNS = 2**14
-_STAGING_BYTES = 64 << 20
+_STAGING_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -112,23 +112,23 @@ class _GlesProgram(Program):
         gles_api.check("compile a kernel")
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        facts = self.runtime.facts
-        grids = list(_grids(work, facts.groups))
+        grids = list(_grids(work, self.runtime.facts.groups))
+        return lambda _, *addresses: self.runtime.submit([self.command(grids, integers, addresses)])
 
-        def launch(_: Stream, *addresses: Address) -> None:
-            ranges, starts, written = [], [], set()
-            for position, pointer in self.arrays:
-                buffer, offset = addresses[position]
-                start = 0 if buffer.nbytes <= facts.binding_bytes else offset - offset % facts.binding_alignment
-                ranges.append((buffer, start, min(buffer.nbytes - start, facts.binding_bytes)))
-                starts.append((offset - start) // Type(pointer.scalar).itemsize)
-                if pointer.writable:
-                    written.add(buffer.name)
-            array = c_int * (1 + len(starts) + len(integers))
-            dispatches = [(array(first, *starts, *integers), across, down) for first, across, down in grids]
-            self.runtime.submit(_Command(self, ranges, dispatches, {each[0].name for each in ranges}, written))
-
-        return launch
+    def command(
+        self, grids: list[tuple[int, int, int]], integers: Sequence[int], addresses: Sequence[Address]
+    ) -> _Command:
+        facts, ranges, starts, written = self.runtime.facts, [], [], set()
+        for position, pointer in self.arrays:
+            buffer, offset = addresses[position]
+            start = 0 if buffer.nbytes <= facts.binding_bytes else offset - offset % facts.binding_alignment
+            ranges.append((buffer, start, min(buffer.nbytes - start, facts.binding_bytes)))
+            starts.append((offset - start) // Type(pointer.scalar).itemsize)
+            if pointer.writable:
+                written.add(buffer.name)
+        array = c_int * (1 + len(starts) + len(integers))
+        dispatches = [(array(first, *starts, *integers), across, down) for first, across, down in grids]
+        return _Command(self, ranges, dispatches, {each[0].name for each in ranges}, written)
 
 
 class GlesRuntime(DeviceRuntime):
@@ -157,6 +157,7 @@ class GlesRuntime(DeviceRuntime):
         self._touched: set[int] = set()
         self._written: set[int] = set()
         self._recording = threading.local()
+        self._staging: _Buffer | None = None
 
     def compile(self, source: str, kernel: Kernel) -> Program:
         return self.context.run(lambda: _GlesProgram(self, source, kernel))
@@ -167,15 +168,24 @@ class GlesRuntime(DeviceRuntime):
     def position(self, address: Address) -> tuple[int, int]:
         return id(address[0]), address[1]
 
-    def submit(self, command: _Command) -> None:
+    def sequence(self, jobs: Sequence[Job]) -> Replayer:
+        commands = [
+            cast(_GlesProgram, job.program).command(
+                list(_grids(job.work, self.facts.groups)), job.integers, job.addresses
+            )
+            for job in jobs
+        ]
+        return lambda _: self.submit(commands)
+
+    def submit(self, commands: Sequence[_Command]) -> None:
         def launch() -> None:
-            self._issue([command])
+            self._issue(commands)
             gles_api.library().glFlush()
             gles_api.check("launch a kernel")
 
         self.context.run(launch)
         if (recorded := getattr(self._recording, "commands", None)) is not None:
-            recorded.append(command)
+            recorded.extend(commands)
 
     def _barrier(self) -> None:
         gles_api.library().glMemoryBarrier(gles_api.STORAGE_BARRIER_BIT)
@@ -220,13 +230,29 @@ class GlesRuntime(DeviceRuntime):
     def upload_shared(self, data: HostArray) -> Memory:
         return self._new(data.nbytes, data)
 
+    def write(self, address: Address, data: HostArray, stream: Stream) -> None:
+        gl, (buffer, offset) = gles_api.library(), address
+
+        def copy() -> None:
+            gl.glMemoryBarrier(gles_api.BUFFER_UPDATE_BARRIER_BIT)
+            gl.glBindBuffer(gles_api.COPY_WRITE_BUFFER, buffer.name)
+            gl.glBufferSubData(gles_api.COPY_WRITE_BUFFER, offset, data.nbytes, data.ctypes.data)
+            gles_api.check(f"copy {data.nbytes} bytes to {self.device}")
+
+        self.context.run(copy)
+
     def download(self, address: Address, into: HostArray, stream: Stream) -> None:
         gl, (buffer, offset), action = gles_api.library(), address, f"copy {into.nbytes} bytes from {self.device}"
         source, landing = gles_api.COPY_READ_BUFFER, gles_api.COPY_WRITE_BUFFER
 
         def read() -> None:
             # Mapping the array's own buffer may make a driver move it to the host's memory for good.
-            staging = _Buffer(self.context, min(into.nbytes, _STAGING_BYTES), gles_api.STREAM_READ)
+            if self._staging is None or self._staging.nbytes < min(into.nbytes, _STAGING_BYTES):
+                larger = _Buffer(self.context, min(into.nbytes, _STAGING_BYTES), gles_api.STREAM_READ)
+                gles_api.check(action)
+                self._staging = larger
+            staging = self._staging
+            gl.glBindBuffer(landing, staging.name)
             gl.glMemoryBarrier(gles_api.BUFFER_UPDATE_BARRIER_BIT)
             gl.glBindBuffer(source, buffer.name)
             for start in range(0, into.nbytes, staging.nbytes):

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -15,7 +15,18 @@ from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
 from depthwise.runtimes import opencl_checks
-from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Launch, Memory, Program, Stream
+from depthwise.runtimes.base import (
+    Address,
+    Compiler,
+    Device,
+    DeviceRuntime,
+    Job,
+    Launch,
+    Memory,
+    Program,
+    Replayer,
+    Stream,
+)
 from depthwise.runtimes.opencl_images import ConstantBuffer, Images
 from depthwise.target import GpuTarget
 
@@ -106,17 +117,32 @@ class _OpenClProgram(Program):
         self.textures = [(texture, kernel.pointers.index(texture.source)) for texture in kernel.textures]
         self.itemsizes = [Type(pointer.scalar).itemsize for pointer in kernel.pointers]
         with translated("compile a kernel"):
-            self.kernel = cl.Kernel(_Driver(runtime).build(code, kernel), kernel.name)
+            self.built, self.name = _Driver(runtime).build(code, kernel), kernel.name
+            self.kernel = cl.Kernel(self.built, self.name)
         # Arguments are state of the kernel object, so setting them and launching must be one step.
         self.lock = threading.Lock()
+
+    def arrays(self, addresses: Sequence[Address]) -> list[Any]:
+        arguments = []
+        for (buffer, offset), itemsize in zip(addresses, self.itemsizes, strict=True):
+            arguments += [buffer, np.int64(offset // itemsize)]
+        return arguments
+
+    def prepared(self, job: Job) -> Callable[[Stream], object]:
+        """A kernel object of the job's own keeps its arguments, which spares setting them at each launch."""
+        if self.textures:
+            launch = self.bind(job.work, job.integers, job.cycles)
+            return lambda queue: launch(queue, *job.addresses)
+        kernel, sizes = cl.Kernel(self.built, self.name), ((job.work * self.group_size,), (self.group_size,))
+        for position, argument in enumerate([*self.arrays(job.addresses), *map(np.int64, job.integers)]):
+            kernel.set_arg(position, argument)
+        return lambda queue: self.runtime.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, *sizes))
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
         tail = [np.int64(integer) for integer in integers]
 
         def launch(queue: Stream, *addresses: Address) -> None:
-            arguments = []
-            for (buffer, offset), itemsize in zip(addresses, self.itemsizes, strict=True):
-                arguments += [buffer, np.int64(offset // itemsize)]
+            arguments = self.arrays(addresses)
             with translated("launch a kernel"), self.lock:
                 images = [
                     self.runtime.images.of(texture, addresses[source], integers, _in_order(queue))
@@ -208,6 +234,18 @@ class OpenClRuntime(DeviceRuntime):
     def load(self, binary: bytes, kernel: Kernel) -> Program:
         return _OpenClProgram(self, binary, kernel)
 
+    def sequence(self, jobs: Sequence[Job]) -> Replayer:
+        with translated("prepare a kernel"):
+            launches = [cast(_OpenClProgram, job.program).prepared(job) for job in jobs]
+
+        def run(queue: Stream) -> None:
+            with translated("launch a kernel"):
+                for launch in launches:
+                    launch(queue)
+                _in_order(queue)
+
+        return run
+
     def advance(self, address: Address, nbytes: int) -> Address:
         return address[0], address[1] + nbytes
 
@@ -238,6 +276,15 @@ class OpenClRuntime(DeviceRuntime):
 
     def upload_shared(self, data: HostArray) -> Memory:
         return self.upload(data, None, ConstantBuffer)
+
+    def write(self, address: Address, data: HostArray, stream: Stream) -> None:
+        source = data.reshape(-1).view(np.uint8)
+        if self.is_unified:
+            with self.map(address, data.nbytes, stream, cl.map_flags.WRITE) as view:
+                view[:] = source
+            return
+        with translated(f"copy {data.nbytes} bytes to {self.device}"):
+            cl.enqueue_copy(_in_order(stream), address[0], source, dst_offset=address[1])
 
     def download(self, address: Address, into: HostArray, stream: Stream) -> None:
         landing = into.reshape(-1).view(np.uint8)

@@ -219,3 +219,32 @@ gather:
 leave:
   ret void
 }
+
+; Runs jobs one after another, as a network's layers are. One that asks for a single thread leaves the pool alone.
+define void @run_each(ptr %pool, ptr %jobs, i64 %count) nounwind {
+entry:
+  br label %look
+look:
+  %index = phi i64 [0, %entry], [%index.next, %alone], [%index.next, %shared]
+  %index.next = add i64 %index, 1
+  %more = icmp slt i64 %index, %count
+  br i1 %more, label %take, label %done
+take:
+  %job.at = getelementptr ptr, ptr %jobs, i64 %index
+  %job = load ptr, ptr %job.at
+  %fields = load %Job, ptr %job, align 1
+  %threads = extractvalue %Job %fields, 2
+  %several = icmp sgt i64 %threads, 1
+  br i1 %several, label %shared, label %alone
+shared:
+  call void @run(ptr %pool, ptr %job)
+  br label %look
+alone:
+  %kernel = extractvalue %Job %fields, 0
+  %work = extractvalue %Job %fields, 1
+  %arguments = getelementptr %Job, ptr %job, i64 1
+  call void %kernel(i64 0, i64 %work, ptr %arguments)
+  br label %look
+done:
+  ret void
+}

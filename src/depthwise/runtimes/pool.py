@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,15 @@ def reserve(threads: int) -> tuple[Callable[[bytes], None], int]:
         _pool = _pool or _Pool()
         _pool.grow(threads)
         return _pool.run, min(threads, _pool.threads)
+
+
+def each(jobs: Sequence[bytes]) -> Callable[[], None]:
+    """A function that runs jobs in order, in one call. Their threads must have been reserved."""
+    reserve(1)
+    assert _pool
+    table = (ctypes.c_char_p * len(jobs))(*jobs)
+    run = jit.FUNCTION(_code().address("run_each"))
+    return functools.partial(run, ctypes.c_void_p(_pool.address), table, ctypes.c_int64(len(jobs)))
 
 
 def borrow(openmp: tuple[int, int], size: int) -> Callable[[bytes], None]:

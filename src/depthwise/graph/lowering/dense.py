@@ -1,0 +1,61 @@
+"""Lowers pointwise, dense and fully connected layers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from depthwise import dtypes
+from depthwise.activation import IDENTITY
+from depthwise.errors import ModelError
+from depthwise.folding import fold
+from depthwise.graph import limits
+from depthwise.graph.form import Node
+from depthwise.graph.lowering.parameters import parameters
+from depthwise.graph.lowering.tasks import Context, Task, readable
+from depthwise.graph.passes.rewriting import is_pointwise
+from depthwise.kernels.network.cpu_dense import CpuDense
+from depthwise.kernels.network.dense import Dense, DenseLayer
+from depthwise.kernels.network.gpu_dense import GpuDense
+from depthwise.problem import UNIT_AXIS, Axis, Problem
+from depthwise.target import CpuTarget
+
+
+def lower(node: Node, context: Context) -> Iterator[Task]:
+    yield task(node, context)
+
+
+def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task:
+    """`fewest_pixels` is for a pointwise kernel that is to be called on parts of its input."""
+    x, y, target = readable(node.inputs[0]), node.output, context.runtime.target
+    w, bias, quant = parameters(node, context.rounding)
+    skip = node.inputs[3] if len(node.inputs) > 3 else None
+    dtype, (channels, filters) = dtypes.parse(y.dtype, "y"), w.shape[2:]
+    layer = DenseLayer(
+        dtype, channels, filters, activation=node["activation"], skip_channels=skip.shape[-1] if skip else 0
+    )
+    count = y.size // filters
+    if not is_pointwise(node):
+        rows, cols = node["walks"]
+        layer, count = replace(layer, rows=rows, cols=cols, is_planar="is_planar" in node.attributes), y.shape[0]
+    if quant:
+        terms = Axis(layer.terms, 1, layer.terms)
+        as_depthwise = Problem(
+            "NHWC", dtype, filters, 1, UNIT_AXIS, terms, dtypes.parse(w.dtype, "w"), "taps", "int32", layer.activation
+        )
+        folded = fold(as_depthwise, quant, w.reshape(1, -1, filters), bias, node.operator == "fully_connected")
+        layer = replace(
+            layer, activation=IDENTITY, scaling=folded.problem.scaling, weight_dtype=folded.problem.weight_dtype
+        )
+    operation: Dense[Any]
+    if isinstance(target, CpuTarget):
+        operation = CpuDense.chosen(target, layer, count, fewest_pixels)
+        if operation.staged_bytes > limits.STAGED_BYTES:
+            raise ModelError(
+                f"a few of its windows span {operation.staged_bytes} bytes, and may span {limits.STAGED_BYTES}"
+            )
+    else:
+        operation = GpuDense.chosen(target, layer, count)
+    arranged = (
+        operation.arrange_folded(folded.weights.reshape(w.shape), folded) if quant else operation.arrange(w, bias)
+    )
+    return Task(operation, count, [x, *arranged, skip or x, y])

@@ -1,0 +1,68 @@
+"""What a node becomes: kernels, each with its arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from depthwise import dtypes, quant, reference
+from depthwise.activation import IDENTITY
+from depthwise.arrays import Tensor
+from depthwise.dtypes import HostArray
+from depthwise.execution.programs import Convolution
+from depthwise.folding import CLAMPS
+from depthwise.graph.form import Node
+from depthwise.graph.values import Value
+from depthwise.kernels import Sizes
+from depthwise.kernels.network.base import Operation
+from depthwise.kernels.network.storage import Result, Stored
+from depthwise.quant import Rounding
+from depthwise.runtimes import Runtime
+
+
+class Inside(NamedTuple):
+    """An address so many bytes into a tensor."""
+
+    value: Value
+    nbytes: int
+
+
+# A tensor of the graph, a constant that is yet to be placed on the device, or one that has been.
+Operand: TypeAlias = Value | Inside | HostArray | Tensor
+
+
+class Task(NamedTuple):
+    operation: Operation[Any]
+    outermost: int  # the kernel's `count`
+    operands: Sequence[Operand]
+
+
+class DepthwiseTask(NamedTuple):
+    kernel: Convolution
+    sizes: Sizes
+    operands: Sequence[Operand]
+
+
+class Context(NamedTuple):
+    runtime: Runtime
+    rounding: Rounding
+
+
+def stored(value: Value) -> Stored:
+    dtype, quantization = dtypes.parse(value.dtype, "a tensor"), value.quantization
+    return Stored(dtype, quantization.scale, quantization.zero_point) if quantization else Stored(dtype)
+
+
+def readable(value: Value) -> Value:
+    """A constant in a form that kernels load: 8 bits with one scale, or else float32."""
+    is_plain = value.dtype in dtypes.QUANTIZED and value.quantization and value.quantization.axis is None
+    return Value.of(value.real()) if value.is_constant and not is_plain else value
+
+
+def result(node: Node, rounding: Rounding) -> Result:
+    y, activation = stored(node.output), node.attributes.get("activation", IDENTITY)
+    if y.is_float or activation == IDENTITY or activation.name not in CLAMPS:
+        return Result(y, activation)
+    ends = reference.activate(np.array([-np.inf, np.inf]), activation)
+    lower, upper = quant.quantized(ends, y.scale, y.zero, y.dtype, rounding).tolist()
+    return Result(y, bounds=(lower, upper))

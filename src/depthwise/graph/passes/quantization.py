@@ -1,0 +1,81 @@
+"""Turns dequantize, a float operator and quantize into one 8-bit node, and the reverse where no kernel fits."""
+
+from collections.abc import Iterator
+
+from depthwise.dtypes import QUANTIZED
+from depthwise.folding import CLAMPS
+from depthwise.graph.form import Graph, Node
+from depthwise.graph.operators import ARITHMETIC, MOVES, REDUCTIONS
+from depthwise.graph.passes.rewriting import LAYERS, expand_nodes
+from depthwise.graph.values import Value
+
+# Their kernels read and write floats and 8-bit values in any mixture.
+_MIXING = (*ARITHMETIC, *REDUCTIONS, "activation", "exp", "quantize", "max_pool", "average_pool", "resize", "softmax")
+
+
+def fuse_quantizers(graph: Graph) -> None:
+    expand_nodes(graph, _relabel)
+    # TFLite's operators compute in integers what their files ask to be computed so, and no more.
+    if graph.rounding == "onnx":
+        _fuse(graph)
+    expand_nodes(graph, _surround)
+
+
+def _relabel(node: Node) -> Iterator[Node]:
+    """Afterwards the scale that a node reads its input with is always the input's own."""
+    x = node.inputs[0]
+    if node.operator in ("dequantize", "cast") and x.quantization != (wanted := node.attributes.get("stored_as")):
+        node.inputs = [Value(x.name, x.dtype, x.shape, wanted)]
+        yield Node("reshape", [x], node.inputs[0], {"is_relabelling": True})
+    yield node
+
+
+def _fuse(graph: Graph) -> None:
+    readers = graph.readers()
+    stored = {node.output: node.inputs[0] for node in graph.nodes if node.operator == "dequantize"}
+    absorbed = set()
+    for node in graph.nodes:
+        if node in absorbed or node.operator not in (*_MIXING, *MOVES, *LAYERS, "arg_max"):
+            continue
+        reader = readers[node.output][0] if len(readers[node.output]) == 1 else None
+        quantizer = reader if reader and reader.operator == "quantize" and node.output.is_float else None
+        inputs = [stored.get(value, value) for value in node.inputs]
+        if node.operator in LAYERS:
+            inputs[1] = inputs[1].stored or inputs[1]
+            is_clamped = node["activation"].name in CLAMPS
+            if not (quantizer and is_clamped and _is_integer(inputs[0], inputs[1], quantizer.output)):
+                continue
+        elif node.operator in MOVES and not (quantizer and all(v.quantization or v.is_constant for v in inputs)):
+            continue
+        node.inputs = inputs
+        if quantizer:
+            node.output = quantizer.output
+            absorbed.add(quantizer)
+    graph.nodes = [node for node in graph.nodes if node not in absorbed]
+    graph.nodes = graph.needed()
+
+
+def _is_integer(x: Value, w: Value, y: Value) -> bool:
+    if not (x.quantization and w.quantization and y.quantization) or x.dtype != y.dtype or w.dtype not in QUANTIZED:
+        return False
+    return w.quantization.axis in (None, -1, w.rank - 1)
+
+
+def _surround(node: Node) -> Iterator[Node]:
+    """A layer's kernel takes one type throughout, and a move's cannot go between floats and 8 bits."""
+    x, y = node.inputs[0], node.output
+    if node.operator in MOVES and not node.attributes.get("is_relabelling"):
+        for place, value in enumerate(node.inputs):
+            is_tabled = value.quantization and y.quantization
+            if not (value.is_constant or is_tabled or value.is_stored_as(y)):
+                node.inputs[place] = y.like(value.shape)
+                yield Node("quantize" if y.quantization else "cast", [value], node.inputs[place])
+    elif node.operator in LAYERS and not (x.is_float and x.dtype == y.dtype) and not _is_integer(x, node.inputs[1], y):
+        if x.dtype != "float32":
+            node.inputs[0] = Value(x.name, "float32", x.shape)
+            yield Node("dequantize" if x.quantization else "cast", [x], node.inputs[0])
+        if y.dtype != "float32":
+            node.output = Value(y.name, "float32", y.shape)
+            yield node
+            node = Node("quantize" if y.quantization else "cast", [node.output], y)
+    yield node

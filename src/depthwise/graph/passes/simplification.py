@@ -1,0 +1,75 @@
+"""Rewrites operators as others, so that later passes and kernels have fewer to know."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from depthwise.activation import IDENTITY
+from depthwise.errors import ModelError
+from depthwise.graph import limits
+from depthwise.graph.evaluation import evaluate
+from depthwise.graph.form import Graph, Node
+from depthwise.graph.passes.rewriting import expand_nodes, merge_pairs
+from depthwise.graph.values import Value
+
+
+def simplify(graph: Graph) -> None:
+    merge_pairs(graph, _cast_indices)
+    expand_nodes(graph, _expand)
+
+
+def _cast_indices(first: Node, second: Node) -> Node | None:
+    return first if (first.operator, second.operator) == ("arg_max", "cast") else None
+
+
+def _expand(node: Node) -> Iterator[Node]:
+    x = node.inputs[0]
+    if node.operator == "batch_norm":
+        yield from _batch_norm(node)
+    elif node.operator == "matmul" and node.inputs[1].is_constant and node.inputs[1].rank == 2:
+        yield replace(node, operator="fully_connected", attributes={"activation": IDENTITY})
+    elif node.operator == "conv2d" and node.inputs[1].shape[2] not in (1, x.shape[3]):
+        yield from _groups(node)
+    elif node.operator == "cast" and x.dtype == node.output.dtype and not x.quantization:
+        yield replace(node, operator="reshape")
+    elif node.operator == "cast" and x.dtype in ("int32", "int64"):
+        raise ModelError(f"{node}: indices can be cast only straight after the arg max that gives them")
+    else:
+        yield node
+
+
+def _batch_norm(node: Node) -> Iterator[Node]:
+    x = node.inputs[0]
+    shape = (-1, *[1] * (x.rank - 1 - node["axis"]))
+    scale, bias, mean, variance = (each.real().astype(np.float64).reshape(shape) for each in node.inputs[1:])
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + node["epsilon"])
+        factors, shifts = (Value.of(each.astype(np.float32)) for each in (factor, bias - mean * factor))
+    scaled = Value(node.output.name, x.dtype if x.is_float else "float32", x.shape)
+    yield Node("multiply", [x, factors], scaled, {"activation": IDENTITY}, node.label)
+    yield Node("add", [scaled, shifts], node.output, {"activation": IDENTITY}, node.label)
+
+
+def _groups(node: Node) -> Iterator[Node]:
+    """A grouped convolution, as a dense one for each group."""
+    count = node.inputs[0].shape[3] // node.inputs[1].shape[2]
+    if count > limits.GROUPS:
+        raise ModelError(f"{node} has {count} groups; one that is not depthwise may have {limits.GROUPS}")
+    results = []
+    for group in range(count):
+        inputs = []
+        for value in node.inputs:
+            if value.size == 1:
+                inputs.append(value)
+                continue
+            size = value.shape[-1] // count
+            ranges = (*map(range, value.shape[:-1]), range(group * size, (group + 1) * size))
+            part = Node("slice", [value], value.like((*value.shape[:-1], size)), {"ranges": ranges}, node.label)
+            constant = evaluate(part, "tflite") if value.is_constant else None
+            inputs.append(constant or part.output)
+            if not constant:
+                yield part
+        results.append(node.output.like((*node.output.shape[:3], node.output.shape[3] // count)))
+        yield Node("conv2d", inputs, results[-1], dict(node.attributes), node.label)
+    yield Node("concatenate", results, node.output, {"axis": 3}, node.label)

@@ -1,0 +1,25 @@
+"""Times parts of a network."""
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+
+from depthwise.runtimes import DeviceRuntime, Runtime
+from depthwise.runtimes.base import Replayer
+
+_DEVICE_CALLS = 5
+
+
+def seconds(parts: Sequence[Replayer], runtime: Runtime, rounds: int) -> list[float]:
+    """Each part's best time. On a CPU they take turns, so that each finds the caches as the one before left them."""
+    stream = runtime.default_stream
+    if isinstance(runtime, DeviceRuntime):
+        return [runtime.time([functools.partial(part, stream)] * _DEVICE_CALLS) for part in parts]
+    best = [math.inf] * len(parts)
+    for _ in range(rounds):
+        for index, part in enumerate(parts):
+            start = time.perf_counter()
+            part(stream)
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best

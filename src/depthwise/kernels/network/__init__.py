@@ -1,0 +1,1 @@
+"""The kernels of a network's other operators, for every back end."""

@@ -1,0 +1,144 @@
+"""What those kernels share: one interface, and the walk over a tensor in vectors along its last axis."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import ClassVar, Generic, TypeVar
+
+from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Int, Kernel, ceil_div, minimum
+from depthwise.target import CpuTarget, GpuTarget, Target
+
+TargetT = TypeVar("TargetT", bound=Target, covariant=True)
+
+# A kernel that treats its tensors as flat may touch this many elements at once, and so overrun them by fewer.
+FLAT_LANES = 32
+GPU_LANES = 4
+_GROUP = 128
+_ELEMENTS_PER_ITEM = 1024
+
+
+class Writer(Builder):
+    """A kernel with one integer, `count`: the size of the outermost axis, which is the batch or has it as a factor."""
+
+    def __init__(self, operation: "Operation[Target]") -> None:
+        self.target = target = operation.target
+        self.on_cpu = isinstance(target, CpuTarget)
+        # Of numbers and the library's own words alone.
+        described = "\n".join(f"{each.name}: {getattr(operation, each.name)!r}" for each in fields(operation)[1:])
+        super().__init__(f"depthwise_{operation.name}", described, "int64" if self.on_cpu else "int32")
+        self.count = self.let_index("count", self.integer("arg_count"))
+        if isinstance(target, GpuTarget):
+            self.kernel.group_size, self.kernel.fuses = group_size(target), target.fuses
+
+
+def group_size(target: GpuTarget) -> int:
+    return 1 << min(_GROUP, target.max_group).bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Operation(ABC, Generic[TargetT]):
+    """All that one kernel's text depends on. Its `repr` is the kernel's key in the cache."""
+
+    target: TargetT
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def build(self) -> Kernel: ...
+
+    @abstractmethod
+    def work(self, count: int) -> int:
+        """How many GPU groups, or items of CPU work, a call needs."""
+
+    @abstractmethod
+    def cycles(self, count: int) -> float:
+        """Roughly, on a CPU: it decides how many threads are asked."""
+
+    @property
+    def loop_turns(self) -> int:
+        """That one GPU thread makes."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Mapped(Operation[Target]):
+    """Computes each vector of an array of shape (count, *shape) by itself."""
+
+    shape: tuple[int, ...]
+
+    cycles_per_element: ClassVar[float] = 0.5
+
+    @property
+    def alignment(self) -> int:
+        """A number of elements that divides every vector's offset, where a GPU needs one."""
+        return self.shape[-1]
+
+    @property
+    def cpu_lanes(self) -> int:
+        assert isinstance(self.target, CpuTarget)
+        return max(16, self.target.vector_bytes // 2)
+
+    @property
+    def lanes(self) -> int:
+        return self.cpu_lanes if isinstance(self.target, CpuTarget) else math.gcd(GPU_LANES, self.alignment)
+
+    @property
+    def _chunk(self) -> int:
+        """Of the last axis but one, in an item of a CPU's work."""
+        return max(1, _ELEMENTS_PER_ITEM // self.shape[-1])
+
+    def work(self, count: int) -> int:
+        if isinstance(self.target, GpuTarget):
+            return ceil_div(count * math.prod(self.shape) // self.lanes, group_size(self.target))
+        *outer, inner, _ = count, *self.shape
+        return math.prod(outer) * ceil_div(inner, self._chunk)
+
+    def cycles(self, count: int) -> float:
+        return count * math.prod(self.shape) * self.cycles_per_element
+
+    @contextmanager
+    def _rows(self, k: Writer) -> Iterator[list[Int]]:
+        *outer, inner, _ = k.count, *self.shape
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            axes = {f"index{axis}": outer[axis] for axis in range(len(outer) - 1, 0, -1)}
+            chunk, *place = k.unflatten(item, chunk=ceil_div(inner, self._chunk), **axes) if outer else [item]
+            first = k.let("first", chunk * self._chunk)
+            with k.loop("row", first, minimum(first + self._chunk, inner)) as row:
+                yield [*place[::-1], row]
+
+    def each_vector(self, k: Writer) -> Iterator[tuple[list[Int], int]]:
+        """The indices of a vector's first element, and its lanes."""
+        lanes, last = self.lanes, self.shape[-1]
+        if not k.on_cpu:
+            flat = k.let("flat", GROUP * k.kernel.group_size + THREAD)
+            axes = {f"index{axis + 1}": size for axis, size in reversed(list(enumerate(self.shape[:-1])))}
+            vector, *place = k.unflatten(flat, vector=last // lanes, **axes)
+            with k.when(place[-1] < k.count):
+                yield [*place[::-1], k.let("channel", vector * lanes)], lanes
+            return
+        with self._rows(k) as place:
+            for channel, own in cpu_vectors(k, last, lanes):
+                yield [*place, channel], own
+
+
+def cpu_vectors(k: Builder, count: int, lanes: int) -> Iterator[tuple[Int, int]]:
+    """Whole vectors in a loop, and then what is left in ever smaller powers of two."""
+    done = count - count % lanes
+    if done:
+        with k.loop("channel", 0, done, lanes) as channel:
+            yield channel, lanes
+    for power in reversed(range(lanes.bit_length())):
+        if count - done >= 1 << power:
+            yield done, 1 << power
+            done += 1 << power
+
+
+def offset_of(place: Sequence[Int], strides: Sequence[int]) -> Int:
+    return sum((index * stride for index, stride in zip(place, strides, strict=True) if stride), 0)
+
+
+def dense_steps(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides, in elements, of an array of shape (count, *shape)."""
+    return tuple(math.prod(shape[axis:]) for axis in range(len(shape) + 1))

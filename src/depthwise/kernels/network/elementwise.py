@@ -1,0 +1,90 @@
+"""Arithmetic with broadcasting, activations, and conversions between types."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from depthwise.folding import Ratio
+from depthwise.ir import Expr, Kernel, broadcast, is_nan, maximum, minimum, select
+from depthwise.kernels.elementary import Decay
+from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
+from depthwise.kernels.network.storage import Result, Stored
+from depthwise.kernels.requantization import rescale
+
+# The bits that TFLite gives the terms of a sum below their units.
+SUM_FRACTION = 20
+
+
+def _exp(k: Writer, x: Expr) -> Expr:
+    # As the square of e^(x/2), since e^−x would be subnormal before e^x overflows.
+    decay = k.let("decay", Decay(k, k.let("magnitude", minimum(abs(x) * 0.5, 60.0))).value())
+    root = k.let("root", select(x < 0.0, decay, 1.0 / decay))
+    return root * root
+
+
+_BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": lambda a, b: select(is_nan(b), b, maximum(a, b)),
+    "minimum": lambda a, b: select(is_nan(b), b, minimum(a, b)),
+    "prelu": lambda x, slope: select(x < 0.0, x * slope, x),
+}
+
+
+@dataclass(frozen=True)
+class Elementwise(Mapped):
+    """A kernel of (*inputs, y). An input's stride along the last axis is 1, or 0 to broadcast it."""
+
+    # One of `_BINARY`; "exp"; "copy"; or "tflite" or "onnx", to quantize with that rounding.
+    function: str
+    inputs: tuple[Stored, ...]
+    strides: tuple[tuple[int, ...], ...]
+    result: Result
+    # With these, it is computed in integers, as TFLite does.
+    ratios: tuple[Ratio, ...] = ()
+
+    name = "elementwise"
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.shape[-1], *(step for steps in self.strides if steps[-1] for step in steps[:-1]))
+
+    def cycles(self, count: int) -> float:
+        is_plain = self.result.stored.is_float and self.result.activation.name in ("identity", "relu", "relu6")
+        return super().cycles(count) * (1 if is_plain and self.function != "exp" else 2)
+
+    def build(self) -> Kernel:
+        k = Writer(self)
+        sources = [k.pointer(name, each.dtype) for name, each in zip("ab", self.inputs, strict=False)]
+        y = k.pointer("y", self.result.stored.dtype, writable=True)
+        for place, lanes in self.each_vector(k):
+            values = []
+            for source, stored, steps in zip(sources, self.inputs, self.strides, strict=True):
+                loaded = k.load(f"{source.name}_in", source, offset_of(place, steps), lanes if steps[-1] else 1)
+                values.append(k.let("term", broadcast(stored.widened(k, loaded), lanes)))
+            result = self.in_integers(k, *values) if self.ratios else self.in_floats(k, values)
+            k.store(y, offset_of(place, dense_steps(self.shape)), result)
+        return k.kernel
+
+    def in_floats(self, k: Writer, values: list[Expr]) -> Expr:
+        x, *others = (stored.real(k, value) for stored, value in zip(self.inputs, values, strict=True))
+        if self.function in ("tflite", "onnx"):
+            return self.result.quantized(k, x, self.function)
+        if self.function in _BINARY:
+            x = _BINARY[self.function](x, *others)
+        return self.result.of_real(k, _exp(k, x) if self.function == "exp" else x)
+
+    def in_integers(self, k: Writer, a: Expr, b: Expr) -> Expr:
+        a, b = (k.let("centred", value - stored.zero) for value, stored in zip((a, b), self.inputs, strict=True))
+        if self.function == "multiply":
+            steps = rescale(k, a * b, self.ratios[0], 16)
+        elif self.function == "prelu":
+            steps = select(a < 0, rescale(k, a * b, self.ratios[1], 16), rescale(k, a, self.ratios[0], 8))
+        else:
+            bits = 8 + SUM_FRACTION
+            a, b = (rescale(k, v << SUM_FRACTION, ratio, bits) for v, ratio in zip((a, b), self.ratios, strict=False))
+            steps = rescale(k, _BINARY[self.function](a, b), self.ratios[2], bits)
+        return self.result.of_steps(k, steps + self.result.stored.zero)

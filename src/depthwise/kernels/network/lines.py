@@ -1,0 +1,254 @@
+"""Kernels that walk along the middle axis of (count, length, width): reductions, arg max and softmax."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from depthwise.dtypes import DType
+from depthwise.ir import (
+    WORK_BEGIN,
+    WORK_END,
+    Bool,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Pointer,
+    Type,
+    as_expr,
+    broadcast,
+    cast,
+    ceil_div,
+    iota,
+    lane,
+    maximum,
+    minimum,
+    pack,
+    select,
+    shuffle,
+)
+from depthwise.kernels.elementary import Decay, precision
+from depthwise.kernels.network import crew
+from depthwise.kernels.network.base import GPU_LANES, Operation, Writer, cpu_vectors
+from depthwise.kernels.network.storage import Result, Stored
+from depthwise.kernels.network.totals import Total
+from depthwise.target import CpuTarget, GpuTarget, Target
+
+Combine: TypeAlias = Callable[[Expr, Expr], Expr]
+# From values and their indices along the line to what is combined.
+Term: TypeAlias = Callable[[Expr, Expr], Expr]
+_CPU_COLUMNS = 32
+_ELEMENTS_PER_ITEM = 1024
+_INDEX_BITS = 20
+
+
+@dataclass(frozen=True)
+class _Line:
+    """The elements of `lanes` adjacent columns. With just one column, a CPU's vectors run along it instead."""
+
+    k: Writer
+    operation: "Lines"
+    source: Pointer
+    outer: Int
+    column: Int
+    lanes: int
+    team: crew.Crew | None = None
+
+    @property
+    def guard(self) -> Bool:
+        """For storing the line's result."""
+        return self.team.is_first if self.team else True
+
+    @property
+    def result_index(self) -> Int:
+        return self.outer * self.operation.width + self.column
+
+    def index(self, place: Int) -> Int:
+        return (self.outer * self.operation.length + place) * self.operation.width + self.column
+
+    def load(self, place: Int, lanes: int) -> Expr:
+        return self.operation.x.widened(self.k, self.k.load("element", self.source, self.index(place), lanes))
+
+    @property
+    def along(self) -> int:
+        """The lanes of a vector that runs along the line."""
+        target, length = self.operation.target, self.operation.length
+        if not isinstance(target, CpuTarget) or self.operation.width > 1:
+            return 1
+        return min(target.vector_bytes // 4, 1 << length.bit_length() - 1)
+
+    def places(self) -> Iterator[tuple[Int, int]]:
+        if self.along > 1:
+            yield from cpu_vectors(self.k, self.operation.length, self.along)
+            return
+        first, step = (self.team.part, self.team.parts) if self.team else (0, 1)
+        with self.k.loop("place", first, self.operation.length, step) as place:
+            yield place, self.lanes
+
+    def fold(self, initial: Const, term: Term, combine: Combine, is_idempotent: bool = False) -> Expr:
+        k, length, along = self.k, self.operation.length, self.along
+
+        def take(place: Int, lanes: int) -> Expr:
+            index = broadcast(cast(as_expr(place), "int32"), lanes)
+            return k.let("term", term(self.load(place, lanes), index + iota(lanes) if along > 1 else index))
+
+        total = k.variable("acc", Const(initial.value, initial.type.with_lanes(max(along, self.lanes))))
+        if along == 1:
+            for place, lanes in self.places():
+                k.assign(total, combine(total, take(place, lanes)))
+            return self.team.total(total, combine) if self.team else total
+        left_over = length % along
+        with k.loop("place", 0, length - left_over, along) as place:
+            k.assign(total, combine(total, take(place, along)))
+        if is_idempotent and left_over:
+            k.assign(total, combine(total, take(length - along, along)))
+        result: Expr = total
+        while (half := result.type.lanes // 2) > 0:
+            result = k.let("halved", combine(shuffle(result, range(half)), shuffle(result, range(half, 2 * half))))
+        for place in range(length - left_over * (not is_idempotent), length):
+            result = k.let("joined", combine(result, take(place, 1)))
+        return result
+
+
+@dataclass(frozen=True)
+class Lines(Operation[Target]):
+    """A kernel of (x, y)."""
+
+    length: int
+    width: int
+    parts: int  # GPU threads for each line
+    x: Stored
+
+    @staticmethod
+    def parts_for(target: Target, count: int, length: int, width: int) -> int:
+        items = count * width // math.gcd(GPU_LANES, width)
+        return crew.parts_for(target, items, length) if isinstance(target, GpuTarget) else 1
+
+    @property
+    def loop_turns(self) -> int:
+        return 3 * self.length // self.parts
+
+    @property
+    def _chunk(self) -> int:
+        """Lines in an item of a CPU's work."""
+        return max(1, _ELEMENTS_PER_ITEM // (self.length * self.width))
+
+    @property
+    def _blocks(self) -> int:
+        """Of columns, on a CPU. The last takes what is left over too."""
+        return max(1, self.width // _CPU_COLUMNS)
+
+    def work(self, count: int) -> int:
+        if isinstance(self.target, GpuTarget):
+            return crew.groups(self.target, count * self.width // math.gcd(GPU_LANES, self.width), self.parts)
+        return ceil_div(count, self._chunk) * self._blocks
+
+    def cycles(self, count: int) -> float:
+        return count * (self.length * self.width / 2 + 10)
+
+    def each_line(self, k: Writer, source: Pointer) -> Iterator[_Line]:
+        if not k.on_cpu:
+            lanes = math.gcd(GPU_LANES, self.width)
+            team = crew.Crew(k, k.count * (self.width // lanes), self.parts)
+            vector, outer = k.unflatten(team.item, vector=self.width // lanes)
+            yield _Line(k, self, source, outer, vector * lanes, lanes, team)
+            return
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            block, chunk = k.unflatten(item, block=self._blocks)
+            first, whole = k.let("first", chunk * self._chunk), self.width - self.width % _CPU_COLUMNS
+            with k.loop("outer", first, minimum(first + self._chunk, k.count)) as outer:
+                if whole:
+                    yield _Line(k, self, source, outer, block * _CPU_COLUMNS, _CPU_COLUMNS)
+                with k.when(block >= self._blocks - 1):
+                    for column, lanes in cpu_vectors(k, self.width - whole, _CPU_COLUMNS):
+                        yield _Line(k, self, source, outer, whole + column, lanes)
+
+    def greatest(self, line: _Line) -> Expr:
+        initial = Const(-math.inf, Type("float32")) if self.x.is_float else Const(-256, Type("int32"))
+        return line.k.let("greatest", line.fold(initial, lambda value, _: value, maximum, True))
+
+
+@dataclass(frozen=True)
+class Reduce(Lines):
+    total: Total
+
+    name = "reduce"
+
+    def build(self) -> Kernel:
+        k, total = Writer(self), self.total
+        x, y = k.pointer("x", self.x.dtype), k.pointer("y", total.result.stored.dtype, writable=True)
+        for line in self.each_line(k, x):
+            gathered = line.fold(total.initial(1), lambda value, _: value, total.combine, total.kind == "max")
+            k.store(y, line.result_index, total.finish(k, gathered, self.length, self.length), line.guard)
+        return k.kernel
+
+
+@dataclass(frozen=True)
+class ArgMax(Lines):
+    dtype: DType  # int64 is written as pairs of words, which every device can do
+    takes_last: bool
+
+    name = "arg_max"
+
+    def build(self) -> Kernel:
+        k = Writer(self)
+        x, y = (
+            k.pointer("x", self.x.dtype),
+            k.pointer("y", "int32" if self.dtype == "int64" else self.dtype, writable=True),
+        )
+        for line in self.each_line(k, x):
+            rank = k.let("rank", self.best_rank(line))
+            index = k.let("winner", rank if self.takes_last else self.length - 1 - rank)
+            if self.dtype == "int64":
+                for each in range(line.lanes):
+                    words = pack([lane(index, each), Const(0, Type("int32"))])
+                    k.store(y, 2 * (line.result_index + each), words, line.guard)
+            else:
+                index = k.let("real", cast(index, "float32")) if "float" in self.dtype else index
+                k.store(y, line.result_index, cast(index, self.dtype), line.guard)
+        return k.kernel
+
+    def best_rank(self, line: _Line) -> Expr:
+        """Of equal values, the one whose index ranks highest wins."""
+
+        def rank(index: Expr) -> Expr:
+            return index if self.takes_last else self.length - 1 - index
+
+        lowest = Const(-(2**30), Type("int32"))
+        if not self.x.is_float and self.length <= 2**_INDEX_BITS:
+            keys = line.fold(lowest, lambda value, index: (value << _INDEX_BITS) + rank(index), maximum, True)
+            return keys & (1 << _INDEX_BITS) - 1
+        top = self.greatest(line)
+        return line.fold(lowest, lambda value, index: select(value < top, lowest, rank(index)), maximum, True)
+
+
+@dataclass(frozen=True)
+class Softmax(Lines):
+    beta: float
+    result: Result
+
+    name = "softmax"
+
+    def cycles(self, count: int) -> float:
+        return 10 * super().cycles(count)
+
+    def build(self) -> Kernel:
+        k = Writer(self)
+        x, y = k.pointer("x", self.x.dtype), k.pointer("y", self.result.stored.dtype, writable=True)
+        for line in self.each_line(k, x):
+            self.normalise(k, line, y)
+        return k.kernel
+
+    def normalise(self, k: Writer, line: _Line, y: Pointer) -> None:
+        top = self.greatest(line)
+
+        def weight(value: Expr, _: Expr | None = None) -> Expr:
+            gap = k.let("gap", cast(top - value, "float32") * (self.x.scale * self.beta))
+            return Decay(k, k.let("magnitude", minimum(gap, precision(gap).decay_limit))).value()
+
+        share = k.let("share", 1.0 / line.fold(Const(0.0, Type("float32")), weight, operator.add))
+        for place, lanes in line.places():
+            result = self.result.of_real(k, weight(line.load(place, lanes)) * share)
+            k.store(y, line.index(place), result, line.team.is_live if line.team else True)

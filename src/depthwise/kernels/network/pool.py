@@ -1,0 +1,68 @@
+"""Max and average pooling of NHWC images."""
+
+from dataclasses import dataclass
+
+from depthwise.ir import Int, Kernel, maximum
+from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
+from depthwise.kernels.network.totals import Total
+from depthwise.kernels.windows import taps_inside
+from depthwise.problem import Axis
+
+_UNROLLED_TAPS = 9
+
+
+@dataclass(frozen=True)
+class Pool(Mapped):
+    """A kernel of (x, y), whose shape is that of one image of y."""
+
+    walks: tuple[Axis, Axis]
+    total: Total
+    # The same walks over the image with its padding, if a mean counts that.
+    counted: tuple[Axis, Axis] | None = None
+
+    name = "pool"
+
+    @property
+    def loop_turns(self) -> int:
+        return self.walks[0].taps * self.walks[1].taps
+
+    def cycles(self, count: int) -> float:
+        return super().cycles(count) * self.loop_turns / 2
+
+    def build(self) -> Kernel:
+        k, (rows, cols), total = Writer(self), self.walks, self.total
+        x, y = k.pointer("x", total.x.dtype), k.pointer("y", total.result.stored.dtype, writable=True)
+        steps = dense_steps((rows.nominal_size, cols.nominal_size, self.shape[-1]))
+        for place, lanes in self.each_vector(k):
+            image, oy, ox, channel = place
+            (top, bottom), (left, right) = bounds = self.taps(k, self.walks, oy, ox)
+            corner = (image, oy * rows.stride - rows.pad, ox * cols.stride - cols.pad, channel)
+            window, gathered = k.offset("window", x, offset_of(corner, steps)), k.variable("acc", total.initial(lanes))
+
+            def add(ky: Int, kx: Int) -> None:
+                index = ky * (rows.dilation * steps[1]) + kx * (cols.dilation * steps[2])
+                term = total.x.widened(k, k.load("term", window, index, lanes))  # noqa: B023
+                k.assign(gathered, total.combine(gathered, term))  # noqa: B023
+
+            if bounds == [(0, rows.taps), (0, cols.taps)] and rows.taps * cols.taps <= _UNROLLED_TAPS:
+                for tap in range(rows.taps * cols.taps):
+                    add(*divmod(tap, cols.taps))
+            else:
+                with k.loop("ky", top, bottom) as ky, k.loop("kx", left, right) as kx:
+                    add(ky, kx)
+            terms = _area(bounds)
+            divisor = _area(self.taps(k, self.counted, oy, ox)) if self.counted else terms
+            k.store(y, offset_of(place, dense_steps(self.shape)), total.finish(k, gathered, terms, maximum(divisor, 1)))
+        return k.kernel
+
+    @staticmethod
+    def taps(k: Writer, walks: tuple[Axis, Axis], oy: Int, ox: Int) -> list[tuple[Int, Int]]:
+        return [
+            taps_inside(k, name, walk, walk.nominal_size, output)
+            for name, walk, output in zip(("ky", "kx"), walks, (oy, ox), strict=True)
+        ]
+
+
+def _area(bounds: list[tuple[Int, Int]]) -> Int:
+    (top, bottom), (left, right) = bounds
+    return maximum(bottom - top, 0) * maximum(right - left, 0)
