@@ -11,6 +11,7 @@ from depthwise.dtypes import DType
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
 _CODES: dict[DType, tuple[int, int]] = {"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "float64": (2, 64)}
+_CODES |= {"int8": (0, 8), "uint8": (1, 8), "int16": (0, 16), "int32": (0, 32), "int64": (0, 64)}
 _CODE_NAMES = {0: "int", 1: "uint", 5: "complex", 6: "bool"}
 _READ_ONLY_OR_COPIED = 0b11
 

@@ -83,6 +83,8 @@ def _reduced(node: Node, x: Shape, axes: Sequence[int]) -> Shape:
 def _reduction(node: Node, x: Shape) -> Shape:
     given = node["axes"] and list(dict.fromkeys(_axis(axis, len(x)) for axis in node["axes"]))
     node.attributes["axes"] = tuple(sorted(_axes(given, len(x))))
+    if node.operator == "mean" and 0 in x:
+        raise ModelError(f"its input has shape {x}, and so no mean")
     return _reduced(node, x, node["axes"])
 
 

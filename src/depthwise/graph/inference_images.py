@@ -55,6 +55,8 @@ def convolution(node: Node, x: Shape) -> Shape:
     w = node.inputs[1].shape
     if len(w) != 4 or 0 in w or x[3] % w[2] or w[3] % (x[3] // w[2]):
         raise ModelError(f"its weights have shape {w} and its input {x}; they must be (KH, KW, C / groups, filters)")
+    if node["groups"] not in (None, x[3] // w[2]):
+        raise ModelError(f"it has {node['groups']} groups, which do not suit weights of shape {w} and an input of {x}")
     check_parameters(node, w[3])
     return (x[0], *_walk(node, x, w[:2]), w[3])
 

@@ -25,6 +25,13 @@ def _positions(coordinates: str, size: int, outputs: int, scale: float, rounding
     return placed if coordinates in ("asymmetric", "tf_half_pixel") else placed - np.float32(0.5)
 
 
+def _fixed_positions(coordinates: str, size: int, outputs: int) -> HostArray:
+    """TFLite's bilinear int8 kernel alone takes steps that are rounded to ten bits, and so drifts."""
+    gaps = (size - 1, outputs - 1) if coordinates == "align_corners" and outputs > 1 else (size, outputs)
+    step = (1024 * gaps[0] + gaps[1] // 2) // gaps[1]
+    return (np.arange(outputs) * step + (step // 2 - 512) * (coordinates == "half_pixel")) / 1024
+
+
 def _entries(node: Node, positions: HostArray, size: int, step: int) -> HostArray:
     positions = positions.astype(np.float64).clip(0, size - 1)
     first = {
@@ -42,6 +49,8 @@ def lower(node: Node, context: Context) -> Iterator[Task]:
     entries = []
     for axis, scale in zip((1, 2), node["scales"], strict=True):
         positions = _positions(node["coordinates"], x.shape[axis], y.shape[axis], scale, context.rounding)
+        if (context.rounding, node["mode"], x.dtype) == ("tflite", "linear", "int8"):
+            positions = _fixed_positions(node["coordinates"], x.shape[axis], y.shape[axis])
         entries.append(_entries(node, positions, x.shape[axis], math.prod(x.shape[axis + 1 :])))
     is_linear, ending = node["mode"] == "linear", result(node, context.rounding)
     operation = Resize(context.runtime.target, y.shape[1:], math.prod(x.shape[1:]), is_linear, stored(x), ending)

@@ -42,6 +42,7 @@ Term: TypeAlias = Callable[[Expr, Expr], Expr]
 _CPU_COLUMNS = 32
 _ELEMENTS_PER_ITEM = 1024
 _INDEX_BITS = 20
+_SHORTEST_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -94,14 +95,21 @@ class _Line:
             index = broadcast(cast(as_expr(place), "int32"), lanes)
             return k.let("term", term(self.load(place, lanes), index + iota(lanes) if along > 1 else index))
 
-        total = k.variable("acc", Const(initial.value, initial.type.with_lanes(max(along, self.lanes))))
+        lanes, left_over = max(along, self.lanes), length % along
+        first, step = (self.team.part, self.team.parts) if self.team else (0, along)
+        start, stop = Const(initial.value, initial.type.with_lanes(lanes)), length - left_over
+        # A long float sum is made in runs, since its rounding error grows with the terms that one total takes.
+        is_exact = is_idempotent or not initial.type.is_float
+        run = stop if is_exact else step * max(_SHORTEST_RUN, math.isqrt(stop // step))
+        total = k.variable("acc", start)
+        with k.loop("run", 0, stop, run) as begin:
+            own = k.variable("run_acc", start) if run < stop else total
+            with k.loop("place", begin + first, minimum(begin + run, stop), step) as place:
+                k.assign(own, combine(own, take(place, lanes)))
+            if own is not total:
+                k.assign(total, combine(total, own))
         if along == 1:
-            for place, lanes in self.places():
-                k.assign(total, combine(total, take(place, lanes)))
             return self.team.total(total, combine) if self.team else total
-        left_over = length % along
-        with k.loop("place", 0, length - left_over, along) as place:
-            k.assign(total, combine(total, take(place, along)))
         if is_idempotent and left_over:
             k.assign(total, combine(total, take(length - along, along)))
         result: Expr = total
