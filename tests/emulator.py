@@ -8,7 +8,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from depthwise.runtimes import pool
-from depthwise.runtimes.base import Program
+from depthwise.runtimes.base import Program, Runtime
 from depthwise.runtimes.cpu import CpuRuntime
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -70,6 +70,7 @@ class EmulatedRuntime(CpuRuntime):
 
     # Otherwise kernels would come from the host's compiler, through the cache on disk.
     compiler = None
+    sequence = Runtime.sequence
 
     def __init__(self, target, cpu, driver, folder):
         super().__init__(target)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 from guarded import guarded
+from simulator import SimulatedRuntime
 
 from depthwise import arrays, runtimes
 from depthwise.arrays.device import tensor_in
@@ -11,6 +12,12 @@ from depthwise.execution import prepared
 from depthwise.graph import linking
 from depthwise.graph.compiled import Compiled, Options
 from depthwise.graph.passes.in_place import is_view
+
+
+def kernels_of(graph, shapes, target):
+    """Those that a GPU would be given to compile."""
+    compiled = Compiled(graph, shapes, SimulatedRuntime(target), Options())
+    return list(dict.fromkeys(step.kernel.program.kernel for steps in compiled.steps.values() for step in steps))
 
 
 def run_isolated(graph, inputs, device, end="back"):

@@ -12,12 +12,17 @@ import emulator
 import pytest
 import trials
 from cases import LAYOUTS, Case
+from graph_cases import GraphCase, named
 from quantized_cases import QuantizedCase
 
+import depthwise as dw
 from depthwise import functional, runtimes
 from depthwise.arrays import Tensor
 from depthwise.execution import functions
+from depthwise.kernels.network.cpu_dense import CpuDense
+from depthwise.kernels.network.dense import DenseLayer
 from depthwise.printers import print_kernel
+from depthwise.problem import Scaling
 from depthwise.target import CpuTarget
 
 NEON = CpuTarget("aarch64", 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
@@ -100,6 +105,34 @@ def test_dots_with_dotprod(arm, twist, seed):
 def test_default_choice_on_arm_has_the_instruction_meant(arm, case, instruction):
     case.verify("cpu")
     assert re.search(rf"\s{instruction}\s+v", arm.assemblies[-1])
+
+
+_NETWORK_SAMPLE = ("pointwise-int8-0", "dense-float32-1", "planar-uint8-0", "softmax-float16-1", "arithmetic-int8-0")
+
+
+@pytest.mark.parametrize(
+    ("arm", "entry"),
+    [
+        pytest.param(core, entry, id=f"{core}-{name}", marks=() if name in _NETWORK_SAMPLE else pytest.mark.full)
+        for core in CORES
+        for name, entry in named(2).items()
+        if core == "cortex-a53" or entry[:2] in (("pointwise", "int8"), ("dense", "int8"), ("planar", "int8"))
+    ],
+    indirect=["arm"],
+)
+def test_network_operator_on_arm(arm, entry):
+    case = GraphCase(*entry)
+    case.check(*dw.Model(case.graph)(*case.inputs))
+    if entry[:2] == ("pointwise", "int8"):
+        assert ("sdot" if arm.target.quad_input else "smlal") in arm.assemblies[-1]
+
+
+@pytest.mark.parametrize("cpu", VNNI)
+@pytest.mark.parametrize(("weight_dtype", "instruction"), [("int8", "vpdpbusd"), ("int16", "vpdpwssd")])
+def test_vnni_pointwise_kernels_have_the_instruction_meant(cpu, weight_dtype, instruction):
+    layer = DenseLayer("int8", 64, 96, scaling=Scaling(3, 0, -128, 127, "narrow"), weight_dtype=weight_dtype)
+    source = print_kernel(CpuDense.chosen(VNNI[cpu], layer, 196).build(), "llvm", VNNI[cpu])
+    assert instruction in emulator.compiled(source, "x86_64-unknown-linux-gnu", cpu)[0]
 
 
 def test_pool_acquires_and_releases_on_arm():

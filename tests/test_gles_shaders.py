@@ -10,6 +10,8 @@ from dataclasses import replace
 import pytest
 import trials
 from cases import Case
+from graph_cases import GraphCase, named
+from isolated_runs import kernels_of
 
 from depthwise import activation
 from depthwise.kernels import gpu_copy, partial_sums, probes
@@ -72,3 +74,8 @@ def test_kernels_that_are_not_convolutions(validate):
     copies = [gpu_copy.build(itemsize, TARGET) for itemsize in (1, 2, 4)]
     sums = [partial_sums.build(dtype, dtype, TARGET) for dtype in ("float32", "float16", "bfloat16")]
     validate([*copies, *sums, probes.copy(TARGET).kernel, probes.multiply_add(TARGET, "float32").kernel])
+
+
+def test_network_operators(validate):
+    graphs = [GraphCase(*entry).graph for entry in named(1).values()]
+    validate([kernel for graph in graphs for kernel in kernels_of(graph, graph.input_shapes, TARGET)])

@@ -1,9 +1,11 @@
 """The public models, end to end and operator by operator, beside the runtimes that they were made for."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import public_data
 import pytest
@@ -13,8 +15,6 @@ from PIL import Image
 
 import depthwise as dw
 from depthwise.graph import formats
-from depthwise.graph.form import Node
-from depthwise.graph.values import Value
 
 pytestmark = public_data.needed
 FOLDER = Path(public_data.FOLDER or ".")
@@ -81,8 +81,15 @@ def _expected(name, x):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(FOLDER / "models" / name, options)
-    return session.run(None, {session.get_inputs()[0].name: x})
+    # Its sigmoid is good to 1e-7 of 1, which is a hundredth of a map of scores that are all near 0. So NumPy's is used.
+    model, logits = onnx.load(FOLDER / "models" / name), set()
+    for node in model.graph.node:
+        if node.op_type == "Sigmoid" and any(node.output[0] == each.name for each in model.graph.output):
+            node.op_type = "Identity"
+            logits.add(node.output[0])
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    results = zip(session.get_outputs(), session.run(None, {session.get_inputs()[0].name: x}), strict=True)
+    return [np.float32(1 / (1 + np.exp(-np.float64(y)))) if each.name in logits else y for each, y in results]
 
 
 @_on_devices({f"{each['model']}-{each['sample']}": each for each in ANSWERS})
@@ -120,7 +127,7 @@ def test_float_model(device, case):
 def test_float_model_in_float16(device, case):
     model = _load(case, device, dtype="float16")
     x = _input(case, model.inputs[0])
-    assert " float16 " in model.summary()
+    assert " float16" in model.summary()
     for result, expected in zip(model(x), _expected(case, x), strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=0.01 * np.abs(expected).max(), strict=True)
 
@@ -131,11 +138,8 @@ def test_qdq_model(device, case):
     x = _input(case, model.inputs[0])
     graph = formats.read(FOLDER / "models" / case)
     steps = {node.output: node["stored_as"].scale for node in graph.nodes if node.operator == "dequantize"}
-    assert not any(
-        "float32" in line
-        for line in model.summary().splitlines()
-        if line.startswith(("de", "point")) and "quant" not in line.split()[0]
-    )
+    [compiled] = model._compiled.values()
+    assert {node.output.dtype for node in compiled.graph.nodes if node.operator in ("conv2d", "pair")} == {"int8"}
     for result, expected, value in zip(model(x), _expected(case, x), graph.outputs, strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=1.001 * steps[value], strict=True)
 
@@ -146,22 +150,22 @@ def test_each_quantized_operator_given_the_references_inputs(device, case):
     x = _input(case, dw.Model(source).inputs[0])
     interpreter, checked = _litert(case, x), 0
     indices = {each["name"]: each["index"] for each in interpreter.get_tensor_details()}
-    computed = set(source.inputs)
-    for node in source.nodes:
-        if computed.isdisjoint(node.inputs):
-            continue
-        computed.add(node.output)
-        graph, given = dw.Graph(), {v: interpreter.get_tensor(indices[v.name]) for v in node.inputs if v in computed}
+    # One of the file's operators may be several nodes, of which the last gives its tensor.
+    known = {node.output.name: node.output for node in source.nodes if node.output.name in indices}
+    for name, value in known.items():
+        others = {*source.inputs, *known.values()} - {value}
+        part, graph = dw.Graph(), dw.Graph()
+        part.nodes, part.outputs = [node for node in source.nodes if node.output not in others], [value]
+        nodes = part.needed()
+        given = {v: interpreter.get_tensor(indices[v.name]) for node in nodes for v in node.operands if v in others}
         own = {v: graph.input(array.shape, array.dtype, quantization=v.quantization) for v, array in given.items()}
-        for each in source.nodes:  # those that prepare its weights
-            if each.output not in computed:
-                graph.append(each)
-        output = Value("y", node.output.dtype, (), node.output.quantization)
-        graph.output(graph.append(Node(node.operator, [own.get(v, v) for v in node.inputs], output, node.attributes)))
-        expected = interpreter.get_tensor(indices[node.output.name])
-        assert_agree(dw.Model(graph, device)(*given.values()), [expected], node.operator in ("softmax", "resize"))
+        for node in nodes:
+            graph.append(replace(node, inputs=[own.get(each, each) for each in node.inputs]))
+        graph.output(value)
+        steps = nodes[-1].operator in ("softmax", "resize")
+        assert_agree(dw.Model(graph, device)(*given.values()), [interpreter.get_tensor(indices[name])], steps)
         checked += 1
-    assert checked >= sum(MODELS[case]["ops"].values())
+    assert checked == sum(MODELS[case]["ops"].values())
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -5,12 +5,17 @@ import os
 import random
 from dataclasses import replace
 
+import public_data
 import pytest
 import trials
 from cases import DTYPES
+from graph_cases import DTYPES as STORED
+from graph_cases import KINDS, GraphCase
+from isolated_runs import kernels_of
 from simulator import HOPPER
 
 import depthwise as dw
+from depthwise.graph import formats
 from depthwise.kernels import gpu_copy, partial_sums
 from depthwise.printers import print_kernel
 
@@ -90,3 +95,26 @@ def test_tensor_cores_need_capability_8(nvrtc):
 def test_a_compiler_error_is_a_device_error(nvrtc):
     with pytest.raises(dw.DeviceError, match="undeclared_name"):
         nvrtc.compile_source("__global__ void kernel() { undeclared_name(); }", 90)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        pytest.param(kind, dtype, marks=() if (turn + place) % 4 == 0 else pytest.mark.full)
+        for turn, kind in enumerate(KINDS)
+        for place, dtype in enumerate(STORED)
+    ],
+)
+def test_network_operator_compiles(nvrtc, kind, dtype):
+    graph = GraphCase(kind, dtype, 0).graph
+    for kernel in kernels_of(graph, graph.input_shapes, _target(90)):
+        _assert_compiles(nvrtc, kernel, 90)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [row["file"] for row in public_data.rows("models").values()])
+def test_every_kernel_of_a_model_compiles(nvrtc, name, data):
+    graph = formats.read(data / "models" / name)
+    shapes = [tuple(size if isinstance(size, int) else 1 for size in shape) for shape in graph.input_shapes]
+    for kernel in kernels_of(graph, shapes, _target(90)):
+        _assert_compiles(nvrtc, kernel, 90)

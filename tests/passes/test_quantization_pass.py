@@ -40,6 +40,13 @@ def test_float_result_that_another_node_reads_is_kept():
     assert [node.output.dtype for node in after(graph, fuse_quantizers).nodes] == ["int8", "float32", "int8", "float32"]
 
 
+def test_transposition_is_made_on_the_bytes_and_equal_quantizers_cancel():
+    graph, x = begin(rounding="onnx")
+    y = _through(graph, graph.apply("transpose", _through(graph, x), axes=(0, 2, 1, 3)))
+    found = [(node.operator, node.output.dtype) for node in after(finish(graph, y), fuse_quantizers).nodes]
+    assert found == [("quantize", "int8"), ("transpose", "int8"), ("reshape", "int8"), ("dequantize", "float32")]
+
+
 def test_dequantize_reads_with_its_own_scale():
     graph, x = begin(rounding="onnx", dtype="int8", quantization=SCALES)
     finish(graph, graph.apply("dequantize", x, stored_as=dw.Quantization(2.0, 1)))

@@ -1,6 +1,7 @@
 """Turns dequantize, a float operator and quantize into one 8-bit node, and the reverse where no kernel fits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from depthwise.dtypes import QUANTIZED
 from depthwise.folding import CLAMPS
@@ -17,6 +18,7 @@ def fuse_quantizers(graph: Graph) -> None:
     expand_nodes(graph, _relabel)
     # TFLite's operators compute in integers what their files ask to be computed so, and no more.
     if graph.rounding == "onnx":
+        _dequantize_late(graph)
         _fuse(graph)
     expand_nodes(graph, _surround)
 
@@ -28,6 +30,24 @@ def _relabel(node: Node) -> Iterator[Node]:
         node.inputs = [Value(x.name, x.dtype, x.shape, wanted)]
         yield Node("reshape", [x], node.inputs[0], {"is_relabelling": True})
     yield node
+
+
+def _dequantize_late(graph: Graph) -> None:
+    """Changes of layout are made on the bytes, so that none parts a dequantize from the operator that it is for."""
+    stored: dict[Value, Value] = {}
+
+    def expand(node: Node) -> Iterator[Node]:
+        source = stored.get(node.inputs[0])
+        if source and node.operator in ("transpose", "reshape"):
+            moved = source.like(node.output.shape)
+            yield replace(node, inputs=[source], output=moved)
+            node = Node("dequantize", [moved], node.output)
+        if node.operator == "dequantize":
+            stored[node.output] = node.inputs[0]
+        yield node
+
+    expand_nodes(graph, expand)
+    graph.nodes = graph.needed()
 
 
 def _fuse(graph: Graph) -> None:
@@ -51,6 +71,8 @@ def _fuse(graph: Graph) -> None:
         if quantizer:
             node.output = quantizer.output
             absorbed.add(quantizer)
+        if node.operator == "quantize" and inputs[0].is_stored_as(node.output):
+            node.operator = "reshape"
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
     graph.nodes = graph.needed()
 
