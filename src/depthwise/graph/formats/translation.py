@@ -50,11 +50,10 @@ class Translation:
             results, refusal = [], f"{label} {reason}".strip()
         except (ArgumentError, ArgumentTypeError) as error:
             raise ModelError(f"{label} {quoted(names[0] if names else '')}: {error}") from None
-        for _ in names[len(results) :]:
+        if missing := names[len(results) :]:
             self.graph.append(node := Node("unsupported", list(inputs), Value("")))
-            results.append(self._record(node, refusal))
-            # The other outputs depend on the inputs through this one, which keeps the graph's size linear.
-            inputs = results[-1:]
+            # One node stands for all of them, so that the operator is counted once.
+            results += [self._record(node, refusal), *(self.apply("identity", node.output) for _ in missing[1:])]
         # Errors name a node by its output, and the user knows only the file's names.
         for node in self.graph.nodes[first:] if names else ():
             node.output.name = names[0]
