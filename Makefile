@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constrain
 REQUIREMENTS := pyproject.toml constraints.txt
 CODE := $(wildcard src tests benchmarks examples)
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-package lint
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
 
@@ -18,6 +18,10 @@ test: $(VENV)/.installed-test
 
 test-all: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n 2 --full
+
+# It makes an environment of its own, outside the checkout.
+test-package: | $(BIN)/pip
+	$(BIN)/python tests/packaging_check.py
 
 # mypy reads the types of the optional packages, which the test extra brings.
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
