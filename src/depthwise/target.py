@@ -70,6 +70,8 @@ class GpuTarget:
     # Without it, a multiplication and an addition are faster than a fused multiply-add.
     fuses: bool = True
     advice: TileAdvice | None = None
+    # The most integer multiply-adds in straight-line code that the driver compiles in good time, if that is few.
+    quick_integer_products: int | None = None
 
 
 Target: TypeAlias = CpuTarget | GpuTarget

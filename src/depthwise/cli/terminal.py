@@ -1,5 +1,7 @@
 """Consoles and progress bars. Results go to stdout, and everything else to stderr."""
 
+import io
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -15,6 +17,8 @@ _UNLIMITED_WIDTH = 1000
 
 def console() -> Console:
     """Markup is off, since names of files and extras contain square brackets."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has the locale's encoding, which may lack "µ"
+        sys.stdout.reconfigure(errors="replace")
     result = Console(markup=False, highlight=False, emoji=False)
     if not result.is_terminal:
         result.width = _UNLIMITED_WIDTH

@@ -13,6 +13,7 @@ from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any, TypeVar
 
 from depthwise.errors import DeviceError
+from depthwise.runtimes import exits
 
 T = TypeVar("T")
 
@@ -132,7 +133,8 @@ class Context:
             self._make_current(True)
             return job()
 
-        return self._wait_for(with_context)
+        with exits.gate:
+            return self._wait_for(with_context)
 
     def post(self, job: Callable[[], object]) -> None:
         """As `run` with no waiting, for a finalizer's cleaning up, which is skipped once the process is ending."""

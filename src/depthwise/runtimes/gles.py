@@ -1,7 +1,9 @@
 """The OpenGL ES 3.1 back end. An address is a buffer and an offset in bytes, and a device has one stream."""
 
 import ctypes
+import os
 import re
+import sys
 import threading
 import time
 import weakref
@@ -17,7 +19,7 @@ from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type, ceil_div
 from depthwise.ir.accesses import accesses
 from depthwise.problem import FULL_ALIGNMENT
-from depthwise.runtimes import egl, gles_api
+from depthwise.runtimes import egl, exits, gles_api
 from depthwise.runtimes.base import Address, Device, DeviceRuntime, Job, Launch, Memory, Program, Replayer, Stream
 from depthwise.target import GpuTarget
 
@@ -342,10 +344,15 @@ def _survey() -> list[tuple[egl.Context, Facts]]:
 
 def discover() -> list[GlesRuntime]:
     """GPUs come first, so that "gles" means one wherever there is one."""
+    if sys.platform in ("win32", "darwin"):
+        raise DeviceError("the gles back end needs Linux, with its libEGL and libGLESv2")
     egl.library()
     gles_api.library()
     # Even EGL's last error belongs to the calling thread, and so to the user.
     with ThreadPoolExecutor(1) as elsewhere:
         found = elsewhere.submit(_survey).result()
+    if hasattr(os, "register_at_fork") and any("Mesa" in facts.version for _, facts in found):
+        # At exit Mesa joins its threads, which crashes a forked child, since that has none of them.
+        os.register_at_fork(after_in_child=exits.skip_inherited_handlers)
     found.sort(key=lambda each: not each[1].is_gpu)
     return [GlesRuntime(context, facts, index) for index, (context, facts) in enumerate(found)]

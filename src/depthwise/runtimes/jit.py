@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +12,26 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from depthwise.errors import DeviceError
-from depthwise.runtimes import forks
+from depthwise.runtimes import exits, forks, interrupts
 from depthwise.target import CpuTarget
 
 # Calls native code without the GIL. Declaring no argument types spares a conversion of each.
 FUNCTION = ctypes.CFUNCTYPE(None)
 _LEVEL = 2
+# All that a kernel may call: the heap, fused multiply-adds where the processor has none, and Windows's stack probe.
+IMPORTS = ("malloc", "free", "fma", "fmaf", "__chkstk")
 
-# A fork in the middle of a compilation would leave the child with LLVM's lock held for ever.
-_lock = forks.guard
+
+@contextmanager
+def _in_llvm() -> Iterator[None]:
+    """A fork or Ctrl-C in the middle of one of llvmlite's calls would leave its lock held for ever."""
+    with interrupts.deferred(), forks.guard:
+        yield
 
 
 @functools.cache
 def _host() -> tuple[str, str, dict[str, bool]]:
-    with _lock:
+    with _in_llvm():
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
@@ -74,11 +83,16 @@ def identity() -> str:
     return f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, -O{_LEVEL}, {triple}, {name}, {present}"
 
 
+def for_system(source: str, triple: str) -> str:
+    """Windows always probes a large frame, and there LLVM would take "inline-asm" for the name of the function."""
+    return source.replace('"probe-stack"="inline-asm"', "") if "windows" in triple else source
+
+
 def _emit(source: str, as_text: bool) -> Any:
     # A context of its own, since types and constants live as long as theirs does.
-    with _lock, llvm.create_context() as context, _machine() as machine:
+    with exits.gate, _in_llvm(), llvm.create_context() as context, _machine() as machine:
         try:
-            with llvm.parse_assembly(source, context) as module:
+            with llvm.parse_assembly(for_system(source, _host()[0]), context) as module:
                 module.verify()
                 module.data_layout = str(machine.target_data)
                 return machine.emit_assembly(module) if as_text else machine.emit_object(module)
@@ -94,25 +108,37 @@ def assembly(source: str) -> str:
     return str(_emit(source, as_text=True))
 
 
+def _check_imports(binary: bytes) -> None:
+    """LLVM would end the process, or link a call to address 0."""
+    for name in IMPORTS:
+        if not llvm.address_of_symbol(name) and f"{name}\0".encode() in binary:
+            raise RuntimeError(f"it calls {name}, which this system's C library lacks")
+
+
 class Code:
     """Object code, loaded and linked; valid while this object lives."""
 
     def __init__(self, binary: bytes) -> None:
-        with _lock:
+        # Attributes are dropped in this order, and the engine must go before its context does.
+        self._engine: Any = None
+        with exits.gate, _in_llvm():
             self._context = llvm.create_context()
             try:
                 self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", self._context), _machine())
+                _check_imports(binary)
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
                 self._engine.finalize_object()
             except RuntimeError as error:
                 raise DeviceError(f"LLVM could not load a kernel: {error}") from error
 
     def address(self, function: str) -> int:
-        with _lock:
+        with _in_llvm():
             return int(self._engine.get_function_address(function))
 
-    def __del__(self, lock: Any = _lock) -> None:
-        # The engine must go before its context does.
-        with lock:
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        # At exit llvmlite frees nothing, and a daemon thread may have been stopped with the lock in its hands.
+        if is_finalizing():
+            return
+        with _in_llvm():
             self.__dict__.pop("_engine", None)
             self.__dict__.pop("_context", None)

@@ -10,6 +10,7 @@ from cuda.bindings import nvrtc
 
 from depthwise.errors import DeviceError
 from depthwise.ir import Kernel
+from depthwise.runtimes import exits
 from depthwise.runtimes.base import Compiler
 
 # Activations track their rounding errors, which fusing behind their back would spoil.
@@ -52,7 +53,9 @@ def compile_source(source: str, capability: int, as_ptx: bool = False) -> bytes:
     ]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"depthwise.cu", 0, [], []))
     try:
-        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+        with exits.gate:
+            status = nvrtc.nvrtcCompileProgram(program, len(options), options)[0]
+        if int(status):
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise DeviceError(f"NVRTC could not compile a kernel:\n{log.decode(errors='replace')[:2000]}")

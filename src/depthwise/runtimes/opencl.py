@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
+import platformdirs
 import pyopencl as cl
 
 from depthwise import families
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
-from depthwise.runtimes import opencl_checks
+from depthwise.runtimes import exits, opencl_checks
 from depthwise.runtimes.base import (
     Address,
     Compiler,
@@ -36,10 +37,22 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+# A CPU's driver vectorizes a tile's integer sums, which takes half a minute for a few thousand of them.
+_QUICK_ON_A_CPU = 800
 _READ_AND_WRITE = cl.map_flags.READ | cl.map_flags.WRITE
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 # A driver's threads do not survive a fork, so waiting for them in the child would hang.
 _PROCESS = os.getpid()
+
+
+def _pyopencl_can_cache() -> bool:
+    try:
+        folder = platformdirs.user_cache_path("pytools", "pytools")
+        if folder.is_absolute():
+            folder.mkdir(parents=True, exist_ok=True)
+    except (KeyError, RuntimeError, OSError):
+        return False
+    return folder.is_absolute() and os.access(folder, os.W_OK)
 
 
 @contextmanager
@@ -47,7 +60,8 @@ def translated(action: str) -> Iterator[None]:
     if os.getpid() != _PROCESS:
         raise DeviceError("OpenCL cannot be used after a fork; start the process with the 'spawn' method")
     try:
-        yield
+        with exits.gate:
+            yield
     except cl.Error as error:
         kind = OutOfMemoryError if getattr(error, "code", None) in _OUT_OF_MEMORY else DeviceError
         reason = "there is not enough memory: " if kind is OutOfMemoryError else ""
@@ -191,6 +205,7 @@ class OpenClRuntime(DeviceRuntime):
             dot_products=_takes_ptx(handle),
             half_arithmetic="cl_khr_fp16" in handle.extensions.split(),
             largest_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
+            quick_integer_products=None if self.device.is_gpu else _QUICK_ON_A_CPU,
         )
         # A CPU may bear the name of a maker of GPUs.
         self.target = families.adapted(limits, f"{handle.name} {handle.vendor}") if self.device.is_gpu else limits
@@ -213,13 +228,13 @@ class OpenClRuntime(DeviceRuntime):
 
     @property
     def context(self) -> Any:
-        with self._lock, translated(f"open {self.device}"):
+        with translated(f"open {self.device}"), self._lock:
             self._context = self._context or cl.Context([self.handle])
         return self._context
 
     @property
     def default_stream(self) -> Stream:
-        with self._lock, translated(f"open a queue on {self.device}"):
+        with translated(f"open a queue on {self.device}"), self._lock:
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self._queue = self._queue or cl.CommandQueue(self.context, self.handle, timed)  # type: ignore[assignment]
         return self._queue
@@ -334,6 +349,8 @@ class OpenClRuntime(DeviceRuntime):
 
 @functools.cache
 def _handles() -> list[Any]:
+    # PyOpenCL makes no kernel if it cannot open its cache, unless it is told to keep none.
+    vars(cl)["_PYOPENCL_NO_CACHE"] = vars(cl).get("_PYOPENCL_NO_CACHE") or not _pyopencl_can_cache()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -345,7 +362,10 @@ def _handles() -> list[Any]:
         except cl.Error:  # one broken driver must not hide the others
             continue
     if not handles:
-        raise DeviceError(f"no OpenCL driver has a device; {_HOW_TO_GET_ONE}")
+        raise DeviceError(
+            f"no OpenCL driver has a device; {_HOW_TO_GET_ONE} "
+            "(without a writable home folder, PoCL needs POCL_CACHE_DIR to name another)"
+        )
     # A driver that is registered twice lists its devices twice.
     return sorted(dict.fromkeys(handles), key=lambda handle: not handle.type & cl.device_type.GPU)
 
