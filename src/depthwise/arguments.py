@@ -24,6 +24,8 @@ Padding: TypeAlias = tuple[Pair, Pair] | Literal["same", "causal"]
 
 # The largest stride, dilation or pad.
 LARGEST_STEP = 2**24
+# The most taps in one filter, and the largest multiplier.
+LARGEST_COUNT = 2**30
 _LAYOUTS: dict[int, dict[str, Layout]] = {2: {"NHWC": "NHWC", "NCHW": "NCHW"}, 1: {"NLC": "NHWC", "NCL": "NCHW"}}
 
 
@@ -233,6 +235,17 @@ def _check_type(name: str, found: DType, data: DType) -> None:
         raise ArgumentTypeError(f"{name} has type {found} and x has {data}; convert {name} to {' or '.join(allowed)}")
 
 
+def _within_limits(reading: Reading, w: Shape, channels: int) -> Reading:
+    taps, multiplier = reading.height * reading.width, reading.multiplier
+    if max(taps, multiplier) > LARGEST_COUNT:
+        raise ArgumentError(
+            f"w has shape {w}, with {taps} taps in a filter and multiplier {multiplier}; each may be at most 2^30"
+        )
+    if taps * multiplier * channels >= 2**56:
+        raise ArgumentError(f"w has shape {w}; it must be under 2^56 elements")
+    return reading
+
+
 def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, biases: int | None) -> Reading:
     _check_data(data.dtype, settings.quant)
     allowed = [accumulator(data.dtype), *["float16"] * (data.dtype == "float16")]
@@ -243,7 +256,8 @@ def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, b
     _check_type("w", weights.dtype, data.dtype)
     x, w = data.shape, weights.shape
     try:
-        return weight_forms.read(w, channels, settings.rank, settings.layout, settings.weight_form, biases)
+        reading = weight_forms.read(w, channels, settings.rank, settings.layout, settings.weight_form, biases)
+        return _within_limits(reading, w, channels)
     except weight_forms.MisfitError as error:
         message = f"{error}; x has shape {x}"
     for name, layout in _LAYOUTS[settings.rank].items():

@@ -1,5 +1,6 @@
 """Convolutions in one call. They read the weights as they are now, and keep only what they made of them."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -109,6 +110,9 @@ def _quantized_plan(x: Any, w: Any, bias: Any, options: tuple[Any, ...], device:
     if facts is None:
         data = arrays.inspect_operands(x, w, None)[0]
         facts = data.spec, data.runtime
+    if math.prod(getattr(w, "shape", ())) > arguments.LARGEST_COUNT:  # refuse it, if at all, before it is copied
+        data, weights, biases = arrays.inspect_operands(x, w, bias)
+        _describe(options, data.spec, weights.spec, biases.spec if biases else None)
     key = (repr((rest, accumulate, device)), quant, facts, _contents(w, "w"), _contents(bias, "bias"))
     if (found := _plans.get(key)) is None:
         settings = arguments.parse_settings(*options)

@@ -1,6 +1,7 @@
 """What a kernel computes: frozen records, built from users' arguments by `arguments`."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
@@ -14,6 +15,28 @@ WeightOrder: TypeAlias = Literal["taps", "channels"]
 FULL_ALIGNMENT = 16
 # Kernels are chosen for this many outputs along an axis whose size is only known at run time.
 NOMINAL_LENGTH = 1024
+
+
+def _points_before(end: int, a: int, b: int) -> int:
+    """How many i, j ≥ 0 have i·a + j·b < end. It counts as Euclid's algorithm divides, in few steps for any size."""
+    if end <= 0:
+        return 0
+    # What is left to add is the sum of (i·a + rest) // b over i < count.
+    total = count = (end - 1) // a + 1
+    rest = (end - 1) % a
+    while count:
+        total += a // b * count * (count - 1) // 2 + rest // b * count
+        count, rest = divmod(a % b * count + rest % b, b)
+        a, b = b, a % b
+    return total
+
+
+@lru_cache(maxsize=1024)
+def _pairs_before(end: int, outputs: int, stride: int, taps: int, dilation: int) -> int:
+    """How many (output, tap) pairs have output·stride + tap·dilation < end."""
+    past_outputs, past_taps = outputs * stride, taps * dilation
+    corners = ((0, 1), (past_outputs, -1), (past_taps, -1), (past_outputs + past_taps, 1))
+    return sum(sign * _points_before(end - corner, stride, dilation) for corner, sign in corners)
 
 
 @dataclass(frozen=True)
@@ -73,13 +96,8 @@ class Axis:
         if self.spread > 1:
             sizes, pad = (self.nominal_outputs, self.nominal_size), self.span - 1 - self.pad
             return Axis(*sizes, self.taps, self.spread, self.dilation, pad).products_inside()
-        total = 0
-        for tap in range(self.taps):
-            shift = tap * self.dilation - self.pad
-            first = max(0, -(shift // self.stride))
-            last = min(self.nominal_outputs - 1, (self.nominal_size - 1 - shift) // self.stride)
-            total += max(0, last - first + 1)
-        return total
+        walk = (self.nominal_outputs, self.stride, self.taps, self.dilation)
+        return _pairs_before(self.pad + self.nominal_size, *walk) - _pairs_before(self.pad, *walk)
 
     def typical_in(self, parts: int) -> int:
         """`typical` for one of so many phases. Nothing is known of a 1-D length, so its phases count as long too."""

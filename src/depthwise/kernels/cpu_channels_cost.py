@@ -1,12 +1,12 @@
 """The cost model of `cpu_channels`: arithmetic, then what the caches add to it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from depthwise import dtypes
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu_tiles import CACHE_LINE, chunks
+from depthwise.kernels.cpu_tiles import CACHE_LINE, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu_channels import CpuChannels
@@ -42,8 +42,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
     across = recipe.walk(cols).tiles * recipe.phases.count
     width = ceil_div(recipe.vector_bytes, recipe.target.vector_bytes)
-    parts = chunks(cols.taps, recipe.taps_at_once)
-    inputs = sum(min(recipe.columns * len(part), replace(cols, taps=len(part)).reach(recipe.columns)) for part in parts)
+    inputs = inputs_loaded(cols, recipe.columns, recipe.taps_at_once)
     met = cols.taps / cols.spread
     gather = 1 if problem.weight_order == "taps" else recipe.lanes / width
     is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)

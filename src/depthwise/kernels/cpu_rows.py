@@ -8,7 +8,7 @@ sums each phase of its stride in vectors of its own, and interleaves them as it 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -23,7 +23,7 @@ from depthwise.kernels.cpu_tiles import (
     SCRATCH_BYTES,
     SUMS_IN_FLIGHT,
     Walk,
-    chunks,
+    inputs_loaded,
     tile_lengths,
 )
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
@@ -168,10 +168,7 @@ class CpuRows(Recipe[CpuTarget]):
     def cost(self) -> float:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
         products = self.rows * self.vectors * rows.taps / rows.spread
-        inputs = self.vectors * sum(
-            min(self.rows * len(part), replace(rows, taps=len(part)).reach(self.rows))
-            for part in chunks(rows.taps, self.taps_at_once)
-        )
+        inputs = self.vectors * inputs_loaded(rows, self.rows, self.taps_at_once)
         # Unaligned vectors cross cache lines, and then take two loads.
         loads = inputs * (1 + self.target.vector_bytes / CACHE_LINE) + rows.taps
         column_cycles = max(

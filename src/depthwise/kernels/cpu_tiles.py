@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -172,3 +172,11 @@ def chunks(count: int, largest: int) -> list[range]:
     """`range(count)` in nearly equal parts."""
     size = ceil_div(count, ceil_div(count, largest))
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def inputs_loaded(axis: Axis, outputs: int, taps_at_once: int) -> int:
+    """By a tile of so many outputs, which takes its taps in `chunks`."""
+    size = ceil_div(axis.taps, ceil_div(axis.taps, taps_at_once))
+    whole, rest = divmod(axis.taps, size)
+    parts = [(whole, size), (1, rest)] if rest else [(whole, size)]
+    return sum(count * min(outputs * taps, replace(axis, taps=taps).reach(outputs)) for count, taps in parts)

@@ -128,8 +128,15 @@ class GpuRecipe(Recipe[GpuTarget]):
         estimate = self.estimate(NOMINAL_BATCH)
         # Where shared memory is only more global memory, staging through it is a second copy.
         is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
-        penalty = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
+        penalty: float = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
+        if self.problem.scaling and (quick := self.target.quick_integer_products):
+            penalty *= max(1, self.straight_products / quick) ** 2
         return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / NOMINAL_BATCH
+
+    @property
+    def straight_products(self) -> int:
+        """The multiply-adds in a tile's straight-line code, where a large filter makes them many."""
+        return 0
 
     @property
     def shares_words(self) -> bool:

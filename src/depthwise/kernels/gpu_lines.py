@@ -67,6 +67,10 @@ class GpuLines(GpuRecipe):
     def pieces(self) -> int:
         return ceil_div(self.window + self.width - 1, self.width)
 
+    @property
+    def straight_products(self) -> int:
+        return self.columns * self.problem.taps
+
     def tiles(self, outputs: Int) -> Int:
         return ceil_div(outputs + (self.width - 1), self.columns)
 

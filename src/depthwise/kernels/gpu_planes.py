@@ -30,6 +30,7 @@ from depthwise.kernels.gpu_tiles import (
     TileCounts,
     TileWriter,
     Tiling,
+    straight_products,
     tile_sizes,
     tiling,
     unrolling_flaw,
@@ -101,6 +102,10 @@ class PlaneRecipe(GpuRecipe):
     @property
     def shares_words(self) -> bool:
         return self.widths[1] * self.problem.itemsize < 4
+
+    @property
+    def straight_products(self) -> int:
+        return straight_products(*self.tilings, self.unroll) * self.problem.fan_in
 
     def flaw(self) -> str | None:
         return unrolling_flaw(*self.tilings, self.problem.fan_in, self.unroll)

@@ -14,7 +14,7 @@ from depthwise.ir import Bool, Expr, Int, Kernel, Pointer, as_expr, lane, pack, 
 from depthwise.kernels.gpu_channels import ChannelRecipe, ChannelWriter, lane_choices, span_choices
 from depthwise.kernels.gpu_cost import Usage
 from depthwise.kernels.gpu_memory import widened
-from depthwise.kernels.gpu_tiles import Moved, Row, TileCounts, tile_sizes, unrolling_flaw
+from depthwise.kernels.gpu_tiles import Moved, Row, TileCounts, straight_products, tile_sizes, unrolling_flaw
 from depthwise.kernels.textures import TEXEL, image_obstacle, image_size
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
@@ -83,6 +83,10 @@ class GpuRegisters(ChannelRecipe):
     def largest_batch(self) -> float:
         limits = self.target.largest_image
         return limits[1] // self.problem.rows.nominal_size if limits and self.input_image else math.inf
+
+    @property
+    def straight_products(self) -> int:
+        return straight_products(*self.tilings, self.unroll) * self.filters
 
     def cost(self) -> float:
         # Textures are left to a tuner or a vendor's table: they gain little on the GPU that the model knows.

@@ -236,6 +236,12 @@ class TileWriter(ABC):
             self.write(0, sums, True)
 
 
+def straight_products(rows: Tiling, cols: Tiling, unroll: int) -> int:
+    """The multiply-adds that are written out for one channel."""
+    across = cols.counts[2] if cols.taps <= UNROLLED_TAPS else cols.tile * (_LOOPED_TAPS + cols.taps % _LOOPED_TAPS)
+    return across * (rows.counts[2] if unroll else 1)
+
+
 def unrolling_flaw(rows: Tiling, cols: Tiling, channels: int, unroll: int) -> str | None:
     if cols.tile * channels > 128 or rows.tile > 32:
         return "a tile may have at most 32 rows, and 128 sums in each"
