@@ -42,7 +42,7 @@ LAYERS = [
     *(("quantized", QuantizedCase((20, 20), 32, rounding=rounding)) for rounding in ("onnx", "tflite")),
 ]
 # How the JIT's code names a function: x86's absolute addresses and calls, and Arm's branches and tables.
-_REFERENCE = re.compile(r'(?:movabsq\s+\$|callq\s+|\bbl\s+|adrp\s+x\d+, (?=\w+@GOTPAGE))("[^"]+"|[A-Za-z_]\w*)')
+_REFERENCE = re.compile(r'(?:movabsq\s+\$|callq\s+|\tbl\t|adrp\s+x\d+, (?=\w+@GOTPAGE))("[^"]+"|[A-Za-z_]\w*)')
 
 
 @pytest.mark.parametrize(("triple", "cpu"), SYSTEMS)
