@@ -11,7 +11,7 @@ from depthwise import runtimes
 from depthwise.execution import copies, shapes
 from depthwise.tuning import results
 
-pytest.register_assert_rewrite("cases", "quantized_cases", "trials", "views")
+pytest.register_assert_rewrite("cases", "quantized_cases", "sweeps", "trials", "views")
 # JAX would take three quarters of the GPU's memory in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -1,11 +1,19 @@
-"""Runs a sample of every OpenCL schedule on Oclgrind's simulated device. Usage: oclgrind_sample.py SEEDS|images"""
+"""Runs OpenCL kernels on Oclgrind's simulated device. Usage: oclgrind_sample.py KIND [SEED]
 
+schedules   one kernel of each schedule in each job
+layer       a random layer, with every kernel that the tuner may pick and that reads no image
+images      two kernels that read images; or with a seed, all that the tuner may pick for a random layer
+"""
+
+import itertools
+import os
 import random
 import sys
 from dataclasses import replace
-from itertools import product
+from pathlib import Path
 
 import numpy as np
+import sweeps
 import trials
 from cases import Case
 
@@ -17,14 +25,33 @@ from depthwise.runtimes import opencl
 trials._MOST_PRODUCTS = 6000
 
 
-def schedules(device, seeds):
-    runtime, count = runtimes.get(device), 0
+def _without_images(device):
+    runtime = runtimes.get(device)
     runtime.target = replace(runtime.target, largest_image=None)
+    return runtime.target
+
+
+def _run(layer, recipes):
+    """Oclgrind's complaints name no kernel's options, so the first one ends the run."""
+    log = Path(os.environ["OCLGRIND_LOG"])
+    for recipe in recipes:
+        layer.run(recipe)
+        assert not log.stat().st_size, f"{recipe.schedule} on {layer}: {log.read_text()[:2000]}"
+    return len(recipes)
+
+
+def layer(device, seed):
+    _without_images(device)
+    drawn = sweeps.layer(device, seed)
+    return _run(drawn, drawn.contenders())
+
+
+def schedules(device, seed):
+    target, rng, count = _without_images(device), random.Random(seed), 0
     for job in ("forward", "input_gradient", "weight_gradient"):
-        for name, seed in product(trials.schedules(runtime.target, job), range(seeds)):
-            twist = random.Random(f"{job} {name} {seed}").choice(["plain", "unaligned", "other_weight_order"])
-            trials.run(device, name, twist, seed, job)
-            count += 1
+        for name in trials.schedules(target, job):
+            drawn = sweeps.layer_for(device, job, name, 200 * seed + 7 * count)
+            count += _run(drawn, [rng.choice([each for each in drawn.contenders() if each.name == name])])
     rng, quant = np.random.default_rng(0), dw.Quant((0.5, 130), (0.002, 99), (0.5, 100))
     x, w = (rng.integers(0, 256, shape, np.uint8) for shape in ((1, 6, 6, 6), (3, 3, 6)))
     for layout in ("NHWC", "NCHW"):
@@ -33,7 +60,15 @@ def schedules(device, seeds):
     return count + 2
 
 
-def images(device):
+def _reads_image(recipe):
+    return any(value for option, value in recipe.schedule.options if option.endswith("_image"))
+
+
+def images(device, seed=None):
+    if seed is not None:
+        layers = (sweeps.layer(device, each) for each in itertools.count(200 * seed))
+        drawn = next(each for each in layers if any(map(_reads_image, each.contenders())))
+        return _run(drawn, list(filter(_reads_image, drawn.contenders())))
     case, both = Case((5, 6), batch=1), dw.Schedule("registers", weight_image=1, input_image=1)
     runs = ((case, {"schedule": both}), (replace(case, dtype="float16"), {"plan_as": "Mali-G78"}))
     for each, options in runs:
@@ -47,4 +82,5 @@ if __name__ == "__main__":
     kept, plain_init = [], opencl._Buffer.__init__
     opencl._Buffer.__init__ = lambda self, buffer: (kept.append(buffer), plain_init(self, buffer))[1]
     simulator = next(str(each) for each in dw.devices() if "Oclgrind" in each.description)
-    print(images(simulator) if sys.argv[1] == "images" else schedules(simulator, int(sys.argv[1])), "kernels ran")
+    run = {"schedules": schedules, "layer": layer, "images": images}[sys.argv[1]]
+    print(run(simulator, *map(int, sys.argv[2:])), "kernels ran")

@@ -43,19 +43,33 @@ def grind(tool, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.full)])
-def test_every_schedule_is_clean(grind, seeds):
-    output, complaints = grind(Path(__file__).with_name("oclgrind_sample.py"), str(seeds))
+def _count(grind, *arguments, **checks):
+    """How many kernels ran, all of them clean."""
+    output, complaints = grind(Path(__file__).with_name("oclgrind_sample.py"), *map(str, arguments), **checks)
     assert not complaints, complaints[:4000]
-    assert int(output.split()[0]) >= 10 * seeds
+    return int(output.split()[0])
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 10))])
+def test_every_schedule_is_clean(grind, seed):
+    assert _count(grind, "schedules", seed) >= 10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(40))
+def test_every_candidate_is_clean(grind, seed):
+    assert _count(grind, "layer", seed) > 1
 
 
 def test_image_kernels_are_clean(grind):
     """Oclgrind takes every texel that was copied from a buffer for uninitialised, so that check is off."""
-    assert grind(Path(__file__).with_name("oclgrind_sample.py"), "images", uninitialised=False) == (
-        "2 kernels ran\n",
-        "",
-    )
+    assert _count(grind, "images", uninitialised=False) == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(5))
+def test_every_candidate_with_images_is_clean(grind, seed):
+    assert _count(grind, "images", seed, uninitialised=False) > 0
 
 
 @pytest.mark.parametrize(

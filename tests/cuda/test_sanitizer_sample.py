@@ -2,6 +2,7 @@
 
     compute-sanitizer --tool memcheck python -m pytest tests/cuda/test_sanitizer_sample.py
 
+With --full, every kernel that the tuner may pick runs too, for random layers.
 Each array is an allocation of its own exact size, so that a stray access falls outside it.
 """
 
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import sweeps
 import trials
 from cases import Case
 from quantized_cases import QuantizedCase
@@ -83,3 +85,28 @@ def test_gradient_schedule(cuda, job, name):
                 )
                 results = np.moveaxis(grad_w.numpy(), axis, -1), grad_bias
                 case.check_weight_gradients(results, case.expected_weight_gradients(x, grad), grad, taken)
+
+
+def _run_every_candidate(layer):
+    calls = [layer, *layer.resized(random.Random(0), 1)]
+    for recipe in layer.contenders():
+        for call in calls:
+            call.run(recipe)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cuda", "simulated"], indirect=True)
+@pytest.mark.parametrize("seed", range(50))
+def test_every_candidate(device, seed):
+    _run_every_candidate(sweeps.layer(device, seed))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cuda", "simulated"], indirect=True)
+@pytest.mark.parametrize(
+    ("job", "name"), [(job, name) for job in sweeps.JOBS for name in trials.schedules(HOPPER, job)]
+)
+def test_every_candidate_beside_each_schedule(device, job, name):
+    """Few random layers suit some of the schedules."""
+    trials.skip_without_tensor_cores(runtimes.get(device).target, name, job)
+    _run_every_candidate(sweeps.layer_for(device, job, name, 20 + len(name)))
