@@ -21,6 +21,7 @@ from depthwise.execution import programs
 from depthwise.tuner import rig, search, workers
 from depthwise.tuning import efforts, heuristics, results
 from depthwise.tuning.efforts import Level
+from depthwise.tuning.entries import Result
 from depthwise.tuning.race import Race
 from depthwise.tuning.shortlist import shortlist
 
@@ -165,6 +166,33 @@ def test_a_spent_budget_ends_the_search(simulated, timed, monkeypatch):
     monkeypatch.setattr(search, "monotonic", lambda: 10.0 * len(timed))
     CASE.plan(*OPERANDS, device=simulated, tune="exhaustive", budget=35)
     assert len(timed) == 3
+
+
+def test_a_search_that_is_cut_short_keeps_the_stored_winner(simulated, timed, monkeypatch):
+    winner = CASE.plan(*OPERANDS, device=simulated, tune="rapid").schedule
+    monkeypatch.setattr(search, "monotonic", itertools.count(step=10).__next__)
+    plan = CASE.plan(*OPERANDS, device=simulated, tune="exhaustive", budget=1)
+    assert plan.schedule == winner != timed[0].schedule and "rapid tuning" in plan.explain()
+
+
+def test_a_greater_effort_races_the_stored_winner(simulated, untimed, monkeypatch):
+    runtime, problem = runtimes.get(simulated), trials.layer_of(CASE).problem
+    outsider = max(heuristics.candidates(problem, runtime.target), key=lambda recipe: recipe.cost())
+    results.store(Result(problem, efforts.parse("rapid", None), outsider.schedule, 1, 2, 1, 3), runtime.device)
+    monkeypatch.setattr(rig.Rig, "timer", lambda self, kernel: lambda: 1 if kernel.recipe == outsider else 2)
+    plan = CASE.plan(*OPERANDS, device=simulated, tune="exhaustive")
+    assert plan.schedule == outsider.schedule and "exhaustive tuning" in plan.explain()
+
+
+def test_a_budget_with_no_real_limit_is_stored(simulated, timed):
+    winner = CASE.plan(*OPERANDS, device=simulated, tune="rapid", budget=1e99).schedule
+    assert CASE.plan(*OPERANDS, device=simulated).schedule == winner != timed[0].schedule
+
+
+def test_a_layer_with_no_room_for_the_tuners_buffers_is_left_untuned(timed):
+    with pytest.warns(RuntimeWarning, match="left untuned"):
+        plan = dw.plan((1, 2**23, 2**23, 8), np.ones((3, 3, 8), np.float32), tune="rapid")
+    assert "estimated cost" in plan.explain()
 
 
 def test_nothing_is_tuned_during_a_capture(simulated, timed, monkeypatch):

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from time import monotonic
 from typing import Any
 
-from depthwise.errors import OutOfMemoryError
 from depthwise.execution import building, programs
 from depthwise.execution.building import Written
 from depthwise.execution.selection import Request
@@ -15,7 +14,7 @@ from depthwise.kernels import Recipe, Schedule
 from depthwise.runtimes import forks
 from depthwise.tuner import workers
 from depthwise.tuner.rig import Rig
-from depthwise.tuning import results
+from depthwise.tuning import heuristics, results
 from depthwise.tuning.efforts import Effort
 from depthwise.tuning.entries import Result
 from depthwise.tuning.race import Race
@@ -29,25 +28,30 @@ _lock = threading.Lock()
 
 
 def tune(request: Request, effort: Effort, within: Schedule | None = None, again: bool = False) -> Result | None:
-    """The stored result or a new one; None if nothing can be timed now. A search `within` a schedule is not stored."""
+    """The result to use; None if nothing can be timed now.
+
+    With `again` it is the new one, even where a stored one goes on being used. A search `within` a schedule is not stored.
+    """
     problem, runtime = request.problem, request.runtime
     with _lock:
-        if not (within or again) and any(each.effort.covers(effort) for each in results.matches(problem, runtime)):
-            return results.find(problem, runtime)
+        earlier = None if within else results.find(problem, runtime)
+        if earlier and not again and any(each.effort.covers(effort) for each in results.matches(problem, runtime)):
+            return earlier
         if runtime.is_capturing(request.stream):
             return None
         try:
-            result, is_telling = _search(request, effort, within)
-        except OutOfMemoryError as error:
+            result, is_telling = _search(request, effort, within, earlier)
+        except MemoryError as error:
             warnings.warn(f"a layer was left untuned: {error}", RuntimeWarning, stacklevel=2)
             return None
         # If the time ran out before any rival was met, a later search may do better.
         if not within and is_telling:
             results.store(result, runtime.device)
-        return result
+        used = results.find(problem, runtime) if earlier and not again else None
+        return used if used and used.candidates > result.candidates else result
 
 
-def _search(request: Request, effort: Effort, within: Schedule | None) -> tuple[Result, bool]:
+def _search(request: Request, effort: Effort, within: Schedule | None, earlier: Result | None) -> tuple[Result, bool]:
     """Also whether any rival was met, if there is one."""
     start, runtime = monotonic(), request.runtime
 
@@ -57,7 +61,8 @@ def _search(request: Request, effort: Effort, within: Schedule | None) -> tuple[
     workers.prepare(runtime, effort.level.candidates)
     default, written = building.choose_and_write(request.problem, runtime, within)
     with forks.guard:
-        rivals = shortlist(default, effort.level, within)
+        champion = heuristics.choose(request.problem, runtime.target, earlier.schedule) if earlier else None
+        rivals = shortlist(default, effort.level, within, champion)
     with ExitStack() as loaded:
         kernel = programs.link(default, runtime, written)
         loaded.callback(kernel.program.discard)

@@ -72,8 +72,8 @@ def entry(result: Result, device: Device) -> Json:
     }
 
 
-def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e18
+def _is_positive(value: Any, limit: float = 1e18) -> bool:
+    return type(value) in (int, float) and 0 < value < limit
 
 
 def is_understood(entry: Any) -> bool:
@@ -89,7 +89,8 @@ def is_understood(entry: Any) -> bool:
         }:
             return (
                 effort in LEVELS
-                and all(_is_positive(entry.get(name)) for name in ("budget", "best_us", "default_us"))
+                and _is_positive(entry.get("budget"), math.inf)
+                and all(_is_positive(entry.get(name)) for name in ("best_us", "default_us"))
                 and all(type(value) is int and name not in ("name", "self") for name, value in options.items())
             )
     return False

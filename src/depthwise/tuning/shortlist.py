@@ -23,8 +23,13 @@ def _variants(recipe: Recipe[Any], groups: int) -> Iterator[Recipe[Any]]:
     return (variant for change in changes if (variant := replace(recipe, **change)).flaw() is None)
 
 
-def shortlist(default: Recipe[Any], level: Level, within: Schedule | None = None) -> list[Recipe[Any]]:
-    """The default's rivals. With `within`, only those that agree with it."""
+def shortlist(
+    default: Recipe[Any], level: Level, within: Schedule | None = None, champion: Recipe[Any] | None = None
+) -> list[Recipe[Any]]:
+    """The default's rivals. With `within`, only those that agree with it.
+
+    An earlier search's `champion` comes first, so that it is never replaced without a race.
+    """
     fixed: dict[str, Any] = dict(within.options) if within else {}
     offered = heuristics.candidates(default.problem, default.target)
     if within:
@@ -42,6 +47,6 @@ def shortlist(default: Recipe[Any], level: Level, within: Schedule | None = None
     # Neighbours in the ranking are much alike, so some come from all the way down it.
     spread = plausible[:: max(1, 4 * len(plausible) // level.candidates)]
     mixed = chain.from_iterable(zip_longest(plausible[::2], plausible[1::2], by_turns, variants, spread))
-    chosen = dict.fromkeys(recipe for recipe in (*favourites, *mixed) if recipe and recipe != default)
+    chosen = dict.fromkeys(recipe for recipe in (champion, *favourites, *mixed) if recipe and recipe != default)
     agreeing = [each for each in chosen if all(getattr(each, name) == value for name, value in fixed.items())]
     return agreeing[: level.candidates - 1]
