@@ -184,6 +184,20 @@ def test_a_greater_effort_races_the_stored_winner(simulated, untimed, monkeypatc
     assert plan.schedule == outsider.schedule and "exhaustive tuning" in plan.explain()
 
 
+def test_a_stored_winner_that_no_longer_builds_gives_way_to_the_default(simulated, timed, monkeypatch):
+    CASE.plan(*OPERANDS, device=simulated, tune="rapid")
+    link = programs.link
+
+    def choosy(recipe, *rest):
+        if recipe == timed[-1]:
+            raise dw.DeviceError("no build")
+        return link(recipe, *rest)
+
+    programs.convolution.cache_clear()
+    monkeypatch.setattr(programs, "link", choosy)
+    assert CASE.plan(*OPERANDS, device=simulated, tune="rapid").schedule == timed[0].schedule
+
+
 def test_a_budget_with_no_real_limit_is_stored(simulated, timed):
     winner = CASE.plan(*OPERANDS, device=simulated, tune="rapid", budget=1e99).schedule
     assert CASE.plan(*OPERANDS, device=simulated).schedule == winner != timed[0].schedule

@@ -63,7 +63,10 @@ class Plan:
         self._problem, sizes = calls.specialise(self._layer_for(x), runtime, None, None, weights)
         request = self._request(self._problem, runtime, sizes, w.stream if w.runtime is runtime else None)
         tuned = tuner.tune(request, effort, schedule) if effort else None
-        self._kernel = programs.convolution(self._problem, runtime, tuned.schedule) if tuned else self._choose(request)
+        if tuned:  # unless a schedule was asked for, the store supplies it, and the default stands in if it fails
+            self._kernel = programs.convolution(self._problem, runtime, tuned.schedule if schedule else None)
+        else:
+            self._kernel = self._choose(request)
         self._origin = explanation.origin(self._kernel, schedule, tuned)
         weights.for_recipe(self._kernel.recipe)
 
