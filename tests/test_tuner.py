@@ -242,6 +242,23 @@ def test_convert_tunes_each_pass_once(timed):
     assert layer.weight.grad is None and "depthwise_effort" not in vars(dwt.revert(layer))
 
 
+@pytest.mark.parametrize("before", ["validation", "frozen", "untuned"])
+def test_convert_tunes_a_training_step_after_other_calls(timed, before):
+    torch = pytest.importorskip("torch")
+    import depthwise.torch as dwt
+
+    layer = dwt.convert(
+        torch.nn.Conv2d(16, 16, 3, padding=1, groups=16), tune="off" if before == "untuned" else "rapid"
+    )
+    x = torch.randn((16, 12, 12) if before == "untuned" else (2, 16, 12, 12))
+    with torch.set_grad_enabled(before != "validation"):
+        layer.requires_grad_(before != "frozen")(x)
+    if before == "untuned":
+        dwt.convert(layer, tune="rapid")
+    layer.requires_grad_()(x.requires_grad_()).sum().backward()
+    assert len(results.everything()["entries"]) == 3
+
+
 @pytest.mark.parametrize("budget", [0, -1, float("nan"), float("inf"), "3", True])
 def test_bad_budget(budget):
     with pytest.raises(dw.Error, match="budget is"):

@@ -8,6 +8,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from depthwise.errors import ArgumentTypeError
+from depthwise.execution import replay
 from depthwise.torch import classes, modules
 from depthwise.tuning import efforts
 
@@ -40,6 +41,8 @@ def convert(model: _Model, *, tune: str = "off", budget: float | None = None) ->
     With `tune`, each is tuned when it first meets an input, for up to `budget` seconds a kernel.
     """
     effort = efforts.parse(tune, budget)
+    if effort:  # a remembered launch would pass the tuner by
+        replay.forget()
     for _, module in _convolutions(model):
         if not issubclass(_class(module), modules.Converted) and not _obstacle(module):
             _set_class(module, classes.converted(_class(module)))

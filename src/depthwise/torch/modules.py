@@ -38,7 +38,9 @@ def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) 
     key = effort = None
     if not is_compiling():
         effort = module.depthwise_effort
-        key = eager.key_of((options, effort), x, w, bias)
+        # A layer that was tuned for inference is tuned again once it needs gradients.
+        wanted = effort and torch.is_grad_enabled() and tuple(getattr(each, "requires_grad", 0) for each in (x, w))
+        key = eager.key_of((options, effort, wanted), x, w, bias)
         try:
             y = eager.repeat(key, x, w, bias)
         except TypeError:  # a setting has been replaced by a list, which has no hash
