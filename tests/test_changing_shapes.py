@@ -96,6 +96,22 @@ def test_the_number_of_specialised_sizes_can_be_set(compiled, monkeypatch):
         Case((5, 5)).verify("cpu")
 
 
+def test_with_no_specialised_sizes_one_kernel_serves_all(compiled, monkeypatch):
+    monkeypatch.setenv(shapes.SIZES_VARIABLE, "0")
+    for size in ((4, 4), (90, 5), (5, 200), (40, 40)):
+        Case(size).verify("cpu")
+    assert len(compiled) == 1
+
+
+def test_a_size_that_gets_its_own_kernel_leaves_the_generic_one_as_it_is(compiled, monkeypatch):
+    monkeypatch.setenv(shapes.SIZES_VARIABLE, "1")
+    monkeypatch.setattr(shapes, "_HOT_CALLS", 2)
+    for size in ((4, 4), (90, 90), (90, 90), (90, 90), (7, 7)):
+        case = Case(size, batch=1)
+        case.convolve(*case.operands())
+    assert [problem.cols.size for problem in compiled] == [4, None, 90]
+
+
 def _always_generic(rng):
     """With tiles chosen for any size at all, not the one that they meet."""
     typical = rng.choice([10, 20, 80]), rng.choice([10, 20, 80])

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from depthwise.errors import ArgumentError
@@ -22,8 +22,18 @@ _REMEMBERED_LAYERS = 4096
 _HOT_CALLS = 200
 _MOST_HOT_SIZES = 32
 
-# For each layer, the (height, width, output height, output width) that have kernels of their own.
-_met: dict[tuple[Problem, Runtime], list[tuple[int, ...]]] = {}
+
+@dataclass
+class _Sizes:
+    """What one layer has met."""
+
+    # The (height, width, output height, output width) that have kernels of their own.
+    own: list[tuple[int, ...]] = field(default_factory=list)
+    # The outputs that its generic kernels are chosen for. It is settled once, as a change would compile them again.
+    typical: tuple[float, ...] | None = None
+
+
+_met: dict[tuple[Problem, Runtime], _Sizes] = {}
 
 
 def forget() -> None:
@@ -72,7 +82,7 @@ def watched(launch: Launch, problem: Problem, runtime: Runtime) -> Launch:
     def counted(*arguments: Any) -> None:
         launch(*arguments)
         if next(calls) == _HOT_CALLS and _most_sizes():
-            met = _met.setdefault((_layer_of(problem), runtime), [])
+            met = _met.setdefault((_layer_of(problem), runtime), _Sizes()).own
             if len(met) < _most_sizes() + _MOST_HOT_SIZES:
                 met.append(_size_of(problem))
                 replay.forget()
@@ -86,12 +96,12 @@ def meet(problem: Problem, runtime: Runtime) -> Problem:
         return problem
     if len(_met) >= _REMEMBERED_LAYERS:
         _met.clear()
-    met = _met.setdefault((_layer_of(problem), runtime), [])
-    size = _size_of(problem)
-    if size not in met and len(met) < _most_sizes():
-        met.append(size)
-    if size in met or results.find(problem, runtime):
+    met, size = _met.setdefault((_layer_of(problem), runtime), _Sizes()), _size_of(problem)
+    if size not in met.own and len(met.own) < _most_sizes():
+        met.own.append(size)
+    if size in met.own or results.find(problem, runtime):
         return problem
-    known = met or [size]
-    height, width = (math.exp(sum(math.log(each[axis]) for each in known) / len(known)) for axis in (2, 3))
-    return generic(problem, runtime, height, width)
+    if met.typical is None:
+        known = met.own or [size]
+        met.typical = tuple(math.exp(sum(math.log(each[axis]) for each in known) / len(known)) for axis in (2, 3))
+    return generic(problem, runtime, *met.typical)
