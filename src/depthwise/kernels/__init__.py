@@ -23,7 +23,7 @@ from depthwise.kernels.im2col import Im2col
 from depthwise.kernels.recipe import GradientRecipe, Recipe, Schedule, Sizes
 from depthwise.target import CpuTarget, Target
 
-__all__ = ["GradientRecipe", "Recipe", "Schedule", "Sizes", "recipes_for"]
+__all__ = ["RECIPES", "GradientRecipe", "Recipe", "Schedule", "Sizes", "recipes_for"]
 
 _Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
 
@@ -37,6 +37,7 @@ _GPU_GRADIENTS: _Kinds = (
     GpuGradientLines,
     GpuGradientBanded,
 )
+RECIPES: _Kinds = (*_CPU, *_GPU, *_CPU_GRADIENTS, *_GPU_GRADIENTS)
 
 
 def recipes_for(target: Target, is_weight_gradient: bool = False) -> _Kinds:
