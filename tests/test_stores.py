@@ -17,7 +17,7 @@ from depthwise import runtimes
 from depthwise.execution import building
 from depthwise.problem import Problem
 from depthwise.runtimes import jit
-from depthwise.storage import blobs, files
+from depthwise.storage import blobs, files, fingerprint
 from depthwise.tuning import entries, results
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -77,6 +77,16 @@ def test_another_compiler_or_library_shares_only_what_it_may(monkeypatch):
         Case().verify("cpu")
         counts.append(len(blobs.sizes()))
     assert counts == [2, 3, 4]
+
+
+def test_the_fingerprint_covers_code_at_any_depth_but_no_front_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "__file__", str(tmp_path / "storage" / "fingerprint.py"))
+    seen = []
+    for name in ("problem.py", "kernels/cpu/rows.py", "cli/tune.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+        seen.append(fingerprint._fingerprint())
+    assert seen[0] != seen[1] == seen[2]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +198,56 @@ def test_merging_keeps_the_greater_effort(tmp_path, simulated):
     assert _plan(simulated).schedule["group"] == 64
     dw.import_tuning(_edited(tmp_path, effort="exhaustive", candidates=90, schedule=other))
     assert _plan(simulated).schedule["group"] == 32
+
+
+@pytest.mark.parametrize(
+    "later", [{"name": "of_the_future", "options": {}}, {"name": "registers", "options": {"novelty": 1}}], ids=str
+)
+def test_a_later_releases_schedule_and_a_working_one_are_both_kept(tmp_path, simulated, later):
+    for path in (SAMPLE, _edited(tmp_path, schedule=later), SAMPLE, _edited(tmp_path, schedule=later)):
+        dw.import_tuning(path)
+        assert _plan(simulated).schedule["group"] == 64
+    runtime = runtimes.get(simulated)
+    results.store(results.find(trials.layer_of(SAMPLED).problem, runtime), runtime.device)
+    assert [each.get("schedule") for each in results.everything()["entries"]].count(later) == 1
+
+
+def test_results_survive_a_tool_that_writes_whole_floats_as_integers(tmp_path, simulated):
+    problem = json.loads(SAMPLE.read_text())["entries"][0]["problem"]
+    assert repr(problem["activation"]["lower"]) == "0.0"
+    problem["activation"]["lower"] = 0
+    dw.import_tuning(_edited(tmp_path, problem=problem))
+    assert "normal tuning" in _plan(simulated).explain()
+
+
+@posix_only
+def test_a_failed_export_leaves_the_earlier_one(tmp_path):
+    dw.import_tuning(SAMPLE)
+    (path := tmp_path / "out.json").write_text("earlier")
+    path.chmod(0o640)
+    code = f"""
+        import resource, depthwise as dw
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        try:
+            dw.export_tuning({str(path)!r})
+        except dw.ArgumentError as error:
+            print(error)
+    """
+    assert "cannot be written" in run_python(code, PYTHONDONTWRITEBYTECODE="1")
+    assert path.read_text() == "earlier" and not list(tmp_path.glob("*.part"))
+    (link := tmp_path / "link.json").symlink_to(path)
+    assert dw.export_tuning(link) == len(json.loads(path.read_text())["entries"]) == 3
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_what_a_killed_writer_left_is_swept_up(own_cache):
+    dw.import_tuning(SAMPLE)
+    old, new = own_cache / "tuning" / "old.part", own_cache / "tuning" / "new.part"
+    old.touch()
+    new.touch()
+    os.utime(old, (0, 0))
+    dw.import_tuning(SAMPLE)
+    assert new.exists() and not old.exists()
 
 
 def test_a_new_field_with_a_default_leaves_keys_as_they_are():

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,6 @@ _DEFAULT_MEGABYTES = 512
 # Each subfolder keeps to its share of the limit, so that a write looks at few files.
 _SHARDS = 32
 _CHECKSUM_BYTES = 32
-_ABANDONED_SECONDS = 3600
 
 
 def folder() -> Path | None:
@@ -59,10 +57,8 @@ def put(key: Sequence[str], data: bytes) -> None:
 
 
 def _trim(shard: Path, room: int) -> None:
-    """Keep the most recently used, and sweep up after writers that were killed."""
-    for path, status in files.listed(shard, "*.part").items():
-        if status.st_mtime < time.time() - _ABANDONED_SECONDS:
-            files.remove(path)
+    """Keep the most recently used."""
+    files.sweep(shard)
     for path, status in sorted(files.listed(shard, "*.bin").items(), key=lambda item: -item[1].st_mtime_ns):
         room -= status.st_size
         if room < 0:

@@ -2,10 +2,12 @@
 
 import os
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
 FOLDER_VARIABLE = "DEPTHWISE_CACHE_DIR"
+_ABANDONED_SECONDS = 3600
 
 
 def root() -> Path | None:
@@ -38,27 +40,40 @@ def read(path: Path, must_be_private: bool = False) -> bytes | None:
         return None
 
 
-def write(path: Path, data: bytes, is_precious: bool = False) -> bool:
-    """Whether it could be written. A precious file reaches the disk before it replaces the old one."""
-    temporary = None
+def replace(path: Path, data: bytes, is_precious: bool, mode: int | None = None) -> None:
+    """A precious file reaches the disk before it replaces the old one. With no mode, it is private."""
+    handle, temporary = tempfile.mkstemp(".part", dir=path.parent)
     try:
-        for parent in reversed(path.parents):
-            if not parent.is_dir():
-                parent.mkdir(0o700, exist_ok=True)
-        handle, temporary = tempfile.mkstemp(".part", dir=path.parent)
         with open(handle, "wb") as file:
             file.write(data)
             if is_precious:
                 file.flush()
                 os.fsync(handle)
+        if mode is not None:
+            os.chmod(temporary, mode)
         os.replace(temporary, path)
-        temporary = None
+    except BaseException:
+        remove(Path(temporary))
+        raise
+
+
+def write(path: Path, data: bytes, is_precious: bool = False) -> bool:
+    """Whether it could be written."""
+    try:
+        for parent in reversed(path.parents):
+            if not parent.is_dir():
+                parent.mkdir(0o700, exist_ok=True)
+        replace(path, data, is_precious)
     except OSError:
         return False
-    finally:
-        if temporary:
-            remove(Path(temporary))
     return True
+
+
+def sweep(parent: Path | None) -> None:
+    """Remove what writers that were killed have left."""
+    for path, status in listed(parent, "*.part").items():
+        if status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            remove(path)
 
 
 def remove(path: Path) -> bool:

@@ -8,8 +8,8 @@ _FRONT_ENDS = ("bench", "cli", "torch")
 
 def _fingerprint() -> str | None:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    folders = [package, *(each for each in package.glob("[a-z]*") if each.is_dir() and each.name not in _FRONT_ENDS)]
-    paths = sorted(path for folder in folders for path in folder.glob("*.py" if folder == package else "**/*.py"))
+    folders = [each for each in package.glob("[a-z]*") if each.is_dir() and each.name not in _FRONT_ENDS]
+    paths = sorted([*package.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))])
     try:
         for path in paths:
             digest.update(path.name.encode() + b"\0" + path.read_bytes())

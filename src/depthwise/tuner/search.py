@@ -30,7 +30,7 @@ _lock = threading.Lock()
 def tune(request: Request, effort: Effort, within: Schedule | None = None, again: bool = False) -> Result | None:
     """The result to use; None if nothing can be timed now.
 
-    With `again` it is the new one, even where a stored one goes on being used. A search `within` a schedule is not stored.
+    With `again` it is the new one, even if a stored one outranks it. A search `within` a schedule is not stored.
     """
     problem, runtime = request.problem, request.runtime
     with _lock:

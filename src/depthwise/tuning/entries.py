@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from depthwise.activation import Activation
 from depthwise.errors import ArgumentError
-from depthwise.kernels import Schedule
+from depthwise.kernels import RECIPES, Schedule
 from depthwise.problem import Problem, Scaling
 from depthwise.runtimes import Device
 from depthwise.tuning.efforts import LEVELS, Effort
@@ -60,6 +60,15 @@ def key(problem: Problem, device: Device) -> Json:
     return {"device": {"backend": device.backend, "name": device.description}, "problem": _named(problem)}
 
 
+def key_of(entry: Json) -> Json:
+    """Of an entry that is understood. Many JSON tools rewrite 6.0 as 6, which would change the key's hash."""
+    problem = entry["problem"]
+    if isinstance(activation := problem.get("activation"), dict):
+        whole = {name: float(each) for name, each in activation.items() if type(each) is int and abs(each) < 1e308}
+        problem = problem | {"activation": activation | whole}
+    return {"device": entry["device"], "problem": problem}
+
+
 def entry(result: Result, device: Device) -> Json:
     return key(result.problem, device) | {
         "effort": result.effort.name,
@@ -94,6 +103,14 @@ def is_understood(entry: Any) -> bool:
                 and all(type(value) is int and name not in ("name", "self") for name, value in options.items())
             )
     return False
+
+
+def has_known_schedule(entry: Any) -> bool:
+    """Whether it is understood, and this release has a schedule with its name and options."""
+    return is_understood(entry) and any(
+        kind.name == entry["schedule"]["name"] and set(entry["schedule"]["options"]) <= set(kind.option_names())
+        for kind in RECIPES
+    )
 
 
 def result(entry: Json, problem: Problem) -> Result:

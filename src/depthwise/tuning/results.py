@@ -32,13 +32,9 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
-def _key_of(entry: Json) -> Json:
-    return {"device": entry["device"], "problem": entry["problem"]}
-
-
 def _name(entry: Any) -> str:
     if entries.is_understood(entry):
-        return f"{_digest(_key_of(entry))}-{entry['effort']}.json"
+        return f"{_digest(entries.key_of(entry))}-{entry['effort']}.json"
     return f"{_digest(entry)}-other.json"
 
 
@@ -58,6 +54,7 @@ def _readable(name: str) -> Json:
 
 
 def _changed() -> None:
+    files.sweep(folder())
     for listener in listeners:
         listener()
 
@@ -68,7 +65,7 @@ def matches(problem: Problem, runtime: Runtime) -> Iterator[Result]:
     digest = _digest(key)
     for effort in reversed(LEVELS):
         for entry in _readable(f"{digest}-{effort}.json")["entries"]:
-            if entries.is_understood(entry) and _key_of(entry) == key:
+            if entries.is_understood(entry) and entries.key_of(entry) == key:
                 result = entries.result(entry, problem)
                 try:
                     with forks.guard:
@@ -87,7 +84,9 @@ def _put(entry: Any, outer: Json, may_lessen: bool) -> bool:
     """Whether the store on disk now holds the entry, or a better one. Whatever is not understood is kept."""
     name = _name(entry)
     old, base = _readable(name), folder() if _on_disk(name) else None
-    rivals = [each for each in old["entries"] if _name(each) == name]
+    # A later release's schedule neither replaces one that works here, nor is replaced by it.
+    is_known = entries.has_known_schedule(entry)
+    rivals = [each for each in old["entries"] if _name(each) == name and entries.has_known_schedule(each) == is_known]
     if rivals and entries.is_understood(entry):
         is_lesser = not may_lessen and entry["budget"] < rivals[0]["budget"]
         entry = entry | rivals[0] if is_lesser else rivals[0] | entry
@@ -121,12 +120,21 @@ def _check_path(path: object) -> None:
         raise ArgumentTypeError(f"path is {path!r}; give a file's name")
 
 
+def _overwrite(path: Path, data: bytes) -> None:
+    """An earlier export outlives a failed write. Pipes, and files in read-only folders, are written in place."""
+    real = Path(os.path.realpath(path))
+    if real.is_file() and os.access(real, os.W_OK) and os.access(real.parent, os.W_OK):
+        files.replace(real, data, is_precious=True, mode=real.stat().st_mode & 0o777)
+    else:
+        path.write_bytes(data)
+
+
 def export_tuning(path: str | os.PathLike[str]) -> int:
     """Write every stored tuning result to one JSON file, and return their number."""
     _check_path(path)
     whole = everything()
     try:
-        Path(path).write_bytes(entries.dump(whole))
+        _overwrite(Path(path), entries.dump(whole))
     except OSError as error:
         raise ArgumentError(f"{path} cannot be written: {error.strerror}") from error
     return len(whole["entries"])
