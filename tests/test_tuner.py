@@ -353,3 +353,31 @@ def test_tune_explain_and_cache_commands(command, timed, tmp_path):
     assert "effort is 'hard'" in command("tune", *layer, "--effort", "hard")
     passes = json.loads(command("tune", *layer, "--effort", "rapid", "--backward", "--json"))["layers"]
     assert len({row["pass"] for row in passes}) == 3
+
+
+def test_the_tune_command_fails_if_its_results_are_lost(command, timed, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DEPTHWISE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert "could not be stored" in command("tune", "mobilenet_v2", "--layer", "7x960", "--effort", "rapid")
+
+
+def test_the_tune_command_says_when_a_result_will_not_be_used(timed, monkeypatch, capfd):
+    def tune(*options):
+        with pytest.raises(SystemExit, match="0"):
+            main(["tune", "mobilenet_v2", "--layer", "7x960", "--json", *options])
+        out, err = capfd.readouterr()
+        return json.loads(out)["layers"][0]["is_used"], err
+
+    with monkeypatch.context() as hurried:
+        hurried.setattr(search, "monotonic", itertools.count(step=10).__next__)
+        is_used, note = tune()
+    assert not is_used and "larger --budget" in note
+    assert tune("--effort", "exhaustive") == (True, "")
+    monkeypatch.setattr(rig.Rig, "timer", lambda self, kernel: lambda: 1)
+    is_used, note = tune("--effort", "rapid", "--again")
+    assert not is_used and "stays in use" in note
+
+
+def test_the_import_command_counts_what_it_cannot_use(command, own_cache, tmp_path):
+    (file := tmp_path / "odd.json").write_text('{"format": "depthwise-tuning", "version": 1, "entries": [1, {}]}')
+    assert "2 are kept but cannot be used" in command("cache", "import", file)

@@ -59,7 +59,10 @@ def export(file: Path) -> None:
 def merge(file: list[Path]) -> None:
     """Merge exported files into the stored tuning results."""
     for path in file:
-        count = results.import_tuning(path)
+        document = results.read(path)
+        count = results.merge(document)
         if results.has_unsaved():
             raise ArgumentError(f"only {count} of {path}'s results could be stored in {results.folder()}")
-        print(f"imported {count} tuning results from {path}")
+        unknown = sum(not entries.has_known_schedule(entry) for entry in document["entries"])
+        aside = f", of which {unknown} are kept but cannot be used by this release" if unknown else ""
+        print(f"imported {count} tuning results from {path}{aside}")

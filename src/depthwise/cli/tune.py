@@ -1,6 +1,7 @@
 """`depthwise tune`."""
 
 import json
+import sys
 import time
 from functools import partial
 from statistics import geometric_mean
@@ -16,7 +17,10 @@ from depthwise.bench.backward.step import Step
 from depthwise.bench.workload import Workload
 from depthwise.cli import options, terminal
 from depthwise.errors import ArgumentError
+from depthwise.runtimes import Runtime
 from depthwise.runtimes.threads import num_threads
+from depthwise.storage.files import FOLDER_VARIABLE
+from depthwise.tuning import results
 from depthwise.tuning.efforts import LEVELS
 from depthwise.tuning.entries import Result
 
@@ -40,19 +44,20 @@ def tune(
         raise ArgumentError(f"effort is {effort!r}; choose one of {', '.join(LEVELS)}")
     network = load(what, layer or ())
     settings = options.settings(network, device, dtype, layout, batch=batch, threads=threads, backward=backward)
-    rows = []
+    rows, runtime = [], runtimes.get(settings.device)
     with num_threads(settings.threads), terminal.progress(network.layers, lambda each: each.name) as pending:
         for each in pending:
             for name, call in _calls(Workload.of(each, settings), backward).items():
                 start = time.perf_counter()
                 with dw.autotune(effort, budget=budget, again=again) as found:
                     call()
-                rows += [_row(each.name, name, result, time.perf_counter() - start) for result in found]
+                seconds = time.perf_counter() - start
+                rows += [_row(each.name, name, result, seconds, runtime) for result in found]
 
     gains = [row["gain"] for row in rows] or [1.0]
     report = {
         "network": what,
-        "description": runtimes.get(settings.device).device.description,
+        "description": runtime.device.description,
         "settings": {name: getattr(settings, name) for name in ("device", "dtype", "layout", "batch", "threads")},
         "layers": rows,
         "left_out": network.left_out,
@@ -63,6 +68,20 @@ def tune(
         print(json.dumps(report, indent=2, allow_nan=False))
     else:
         _show(report)
+    for row in rows:
+        if not row["is_used"]:
+            print(f"note: {row['name']}, {row['pass']}: {_why_unused(row)}", file=sys.stderr)
+    if results.has_unsaved():
+        raise ArgumentError(
+            f"the results could not be stored in {results.folder() or 'a cache folder'}, and so are lost; "
+            f"set {FOLDER_VARIABLE} to a folder that can be written"
+        )
+
+
+def _why_unused(row: dict[str, Any]) -> str:
+    if row["candidates"] == 1:
+        return "no rival was timed, so nothing was stored; give a larger --budget"
+    return "an earlier result timed more candidates and stays in use; raise --effort, or clear the stored results"
 
 
 def _calls(workload: Workload, backward: bool) -> dict[str, Any]:
@@ -74,7 +93,8 @@ def _calls(workload: Workload, backward: bool) -> dict[str, Any]:
     return {name: partial(call, x, grad) for name, call in step.own_passes(place).items()}
 
 
-def _row(layer: str, name: str, result: Result, seconds: float) -> dict[str, Any]:
+def _row(layer: str, name: str, result: Result, seconds: float, runtime: Runtime) -> dict[str, Any]:
+    used = results.find(result.problem, runtime)
     return {
         "name": layer,
         "pass": name,
@@ -86,6 +106,7 @@ def _row(layer: str, name: str, result: Result, seconds: float) -> dict[str, Any
         "batch": result.batch,
         "candidates": result.candidates,
         "was_stored": result.was_stored,
+        "is_used": used is not None and used.schedule == result.schedule,
         "seconds": seconds,
     }
 

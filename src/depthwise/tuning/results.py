@@ -140,19 +140,27 @@ def export_tuning(path: str | os.PathLike[str]) -> int:
     return len(whole["entries"])
 
 
+def read(path: str | os.PathLike[str]) -> Json:
+    """An exported file's document."""
+    _check_path(path)
+    try:
+        return entries.parse(Path(path).read_bytes(), str(path))
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def merge(document: Json) -> int:
+    saved = sum(_put(entry, document, may_lessen=False) for entry in document["entries"])
+    _changed()
+    return saved
+
+
 def import_tuning(path: str | os.PathLike[str]) -> int:
     """Merge an exported file into the store, and return how many of its entries the store on disk now holds.
 
     Those that could not be written, as in a read-only folder, still serve this process.
     """
-    _check_path(path)
-    try:
-        whole = entries.parse(Path(path).read_bytes(), str(path))
-    except OSError as error:
-        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
-    saved = sum(_put(entry, whole, may_lessen=False) for entry in whole["entries"])
-    _changed()
-    return saved
+    return merge(read(path))
 
 
 def clear() -> int:
