@@ -1,5 +1,6 @@
 """Runs a layer with every kernel that the tuner may pick, on arrays with no room around them."""
 
+import math
 import random
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -141,6 +142,18 @@ class Layer:
         return [each for each in found if each != self and each.problem == self.problem]
 
 
+def _enlarged(case, rng):
+    """Perhaps with many channels or rows, which kernels take in blocks and strips."""
+    height, width = case.size
+    changes = [{}, {}, {"channels": rng.choice([40, 65, 128, 256, 515])}]
+    if case.rank == 2:
+        changes += [{"size": (height + rng.choice([56, 300]), width)}, {"size": (height + 50, width + 50)}]
+    larger = replace(case, **rng.choice(changes))
+    if larger != case:
+        larger = replace(larger, batch=min(case.batch, 2))
+    return larger if math.prod((*larger.shape, *case.taps, case.multiplier)) <= trials._MOST_PRODUCTS else case
+
+
 def layer(device, seed):
     """Jobs take turns, and each goes through its twists. One layer in three has size-generic kernels."""
     rng, target = random.Random(f"sweep {seed}"), runtimes.get(device).target
@@ -151,7 +164,7 @@ def layer(device, seed):
     while case.dtype == "float64" and not target.has_float64:
         case = trials.random_case(rng, twist, job)
     typical = (rng.choice([10, 20, 80]), rng.choice([10, 20, 80])) if rng.random() < 1 / 3 else None
-    return Layer(device, case, job, twist, typical if case.rank == 2 else None)
+    return Layer(device, _enlarged(case, rng), job, twist, typical if case.rank == 2 else None)
 
 
 def layer_for(device, job, name, seed=0):

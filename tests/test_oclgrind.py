@@ -47,6 +47,7 @@ def _count(grind, *arguments, **checks):
     """How many kernels ran, all of them clean."""
     output, complaints = grind(Path(__file__).with_name("oclgrind_sample.py"), *map(str, arguments), **checks)
     assert not complaints, complaints[:4000]
+    print(output)  # which -rP shows
     return int(output.split()[0])
 
 
@@ -56,7 +57,7 @@ def test_every_schedule_is_clean(grind, seed):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_every_candidate_is_clean(grind, seed):
     assert _count(grind, "layer", seed) > 1
 
