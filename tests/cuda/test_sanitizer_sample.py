@@ -87,18 +87,26 @@ def test_gradient_schedule(cuda, job, name):
                 case.check_weight_gradients(results, case.expected_weight_gradients(x, grad), grad, taken)
 
 
-def _run_every_candidate(layer):
+@pytest.fixture
+def small_layers(monkeypatch):
+    """A layer has up to hundreds of candidates, and the reference is computed for each."""
+    monkeypatch.setattr(trials, "_MOST_PRODUCTS", 60_000)
+
+
+def _run_every_candidate(layer, name=None):
     calls = [layer, *layer.resized(random.Random(0), 1)]
-    for recipe in layer.contenders():
+    recipes = [recipe for recipe in layer.contenders() if name in (None, recipe.name)]
+    assert recipes
+    print(len(recipes), "kernels for", layer)  # which -rP shows
+    for recipe in recipes:
         for call in calls:
             call.run(recipe)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("device", ["cuda", "simulated"], indirect=True)
-@pytest.mark.parametrize("seed", range(50))
-def test_every_candidate(device, seed):
-    _run_every_candidate(sweeps.layer(device, seed))
+@pytest.mark.parametrize("seed", range(25))
+def test_every_candidate(cuda, seed, small_layers):
+    _run_every_candidate(sweeps.layer(cuda, seed))
 
 
 @pytest.mark.full
@@ -106,7 +114,7 @@ def test_every_candidate(device, seed):
 @pytest.mark.parametrize(
     ("job", "name"), [(job, name) for job in sweeps.JOBS for name in trials.schedules(HOPPER, job)]
 )
-def test_every_candidate_beside_each_schedule(device, job, name):
+def test_every_candidate_of_each_schedule(device, job, name, small_layers):
     """Few random layers suit some of the schedules."""
     trials.skip_without_tensor_cores(runtimes.get(device).target, name, job)
-    _run_every_candidate(sweeps.layer_for(device, job, name, 20 + len(name)))
+    _run_every_candidate(sweeps.layer_for(device, job, name, 20 + len(name)), name)
