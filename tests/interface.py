@@ -33,7 +33,7 @@ def _class_lines(name, kind):
     for member in sorted(members):
         if member in _PROTOCOLS or not member.startswith("_"):
             value = getattr(kind, member, None)
-            yield f"{name}.{member}{_parameters(value) if inspect.isroutine(value) else ''}"
+            yield f"{name}.{member}{_parameters(value) if inspect.isroutine(value) and callable(value) else ''}"
 
 
 def module_lines(path):

@@ -134,7 +134,7 @@ def test_bad_activation_parameter(name, parameters, message):
     [
         (lambda x: x.to("meta"), "x is on meta"),
         (lambda x: x.to_sparse(), "x is no plain dense tensor"),
-        (lambda x: x.long(), "x has type torch.int64"),
+        (lambda x: x.long(), "x has type int64"),
     ],
 )
 def test_bad_tensor(spoil, message):

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,18 @@ from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ArgumentError, Error
 from depthwise.graph.formats import files
 from depthwise.graph.model import TensorInfo
+from depthwise.graph.values import Quantization
 
-_MODES = {1: "L", 3: "RGB"}
+_MODES: dict[int | None, str] = {1: "L", 3: "RGB"}
+
+
+class _Input(NamedTuple):
+    """Unlike an output's, its rank and type are always known."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+    quantization: Quantization | None
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class Scaling:
             raise ArgumentError("--raw leaves the pixels as they are, so it does not go with --mean or --std")
         return scaling
 
-    def apply(self, pixels: HostArray, port: TensorInfo) -> HostArray:
+    def apply(self, pixels: HostArray, port: _Input) -> HostArray:
         """`pixels` are bytes, with the channels last."""
         if self.mean or self.std:
             for option, values in (("--mean", self.mean), ("--std", self.std)):
@@ -58,12 +69,12 @@ def _numbers(option: str, given: str | None) -> tuple[float, ...]:
     return numbers
 
 
-def _described(port: TensorInfo) -> str:
+def _described(port: _Input) -> str:
     return f"{files.quoted(port.name)} ({port.dtype}, {'×'.join(str(size or '?') for size in port.shape) or 'scalar'})"
 
 
-def read_all(paths: Sequence[Path], ports: Sequence[TensorInfo], scaling: Scaling) -> list[HostArray]:
-    """`ports` are the model's descriptions of its inputs."""
+def read_all(paths: Sequence[Path], inputs: Sequence[TensorInfo], scaling: Scaling) -> list[HostArray]:
+    ports = list(map(_Input._make, inputs))
     if len(paths) != len(ports):
         wanted = ", ".join(map(_described, ports[:8]))
         raise ArgumentError(f"{len(paths)} inputs were given; give a file for each of the model's: {wanted}")
@@ -76,7 +87,7 @@ def read_all(paths: Sequence[Path], ports: Sequence[TensorInfo], scaling: Scalin
     ]
 
 
-def _from_real(real: HostArray, port: TensorInfo, what: str) -> HostArray:
+def _from_real(real: HostArray, port: _Input, what: str) -> HostArray:
     if port.dtype not in QUANTIZED:
         with np.errstate(over="ignore"):
             return real.astype(port.dtype)
@@ -86,7 +97,7 @@ def _from_real(real: HostArray, port: TensorInfo, what: str) -> HostArray:
     return quant.quantized(real, stored_as.scale, stored_as.zero_point, dtypes.parse(port.dtype, "the input"))
 
 
-def _array(path: Path, port: TensorInfo) -> HostArray:
+def _array(path: Path, port: _Input) -> HostArray:
     with files.opened(path, str(path)) as (file, _):
         try:
             array: HostArray = np.lib.format.read_array(file, allow_pickle=False)
@@ -105,7 +116,7 @@ def _array(path: Path, port: TensorInfo) -> HostArray:
     return stored
 
 
-def _image(path: Path, port: TensorInfo, scaling: Scaling) -> HostArray:
+def _image(path: Path, port: _Input, scaling: Scaling) -> HostArray:
     batch, shape = port.shape[:-3], port.shape[-3:]
     if len(shape) < 3 or batch not in ((), (1,), (None,)) or not {shape[0], shape[2]} & _MODES.keys():
         raise ArgumentError(f"input {_described(port)} is not one grey or RGB image; give a .npy file, not {path}")
@@ -119,7 +130,7 @@ def _image(path: Path, port: TensorInfo, scaling: Scaling) -> HostArray:
 def _pixels(path: Path, mode: str, height: int | None, width: int | None) -> HostArray:
     """A size that is None stays as the image has it."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError as error:
         raise Error(f"reading images needs an extra: pip install 'depthwise[models]' ({error})") from None
     with files.opened(path, str(path)) as (file, _), warnings.catch_warnings():
@@ -130,7 +141,7 @@ def _pixels(path: Path, mode: str, height: int | None, width: int | None) -> Hos
             if image.mode.startswith("I;16"):
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             image = image.convert(mode)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ArgumentError(f"{path} is neither an image nor named .npy") from None
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, RuntimeWarning) as error:
             raise ArgumentError(f"{path} cannot be decoded: {error}") from None

@@ -50,7 +50,7 @@ _FROM_NUMPY: dict[str, Callable[..., Any]] = {
     "product": _reduction(np.prod),
     "divide": _numpy(_divide),
 }
-_OTHERS: dict[str, Callable[..., Any]] = {
+_OTHERS: dict[str, Any] = {
     "activation": lambda node, x: x,
     "cast": lambda node, x: x,
     "pad": _pad,

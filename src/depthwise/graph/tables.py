@@ -92,7 +92,7 @@ def _hard_swish(centred: HostArray, source: np.float32, target: np.float32) -> H
         return np.asarray(values.clip(-(2**15), 2**15 - 1))
 
     def times(values: HostArray, ratio: Ratio) -> HostArray:
-        return (values * min((ratio.multiplier + 2**15) >> 16, 2**15 - 1) + 2**14) >> 15
+        return np.asarray((values * min((ratio.multiplier + 2**15) >> 16, 2**15 - 1) + 2**14) >> 15)
 
     fine, fine_scale = centred << 7, source / 128
     to_output, to_gate = _ratio(fine_scale / target), _ratio(fine_scale / np.float32(3 / 2**15))
