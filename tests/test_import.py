@@ -12,7 +12,7 @@ def test_import_opens_no_device_and_the_cpu_needs_no_extra():
         import sys
         import depthwise as dw
         def loaded():
-            heavy = {"llvmlite", "pyopencl", "cuda", "torch", "onnx", "cupy", "jax", "ml_dtypes"}
+            heavy = {"llvmlite", "pyopencl", "cuda", "torch", "onnx", "cupy", "jax", "ml_dtypes", "depthwise.graph"}
             return sorted(heavy & sys.modules.keys())
         print(loaded())
         dw.conv1d([[1.0]], [[1.0]])

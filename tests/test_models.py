@@ -15,6 +15,7 @@ from PIL import Image
 
 import depthwise as dw
 from depthwise.graph import formats
+from depthwise.graph.form import add_node, needed_nodes
 
 pytestmark = public_data.needed
 FOLDER = Path(public_data.FOLDER or ".")
@@ -156,11 +157,11 @@ def test_each_quantized_operator_given_the_references_inputs(device, case):
         others = {*source.inputs, *known.values()} - {value}
         part, graph = dw.Graph(), dw.Graph()
         part.nodes, part.outputs = [node for node in source.nodes if node.output not in others], [value]
-        nodes = part.needed()
+        nodes = needed_nodes(part)
         given = {v: interpreter.get_tensor(indices[v.name]) for node in nodes for v in node.operands if v in others}
         own = {v: graph.input(array.shape, array.dtype, quantization=v.quantization) for v, array in given.items()}
         for node in nodes:
-            graph.append(replace(node, inputs=[own.get(each, each) for each in node.inputs]))
+            add_node(graph, replace(node, inputs=[own.get(each, each) for each in node.inputs]))
         graph.output(value)
         steps = nodes[-1].operator in ("softmax", "resize")
         assert_agree(dw.Model(graph, device)(*given.values()), [interpreter.get_tensor(indices[name])], steps)

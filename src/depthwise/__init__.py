@@ -1,5 +1,8 @@
 """Fast depthwise convolution, with a kernel generated for each shape. Importing it opens no device."""
 
+import importlib as _importlib
+import typing as _typing
+
 from depthwise.activation import Activation
 from depthwise.arrays import DeviceArray
 from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, ModelError, OutOfMemoryError
@@ -12,9 +15,6 @@ from depthwise.gradients import (
     conv_transpose1d,
     conv_transpose2d,
 )
-from depthwise.graph.form import Graph
-from depthwise.graph.model import Model, TensorInfo, load
-from depthwise.graph.values import Quantization
 from depthwise.kernels import Schedule
 from depthwise.plan import Plan, plan
 from depthwise.quant import Quant
@@ -24,6 +24,23 @@ from depthwise.runtimes import Device, devices
 from depthwise.runtimes.threads import get_num_threads, set_num_threads
 from depthwise.tuner import autotune
 from depthwise.tuning.results import export_tuning, import_tuning
+
+if _typing.TYPE_CHECKING:
+    from depthwise.graph.form import Graph
+    from depthwise.graph.model import Model, TensorInfo, load
+    from depthwise.graph.values import Quantization
+else:
+    # A program that runs single layers should not wait for these.
+    _FOR_MODELS = {"Graph": "form", "Model": "model", "TensorInfo": "model", "load": "model", "Quantization": "values"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _FOR_MODELS:
+            raise AttributeError(f"module 'depthwise' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"depthwise.graph.{_FOR_MODELS[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_FOR_MODELS]
+
 
 __version__ = "0.1.0"
 

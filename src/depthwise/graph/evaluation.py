@@ -10,7 +10,7 @@ from depthwise.activation import IDENTITY
 from depthwise.dtypes import HostArray
 from depthwise.graph.form import Node
 from depthwise.graph.operators import ON_CONSTANTS
-from depthwise.graph.values import Value
+from depthwise.graph.values import Value, along, broadcast_scales, check_quantization
 
 
 def _divide(a: HostArray, b: HostArray) -> Any:
@@ -69,7 +69,7 @@ def _moved(node: Node, source: Value) -> Value | None:
     if quantization and quantization.axis is not None:
         axis = quantization.axis % source.rank
         if node.operator == "transpose":
-            quantization = quantization.along(node["axes"].index(axis))
+            quantization = along(quantization, node["axes"].index(axis))
         elif node.operator == "slice" and output.rank == source.rank and output.size:
             taken = node["ranges"][axis]
             scales, zeros = ([each[i] for i in taken] for each in (quantization.scales, quantization.zero_points))
@@ -83,7 +83,7 @@ def _moved(node: Node, source: Value) -> Value | None:
             ]
             if node.operator != "reshape" or not same:
                 return None
-            quantization = quantization.along(same[0])
+            quantization = along(quantization, same[0])
     moved = Value.of(
         np.asarray(_MOVES[node.operator](node, source.array)).reshape(output.shape), output.name, quantization
     )
@@ -108,8 +108,8 @@ def evaluate(node: Node, rounding: quant.Rounding) -> Value | None:
             result = np.asarray(reference.activate(result.astype(np.float64), activation))
         result = result.reshape(output.shape)
         if node.operator == "quantize" and output.quantization:
-            output.quantization.check(output.dtype, output.shape)
-            scales, zeros = output.quantization.broadcast(output.rank)
+            check_quantization(output.quantization, output.dtype, output.shape)
+            scales, zeros = broadcast_scales(output.quantization, output.rank)
             stored_type = dtypes.parse(output.dtype, "its output")
             return Value.of(
                 quant.quantized(result, scales, zeros, stored_type, rounding), output.name, output.quantization

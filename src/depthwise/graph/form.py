@@ -12,7 +12,7 @@ from depthwise import quant
 from depthwise.errors import ArgumentTypeError, ModelError
 from depthwise.graph import limits
 from depthwise.graph.operators import OPERATORS, REQUIRED
-from depthwise.graph.values import Quantization, Value
+from depthwise.graph.values import Quantization, Value, check_quantization
 
 # None, or a name that is shared with other inputs, stands for a size that is only known when the model is called.
 OpenShape: TypeAlias = tuple[int | str | None, ...]
@@ -79,7 +79,7 @@ class Graph:
         sizes = tuple(int(size) if isinstance(size, int | np.integer) else size for size in shape)
         limits.check_shape(f"input {value.name!r}", [None if isinstance(size, str) else size for size in sizes])
         if quantization:
-            quantization.check(value.dtype, None)
+            check_quantization(quantization, value.dtype, None)
         self.inputs.append(value)
         self.input_shapes.append(sizes)
         self._known.add(value)
@@ -96,7 +96,7 @@ class Graph:
         limits.check_shape("a constant", array.shape)
         value = Value.of(array.astype(array.dtype.newbyteorder("="), copy=False), name, _checked(quantization))
         if quantization:
-            quantization.check(value.dtype, value.shape)
+            check_quantization(quantization, value.dtype, value.shape)
         return value
 
     def apply(
@@ -131,16 +131,7 @@ class Graph:
         stored = "" if dtype is None else _type_name(dtype)
         output = Value(name or f"{operator}{len(self.nodes)}", stored, (), _checked(quantization))
         values = [each if isinstance(each, Value) else self.constant(each) for each in inputs]
-        return self.append(Node(operator, values, output, parsed))
-
-    def append(self, node: Node) -> Value:
-        """Add a node as it is. One whose operator is not listed makes the graph one that cannot be run."""
-        if len(self.nodes) >= limits.NODES:
-            raise ModelError(f"the model has more than {limits.NODES} nodes, which is the most that one may have")
-        self._check_own(*node.operands)
-        self.nodes.append(node)
-        self._known.add(node.output)
-        return node.output
+        return add_node(self, Node(operator, values, output, parsed))
 
     def output(self, value: Value, name: str = "") -> None:
         self._check_own(value)
@@ -152,41 +143,54 @@ class Graph:
             if not isinstance(value, Value) or not (value.is_constant or value in self._known):
                 raise ModelError(f"{reprlib.repr(value)} is no value of this graph; give what its methods returned")
 
-    def check_operators(self) -> None:
-        """Name every operator that would have to run and cannot."""
-        if not self.inputs or not self.outputs:
-            raise ModelError("the model has no inputs or no outputs")
-        computed, refused = set(self.inputs), Counter[str]()
-        for node in self.needed():
-            is_listed, is_computed = node.operator in OPERATORS, not computed.isdisjoint(node.operands)
-            if not is_listed or (is_computed and not OPERATORS[node.operator].runs):
-                refused[node.label or node.operator] += 1
-            elif any(isinstance(each, Value) and each in computed for each in node.attributes.values()):
-                refused[f"{node.label or node.operator} with parameters that depend on the input's values"] += 1
-            if is_computed and node.operator != "shape":
-                computed.add(node.output)
-        if refused:
-            named = ", ".join(name + f" (×{count})" * (count > 1) for name, count in sorted(refused.items()))
-            raise ModelError(f"the model has operators that depthwise cannot run: {named}")
 
-    def needed(self) -> list[Node]:
-        """The nodes that the outputs depend on."""
-        wanted, nodes = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if node.output in wanted:
-                wanted.update(node.operands)
-                nodes.append(node)
-        return nodes[::-1]
+def add_node(graph: Graph, node: Node) -> Value:
+    """Add a node as it is. One whose operator is not listed makes the graph one that cannot be run."""
+    if len(graph.nodes) >= limits.NODES:
+        raise ModelError(f"the model has more than {limits.NODES} nodes, which is the most that one may have")
+    graph._check_own(*node.operands)
+    graph.nodes.append(node)
+    graph._known.add(node.output)
+    return node.output
 
-    def readers(self) -> defaultdict[Value, list[Node | None]]:
-        """Each value's, once for each use. None stands for the caller, who reads the outputs."""
-        readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
-        for node in self.nodes:
-            for value in node.inputs:
-                readers[value].append(node)
-        for value in self.outputs:
-            readers[value].append(None)
-        return readers
+
+def check_operators(graph: Graph) -> None:
+    """Name every operator that would have to run and cannot."""
+    if not graph.inputs or not graph.outputs:
+        raise ModelError("the model has no inputs or no outputs")
+    computed, refused = set(graph.inputs), Counter[str]()
+    for node in needed_nodes(graph):
+        is_listed, is_computed = node.operator in OPERATORS, not computed.isdisjoint(node.operands)
+        if not is_listed or (is_computed and not OPERATORS[node.operator].runs):
+            refused[node.label or node.operator] += 1
+        elif any(isinstance(each, Value) and each in computed for each in node.attributes.values()):
+            refused[f"{node.label or node.operator} with parameters that depend on the input's values"] += 1
+        if is_computed and node.operator != "shape":
+            computed.add(node.output)
+    if refused:
+        named = ", ".join(name + f" (×{count})" * (count > 1) for name, count in sorted(refused.items()))
+        raise ModelError(f"the model has operators that depthwise cannot run: {named}")
+
+
+def needed_nodes(graph: Graph) -> list[Node]:
+    """The nodes that the outputs depend on."""
+    wanted, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.output in wanted:
+            wanted.update(node.operands)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def readers_of(graph: Graph) -> defaultdict[Value, list[Node | None]]:
+    """Each value's, once for each use. None stands for the caller, who reads the outputs."""
+    readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers[value].append(node)
+    for value in graph.outputs:
+        readers[value].append(None)
+    return readers
 
 
 def _type_name(dtype: Any) -> str:

@@ -16,7 +16,7 @@ from depthwise.graph import inference_images as images
 from depthwise.graph import limits
 from depthwise.graph.form import Node
 from depthwise.graph.operators import ARITHMETIC, ON_CONSTANTS, REDUCTIONS
-from depthwise.graph.values import Quantization
+from depthwise.graph.values import Quantization, check_quantization
 
 
 def _axis(axis: int, rank: int) -> int:
@@ -237,7 +237,7 @@ def _dequantize(node: Node, x: Shape) -> Shape:
     elif not isinstance(quantization, Quantization):
         raise ModelError("its input has no scale and zero point")
     else:
-        quantization.check(source.dtype, x if source.is_constant else None)
+        check_quantization(quantization, source.dtype, x if source.is_constant else None)
     return x
 
 

@@ -18,7 +18,7 @@ from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
 from depthwise.execution import calls
 from depthwise.graph import formats, limits, summary, transfers
 from depthwise.graph.compiled import Compiled, Options
-from depthwise.graph.form import Graph
+from depthwise.graph.form import Graph, check_operators
 from depthwise.graph.passes.constants import fold_constants
 from depthwise.graph.values import Quantization
 from depthwise.runtimes import Device, Runtime
@@ -55,7 +55,7 @@ class Model:
             )
         self._options, self._asked = Options(precision, efforts.parse(tune, None)), device
         self._runtime = runtimes.get("cpu" if device is None else device)
-        graph.check_operators()
+        check_operators(graph)
         self._graph = copy.copy(graph)
         vars(self._graph).update({name: list(each) for name, each in vars(graph).items() if isinstance(each, list)})
         self._compiled: dict[tuple[Runtime, tuple[Shape, ...]], Compiled] = {}

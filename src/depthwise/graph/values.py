@@ -40,25 +40,30 @@ class Quantization:
     def zero_point(self) -> int:
         return self.zero_points[0]
 
-    def along(self, axis: int) -> "Quantization":
-        return Quantization(self.scales, self.zero_points, axis)
 
-    def check(self, dtype: str, shape: Shape | None) -> None:
-        """That it suits a tensor. A shape is given for constants, which alone may have several scales."""
-        if dtype not in ("int8", "uint8") and (dtype != "int32" or shape is None):
-            raise ModelError(f"a quantized tensor has type {dtype}; it must be int8 or uint8, or int32 for a constant")
-        quant.check_range("a zero point", self.zero_points, dtypes.parse(dtype, "a tensor"))
-        if self.axis is None:
-            return
-        if shape is None:
-            raise ModelError("a computed tensor has a scale for each channel; only constants may")
-        if not -len(shape) <= self.axis < len(shape) or shape[self.axis] != len(self.scales):
-            raise ModelError(f"a tensor of shape {shape} has {len(self.scales)} scales along axis {self.axis}")
+def along(quantization: Quantization, axis: int) -> Quantization:
+    return Quantization(quantization.scales, quantization.zero_points, axis)
 
-    def broadcast(self, rank: int) -> tuple[HostArray, HostArray]:
-        """The scales and zero points, shaped to broadcast against a tensor."""
-        shape = () if self.axis is None else (-1, *[1] * (rank - 1 - self.axis % rank))
-        return np.array(self.scales, np.float32).reshape(shape), np.array(self.zero_points).reshape(shape)
+
+def check_quantization(quantization: Quantization, dtype: str, shape: Shape | None) -> None:
+    """That it suits a tensor. A shape is given for constants, which alone may have several scales."""
+    if dtype not in ("int8", "uint8") and (dtype != "int32" or shape is None):
+        raise ModelError(f"a quantized tensor has type {dtype}; it must be int8 or uint8, or int32 for a constant")
+    quant.check_range("a zero point", quantization.zero_points, dtypes.parse(dtype, "a tensor"))
+    if quantization.axis is None:
+        return
+    if shape is None:
+        raise ModelError("a computed tensor has a scale for each channel; only constants may")
+    if not -len(shape) <= quantization.axis < len(shape) or shape[quantization.axis] != len(quantization.scales):
+        raise ModelError(
+            f"a tensor of shape {shape} has {len(quantization.scales)} scales along axis {quantization.axis}"
+        )
+
+
+def broadcast_scales(quantization: Quantization, rank: int) -> tuple[HostArray, HostArray]:
+    """The scales and zero points, shaped to broadcast against a tensor."""
+    shape = () if quantization.axis is None else (-1, *[1] * (rank - 1 - quantization.axis % rank))
+    return np.array(quantization.scales, np.float32).reshape(shape), np.array(quantization.zero_points).reshape(shape)
 
 
 @dataclass(eq=False)
@@ -111,7 +116,7 @@ class Value:
         if self.quantization is None:
             with np.errstate(over="ignore", invalid="ignore"):
                 return self.array.astype(np.float32, copy=False)
-        scales, zeros = self.quantization.broadcast(self.rank)
+        scales, zeros = broadcast_scales(self.quantization, self.rank)
         with np.errstate(over="ignore"):
             return np.asarray((self.array - zeros).astype(np.float32) * scales)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from depthwise.graph.form import Graph
+from depthwise.graph.form import Graph, check_operators
 from depthwise.graph.formats import files
 
 # Imported on demand, since each needs the `models` extra.
@@ -13,5 +13,5 @@ def read(path: Path) -> Graph:
     reader, content = files.open_model(path, _READERS)
     with files.naming(path):
         graph: Graph = reader.translate(content, path.parent)
-        graph.check_operators()
+        check_operators(graph)
     return graph

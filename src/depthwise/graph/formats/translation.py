@@ -7,7 +7,7 @@ import numpy as np
 
 from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
-from depthwise.graph.form import Graph, Node
+from depthwise.graph.form import Graph, Node, add_node
 from depthwise.graph.formats.files import UnsupportedError, printable, quoted
 from depthwise.graph.values import Quantization, Value
 
@@ -51,7 +51,7 @@ class Translation:
         except (ArgumentError, ArgumentTypeError) as error:
             raise ModelError(f"{label} {quoted(names[0] if names else '')}: {error}") from None
         if missing := names[len(results) :]:
-            self.graph.append(node := Node("unsupported", list(inputs), Value("")))
+            add_node(self.graph, node := Node("unsupported", list(inputs), Value("")))
             # One node stands for all of them, so that the operator is counted once.
             results += [self._record(node, refusal), *(self.apply("identity", node.output) for _ in missing[1:])]
         # Errors name a node by its output, and the user knows only the file's names.

@@ -10,10 +10,10 @@ from depthwise.dtypes import QUANTIZED
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
 from depthwise.graph.evaluation import evaluate
-from depthwise.graph.form import Graph, Node
+from depthwise.graph.form import Graph, Node, needed_nodes
 from depthwise.graph.inference import infer
 from depthwise.graph.operators import MOVES, OPERATORS
-from depthwise.graph.values import Value
+from depthwise.graph.values import Value, check_quantization
 
 # Weights may be dequantized, transposed and reshaped on their way to a kernel.
 _COPIES = 6
@@ -21,7 +21,7 @@ _COPIES = 6
 
 def fold_constants(source: Graph, shapes: Sequence[Shape]) -> Graph:
     """A copy of the graph, which later passes may change."""
-    graph, nodes = Graph(source.rounding), source.needed()
+    graph, nodes = Graph(source.rounding), needed_nodes(source)
     graph.inputs = [value.like(shape) for value, shape in zip(source.inputs, shapes, strict=True)]
     graph.input_shapes, graph.output_names = list(shapes), source.output_names
     copies = dict(zip(source.inputs, graph.inputs, strict=True))
@@ -53,7 +53,7 @@ def fold_constants(source: Graph, shapes: Sequence[Shape]) -> Graph:
             raise ModelError(f"{node}: {error}") from None
         copies[old.output] = folded or node.output
     graph.outputs = [copies.get(value, value) for value in source.outputs]
-    graph.nodes = graph.needed()
+    graph.nodes = needed_nodes(graph)
     return graph
 
 
@@ -67,7 +67,7 @@ def _check_types(node: Node) -> None:
             f"its input has shape {node.inputs[0].shape} and its output {output.shape}; neither may be empty"
         )
     if output.quantization:
-        output.quantization.check(output.dtype, None)
+        check_quantization(output.quantization, output.dtype, None)
     if node.operator in MOVES and all(value.is_stored_as(output) for value in computed):
         if output.dtype in ("float32", "float16", "int32", "int64", *QUANTIZED):
             return

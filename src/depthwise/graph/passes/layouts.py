@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from depthwise.arguments import Shape
-from depthwise.graph.form import Graph, Node
+from depthwise.graph.form import Graph, Node, needed_nodes
 from depthwise.graph.operators import ARITHMETIC, REDUCTIONS
 from depthwise.graph.values import Value
 
@@ -42,7 +42,7 @@ def cancel_transposes(graph: Graph) -> None:
         writer.held[node.output] = writer.visit(node)
     graph.outputs = [writer.arranged(value, _plain(value.rank)) for value in graph.outputs]
     graph.nodes = writer.nodes
-    graph.nodes = graph.needed()
+    graph.nodes = needed_nodes(graph)
 
 
 class _Writer:

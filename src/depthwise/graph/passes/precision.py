@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from depthwise.graph.form import Graph, Node
+from depthwise.graph.form import Graph, Node, needed_nodes
 
 
 def set_precision(graph: Graph, dtype: str) -> None:
@@ -20,4 +20,4 @@ def set_precision(graph: Graph, dtype: str) -> None:
     first = [Node("cast", [value], inner[value]) for value in inner if value in graph.inputs]
     last = [Node("cast", [inner[value]], value) for value in inner if value not in graph.inputs]
     graph.nodes = first + graph.nodes + last
-    graph.nodes = graph.needed()
+    graph.nodes = needed_nodes(graph)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from depthwise.dtypes import QUANTIZED
 from depthwise.folding import CLAMPS
-from depthwise.graph.form import Graph, Node
+from depthwise.graph.form import Graph, Node, needed_nodes, readers_of
 from depthwise.graph.operators import ARITHMETIC, MOVES, REDUCTIONS
 from depthwise.graph.passes.rewriting import LAYERS, expand_nodes
 from depthwise.graph.values import Value
@@ -47,11 +47,11 @@ def _dequantize_late(graph: Graph) -> None:
         yield node
 
     expand_nodes(graph, expand)
-    graph.nodes = graph.needed()
+    graph.nodes = needed_nodes(graph)
 
 
 def _fuse(graph: Graph) -> None:
-    readers = graph.readers()
+    readers = readers_of(graph)
     stored = {node.output: node.inputs[0] for node in graph.nodes if node.operator == "dequantize"}
     absorbed = set()
     for node in graph.nodes:
@@ -74,7 +74,7 @@ def _fuse(graph: Graph) -> None:
         if node.operator == "quantize" and inputs[0].is_stored_as(node.output):
             node.operator = "reshape"
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
-    graph.nodes = graph.needed()
+    graph.nodes = needed_nodes(graph)
 
 
 def _is_integer(x: Value, w: Value, y: Value) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from depthwise.graph.form import Graph, Node
+from depthwise.graph.form import Graph, Node, readers_of
 from depthwise.graph.values import Value
 
 LAYERS = ("conv2d", "fully_connected")
@@ -22,7 +22,7 @@ def is_pointwise(node: Node) -> bool:
 
 def merge_pairs(graph: Graph, merge: Callable[[Node, Node], Node | None]) -> None:
     """Offer `merge` each node with the only reader of its output. The node that it returns replaces both."""
-    readers = graph.readers()
+    readers = readers_of(graph)
     makers: dict[Value, Node] = {}
     for node in graph.nodes:
         output = node.output
