@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from depthwise.activation import Activation
 from depthwise.errors import ArgumentError
-from depthwise.kernels import RECIPES, Schedule
+from depthwise.kernels import Schedule, all_recipes
 from depthwise.problem import Problem, Scaling
 from depthwise.runtimes import Device
 from depthwise.tuning.efforts import LEVELS, Effort
@@ -109,7 +109,7 @@ def has_known_schedule(entry: Any) -> bool:
     """Whether it is understood, and this release has a schedule with its name and options."""
     return is_understood(entry) and any(
         kind.name == entry["schedule"]["name"] and set(entry["schedule"]["options"]) <= set(kind.option_names())
-        for kind in RECIPES
+        for kind in all_recipes()
     )
 
 

@@ -7,8 +7,7 @@ from depthwise import families
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Recipe, Schedule, recipes_for
 from depthwise.problem import Problem
-from depthwise.target import Target
-from depthwise.tuning import mali
+from depthwise.target import CpuTarget, Target
 
 
 def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
@@ -23,9 +22,17 @@ def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
     return list({recipe.schedule: recipe for recipe in offered if recipe.flaw() is None}.values())
 
 
+def _tabled(problem: Problem, target: Target) -> Recipe[Any] | None:
+    if isinstance(target, CpuTarget):
+        return None
+    from depthwise.tuning import mali  # which imports GPU schedules
+
+    return mali.choose(problem, target)
+
+
 def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> Recipe[Any]:
     target = families.planned(target, problem.planned_as)
-    if schedule is None and (tabled := mali.choose(problem, target)):
+    if schedule is None and (tabled := _tabled(problem, target)):
         return tabled
     legal = candidates(problem, target) if schedule is None else _matching(problem, target, schedule)
     return min(legal, key=lambda recipe: recipe.cost())
@@ -35,7 +42,7 @@ def reason(recipe: Recipe[Any], asked: Schedule | None) -> str:
     """Why `choose` gave this recipe."""
     if asked:
         return f"the lowest estimated cost within {asked!r}, as asked"
-    is_tabled = recipe == mali.choose(recipe.problem, recipe.target)
+    is_tabled = recipe == _tabled(recipe.problem, recipe.target)
     why = (
         "Arm's table for Mali, made legal for this device"
         if is_tabled
