@@ -55,7 +55,8 @@ def run(content, inputs):
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
     has_sums = any(kind in content for kind in (b"QLinearConv", b"QLinearMatMul", b"QGemm"))
     options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if has_sums else levels.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if not any(x.dtype == np.int8 for x in inputs):  # it would pair int8 data with uint8 weights, which no kernel takes
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(content, options)
     return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)})

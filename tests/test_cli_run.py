@@ -132,7 +132,7 @@ def two_outputs(folder, names):
 def test_maps_of_classes_and_other_tensors_are_described(run, tmp_path):
     _, out, _ = run(*two_outputs(tmp_path, ["classes", "negated"]), "--raw")
     lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert lines == ["classes: int64 1×2×3×1", "0 50.0%", "2 50.0%", "negated: float32 1×2×3×3, from -255 to -0"]
+    assert lines == ["classes: int64 1×2×3×1", "0 50.0%", "2 50.0%", "negated: float32 1×2×3×3, from -255 to 0"]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def describe(port: TensorInfo, result: HostArray, labels: dict[int, str], top: i
     if result.dtype.kind != "f" and not port.quantization:
         classes, counts = np.unique(result, return_counts=True)
         return [heading, *(line(int(classes[i]), f"{counts[i] / result.size:.1%}") for i in _best(counts, top))]
-    real = result.astype(np.float64)
+    real = result.astype(np.float64) + 0.0  # which has no negative zero
     if port.quantization:
         real = (real - port.quantization.zero_point) * port.quantization.scale
     rows = real.reshape(len(real) if real.ndim > 1 else 1, -1)

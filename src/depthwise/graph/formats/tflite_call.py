@@ -9,7 +9,7 @@ from depthwise.errors import ModelError
 from depthwise.graph.formats.files import UnsupportedError, quoted
 from depthwise.graph.formats.tflite_container import ACTIVATIONS, READABLE, Container, Operator, Tensor
 from depthwise.graph.formats.translation import Translation, without_zeros
-from depthwise.graph.values import Quantization, Value
+from depthwise.graph.values import Quantization, Value, check_quantization
 
 
 def quantization(tensor: Tensor, is_constant: bool = False) -> Quantization | None:
@@ -99,7 +99,7 @@ class Call:
         tensor = self.output(output)
         _check_readable(tensor)
         if stored_as := quantization(tensor):
-            stored_as.check(tensor.dtype, None)
+            check_quantization(stored_as, tensor.dtype, None)
         return self.apply(operator, *inputs, dtype=tensor.dtype, quantization=stored_as, **attributes)
 
     def _index(self, place: int) -> int:
