@@ -18,7 +18,6 @@ from depthwise.ir import (
     WORK_BEGIN,
     WORK_END,
     ZERO_LANE,
-    Bool,
     Const,
     Expr,
     Int,
@@ -44,6 +43,7 @@ from depthwise.kernels.cpu_tiles import (
     accumulate,
     chunks,
     exceeds_caches,
+    generous_outputs,
     tile_lengths,
 )
 from depthwise.kernels.frame import Frame
@@ -90,14 +90,15 @@ class CpuChannels(Recipe[CpuTarget]):
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         for lanes in (native, 2 * native):
             largest = target.registers * native // lanes - 2
-            for columns in tile_lengths(Phases(problem.cols, is_split=True).first, min(largest, 14))[:7]:
+            lengths = tile_lengths(Phases(problem.cols, is_split=True).first, min(largest, 14))
+            for columns in lengths[: 7 if problem.cols.outputs else 10]:
                 plain = cls(problem, target, lanes, columns, 1, 0, 0)
                 blocks = {min(plain.vectors, 2**power) for power in range(6)}
                 for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
                     yield replace(plain, block=block)
                     yield (staged := replace(plain, block=block, stage_weights=1))
                     if problem.is_plain and problem.taps > 9 and block * lanes * problem.itemsize <= 4 * CACHE_LINE:
-                        strips = (replace(staged, strip=rows) for rows in even_splits(problem.rows.nominal_outputs, 64))
+                        strips = (replace(staged, strip=rows) for rows in even_splits(generous_outputs(problem.rows), 64))
                         yield next((each for each in strips if each.scratch_bytes <= SCRATCH_BYTES), staged)
 
     @cached_property
@@ -137,7 +138,10 @@ class CpuChannels(Recipe[CpuTarget]):
         pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
         fitting = _SECOND_CACHE_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
         outputs = _SEGMENT if self.strip or problem.rows.taps == 1 else min(_SEGMENT, fitting)
-        most, tiles = max(1, outputs // (count * self.columns)), self.walk(self.phases.first).tiles
+        most = max(1, outputs // (count * self.columns))
+        if problem.cols.outputs is None and not self.strip:
+            return most
+        tiles = ceil_div(generous_outputs(self.phases.first), self.columns)
         return ceil_div(tiles, ceil_div(tiles, most))
 
     @cached_property
@@ -266,14 +270,14 @@ class _Writer:
                 k.store(corner, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
         return corner
 
-    def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str, guard: Bool = True) -> Expr:
+    def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str) -> Expr:
         """A pixel's value for each of the vector's output channels."""
         k, multiplier = self.k, self.problem.multiplier
-        loaded = k.load(name, x, index, vector.inputs, guard)
+        loaded = k.load(name, x, index, vector.inputs)
         if multiplier == 1:
-            return k.widen_input(name, k.let(name, resize(loaded, vector.register_lanes)), guard)
+            return k.widen_input(name, k.let(name, resize(loaded, vector.register_lanes)))
         pattern = [min(lane // multiplier, vector.inputs - 1) for lane in range(vector.register_lanes)]
-        return k.let(name, shuffle(k.widen_input(name, loaded, guard), pattern))
+        return k.let(name, shuffle(k.widen_input(name, loaded), pattern))
 
     def each_vector(self) -> Iterator["_Vector"]:
         """Loop over the block's whole vectors, then handle the narrower last one if it is here."""
@@ -405,10 +409,9 @@ class _Writer:
             return self.raw_weights(vector, w, kx)
 
         def value(place: int) -> Expr:
-            guard = ix is None or within(ix + place, self.width)
             if recipe.strip:
-                return k.load(f"in_x{place}", row, place * self.pitch, vector.register_lanes, guard)
-            return self.raw_input(vector, row, place * self.pitch, f"in_x{place}", guard)
+                return k.load(f"in_x{place}", row, place * self.pitch, vector.register_lanes)
+            return self.raw_input(vector, row, place * self.pitch, f"in_x{place}")
 
         for part in chunks(taps, recipe.taps_at_once):
             products = [
@@ -416,9 +419,9 @@ class _Writer:
                 for column, total in enumerate(sums)
                 for kx in part
                 for place in [cols.place(column, kx)]
-                if place is not None and (ix is None or within(ix + place, self.width) is not False)
+                if place is not None
             ]
-            accumulate(k, products, weight, value)
+            accumulate(k, products, weight, value, lambda place: ix is None or within(ix + place, self.width))
 
 
 @dataclass(frozen=True)

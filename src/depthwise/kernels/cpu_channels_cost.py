@@ -15,6 +15,7 @@ _FIRST_CACHE = 32768
 _PAGE = 4096
 # Tensors of this size in all no longer gain from the second cache.
 SECOND_CACHE_REACH = 2**21
+_CYCLES_PER_TEST = 0.8
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Rates:
 
 def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
-    across = recipe.walk(cols).tiles * recipe.phases.count
+    walk = recipe.walk(cols)
+    across = walk.expected_tiles * recipe.phases.count
     width = ceil_div(recipe.vector_bytes, recipe.target.vector_bytes)
     inputs = inputs_loaded(cols, recipe.columns, recipe.taps_at_once)
     met = cols.taps / cols.spread
@@ -53,6 +55,8 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     products = recipe.columns * met + (0 if recipe.strip else inputs * conversions)
     products *= 2 if problem.scaling else 1  # integers have no fused multiply-add
     busy = fill * width * (max(products, loads) + rates.load * loads) / 2
+    if cols.outputs is None:  # a tile at an edge tests each input's place
+        busy += min(1, (2 + cols.span / recipe.columns) / walk.expected_tiles) * inputs * _CYCLES_PER_TEST
     latency = met * rates.latency
     row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + rates.row
     row_cycles += _miss_cycles(recipe, inputs, rates)
@@ -64,8 +68,9 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     cycles += blocks * rows.nominal_outputs * rates.block * across
     cycles += recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
     if recipe.strip:
-        items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(across, recipe.segment_tiles)
-        cycles += recipe.vectors * items * math.prod(recipe.staged_size) * width * (rates.copy + conversions)
+        items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
+        staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
+        cycles += recipe.vectors * items * staged * width * (rates.copy + conversions)
     # Hardware prefetchers follow a few streams at once, and only within a page.
     moved = problem.bytes_per_image
     scatter = rates.stream * recipe.columns * cols.stride * min(recipe.phases.count, 2)

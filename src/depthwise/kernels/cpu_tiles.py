@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
+from functools import cache, cached_property
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple, TypeVar
 
-from depthwise.ir import Builder, Expr, Int, Name, all_of, as_expr, ceil_div, maximum, minimum, multiply_add
+from depthwise.ir import Bool, Builder, Expr, Int, Name, all_of, as_expr, ceil_div, maximum, minimum, multiply_add
 from depthwise.kernels.frame import LayerFrame
 from depthwise.kernels.recipe import even_splits
 from depthwise.kernels.windows import origin
@@ -39,6 +39,11 @@ class Walk:
     @property
     def tiles(self) -> int:
         return ceil_div(self.axis.nominal_outputs, self.tile)
+
+    @property
+    def expected_tiles(self) -> float:
+        """With run-time sizes, the last is half empty on average."""
+        return self.tiles if self.axis.outputs else self.axis.typical / self.tile + 0.5
 
     @property
     def interior(self) -> range:
@@ -146,25 +151,38 @@ def accumulate(
     products: Iterable[tuple[Name, Tap, Place]],
     weight: Callable[[Tap], Expr],
     value: Callable[[Place], Expr],
+    is_inside: Callable[[Place], Bool] = lambda _: True,
 ) -> None:
-    """Add weight(tap)·value(place) to each sum. The weights stay in registers as the values stream by."""
+    """Add weight(tap)·value(place) to each sum. The weights stay in registers as the values stream by.
+
+    A branch skips each place in the padding, and its products with it. Neighbours may share one condition.
+    """
     readers: Mapping[Place, list[tuple[Name, Tap]]] = defaultdict(list)
     for total, tap, place in products:
         readers[place].append((total, tap))
-    weights: dict[Tap, Expr] = {}
-    for place in sorted(readers):
-        loaded = value(place)
-        for total, tap in readers[place]:
-            if tap not in weights:
-                weights[tap] = weight(tap)
-            k.assign(total, multiply_add(loaded, weights[tap], total))
+    conditions = {place: inside for place in sorted(readers) if (inside := is_inside(place)) is not False}
+    loaded_weight = cache(weight)
+    for _, alike in groupby(conditions, lambda place: id(conditions[place])):
+        places = list(alike)
+        if conditions[places[0]] is not True:
+            for _, tap in chain.from_iterable(readers[place] for place in places):
+                loaded_weight(tap)  # before the branch, since later places use it too
+        with k.when(conditions[places[0]]):
+            for place in places:
+                loaded = value(place)
+                for total, tap in readers[place]:
+                    k.assign(total, multiply_add(loaded, loaded_weight(tap), total))
+
+
+def generous_outputs(axis: Axis) -> int:
+    """What strips and segments are cut for: with run-time sizes, more than is typical, so that most images need one."""
+    return axis.outputs or 3 * axis.typical // 2
 
 
 def tile_lengths(axis: Axis, largest: int) -> list[int]:
     """Even splits of the outputs, largest first; in whole strides, if the layer is transposed."""
-    if axis.outputs is None:  # the last tile may be nearly empty, and those at the edges are slow
-        largest = min(largest, max(4, axis.typical // 4))
-    steps = even_splits(ceil_div(axis.nominal_outputs, axis.spread), max(1, largest // axis.spread))
+    total, most = ceil_div(axis.nominal_outputs, axis.spread), max(1, largest // axis.spread)
+    steps = even_splits(total, most) if axis.outputs else range(min(total, most), 0, -1)
     return [count * axis.spread for count in steps]
 
 
