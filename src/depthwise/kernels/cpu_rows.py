@@ -7,22 +7,21 @@ split into the phases of the stride. Every tap is then one plain vector load. A 
 sums each phase of its stride in vectors of its own, and interleaves them as it stores.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 from depthwise import dtypes
-from depthwise.ir import (
-    Kernel,
-    ceil_div,
-)
+from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.cpu_rows_writer import Writer
 from depthwise.kernels.cpu_tiles import (
     CACHE_LINE,
     SCRATCH_BYTES,
     SUMS_IN_FLIGHT,
     Walk,
+    generous_outputs,
     inputs_loaded,
     tile_lengths,
 )
@@ -36,6 +35,8 @@ _TALLEST_FILTER = 64
 _UNROLLED_PRODUCTS = 400
 # What a staged strip should take of the first cache, which also sees the input and output go by.
 _STRIP_BYTES = 12288
+# With run-time sizes, testing each row's place pays under a filter this tall.
+_SKIPPING_SPAN = 7
 
 
 def _steps(cols: Axis) -> Axis:
@@ -74,11 +75,12 @@ class CpuRows(Recipe[CpuTarget]):
         height, width = problem.rows.nominal_outputs, _steps(problem.cols).nominal_outputs
         lanes = min(native, max(4, 1 << (width - 1).bit_length()))
         sums = min(target.registers - 2, 16) // problem.cols.spread
-        widest = 8
+        widest, share = 8, 4
         if problem.rows.size is None:
             # Tiles should fit an image smaller than the typical one, and strips cover a larger.
             widest, height, width = min(8, max(1, width // (2 * lanes))), 3 * height // 2, 3 * width // 2
-        for rows in tile_lengths(problem.rows, sums)[:8]:
+            share = 1  # since a typical plane fills little of its room
+        for rows in tile_lengths(problem.rows, sums)[: 8 if problem.rows.size else 12]:
             for vectors in even_splits(ceil_div(width, lanes), min(widest, max(1, sums // rows))):
                 down, across = ceil_div(height, rows), ceil_div(width, lanes * vectors)
                 for budget in (_STRIP_BYTES // 2, _STRIP_BYTES, 2 * _STRIP_BYTES, 6 * _STRIP_BYTES):
@@ -91,7 +93,7 @@ class CpuRows(Recipe[CpuTarget]):
                     fitting = next((each for each in strips if each.bytes <= budget), strips[-1])
                     is_whole = fitting.strip == down and segment == across
                     planes = (
-                        max(1, min(problem.channels // problem.fan_in, 8, budget // 4 // fitting.bytes))
+                        max(1, min(problem.channels // problem.fan_in, 8, budget // share // fitting.bytes))
                         if is_whole
                         else 1
                     )
@@ -127,8 +129,12 @@ class CpuRows(Recipe[CpuTarget]):
         return min(rows.reach(self.strip * self.rows), rows.size or rows.reach(self.strip * self.rows))
 
     @cached_property
+    def row_size(self) -> int:
+        return self.problem.cols.stride * self.pitch
+
+    @cached_property
     def plane_size(self) -> int:
-        return self.staged_rows * self.problem.cols.stride * self.pitch
+        return self.staged_rows * self.row_size
 
     @property
     def bytes(self) -> int:
@@ -150,6 +156,18 @@ class CpuRows(Recipe[CpuTarget]):
     @cached_property
     def taps_at_once(self) -> int:
         return max(1, self.target.registers - self.sums - 1)
+
+    @property
+    def skips_rows(self) -> bool:
+        """Whether tiles omit the rows in the padding, which are otherwise staged as zeros."""
+        rows = self.problem.rows
+        return rows.size is not None or rows.span >= _SKIPPING_SPAN
+
+    @property
+    def short_tiles(self) -> list[int]:
+        """With padded rows: the heights of tile that serve the last rows of a plane."""
+        spread = self.problem.rows.spread
+        return sorted({ceil_div(self.rows * part, 2 * spread) * spread for part in (1, 2)})
 
     @cached_property
     def walk(self) -> Walk:
@@ -174,15 +192,21 @@ class CpuRows(Recipe[CpuTarget]):
         column_cycles = max(
             (max(products, loads) + 0.25 * loads) / 2, rows.taps * SUMS_IN_FLIGHT / 2 / rows.spread / cols.spread
         )
-        across = ceil_div(cols.nominal_outputs, self.columns * cols.spread)
+        across = Walk(cols, self.columns * cols.spread, 0).expected_tiles
         reaching = min(
             cols.taps, ceil_div((cols.nominal_size + self.columns * cols.stride) * cols.spread, cols.dilation)
         )
         tile_cycles = reaching * (column_cycles + (0 if self.is_unrolled else 1)) + 6
-        compute = problem.multiplier * self.walk.tiles * across * tile_cycles
-        strips = ceil_div(self.walk.tiles, self.strip) * ceil_div(across, self.segment)
-        staging = strips * (1.5 * self.plane_size / self.lanes + 60 / self.planes)
-        crowding = 1 + 0.1 * max(0, self.bytes / _STRIP_BYTES - 1) ** 0.5
+        compute = problem.multiplier * self.walk.expected_tiles * across * tile_cycles
+        strips: float = ceil_div(self.walk.tiles, self.strip) * math.ceil(across / self.segment)
+        # With run-time sizes, a strip has room for more than a typical plane fills, and takes longer to begin.
+        filled, beginning = 1.0, 60
+        if rows.size is None:
+            strips = max(1, generous_outputs(rows) / (self.strip * self.rows)) * max(1, 1.5 * across / self.segment)
+            filled = min(1, self.walk.expected_tiles / self.strip) * min(1, across / self.segment)
+            beginning = 100
+        staging = strips * (1.5 * filled * self.plane_size / self.lanes + beginning / self.planes)
+        crowding = 1 + 0.1 * max(0, filled**0.5 * self.bytes / _STRIP_BYTES - 1) ** 0.5
         return float(problem.channels * (compute + staging) * crowding * (0.99 if self.prefetch else 1))
 
     def work(self, sizes: Sizes) -> int:

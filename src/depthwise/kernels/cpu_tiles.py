@@ -7,7 +7,21 @@ from functools import cache, cached_property
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple, TypeVar
 
-from depthwise.ir import Bool, Builder, Expr, Int, Name, all_of, as_expr, ceil_div, maximum, minimum, multiply_add
+from depthwise.ir import (
+    Bool,
+    Builder,
+    Expr,
+    Int,
+    Name,
+    all_of,
+    as_expr,
+    cast,
+    ceil_div,
+    iota,
+    maximum,
+    minimum,
+    multiply_add,
+)
 from depthwise.kernels.frame import LayerFrame
 from depthwise.kernels.recipe import even_splits
 from depthwise.kernels.windows import origin
@@ -198,3 +212,9 @@ def inputs_loaded(axis: Axis, outputs: int, taps_at_once: int) -> int:
     whole, rest = divmod(axis.taps, size)
     parts = [(whole, size), (1, rest)] if rest else [(whole, size)]
     return sum(count * min(outputs * taps, replace(axis, taps=taps).reach(outputs)) for count, taps in parts)
+
+
+def first_lanes(count: Int, lanes: int) -> Expr:
+    """A mask of the first `count` lanes, compared in 32 bits to fit one register."""
+    limit = maximum(minimum(count, lanes), 0)
+    return iota(lanes) < (cast(limit, "int32") if isinstance(limit, Expr) else limit)
