@@ -3,6 +3,7 @@
 schedules   one kernel of each schedule in each job
 layer       a random layer, with every kernel that the tuner may pick and that reads no image
 images      two kernels that read images; or with a seed, all that the tuner may pick for a random layer
+network     each of a network's operators, on random shapes
 """
 
 import itertools
@@ -17,6 +18,8 @@ import numpy as np
 import sweeps
 import trials
 from cases import Case
+from graph_cases import DTYPES, KINDS, GraphCase
+from isolated_runs import run_isolated
 
 import depthwise as dw
 from depthwise import reference, runtimes
@@ -83,10 +86,20 @@ def images(device, seed=None):
     return len(runs)
 
 
+def network(device, seed):
+    _without_images(device)
+    log = Path(os.environ["OCLGRIND_LOG"])
+    for kind in KINDS:
+        case = GraphCase(kind, DTYPES[seed % len(DTYPES)], seed)
+        case.check(*run_isolated(case.graph, case.inputs, device))
+        assert not log.stat().st_size, f"{kind} {seed}: {log.read_text()[:2000]}"
+    return len(KINDS)
+
+
 if __name__ == "__main__":
     # Oclgrind keeps a freed buffer's record of what was written, and gives it to the next one, whatever its size.
     kept, plain_init = [], opencl._Buffer.__init__
     opencl._Buffer.__init__ = lambda self, buffer: (kept.append(buffer), plain_init(self, buffer))[1]
     simulator = next(str(each) for each in dw.devices() if "Oclgrind" in each.description)
-    run = {"schedules": schedules, "layer": layer, "images": images}[sys.argv[1]]
+    run = {"schedules": schedules, "layer": layer, "images": images, "network": network}[sys.argv[1]]
     print(run(simulator, *map(int, sys.argv[2:])), "kernels ran")

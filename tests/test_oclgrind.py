@@ -62,6 +62,11 @@ def test_every_candidate_is_clean(grind, seed):
     assert _count(grind, "layer", seed) > 1
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 12))])
+def test_a_networks_operators_are_clean(grind, seed):
+    assert _count(grind, "network", seed) >= 18
+
+
 def test_image_kernels_are_clean(grind):
     """Oclgrind takes every texel that was copied from a buffer for uninitialised, so that check is off."""
     assert _count(grind, "images", uninitialised=False) == 2
