@@ -79,6 +79,38 @@ def test_workers_of_a_data_loader(tmp_path, method):
     assert (status, output) == (0, str([True] * 4)), errors
 
 
+def test_ctrl_c_at_each_step_of_a_call_leaves_no_lock_held(tmp_path, device):
+    """Python looks for signals as a function begins and as a built-in one returns, so one is raised at each."""
+    code = f"""
+        import faulthandler, itertools, signal, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from cases import Case
+        faulthandler.dump_traceback_later(100, exit=True)
+        sys.unraisablehook = lambda unraisable: None
+        case = Case((5, 6), channels=8)
+        x, w, bias = case.operands()
+        plan, expected = case.plan(x, w, bias, device={device!r}), case.expected(x, w, bias)
+        plan(x)
+        def interrupt(frame, event, argument):
+            if event in ("call", "c_return") and next(steps) == step:
+                signal.raise_signal(signal.SIGINT)
+        with ThreadPoolExecutor(1) as other:
+            for step in itertools.count():
+                steps = itertools.count()
+                try:
+                    sys.setprofile(interrupt)
+                    plan(x)
+                    sys.setprofile(None)
+                except KeyboardInterrupt:
+                    sys.setprofile(None)
+                case.check(other.submit(plan, x).result(), expected)
+                if next(steps) <= step:
+                    break
+        print(step > 3)
+    """
+    assert run_script(tmp_path, code) == (0, "True", "")
+
+
 @linux_only
 @pytest.mark.parametrize("stage", ["running", "compiling"])
 @pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.full)])

@@ -18,7 +18,7 @@ from cuda.bindings import driver as cu
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel
-from depthwise.runtimes import nvrtc
+from depthwise.runtimes import interrupts, nvrtc
 from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Launch, Memory, Program, Stream
 from depthwise.target import GpuTarget
 
@@ -267,7 +267,8 @@ class CudaRuntime(DeviceRuntime):
                 return
             event = self._mark(stream, _UNTIMED | int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC))
         try:
-            self._keeper.submit(self._hold_until, event, owner)
+            with interrupts.deferred():
+                self._keeper.submit(self._hold_until, event, owner)
         except RuntimeError:  # the interpreter is exiting, and starts no more work in other threads
             self._hold_until(event, owner)
 
@@ -281,7 +282,7 @@ class CudaRuntime(DeviceRuntime):
 
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
         # The stream is held back until every call is queued, so that the host's pace is not measured.
-        with self.current():
+        with interrupts.deferred(), self.current():
             gate = _checked(cu.cuMemHostAlloc(4, cu.CU_MEMHOSTALLOC_DEVICEMAP), "allocate a flag")
             flag = ctypes.c_uint32.from_address(gate)
             for call in calls:  # anything that compiles or waits must do so before the gate is shut

@@ -8,7 +8,6 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any, TypeVar
 
@@ -155,16 +154,19 @@ class Context:
     def _wait_for(self, job: Callable[[], T]) -> T:
         if os.getpid() != _PROCESS:
             raise DeviceError("OpenGL ES cannot be used after a fork; start the process with the 'spawn' method")
-        future: Future[T] = Future()
+        # Ctrl-C can leave a Future's lock held, which would stop the context's thread for good.
+        answers: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
         def answer() -> None:
             try:
-                future.set_result(job())
+                answers.put(job())
             except Exception as error:
-                future.set_exception(error)
+                answers.put(error)
 
         self._jobs.put(answer)
-        return future.result()
+        if isinstance(outcome := answers.get(), Exception):
+            raise outcome
+        return outcome
 
     def _create(self) -> None:
         egl, config, count = library(), c_void_p(), c_int()

@@ -19,7 +19,7 @@ from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type, ceil_div
 from depthwise.ir.accesses import accesses
 from depthwise.problem import FULL_ALIGNMENT
-from depthwise.runtimes import egl, exits, gles_api
+from depthwise.runtimes import egl, exits, gles_api, interrupts
 from depthwise.runtimes.base import Address, Device, DeviceRuntime, Job, Launch, Memory, Program, Replayer, Stream
 from depthwise.target import GpuTarget
 
@@ -349,7 +349,7 @@ def discover() -> list[GlesRuntime]:
     egl.library()
     gles_api.library()
     # Even EGL's last error belongs to the calling thread, and so to the user.
-    with ThreadPoolExecutor(1) as elsewhere:
+    with interrupts.deferred(), ThreadPoolExecutor(1) as elsewhere:
         found = elsewhere.submit(_survey).result()
     if hasattr(os, "register_at_fork") and any("Mesa" in facts.version for _, facts in found):
         # At exit Mesa joins its threads, which crashes a forked child, since that has none of them.

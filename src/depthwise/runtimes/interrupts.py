@@ -1,4 +1,7 @@
-"""Holds Ctrl-C back from code that an exception at the wrong moment would leave broken."""
+"""Holds Ctrl-C back from code that an exception at the wrong moment would leave broken.
+
+That includes whatever uses a `threading.Condition`, as futures, executors and timers do: its lock may stay held.
+"""
 
 import signal
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ from depthwise import families
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
-from depthwise.runtimes import exits, opencl_checks
+from depthwise.runtimes import exits, interrupts, opencl_checks
 from depthwise.runtimes.base import (
     Address,
     Compiler,
@@ -330,7 +330,7 @@ class OpenClRuntime(DeviceRuntime):
 
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
         # The queue is held back until every call is in it: a kernel that meets an idle device reads as slower.
-        with translated("time its kernels"):
+        with interrupts.deferred(), translated("time its kernels"):
             gate, queue = cl.UserEvent(self.context), self.default_stream
             for call in calls:  # anything that compiles or waits must do so before the gate is shut
                 call()
