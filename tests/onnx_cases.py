@@ -266,6 +266,12 @@ def _on_integers(kind, *constants, **attributes):
     return build
 
 
+def _quantizing_its_parameter(c, kind, *constants):
+    stored_as = c.scaled()
+    x, number = (c.add("QuantizeLinear", each, *stored_as) for each in (c.x(), c.add("Constant", value_float=0.7)))
+    c.add(kind, x, *constants, number)
+
+
 _PADS = [0, 0, 1, 2, 0, 0, 2, 1]
 _QUANTIZED = {
     "QuantizeLinear": lambda c: c.add("QuantizeLinear", c.x(), *c.scaled()),
@@ -308,6 +314,8 @@ _QUANTIZED = {
     "integer-Pad": _on_integers("Pad", _PADS, np.int8(77)),
     "integer-Pad-zeros": _on_integers("Pad", _PADS),
     "integer-Clip": _on_integers("Clip", np.int8(10), np.int8(100)),
+    "integer-Pad-by-a-float": lambda c: _quantizing_its_parameter(c, "Pad", _PADS),
+    "integer-Clip-by-a-float": lambda c: _quantizing_its_parameter(c, "Clip"),
     "integer-Resize": _on_integers("Resize", None, [1.0, 1.0, 2.0, 2.0]),
 }
 NAMES = [*(f"{name}:float32" for name in _FLOAT), *(f"{name}:{t}" for name in _QUANTIZED for t in ("int8", "uint8"))]

@@ -94,8 +94,8 @@ class Call:
         if stored_as is None:
             return stored
         number = self.tensors.known(stored) if isinstance(stored, Value) else stored
-        if number is None:
-            raise UnsupportedError("on 8 bits with computed parameters")
+        if number is None:  # ONNX Runtime's quantizer leaves a Pad's value for the graph to quantize
+            return self.apply("dequantize", stored, stored_as=stored_as)
         return (np.asarray(number, np.float64) - stored_as.zero_point) * stored_as.scale
 
     def has(self, name: str) -> bool:
