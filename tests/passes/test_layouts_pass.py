@@ -1,3 +1,4 @@
+import math
 import random
 
 import numpy as np
@@ -31,12 +32,24 @@ def test_one_dimensional_layers_are_converted_once_and_still_fuse():
     assert found == ["transpose", "conv2d", "conv2d", "conv2d", "transpose"]
 
 
+def test_a_channel_shuffle_is_one_transposition():
+    graph, x = begin((2, 5, 6, 8))
+    y = graph.apply("reshape", graph.apply("transpose", layer(graph, x, 8), axes=(0, 3, 1, 2)), shape=(2, 2, 4, 5, 6))
+    y = graph.apply("reshape", graph.apply("transpose", y, axes=(0, 2, 1, 3, 4)), shape=(2, 8, 5, 6))
+    y = layer(graph, graph.apply("transpose", y, axes=(0, 2, 3, 1)), 8)
+    assert operators(after(finish(graph, y), cancel_transposes)).count("transpose") == 1
+
+
 def _step(graph, y, real, rng):
     axis, order = rng.randrange(real.ndim), rng.sample(range(real.ndim), real.ndim)
     other = normal(*(rng.choice((1, size)) for size in real.shape[axis:]))
     pads = [(rng.randrange(2), 0) for _ in real.shape]
     axes, keeps = tuple(order[:2]), real.ndim < 4 or bool(rng.randrange(2))
+    joined = (*real.shape[:axis], -1, *real.shape[axis + 2 :])
+    parted = (*real.shape[:axis], math.gcd(2, real.shape[axis]), -1, *real.shape[axis + 1 :])
     choices = [
+        lambda: (graph.apply("reshape", y, shape=joined), real.reshape(joined)),
+        lambda: (graph.apply("reshape", y, shape=parted), real.reshape(parted)),
         lambda: (graph.apply("transpose", y, axes=order), real.transpose(order)),
         lambda: (graph.apply("transpose", y, axes=order), real.transpose(order)),
         lambda: (graph.apply("subtract", other, y), other - real),
@@ -60,8 +73,8 @@ def _step(graph, y, real, rng):
 @pytest.mark.parametrize("seed", [*range(25), *(pytest.param(s, marks=pytest.mark.full) for s in range(25, 300))])
 def test_any_chain_of_operators_keeps_its_result(seed):
     rng = random.Random(seed)
-    shape = tuple(rng.choice((1, 2, 3, 5)) for _ in range(4))
+    shape = tuple(rng.choice((1, 2, 3, 4)) for _ in range(4))
     (graph, y), real = begin(shape), normal(*shape)
     for _ in range(6):
-        y, real = _step(graph, y, real, rng) if real.ndim < 8 else (y, real)
+        y, real = _step(graph, y, real, rng) if 1 < real.ndim < 8 else (y, real)
     np.testing.assert_allclose(*run(finish(graph, y)), real, atol=1e-5, strict=True)

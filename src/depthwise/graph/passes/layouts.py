@@ -4,8 +4,11 @@ Each tensor is tracked as the memory that holds it and the order in which its ax
 in any order run in the one they find, with their axes renumbered.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple, TypeAlias
 
 from depthwise.arguments import Shape
@@ -34,6 +37,21 @@ def _long(order: Order, shape: Shape) -> list[int]:
 
 def _picked(items: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     return tuple(items[axis] for axis in order)
+
+
+def _completed(long: Sequence[int], rank: int) -> Order:
+    return (*(axis for axis in range(rank) if axis not in long), *long)
+
+
+def _regrouped(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """A reshape, as the shortest runs of long axes that hold the same elements before it and after."""
+    ends = set(accumulate(old, mul)) & set(accumulate(new, mul))
+    groups: dict[int, tuple[list[int], list[int]]] = {}
+    for side, shape in enumerate((old, new)):
+        for axis in _long(_plain(len(shape)), shape):
+            end = min(each for each in ends if each >= math.prod(shape[: axis + 1]))
+            groups.setdefault(end, ([], []))[side].append(axis)
+    return list(groups.values())
 
 
 def cancel_transposes(graph: Graph) -> None:
@@ -106,14 +124,17 @@ class _Writer:
         return _Held(self.emit(node, inputs, y.shape), _plain(y.rank))
 
     def reshape(self, x: Value, y: Value) -> _Held:
+        """Splitting an axis, as a channel shuffle does, moves nothing."""
         memory, order = self.find(x)
-        old, new = _long(_plain(x.rank), x.shape), _long(_plain(y.rank), y.shape)
-        if _long(order, x.shape) == old:
+        found = _long(order, x.shape)
+        if found == sorted(found):
             return _Held(memory, _plain(y.rank))
-        if _picked(x.shape, old) == _picked(y.shape, new):
-            moved = [new[old.index(axis)] for axis in _long(order, x.shape)]
-            return _Held(memory, (*(axis for axis in range(y.rank) if axis not in new), *moved))
-        return _Held(self.arranged(x, _plain(x.rank)), _plain(y.rank))
+        # Axes that are joined must lie together, but the groups can stay where they are.
+        groups = sorted(_regrouped(x.shape, y.shape), key=lambda group: found.index(group[0][0]))
+        old, new = ([axis for group in groups for axis in group[side]] for side in (0, 1))
+        if old != found:
+            memory = self.arranged(x, _completed(old, x.rank))
+        return _Held(memory, _completed(new, y.rank))
 
     def combine(self, node: Node) -> _Held:
         """The largest input decides the order, and of equal ones that which has been transposed."""
