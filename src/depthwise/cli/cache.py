@@ -50,19 +50,22 @@ def clear(
 
 
 @app.command()
-def export(file: Path) -> None:
+def export(file: Annotated[Path, typer.Argument(help="The file to write.")]) -> None:
     """Write every tuning result to one JSON file."""
     print(f"exported {results.export_tuning(file)} tuning results to {file}")
 
 
 @app.command("import")
-def merge(file: list[Path]) -> None:
+def merge(file: Annotated[list[Path], typer.Argument(help="Files that `depthwise cache export` wrote.")]) -> None:
     """Merge exported files into the stored tuning results."""
     for path in file:
         document = results.read(path)
         count = results.merge(document)
         if results.has_unsaved():
-            raise ArgumentError(f"only {count} of {path}'s results could be stored in {results.folder()}")
+            raise ArgumentError(
+                f"only {count} of {path}'s results could be stored in {results.folder() or 'a cache folder'}; "
+                f"set {files.FOLDER_VARIABLE} to a folder that can be written"
+            )
         unknown = sum(not entries.has_known_schedule(entry) for entry in document["entries"])
         aside = f", of which {unknown} are kept but cannot be used by this release" if unknown else ""
         print(f"imported {count} tuning results from {path}{aside}")

@@ -1,17 +1,16 @@
 """`depthwise check`."""
 
 import math
-from typing import Annotated
 
 import typer
 
 from depthwise import runtimes
-from depthwise.cli import conformance, terminal
+from depthwise.cli import conformance, options, terminal
 from depthwise.dtypes import QUANTIZED
 from depthwise.errors import DeviceError
 
 
-def check(device: Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")] = "cpu") -> None:
+def check(device: options.Device = "cpu") -> None:
     """Compare a sample of layers on a device with the reference."""
     found = runtimes.get(device).device
     cases = conformance.sample(str(found), found.dtypes)

@@ -1,16 +1,18 @@
-"""The arguments that say which layers to run, and how, for `tune` and `explain`."""
+"""The arguments that several commands share: which layers to run, where and how."""
 
 from typing import Annotated, Any, cast
 
 import typer
 
 from depthwise.bench import NETWORKS, Network, Settings, resolve
-from depthwise.dtypes import DType
+from depthwise.dtypes import DATA, DType
 from depthwise.problem import Layout
 
 What = Annotated[str, typer.Argument(help=f"A .tflite or .onnx file, or one of {', '.join(NETWORKS)}.")]
 Device = Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")]
-Dtype = Annotated[str | None, typer.Option(help="By default a quantized model's own type, else float32.")]
+Dtype = Annotated[
+    str | None, typer.Option(help=f"One of {', '.join(DATA)}. By default a quantized model's own, else float32.")
+]
 LayoutName = Annotated[str, typer.Option(help="NHWC or NCHW; 1-D layers run as NLC or NCL.")]
 Layers = Annotated[list[str] | None, typer.Option(help="Only layers whose name contains this. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
