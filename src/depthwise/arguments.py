@@ -56,6 +56,10 @@ class Settings:
     def layout(self) -> Layout:
         return _LAYOUTS[self.rank][self.layout_name]
 
+    def extent_name(self, index: int) -> str:
+        """What errors call the size along the rows (0) or the columns (1)."""
+        return "length" if self.rank == 1 else ("height", "width")[index]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -196,19 +200,24 @@ def _axes(settings: Settings, shape: Shape, w: Shape) -> tuple[int | None, ...]:
     return tuple(present.index(axis) if axis in present else None for axis in settings.layout)
 
 
+def same_pads(size: int, span: int, stride: int) -> Pair:
+    """The pads that give ceil(size / stride) outputs, with the odd unit at the far edge."""
+    total = max(0, (size - 1) // stride * stride + span - size)
+    return total // 2, total - total // 2
+
+
 def walk(settings: Settings, index: int, size: int, taps: int) -> Axis:
     stride, dilation = settings.stride[index], settings.dilation[index]
     span = (taps - 1) * dilation + 1
     if settings.padding == "same":
-        total = max(0, (-(-size // stride) - 1) * stride + span - size)
-        before, after = total // 2, total - total // 2
+        before, after = same_pads(size, span, stride)
     elif settings.padding == "causal":
         before, after = span - 1, 0
     else:
         before, after = settings.padding[index]
     room = size + before + after - span
     if room < 0:
-        extent = "length" if settings.rank == 1 else ("height", "width")[index]
+        extent = settings.extent_name(index)
         raise ArgumentError(
             f"w has {taps} taps along the {extent}, which with dilation {dilation} span {span}, but x's {extent} "
             f"is {size} with padding {(before, after)}; pad by {-room} more, or use a smaller filter or dilation"
@@ -233,6 +242,11 @@ def _check_type(name: str, found: DType, data: DType) -> None:
         allowed = ["int32"] if name == "bias" else list(QUANTIZED)
     if found not in allowed:
         raise ArgumentTypeError(f"{name} has type {found} and x has {data}; convert {name} to {' or '.join(allowed)}")
+
+
+def check_bias_shape(shape: Shape, out_channels: int) -> None:
+    if shape != (out_channels,):
+        raise ArgumentError(f"bias has shape {shape}; it must be ({out_channels},), one value for each output channel")
 
 
 def _within_limits(reading: Reading, w: Shape, channels: int) -> Reading:
@@ -297,10 +311,7 @@ def assemble(
     out_channels = sizes["C"] * multiplier // fan_in
     if bias:
         _check_type("bias", bias.dtype, x.dtype)
-        if bias.shape != (out_channels,):
-            raise ArgumentError(
-                f"bias has shape {bias.shape}; it must be ({out_channels},), one value for each output channel"
-            )
+        check_bias_shape(bias.shape, out_channels)
     out = sizes | {"C": out_channels, "H": rows.nominal_outputs, "W": cols.nominal_outputs}
     out_shape = tuple(out[name] for name, axis in zip(settings.layout, axes, strict=True) if axis is not None)
     if max(math.prod(size or 1 for size in shape) for shape in (x.shape, out_shape)) >= 2**56:

@@ -110,7 +110,7 @@ def _transposed_walk(settings: Settings, index: int, size: int, taps: int, extra
         return replace(forward, size=size * stride + extra).transposed()
     whole, cut = (size - 1) * stride + (taps - 1) * dilation + 1 + extra, settings.padding[index]
     if sum(cut) >= whole:
-        extent = "length" if settings.rank == 1 else ("height", "width")[index]
+        extent = settings.extent_name(index)
         raise ArgumentError(f"padding cuts {cut} from a result whose {extent} is {whole}; cut at most {whole - 1}")
     return Axis(whole - sum(cut), size, taps, stride, dilation if taps > 1 else 1, cut[0]).transposed()
 

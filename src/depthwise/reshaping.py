@@ -69,8 +69,5 @@ def _check_bias(biases: Tensor, weights: Tensor, filters: int) -> None:
         raise ArgumentTypeError(f"w has type {weights.dtype}, whose bias is int32 and stays apart; omit bias")
     if biases.dtype != weights.dtype:
         raise ArgumentTypeError(f"bias has type {biases.dtype} and w has {weights.dtype}; convert one to the other's")
-    if biases.shape != (filters,):
-        raise ArgumentError(
-            f"bias has shape {biases.shape}; it must be ({filters},), one value for each output channel"
-        )
+    arguments.check_bias_shape(biases.shape, filters)
     check_place("bias", biases, weights.runtime)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
+from depthwise.arguments import Pair, same_pads
 from depthwise.dtypes import QUANTIZED, DType, HostArray
 from depthwise.errors import ArgumentError
 from depthwise.problem import Axis
 from depthwise.quant import Quant
 
-Pair: TypeAlias = tuple[int, int]
 Padding: TypeAlias = tuple[Pair, Pair]
 NO_PADDING: Padding = ((0, 0), (0, 0))
 
@@ -72,7 +72,8 @@ class Layer:
 
     def output_size_with(self, padding: Padding) -> Pair:
         rows, cols = (
-            (self.size[axis] + sum(padding[axis]) - self._span(axis)) // self.stride[axis] + 1 for axis in range(2)
+            (self.size[axis] + sum(padding[axis]) - _span(self.filter, self.dilation, axis)) // self.stride[axis] + 1
+            for axis in range(2)
         )
         return rows, cols
 
@@ -101,9 +102,6 @@ class Layer:
         shape = f"{spell(self.size)}x{self.channels}_k{spell(self.filter)}{rest}"
         return replace(self, name=f"{prefix}_{shape}{suffix}")
 
-    def _span(self, axis: int) -> int:
-        return (self.filter[axis] - 1) * self.dilation[axis] + 1
-
 
 @dataclass(frozen=True)
 class Network:
@@ -121,11 +119,9 @@ class Network:
 
 
 def same_padding(size: Pair, filter: Pair, stride: Pair, dilation: Pair) -> Padding:
-    """The pads that give ceil(size / stride) outputs, with the odd unit at the far edge."""
+    rows, cols = (same_pads(size[axis], _span(filter, dilation, axis), stride[axis]) for axis in range(2))
+    return rows, cols
 
-    def along(axis: int) -> Pair:
-        last_start = (size[axis] - 1) // stride[axis] * stride[axis]
-        total = max(0, last_start + (filter[axis] - 1) * dilation[axis] + 1 - size[axis])
-        return total // 2, total - total // 2
 
-    return along(0), along(1)
+def _span(filter: Pair, dilation: Pair, axis: int) -> int:
+    return (filter[axis] - 1) * dilation[axis] + 1

@@ -6,7 +6,8 @@ flatter a comparison of convolutions.
 
 from dataclasses import replace
 
-from depthwise.bench.layer import Layer, Pair
+from depthwise.arguments import Pair
+from depthwise.bench.layer import Layer
 
 
 def _image(

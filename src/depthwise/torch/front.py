@@ -116,13 +116,13 @@ def _padding(options: Options, size: Sizes, spans: list[int], stride: Sizes) -> 
     rank = options.rank
     if options.is_transposed and isinstance(options.padding, str):
         raise ArgumentError(f"padding is {options.padding!r}; a transposed layer takes the sizes to cut off")
-    given, layout = _unwrapped(options.padding), ("NCL", "NCHW")[rank - 1]
+    given = _unwrapped(options.padding)
     axes = given if isinstance(given, tuple | list) else [given] * rank
     axes = [axes] if rank == 1 and len(axes) == 2 else axes
     if torch.compiler.is_dynamo_compiling() and len(axes) == rank and not isinstance(given, str):
         # Dynamo cannot follow the full parser through these forms.
         return tuple(side for axis in axes for side in arguments.per_axis("padding", axis, 2, least=0))
-    padding = arguments.parse_settings(rank, 1, given, 1, False, layout, None, None, None).padding
+    padding = arguments.parse_padding(given, rank)
     if not isinstance(padding, str):
         return (*padding[0], *padding[1])[-2 * rank :]
     if padding == "causal":

@@ -9,7 +9,8 @@ import onnx
 
 import depthwise as dw
 from depthwise.activation import Activation
-from depthwise.bench.layer import NO_PADDING, Layer, Padding, Pair, same_padding
+from depthwise.arguments import Pair
+from depthwise.bench.layer import NO_PADDING, Layer, Padding, same_padding
 from depthwise.bench.models import reasons
 from depthwise.bench.quantization import bias_scales, stored_bias
 from depthwise.dtypes import QUANTIZED, HostArray
