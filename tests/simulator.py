@@ -21,7 +21,6 @@ HOPPER = GpuTarget(
     max_group=1024,
     shared_bytes=232448,
     shared_bytes_per_unit=233472,
-    has_float64=True,
     async_copy=True,
     matrix_products=True,
     dot_products=True,

@@ -156,12 +156,12 @@ def _enlarged(case, rng):
 
 def layer(device, seed):
     """Jobs take turns, and each goes through its twists. One layer in three has size-generic kernels."""
-    rng, target = random.Random(f"sweep {seed}"), runtimes.get(device).target
+    rng, supported = random.Random(f"sweep {seed}"), runtimes.get(device).device.dtypes
     turn, job = seed // len(JOBS), JOBS[seed % len(JOBS)]
     twists = [twist for twist in trials.TWISTS[job] if (device, twist) != ("cpu", "64_bit_offsets")]
     twist = twists[(turn + seed % len(JOBS)) % len(twists)]
     case = trials.random_case(rng, twist, job)
-    while case.dtype == "float64" and not target.has_float64:
+    while case.dtype not in supported:
         case = trials.random_case(rng, twist, job)
     typical = (rng.choice([10, 20, 80]), rng.choice([10, 20, 80])) if rng.random() < 1 / 3 else None
     return Layer(device, _enlarged(case, rng), job, twist, typical if case.rank == 2 else None)

@@ -47,7 +47,8 @@ def validate(tmp_path):
 def test_every_schedule(validate, job, seed):
     rng, kernels = random.Random(f"{job} {seed}"), []
     for name in trials.schedules(TARGET, job):
-        for _, case in zip(range(3), trials.cases_for(name, "plain", TARGET, rng, job), strict=False):
+        cases = trials.cases_for(name, "plain", TARGET, rng, job, has_float64=False)
+        for _, case in zip(range(3), cases, strict=False):
             kernels.append(rng.choice(trials.offered(trials.layer_of(case, job).problem, TARGET, name)).build())
     validate(kernels)
 

@@ -41,7 +41,7 @@ TWISTS = dict.fromkeys(JOBS, (*_SHARED_TWISTS, "in_place", "rounded_weights")) |
 }
 TARGETS = {
     "cpu": CpuTarget("x86_64", 32, 16, True, True, True),
-    "gles": GpuTarget(16, 128, 16384, 196608, False, arrays=4, narrow_stores=False, nested_barriers=False),
+    "gles": GpuTarget(16, 128, 16384, 196608, arrays=4, narrow_stores=False, nested_barriers=False),
     "opencl": replace(HOPPER, matrix_products=False, async_copy=False, dot_products=False),
     "cuda": HOPPER,
     "simulated": HOPPER,
@@ -164,11 +164,11 @@ def skip_without_tensor_cores(target, name, job="forward"):
         pytest.skip("this GPU has no dot-product instructions that the schedule can use")
 
 
-def cases_for(name, twist, target, rng, job="forward"):
+def cases_for(name, twist, target, rng, job="forward", has_float64=True):
     """Random cases for which the schedule has a candidate."""
     for _ in range(5000):
         case = random_case(rng, twist, job)
-        is_supported = case.dtype != "float64" or target.has_float64
+        is_supported = case.dtype != "float64" or has_float64
         if is_supported and offered(layer_of(case, job, twist).problem, target, name):
             yield case
     pytest.fail(f"schedule {name!r} took no {job} layer with the twist {twist!r}")
@@ -300,7 +300,7 @@ def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
         mock.patch.object(calls, "_NARROW_OFFSETS", narrow),
         forced(name, cheapest if seed % 2 else rng.choice, where) as taken,
     ):
-        for case in cases_for(name, twist, target, rng, job):
+        for case in cases_for(name, twist, target, rng, job, "float64" in runtimes.get(device).device.dtypes):
             trial = _Trial(device, case, job, twist, rng)
             with suppress(NoCandidateError):
                 special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}

@@ -14,7 +14,6 @@ class CpuTarget:
     masked_loads: bool  # loading some lanes costs about as much as loading all
     masked_stores: bool
     converts_float16: bool
-    has_float64: bool = True
     # The widest integer vectors, where they are narrower than the floating-point ones.
     narrower_integers: int | None = None
     # The type of input that one instruction multiplies by int8 weights and sums in fours, if there is one.
@@ -41,7 +40,6 @@ class GpuTarget:
     max_group: int
     shared_bytes: int  # the most that one group may have
     shared_bytes_per_unit: int
-    has_float64: bool
     warp: int = 32
     registers: int = 255  # the most that one thread may have
     registers_per_unit: int = 65536

@@ -59,7 +59,6 @@ def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: i
         max_group=1024,
         shared_bytes=shared_bytes,
         shared_bytes_per_unit=shared_per_unit,
-        has_float64=True,
         threads_per_unit=threads_per_unit,
         lanes_per_unit=64 if capability in (60, 70, 72, 75, 80) else 128,
         async_copy=capability >= 80,

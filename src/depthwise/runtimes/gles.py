@@ -146,7 +146,6 @@ class GlesRuntime(DeviceRuntime):
             max_group=128,
             shared_bytes=16384,
             shared_bytes_per_unit=196608,
-            has_float64=False,
             arrays=4,
             array_bytes=facts.binding_bytes - facts.binding_alignment,
             narrow_stores=False,

@@ -201,7 +201,6 @@ class OpenClRuntime(DeviceRuntime):
             # Drivers keep a little of the local memory for themselves.
             shared_bytes=min(handle.local_mem_size, 49152) - 64,
             shared_bytes_per_unit=min(handle.local_mem_size, 49152) * 4,
-            has_float64=has_float64,
             dot_products=_takes_ptx(handle),
             half_arithmetic="cl_khr_fp16" in handle.extensions.split(),
             largest_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
