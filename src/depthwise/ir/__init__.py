@@ -39,13 +39,11 @@ from depthwise.ir.expressions import (
     within,
 )
 from depthwise.ir.statements import Kernel, Pointer
-from depthwise.ir.types import BOOL, INT32, INT64, Scalar, Type
+from depthwise.ir.types import INT32, Scalar, Type
 
 __all__ = [
-    "BOOL",
     "GROUP",
     "INT32",
-    "INT64",
     "THREAD",
     "WORK_BEGIN",
     "WORK_END",

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple
 
 from depthwise import dtypes
 from depthwise.dtypes import DType
@@ -34,9 +34,9 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.elementary import Decay, precision
+from depthwise.kernels.recipe import TargetT
 from depthwise.target import GpuTarget, Target
 
-TargetT = TypeVar("TargetT", bound=Target, covariant=True)
 # A line's values by their distance from some step.
 Window = Mapping[int, Expr]
 

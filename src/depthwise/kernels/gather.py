@@ -9,7 +9,7 @@ from typing import Self
 
 from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Int, Kernel, cast, ceil_div, multiply_add
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.recipe import Recipe, Sizes, group_flaw
 from depthwise.kernels.windows import each_tap
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget, Target
@@ -33,9 +33,7 @@ class Gather(Recipe[Target]):
         yield cls(problem, target, min(128, target.max_group) if isinstance(target, GpuTarget) else 256)
 
     def flaw(self) -> str | None:
-        if isinstance(self.target, GpuTarget) and self.group > self.target.max_group:
-            return f"a group has {self.group} threads, and the device allows {self.target.max_group}"
-        return None
+        return group_flaw(self.group, self.target)
 
     def cost(self) -> float:
         instructions = 8 * self.problem.products_per_image + 120 * self.problem.outputs_per_image

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from depthwise.ir import ceil_div
 from depthwise.kernels.frame import Frame, LayerFrame
-from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.recipe import NO_TRANSPOSED, Recipe, Sizes, group_flaw
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
 
@@ -108,8 +108,8 @@ class GpuRecipe(Recipe[GpuTarget]):
         return Sizes(batch, 0, 0, rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs)
 
     def limit_flaw(self, shared_bytes: int) -> str | None:
-        if self.group_size > self.target.max_group:
-            return f"a group has {self.group_size} threads, and the device allows {self.target.max_group}"
+        if flaw := group_flaw(self.group_size, self.target):
+            return flaw
         if shared_bytes > self.target.shared_bytes:
             return f"a group needs {shared_bytes} bytes of shared memory, and may have {self.target.shared_bytes}"
         return None
@@ -176,7 +176,7 @@ def blocks_per_run(run: int, step: int, block: int) -> float:
 def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:
     """Why tensor cores cannot serve a problem, if so."""
     if not problem.is_plain:
-        return "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
+        return NO_TRANSPOSED
     if problem.sums_halves:
         return "tensor cores sum in float32, and accumulate is float16"
     if not target.matrix_products:

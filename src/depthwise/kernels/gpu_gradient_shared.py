@@ -17,6 +17,7 @@ from depthwise.kernels.gpu_cost import Usage, bank_passes
 from depthwise.kernels.gpu_gradient_tiles import TapSums, TileGradientRecipe, gradient_tiles
 from depthwise.kernels.gpu_gradients import register_budget
 from depthwise.kernels.gpu_memory import Box, Copier, access_width
+from depthwise.kernels.gpu_tiles import InStrips
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem import FULL_ALIGNMENT, Problem
 from depthwise.target import GpuTarget
@@ -35,7 +36,7 @@ class _Staged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GpuGradientShared(TileGradientRecipe):
+class GpuGradientShared(TileGradientRecipe, InStrips):
     planes: int  # a group's input channels
     images: int  # in a turn
     strip: int  # tiles down a turn's strip, in each phase of the dilation
@@ -79,14 +80,6 @@ class GpuGradientShared(TileGradientRecipe):
                     images, tiles = 1 << (min(images, 16).bit_length() - 1), across * down
                     members = ceil_div(tiles * images, ceil_div(tiles * images, room // planes))
                     yield replace(one, planes=planes, images=images, strip=down, members=members)
-
-    @property
-    def tiles_down(self) -> int:
-        return min(self.strip * self.tilings[0].spacing, self.tilings[0].nominal_count)
-
-    @property
-    def strips(self) -> int:
-        return ceil_div(self.tilings[0].nominal_count, self.tiles_down)
 
     @property
     def turn_tiles(self) -> int:

@@ -30,6 +30,7 @@ from depthwise.kernels.gpu_cost import (
 )
 from depthwise.kernels.gpu_memory import Copier, access_width
 from depthwise.kernels.gpu_planes import PlaneRecipe, PlaneWriter, plane_tiles
+from depthwise.kernels.gpu_tiles import InStrips
 from depthwise.kernels.recipe import Sizes
 from depthwise.kernels.windows import origin
 from depthwise.problem import FULL_ALIGNMENT, Problem
@@ -43,7 +44,7 @@ def _sources(problem: Problem) -> int:
 
 
 @dataclass(frozen=True)
-class GpuShared(PlaneRecipe):
+class GpuShared(PlaneRecipe, InStrips):
     planes: int  # a group's input channels, or runs of those that are summed together
     strip: int  # tiles down the group's strip, in each phase of the dilation
     stage_output: int  # gather the outputs in shared memory too, and store them in wide pieces
@@ -76,14 +77,6 @@ class GpuShared(PlaneRecipe):
             planes = next((count for count in near if _sources(problem) % count == 0), near[0] if near else planes)
             for stage_output in (0, 1):
                 yield cls(problem, target, *tile, planes, strip, stage_output)
-
-    @property
-    def tiles_down(self) -> int:
-        return min(self.strip * self.tilings[0].spacing, self.tilings[0].nominal_count)
-
-    @property
-    def strips(self) -> int:
-        return ceil_div(self.tilings[0].nominal_count, self.tiles_down)
 
     @property
     def tiles(self) -> int:

@@ -112,6 +112,26 @@ class Tiling:
 # Many candidates share a tiling, and with it what has been worked out about it.
 tiling = lru_cache(maxsize=1024)(Tiling)
 
+
+class InStrips(ABC):
+    """A recipe that cuts each plane into strips of whole rows of tiles."""
+
+    strip: int
+
+    @property
+    @abstractmethod
+    def tilings(self) -> tuple[Tiling, Tiling]: ...
+
+    @property
+    def tiles_down(self) -> int:
+        """In one strip, over all phases of the dilation."""
+        return min(self.strip * self.tilings[0].spacing, self.tilings[0].nominal_count)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.tilings[0].nominal_count, self.tiles_down)
+
+
 # A row of a tile: for each column, a sum for each of the thread's channels.
 Row = list[list[Name]]
 

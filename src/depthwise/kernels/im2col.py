@@ -31,7 +31,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.frame import Frame
-from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.recipe import Recipe, Sizes, group_flaw
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget, Target
 
@@ -89,8 +89,8 @@ class Im2col(Recipe[Target]):
         return self.scratch_elements * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
 
     def flaw(self) -> str | None:
-        if isinstance(self.target, GpuTarget) and self.group > self.target.max_group:
-            return f"a group has {self.group} threads, and the device allows {self.target.max_group}"
+        if flaw := group_flaw(self.group, self.target):
+            return flaw
         if self.scratch_bytes > SCRATCH_BYTES:
             return f"it needs {self.scratch_bytes} bytes of scratch memory, and may have {SCRATCH_BYTES}"
         return None

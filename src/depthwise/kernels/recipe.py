@@ -15,6 +15,7 @@ from depthwise.problem import Layout, Problem
 from depthwise.target import GpuTarget, Target
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)
+NO_TRANSPOSED = "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -72,7 +73,7 @@ class Recipe(ABC, Generic[TargetT]):
     def refusal(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
         """Why no choice of options can serve this problem, if so."""
         if not (problem.is_plain or cls.takes_transposed):
-            return "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
+            return NO_TRANSPOSED
         return None if problem.layout in cls.layouts else f"it is for the {cls.layouts[0]} layout"
 
     @classmethod
@@ -136,6 +137,12 @@ class GradientRecipe(Recipe[TargetT]):
     def writes_gradients(self) -> bool:
         """Whether the kernel may have all five of its arrays. If not, it leaves even one row as partial sums."""
         return not isinstance(self.target, GpuTarget) or self.target.arrays >= 5
+
+
+def group_flaw(threads: int, target: Target) -> str | None:
+    if isinstance(target, GpuTarget) and threads > target.max_group:
+        return f"a group has {threads} threads, and the device allows {target.max_group}"
+    return None
 
 
 def even_splits(total: int, largest: int) -> list[int]:

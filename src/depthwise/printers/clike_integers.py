@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-_LIMITS = {"int8": (-128, 127), "uint8": (0, 255)}
+from depthwise.dtypes import QUANTIZED, limits
+
 _PTX_TYPES = {"int8": "s", "uint8": "u"}
 
 
@@ -43,7 +44,8 @@ def integer_helpers(prefix: str, multiply_high: str, has_ptx: bool) -> dict[str,
     permute = _ptx("unsigned", "prmt.b32 %0, %1, %2, %3;", "a", "b", "selector")
     portable = "return " + "\n    | ".join(picks) + ";"
     define("unsigned", "permute_bytes", "unsigned a, unsigned b, unsigned selector", permute if has_ptx else portable)
-    for scalar, (least, greatest) in _LIMITS.items():
+    for scalar in QUANTIZED:
+        least, greatest = limits(scalar)
         form = f"cvt.pack.sat.{_PTX_TYPES[scalar]}8.s32.b32"
         packs = _ptx("unsigned", f"{{ .reg .b32 t; {form} t, %4, %3, 0; {form} %0, %2, %1, t; }}", *"abcd")
         clamps = (

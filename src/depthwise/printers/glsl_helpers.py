@@ -1,10 +1,10 @@
 """The functions that GLSL ES 3.1 lacks, or leaves to the driver's taste. Later ones may use earlier ones."""
 
-_LIMITS = {"int8": (-128, 127), "uint8": (0, 255)}
+from depthwise.dtypes import QUANTIZED, DType, limits
 
 
-def _saturate(scalar: str) -> str:
-    least, greatest = _LIMITS[scalar]
+def _saturate(scalar: DType) -> str:
+    least, greatest = limits(scalar)
     return f"""uint saturate_{scalar}(int a, int b, int c, int d) {{
   uvec4 bytes = uvec4(clamp(ivec4(a, b, c, d), {least}, {greatest}) & 255);
   return bytes.x | (bytes.y << 8) | (bytes.z << 16) | (bytes.w << 24);
@@ -72,5 +72,5 @@ float settled(float value) { return uintBitsToFloat(floatBitsToUint(value) ^ hid
   return pick_byte(a, b, selector) | (pick_byte(a, b, selector >> 4) << 8)
     | (pick_byte(a, b, selector >> 8) << 16) | (pick_byte(a, b, selector >> 12) << 24);
 }""",
-    **{f"saturate_{scalar}": _saturate(scalar) for scalar in _LIMITS},
+    **{f"saturate_{scalar}": _saturate(scalar) for scalar in QUANTIZED},
 }
