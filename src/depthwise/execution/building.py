@@ -4,8 +4,6 @@ The cache has two levels. A binary is found by its source and compiler. The sour
 library's own code, which spares a later process the search among candidates and the building of IR.
 """
 
-import pickle
-import zlib
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -52,11 +50,11 @@ def choose_and_write(problem: Problem, runtime: Runtime, schedule: Schedule | No
     if not (runtime.compiler and FINGERPRINT):
         return (recipe := choose(schedule)), write(recipe, runtime.language, runtime.target)
     key = ("source", FINGERPRINT, runtime.language, repr(runtime.target), repr(problem), repr(schedule))
-    if stored := blobs.get(key):
-        chosen, written = pickle.loads(zlib.decompress(stored))
+    if stored := blobs.get_object(key):
+        chosen, written = stored
         return choose(chosen), written
     written = write(recipe := choose(schedule), runtime.language, runtime.target).portable()
-    blobs.put(key, zlib.compress(pickle.dumps((recipe.schedule, written)), 1))
+    blobs.put_object(key, (recipe.schedule, written))
     return recipe, written
 
 

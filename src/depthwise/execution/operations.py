@@ -1,8 +1,6 @@
 """Compiles the kernels of a network's operators, through the same cache as the schedules' kernels."""
 
 import functools
-import pickle
-import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -20,12 +18,12 @@ _CACHED_KERNELS = 1024
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
 def program(operation: Operation[Any], runtime: Runtime) -> Program:
     key = ("operation", FINGERPRINT, runtime.language, repr(operation)) if runtime.compiler and FINGERPRINT else None
-    if key and (stored := blobs.get(key)):
-        source, kernel = pickle.loads(zlib.decompress(stored))
+    if key and (stored := blobs.get_object(key)):
+        source, kernel = stored
         return building.program(source, kernel, runtime)
     with forks.guard:
         kernel = operation.build()
     source = print_kernel(kernel, runtime.language, runtime.target)
     if key:
-        blobs.put(key, zlib.compress(pickle.dumps((source, replace(kernel, body=[]))), 1))
+        blobs.put_object(key, (source, replace(kernel, body=[])))
     return building.program(source, kernel, runtime)

@@ -1,4 +1,4 @@
-"""The one place where kernels, printers and runtimes meet."""
+"""Compiled convolutions and weight gradients: found or built for a problem, and bound to the sizes of a call."""
 
 import functools
 from collections.abc import Callable
@@ -118,9 +118,8 @@ class WeightGradient:
         if not parts:
             splits = self.recipe.splits(sizes) if sizes.batch else 0
             cycles = sizes.batch * problem.out_channels * sizes.out_height * sizes.out_width * self.cycles_per_output
-            return self.program.bind(self.recipe.work(sizes), (*sizes, splits), cycles), self.recipe.partial_rows(
-                splits
-            )
+            whole = self.program.bind(self.recipe.work(sizes), (*sizes, splits), cycles)
+            return whole, self.recipe.partial_rows(splits)
         launches, rows = [], 0
         for part in parts:
             each, count = _for_piece(self, part.problem, weight_gradient).bind_rows(part.sizes)

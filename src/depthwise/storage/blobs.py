@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import pickle
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from depthwise.errors import ArgumentError
 from depthwise.storage import files
@@ -54,6 +57,15 @@ def put(key: Sequence[str], data: bytes) -> None:
     path, room = _path(key), limit() // _SHARDS
     if path and len(data) + _CHECKSUM_BYTES <= room and files.write(path, _checksum(path, data) + data):
         _trim(path.parent, room)
+
+
+def get_object(key: Sequence[str]) -> Any:
+    """What `put_object` stored, or None."""
+    return pickle.loads(zlib.decompress(stored)) if (stored := get(key)) else None
+
+
+def put_object(key: Sequence[str], value: object) -> None:
+    put(key, zlib.compress(pickle.dumps(value), 1))
 
 
 def _trim(shard: Path, room: int) -> None:
