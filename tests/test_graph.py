@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -79,6 +80,16 @@ def test_only_the_first_run_allocates(device, monkeypatch):
         monkeypatch.setattr("depthwise.runtimes.gles._Buffer.__init__", lambda *_: pytest.fail("it allocated"))
     for each in given * 3:
         _check(model(each), x)
+
+
+def test_a_cuda_stream_is_not_used_after_the_call_that_was_on_it(simulated, monkeypatch):
+    model, x, orders = dw.Model(_graph(), simulated), _image(1, 12, 12, 8), []
+    monkeypatch.setattr(runtimes.get(simulated), "order", lambda *streams: orders.append(streams))
+    _check(model(dw.DeviceArray(replace(dw.to_device(x, simulated)._tensor, stream=7))), x)
+    default = runtimes.get(simulated).default_stream
+    assert orders == [(default, 7), (7, default)]
+    _check(model(x), x)
+    assert len(orders) == 2
 
 
 def test_open_sizes_may_change_and_the_kept_ones_are_bounded(monkeypatch):

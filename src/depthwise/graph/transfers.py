@@ -76,4 +76,8 @@ def call(space: Workspace, inputs: Sequence[Tensor]) -> list[Any]:
         _copy(held, result, stream)
         result.kind.release(result, stream, was_written=True)
         results.append(like.kind.deliver(result, like))
+    # A CUDA stream is a bare handle, which its owner may have destroyed by the next call.
+    if isinstance(runtime, DeviceRuntime) and runtime.device.backend == "cuda" and stream != runtime.default_stream:
+        space.stream = runtime.default_stream
+        runtime.order(stream, space.stream)
     return results
