@@ -165,6 +165,10 @@ def test_float16_on_each_device(given, device, tmp_path):
     assert np.array_equal(result, result.astype(np.float16))
 
 
+def test_summary_of_a_model_with_open_sizes_asks_for_an_input(run, echo):
+    assert_refused(run(echo((1, None, None, 3)), "--summary"), "give a file for each")
+
+
 def test_summary_needs_no_input_and_times_add_to_it(run, tmp_path):
     model, *inputs = two_outputs(tmp_path, ["classes", "negated"])
     (status, plain, _), (_, timed, _) = run(model, "--summary"), run(model, *inputs, "--times")
@@ -182,6 +186,7 @@ def test_summary_needs_no_input_and_times_add_to_it(run, tmp_path):
         (["net.tflite"], "neither an image nor"),
         (["cut.png"], "cannot be decoded"),
         (["cut.npy"], "truncated"),
+        (["damaged.npy"], "not a .npy file"),
         (["objects.npy"], "not a .npy file of numbers"),
         (["words.npy"], "give real numbers"),
         (["flat.npy"], "has shape (18,)"),
@@ -205,6 +210,7 @@ def test_bad_argument_gets_one_line(run, echo, tmp_path, arguments, message):
     arrays = {"objects": [None], "words": ["a"], "flat": PIXELS.ravel(), "large": PIXELS}
     for name, values in arrays.items():
         np.save(f"{name}.npy", values)
+    (tmp_path / "damaged.npy").write_bytes((tmp_path / "large.npy").read_bytes().replace(b"}", b"("))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "large.npy").read_bytes()[:-1])
     (tmp_path / "cut.png").write_bytes((tmp_path / "image.png").read_bytes()[:50])
     assert_refused(run(echo((1, 2, 3, 3), "int8"), *arguments), message)

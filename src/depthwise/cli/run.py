@@ -42,5 +42,7 @@ def run(
             run_outputs.save(output, network.outputs, results)
         for port, result in zip(network.outputs, results, strict=True):
             print(*run_outputs.describe(port, result, names, top), sep="\n")
+    elif any(None in (port.shape or ())[1:] for port in network.inputs):
+        raise ArgumentError("the model's sizes follow its inputs'; give a file for each, to see its summary")
     if summary or times:
         print(network.summary(times=times))

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,7 +102,7 @@ def _array(path: Path, port: _Input) -> HostArray:
     with files.opened(path, str(path)) as (file, _):
         try:
             array: HostArray = np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, TypeError, OverflowError, SyntaxError, MemoryError):
+        except (ValueError, TypeError, OverflowError, SyntaxError, TokenError, MemoryError):
             raise ArgumentError(f"{path} is truncated, or is not a .npy file of numbers") from None
     if array.dtype.kind not in "biuf":
         raise ArgumentError(f"{path} holds {array.dtype}; give real numbers")
