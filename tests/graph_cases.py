@@ -178,6 +178,11 @@ def softmax(case):
     return case.apply(torch.softmax(torch.from_numpy(real), axis).numpy(), "softmax", x, axis=axis)
 
 
+def log_softmax(case):
+    (x, real), axis = case.image(), case.size(1, 3, 3)
+    return case.apply(torch.log_softmax(torch.from_numpy(real), axis).numpy(), "softmax", x, axis=axis, log=True)
+
+
 def arg_max(case):
     (x, real), axis = case.image(), case.size(2, 3, 3)
     dtype = ("int32", "int64")[case.size(0, 1)]
@@ -218,6 +223,7 @@ def concatenate(case):
 
 _LAYERS = (pointwise, dense, planar, depthwise, fully_connected, residual)
 _OTHERS = (arithmetic, exp, matmul, pool, reduction, softmax, arg_max, resize, transpose, pad, slices, concatenate)
+_OTHERS += (log_softmax,)
 KINDS = {each.__name__: each for each in _LAYERS + _OTHERS}
 
 

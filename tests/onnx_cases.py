@@ -167,6 +167,18 @@ _FLOAT = {
     "ReduceMax": _node("ReduceMax", axes=[1]),
     "Softmax": _node("Softmax", axis=1),
     "Softmax-coerced": _node("Softmax", opset=11, axis=2),
+    "LogSoftmax": _node("LogSoftmax", axis=1),
+    "LogSoftmax-coerced": _node("LogSoftmax", opset=11),
+    "ReduceL2": _node("ReduceL2", axes=[2, 3]),
+    "LayerNormalization": _weighted("LayerNormalization", (9,), (9,), opset=17, epsilon=0.1),
+    "LayerNormalization-planes": _weighted("LayerNormalization", (7, 9), opset=17, axis=2),
+    "FusedConv": _weighted(
+        "com.microsoft.FusedConv", (6, 5, 3, 3), (6,), (2, 6, 5, 7), activation="Clip", activation_params=[-1.0, 6.0]
+    ),
+    "FusedGemm": _weighted(
+        "com.microsoft.FusedGemm", (9, 6), (6,), shape=(3, 9), activation="LeakyRelu", activation_alpha=0.3
+    ),
+    "QuickGelu": _node("com.microsoft.QuickGelu", alpha=1.2),
     "ArgMax": _node("ArgMax", axis=1),
     "ArgMax-last": (13, lambda c: c.add("ArgMax", c.add("Clip", c.x(), -1.0, 1.0), axis=-1, select_last_index=1)),
     **_RESIZES,
@@ -201,6 +213,7 @@ _FLOAT = {
     "computed-shape": (13, computed_shape),
     "computed-size": (15, _computed_size),
     "Expand": (13, _expanded),
+    "Tile": _node("Tile", [1, 2, 1, 3]),
     "Range-and-Tile": (13, _grid),
     "classifier": (13, classifier),
 }
@@ -291,6 +304,7 @@ _QUANTIZED = {
         f"QDQ-{kind}": _between_quantizers(kind, kernel_shape=[3, 3], pads=[1] * 4)
         for kind in ("MaxPool", "AveragePool")
     },
+    "QDQ-LogSoftmax": _between_quantizers("LogSoftmax", scale=0.1),
     "QDQ-Concat": _between_quantizers("Concat", shapes=(IMAGE, IMAGE), axis=1),
     "QDQ-Pad": _between_quantizers("Pad", _PADS),
     "QDQ-Resize": _between_quantizers("Resize", None, [1.0, 1.0, 2.0, 2.0], mode="linear"),

@@ -305,9 +305,9 @@ def test_every_tflite_operator_outside_the_scope_is_named(tmp_path):
     y = net.add("SIN", [net.add("RELU", [net.add("SIN", [x])])])
     # Its state is a tensor that nothing writes.
     y = net.add("SVDF", [y, net.tensor((4,), "float32")])
-    y = net.add("TILE", [net.add("TANH", [y], dtype="int16"), net.constant([1, 2, 1, 1])])
+    y = net.add("FLOOR", [net.add("TANH", [y], dtype="int16")])
     net.operator("Detect\x1b[2J", [y], [net.tensor((), "float32") for _ in range(2)])
-    with pytest.raises(ModelError, match=r"cannot run: Detect\?\[2J, SIN \(×2\), SVDF, TANH on int16, TILE$"):
+    with pytest.raises(ModelError, match=r"cannot run: Detect\?\[2J, FLOOR, SIN \(×2\), SVDF, TANH on int16$"):
         formats.read(net.save(tmp_path))
 
 

@@ -134,8 +134,13 @@ def _unary(c, name, kind=None, fixed=None, **fields):
     c.y(name, [c.every_value()], kind, fixed and c.fixed(*fixed), **fields)
 
 
-def _square_root(c):
-    c.y("SQRT", [c.y("ABS", [c.x()])])
+def _square_root(c, name="SQRT"):
+    c.y(name, [c.y("ABS", [c.x()])])
+
+
+def _log_softmax(c):
+    c.steps = 1
+    c.y("LOG_SOFTMAX", [c.x((3, 37))], stored_as=c.fixed(1 / 16, 255))
 
 
 def _reduce(c, name, axes, keeps=False, scale=None):
@@ -256,7 +261,10 @@ _BUILDERS = {
     "HARD_SWISH": (ALL, partial(_unary, name="HARD_SWISH")),
     **{name: (SIGNED, partial(_unary, name=name)) for name in ("ELU", "ABS", "EXP")},
     **{name: (FLOAT, partial(_unary, name=name)) for name in ("NEG", "SQUARE")},
-    "SQRT": (FLOAT, _square_root),
+    **{name: (FLOAT, partial(_square_root, name=name)) for name in ("SQRT", "RSQRT")},
+    "L2_NORMALIZATION": (FLOAT, lambda c: c.y("L2_NORMALIZATION", [c.x()], "L2Norm")),
+    "TILE": (ALL, lambda c: c.move("TILE", [c.x((2, 7, 1, 4)), c.constant([1, 2, 3, 1])])),
+    "LOG_SOFTMAX": (ALL, _log_softmax),
     "LEAKY_RELU": (ALL, partial(_unary, name="LEAKY_RELU", kind="LeakyRelu", alpha=0.2)),
     "LOGISTIC": (ALL, partial(_unary, name="LOGISTIC", fixed=(1 / 256, 0))),
     "TANH": (ALL, partial(_unary, name="TANH", fixed=(1 / 128, 128))),

@@ -108,7 +108,7 @@ OPERATORS: dict[str, Operator] = {
     "max_pool": Operator((1, 1), _POOL),
     "average_pool": Operator((1, 1), {**_POOL, "counts_padding": (_flag, False)}),
     **{name: Operator((1, 1), _REDUCTION) for name in REDUCTIONS},
-    "softmax": Operator((1, 1), {"axis": (_integer, -1), "beta": (_real, 1.0)}),
+    "softmax": Operator((1, 1), {"axis": (_integer, -1), "beta": (_real, 1.0), "log": (_flag, False)}),
     # It gives int64, or int32 if the node's dtype says so.
     "arg_max": Operator((1, 1), {"axis": (_integer, -1), "keepdims": (_flag, False), "takes_last": (_flag, False)}),
     # `pads` has (before, after) for each of `axes`, and negative ones crop. `value` is a real number.
@@ -166,7 +166,7 @@ OPERATORS: dict[str, Operator] = {
     "shape": Operator((1, 1), {}),
     # x broadcast against a shape.
     "expand": Operator((1, 1), {"shape": (_integers, REQUIRED)}),
-    "tile": Operator((1, 1), {"repeats": (_integers, REQUIRED)}, runs=False),
+    "tile": Operator((1, 1), {"repeats": (_integers, REQUIRED)}),
     # start, stop and step.
     "range": Operator((3, 3), {}, runs=False),
     **{name: Operator((1, 1), _REDUCTION, runs=False) for name in ("product", "min")},

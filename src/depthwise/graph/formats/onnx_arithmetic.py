@@ -61,8 +61,8 @@ def _gelu(call: Call) -> Value:
     return _activated(call, call.real(0), "gelu_tanh" if call.word("approximate", "none") == "tanh" else "gelu")
 
 
-def _swish(call: Call) -> Value:
-    x, alpha = call.real(0), call.number("alpha", 1)
+def swish(call: Call, alpha: float) -> Value:
+    x = call.real(0)
     if alpha == 1:
         return _activated(call, x, "silu")
     return call.apply("multiply", x, call.apply("multiply", x, np.float32(alpha), activation="sigmoid"))
@@ -118,12 +118,17 @@ def _reduction(operator: str, call: Call) -> Value:
     return reduction(operator, call, call[0] if operator == "max" else call.real(0), call.listed("axes", 1))
 
 
-def softmax(call: Call, x: Value, opset: int) -> Value:
+def _length(call: Call) -> Value:
+    squares = _activated(call, call.real(0), "square")
+    return _activated(call, reduction("sum", call, squares, call.listed("axes", 1)), "sqrt")
+
+
+def softmax(call: Call, x: Value, opset: int, log: bool = False) -> Value:
     axis = call.integer("axis", 1 if opset < 13 else -1)
     if opset >= 13 or axis == -1:
-        return call.apply("softmax", x, axis=axis)
+        return call.apply("softmax", x, axis=axis, log=log)
     # Early operator sets take all the axes from `axis` on as one.
-    y = call.apply("softmax", call.apply("flatten", x, axis=axis))
+    y = call.apply("softmax", call.apply("flatten", x, axis=axis), log=log)
     return call.apply("reshape", y, shape=call.apply("shape", x))
 
 
@@ -155,7 +160,7 @@ TRANSLATORS: Translators = {
     "Relu": _relu,
     "Clip": _clip,
     "Gelu": _gelu,
-    "Swish": _swish,
+    "Swish": lambda call: swish(call, call.number("alpha", 1)),
     "Selu": _selu,
     "Mish": _mish,
     "Neg": _negative,
@@ -168,6 +173,8 @@ TRANSLATORS: Translators = {
     "Pow": _power,
     "Mod": lambda call: _plain("fmod" if call.integer("fmod", 0) else "mod", call),
     "Softmax": lambda call: softmax(call, call.real(0), call.opset),
+    "LogSoftmax": lambda call: softmax(call, call.real(0), call.opset, log=True),
+    "ReduceL2": _length,
     "ArgMax": _arg_max,
     "Cast": lambda call: _cast_to(call, type_name(call.integer("to"))),
     "CastLike": _cast_like,

@@ -7,14 +7,21 @@ from typing import Any
 from depthwise.errors import ModelError
 from depthwise.graph import limits
 from depthwise.graph.form import Graph
-from depthwise.graph.formats import onnx_arithmetic, onnx_container, onnx_layers, onnx_quantized, onnx_shapes
+from depthwise.graph.formats import (
+    onnx_arithmetic,
+    onnx_container,
+    onnx_fused,
+    onnx_layers,
+    onnx_quantized,
+    onnx_shapes,
+)
 from depthwise.graph.formats.files import UnsupportedError, check_count, printable, quoted, text
 from depthwise.graph.formats.onnx_call import Call, Tensors
 from depthwise.graph.formats.onnx_tensors import TensorReader, type_name
 from depthwise.graph.values import Value
 
 _TRANSLATORS = onnx_layers.TRANSLATORS | onnx_arithmetic.TRANSLATORS | onnx_shapes.TRANSLATORS
-_TRANSLATORS |= onnx_quantized.TRANSLATORS
+_TRANSLATORS |= onnx_quantized.TRANSLATORS | onnx_fused.TRANSLATORS
 # Attributes that matter only to training, or to types, modes and outputs that are refused anyway.
 _WITHOUT_EFFECT = {
     *("consumed_inputs", "is_test", "momentum", "ratio", "seed", "saturate", "round_mode", "storage_order"),

@@ -66,9 +66,12 @@ def average_pool(call: Call, x: Value) -> Value:
     return _pool(call, "average_pool", x, counts_padding=bool(call.integer("count_include_pad", 0)))
 
 
+def _rank(call: Call, x: Value) -> Value:
+    return call.apply("squeeze", call.apply("shape", call.apply("shape", x)))
+
+
 def global_pool(call: Call, operator: str, x: Value, is_channels_last: bool = False) -> Value:
-    rank = call.apply("squeeze", call.apply("shape", call.apply("shape", x)))
-    axes = call.apply("range", 2, rank, 1)
+    axes = call.apply("range", 2, _rank(call, x), 1)
     return call.apply(operator, x, axes=call.apply("subtract", axes, 1) if is_channels_last else axes, keepdims=True)
 
 
@@ -90,7 +93,7 @@ def gemm(call: Call, a: Value, b: Value, c: Value | None, alpha: float, beta: fl
     return call.apply("add", y, c if beta == 1 else call.apply("multiply", c, np.float32(beta)))
 
 
-def _gemm(call: Call) -> Value:
+def float_gemm(call: Call) -> Value:
     call.integer("broadcast", 1)
     return gemm(call, call.real(0), call.real(1), call.optional(2), call.number("alpha", 1), call.number("beta", 1))
 
@@ -100,6 +103,18 @@ def _batch_norm(call: Call) -> Value:
     call.require("training_mode", 0)
     parameters = (call[place] for place in range(1, 5))
     return call.apply("batch_norm", call.real(0), *parameters, axis=1, epsilon=call.number("epsilon", 1e-5))
+
+
+def _layer_norm(call: Call) -> Value:
+    call.integer("stash_type", 1)
+    x, axis = call.real(0), call.integer("axis", -1)
+    axes = call.apply("range", axis, 0 if axis < 0 else _rank(call, x), 1)
+    centred = call.apply("subtract", x, call.apply("mean", x, axes=axes, keepdims=True))
+    squares = call.apply("activation", centred, activation="square", dtype="float32")
+    variance = call.apply("mean", squares, axes=axes, keepdims=True)
+    deviation = call.apply("add", variance, np.float32(call.number("epsilon", 1e-5)), activation="sqrt")
+    y = call.apply("multiply", call.apply("divide", centred, deviation), call.real(1))
+    return call.apply("add", y, call.real(2)) if call.optional(2) else y
 
 
 def _resized(call: Call, key: str, target: Value, **attributes: Any) -> Value:
@@ -145,9 +160,10 @@ def _resize(call: Call) -> Value:
 
 TRANSLATORS: Translators = {
     "Conv": lambda call: convolution(call, call.real(0), call.real(1), call.optional(2)),
-    "Gemm": _gemm,
+    "Gemm": float_gemm,
     "MatMul": lambda call: call.apply("matmul", call.real(0), call.real(1)),
     "BatchNormalization": _batch_norm,
+    "LayerNormalization": _layer_norm,
     "MaxPool": lambda call: _pool(call, "max_pool", call[0]),
     "AveragePool": lambda call: average_pool(call, call.real(0)),
     "GlobalMaxPool": lambda call: global_pool(call, "max", call[0]),

@@ -31,6 +31,7 @@ _PLAIN = {
 }
 _FUSING = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
 _REDUCTIONS = {"MEAN": "mean", "SUM": "sum", "REDUCE_MAX": "max", "REDUCE_MIN": "min", "REDUCE_PROD": "product"}
+_LEAST_LENGTH = 1e-6
 
 
 def _activation(activation: Activation, call: Call) -> Value:
@@ -78,6 +79,19 @@ def _squared_difference(call: Call) -> Value:
     return call.result("subtract", call[0], call[1], activation="square")
 
 
+def _reciprocal_root(call: Call) -> Value:
+    _refuse_8_bits(call)
+    return call.result("divide", np.float32(1), call.apply("activation", call[0], activation="sqrt"))
+
+
+def _to_unit_length(call: Call) -> Value:
+    _refuse_8_bits(call)
+    squares = call.apply("activation", call[0], activation="square")
+    length = call.apply("activation", call.apply("sum", squares, axes=-1, keepdims=True), activation="sqrt")
+    divisor = call.apply("clip", length, lower=_LEAST_LENGTH)
+    return call.result("divide", call[0], divisor, activation=call.activation("L2Norm"))
+
+
 def _power(call: Call) -> Value:
     exponent = call[1].array.ravel().tolist() if call[1].is_constant and call[1].shape in ((), (1,)) else None
     if call.tensors.is_computed(call[0]) and exponent in ([2], [0.5]):
@@ -108,6 +122,9 @@ TRANSLATORS: Translators = {
     "SQUARED_DIFFERENCE": _squared_difference,
     "POW": _power,
     "SOFTMAX": lambda call: call.result("softmax", call[0], beta=call.options("Softmax", "Beta")[0]),
+    "LOG_SOFTMAX": lambda call: call.result("softmax", call[0], log=True),
+    "RSQRT": _reciprocal_root,
+    "L2_NORMALIZATION": _to_unit_length,
     "ARG_MAX": lambda call: call.result("arg_max", call[0], axis=call[1]),
     "CAST": _cast,
     "DEQUANTIZE": lambda call: call.result("cast" if call.declared(0).dtype == "float16" else "dequantize", call[0]),

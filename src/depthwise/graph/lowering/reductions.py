@@ -29,7 +29,7 @@ def lower_lines(node: Node, context: Context) -> Iterator[Task]:
     if node.operator == "arg_max":
         operation = ArgMax(*common, dtypes.parse(y.dtype, "y"), node["takes_last"])
     elif node.operator == "softmax":
-        operation = Softmax(*common, node["beta"], result(node, context.rounding))
+        operation = Softmax(*common, node["beta"], node["log"], result(node, context.rounding))
     else:
         ratio = None
         if context.rounding == "tflite" and x.quantization and y.quantization and node.operator != "max":

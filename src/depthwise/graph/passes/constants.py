@@ -68,7 +68,7 @@ def _check_types(node: Node) -> None:
         )
     if output.quantization:
         check_quantization(output.quantization, output.dtype, None)
-    if node.operator in MOVES and all(value.is_stored_as(output) for value in computed):
+    if node.operator in (*MOVES, "tile") and all(value.is_stored_as(output) for value in computed):
         if output.dtype in ("float32", "float16", "int32", "int64", *QUANTIZED):
             return
     elif node.operator in ("cast", "dequantize") and node.inputs[0].dtype in (*QUANTIZED, "int32", "int64"):

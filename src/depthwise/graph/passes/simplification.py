@@ -31,6 +31,8 @@ def _expand(node: Node) -> Iterator[Node]:
         yield replace(node, operator="fully_connected", attributes={"activation": IDENTITY})
     elif node.operator == "conv2d" and node.inputs[1].shape[2] not in (1, x.shape[3]):
         yield from _groups(node)
+    elif node.operator == "tile":
+        yield from _tile(node)
     elif node.operator == "cast" and x.dtype == node.output.dtype and not x.quantization:
         yield replace(node, operator="reshape")
     elif node.operator == "cast" and x.dtype in ("int32", "int64"):
@@ -49,6 +51,16 @@ def _batch_norm(node: Node) -> Iterator[Node]:
     scaled = Value(node.output.name, x.dtype if x.is_float else "float32", x.shape)
     yield Node("multiply", [x, factors], scaled, {"activation": IDENTITY}, node.label)
     yield Node("add", [scaled, shifts], node.output, {"activation": IDENTITY}, node.label)
+
+
+def _tile(node: Node) -> Iterator[Node]:
+    """As a broadcast along a new axis before each. Keras spells nearest upsampling with these."""
+    x = node.inputs[0]
+    spread = x.like(tuple(each for size in x.shape for each in (1, size)))
+    copies = x.like(tuple(each for pair in zip(node["repeats"], x.shape, strict=True) for each in pair))
+    yield Node("reshape", [x], spread, {}, node.label)
+    yield Node("expand", [spread], copies, {}, node.label)
+    yield Node("reshape", [copies], node.output, {}, node.label)
 
 
 def _groups(node: Node) -> Iterator[Node]:

@@ -18,6 +18,7 @@ from depthwise.ir import (
     Pointer,
     Type,
     as_expr,
+    bitcast,
     broadcast,
     cast,
     ceil_div,
@@ -29,7 +30,7 @@ from depthwise.ir import (
     select,
     shuffle,
 )
-from depthwise.kernels.elementary import Decay, precision
+from depthwise.kernels.elementary import Decay, log_one_plus, precision
 from depthwise.kernels.network import crew
 from depthwise.kernels.network.base import GPU_LANES, Operation, Writer, cpu_vectors
 from depthwise.kernels.network.storage import Result, Stored
@@ -232,9 +233,19 @@ class ArgMax(Lines):
         return line.fold(lowest, lambda value, index: select(value < top, lowest, rank(index)), maximum, True)
 
 
+def _log(k: Writer, x: Expr) -> Expr:
+    """For x >= 1, or a NaN, which it keeps."""
+    facts = precision(x)
+    x = k.let("total", x)
+    power = k.let("power", (bitcast(x, "int32") >> facts.mantissa_bits) - facts.exponent_bias)
+    unscale = bitcast((facts.exponent_bias - power) << facts.mantissa_bits, "float32")
+    return cast(power, "float32") * math.log(2) + log_one_plus(k, k.let("fraction", x * unscale - 1.0))
+
+
 @dataclass(frozen=True)
 class Softmax(Lines):
     beta: float
+    is_logarithm: bool
     result: Result
 
     name = "softmax"
@@ -252,11 +263,16 @@ class Softmax(Lines):
     def normalise(self, k: Writer, line: _Line, y: Pointer) -> None:
         top = self.greatest(line)
 
-        def weight(value: Expr, _: Expr | None = None) -> Expr:
-            gap = k.let("gap", cast(top - value, "float32") * (self.x.scale * self.beta))
-            return Decay(k, k.let("magnitude", minimum(gap, precision(gap).decay_limit))).value()
+        def gap(value: Expr) -> Expr:
+            return k.let("gap", cast(top - value, "float32") * (self.x.scale * self.beta))
 
-        share = k.let("share", 1.0 / line.fold(Const(0.0, Type("float32")), weight, operator.add))
+        def weight(value: Expr, _: Expr | None = None) -> Expr:
+            below = gap(value)
+            return Decay(k, k.let("magnitude", minimum(below, precision(below).decay_limit))).value()
+
+        total = line.fold(Const(0.0, Type("float32")), weight, operator.add)
+        share = k.let("share", -_log(k, total) if self.is_logarithm else 1.0 / total)
         for place, lanes in line.places():
-            result = self.result.of_real(k, weight(line.load(place, lanes)) * share)
+            value = line.load(place, lanes)
+            result = self.result.of_real(k, share - gap(value) if self.is_logarithm else weight(value) * share)
             k.store(y, line.index(place), result, line.team.is_live if line.team else True)
