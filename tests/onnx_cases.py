@@ -132,6 +132,10 @@ _FLOAT = {
     "BatchNormalization-flat": (15, partial(_batch_norm, shape=(3, 7))),
     "MaxPool": _node("MaxPool", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1]),
     "MaxPool-ceil": _node("MaxPool", kernel_shape=[2, 2], strides=[2, 3], dilations=[1, 2], ceil_mode=1),
+    **{
+        f"{kind}-ceil-small": _node(kind, shape=(2, 4, 2, 5), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, **more)
+        for kind, more in (("MaxPool", {}), ("AveragePool", {"count_include_pad": 1, "opset": 19}))
+    },
     "MaxPool-1d": _node("MaxPool", shape=LINE, kernel_shape=[4], strides=[2], auto_pad="SAME_LOWER"),
     "AveragePool": _node("AveragePool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, opset=7),
     "AveragePool-counted": _node("AveragePool", kernel_shape=[3, 3], pads=[1, 0, 1, 2], count_include_pad=1),

@@ -36,14 +36,14 @@ def _walk(node: Node, x: Shape, window: Shape) -> tuple[int, int]:
         else:
             before, after = node["padding"][index]
         room = size + before + after - span
-        if room < 0:
-            raise ModelError(f"its window spans {span}, and its input of shape {x} has only {span + room} with padding")
         if size + before + after > limits.PADDED_SIZE:
             raise ModelError(f"its padded input has {size + before + after} rows or columns, of {limits.PADDED_SIZE}")
         outputs = room // stride + 1
         # Rounding up adds a window only if it begins before the padding at the far edge.
         if node.attributes.get("ceil_mode") and room % stride and outputs * stride < size + before:
             outputs += 1
+        if outputs < 1:
+            raise ModelError(f"its window spans {span}, and its input of shape {x} has only {span + room} with padding")
         walks.append(Axis(size, outputs, taps, stride, dilation, before))
         pads.append((before, after))
     node.attributes.update(walks=tuple(walks), padding=tuple(pads))
