@@ -24,8 +24,8 @@ def optimise(source: Graph, shapes: Sequence[Shape], dtype: str | None = None, *
     fold_batch_norm(graph)
     fold_activations(graph)
     fuse_quantizers(graph)
-    fold_padding(graph)
     read_planes(graph)
+    fold_padding(graph)
     if adds_residuals:
         fold_residuals(graph)
     if dtype:
