@@ -128,3 +128,10 @@ def test_a_lone_16_bit_output_is_stored_under_a_mask_on_avx512():
     source = print_kernel(CpuDirect(problem, target, lanes=16, vectors=1).build(), "llvm", target)
     machine = llvm.Target.from_triple("x86_64-unknown-linux").create_target_machine(cpu="skylake-avx512", opt=2)
     assert re.search(r"(vpmovdw|vmovdqu16)\s.*\) \{%k\d\}$", machine.emit_assembly(llvm.parse_assembly(source)), re.M)
+
+
+@pytest.mark.parametrize(("dilation", "before", "strip"), [(2, 1, 2), (3, 3, 1), (5, 0, 8), (4, 11, 3)])
+def test_dots_take_dilated_rows_a_phase_at_a_time(dilation, before, strip):
+    case = QuantizedCase((23, 14), 19, dilation=(dilation, 2), padding=((before, 2), (2, 2)))
+    x, w, bias = case.operands()
+    case.check(case.plan(x, w, bias, schedule=dw.Schedule("dots", strip=strip))(x), case.expected(x, w, bias))

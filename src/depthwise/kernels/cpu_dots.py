@@ -18,14 +18,10 @@ import numpy as np
 from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
 from depthwise.folding import HEADROOM, Folded, Row
-from depthwise.ir import (
-    Int,
-    Kernel,
-    ceil_div,
-)
+from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH
 from depthwise.kernels.cpu_dots_writer import Writer
-from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES
+from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
 from depthwise.problem import Problem
 from depthwise.target import CpuTarget
@@ -64,12 +60,13 @@ class CpuDots(Recipe[CpuTarget]):
         native, width = target.integer_bytes // 4, problem.cols.nominal_outputs
         depths = [2 if target.architecture == "x86_64" else 1, *[4] * bool(target.quad_input)]
         widest = min(4 * native, 1 << (problem.filters.bit_length() - 1))
+        rows = Phases(problem.rows, is_split=True).first
         for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
             registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
             for columns in even_splits(width, min(12, max(2, target.registers // registers - 3)))[:3]:
                 for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8, 16)}):
                     # Short strips let threads part by rows, where parting by channels would share cache lines.
-                    strip = even_splits(problem.rows.nominal_outputs, max(8, 2 * problem.rows.span))[0]
+                    strip = even_splits(rows.nominal_outputs, max(8, 2 * rows.span))[0]
                     tiles = even_splits(ceil_div(width, columns), 128 // columns)
                     sized = [cls(problem, target, lanes, depth, columns, block, strip, each, 0, 0) for each in tiles]
                     cached = next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1])
@@ -127,10 +124,18 @@ class CpuDots(Recipe[CpuTarget]):
     def vectors(self) -> int:
         return ceil_div(self.problem.filters, self.lanes)
 
+    @cached_property
+    def phases(self) -> Phases:
+        """A strip's rows lie one dilation apart, so that the ring holds only rows that it uses."""
+        return Phases(self.problem.rows, is_split=True)
+
+    def strips(self, out_height: IntT) -> IntT:
+        return ceil_div(out_height, self.strip * self.phases.count) * self.phases.count
+
     @property
     def ring_bytes(self) -> int:
         """With one more row, of padding."""
-        rows = self.block * (self.problem.rows.span + 1)
+        rows = self.block * (self.phases.first.span + 1)
         return rows * self.slots * self.lanes * self.depth * ITEMSIZE[self.staged_dtype]
 
     @cached_property
@@ -179,7 +184,8 @@ class CpuDots(Recipe[CpuTarget]):
             tiles * tile(self.columns) + (narrow and tile(narrow)) + 20 * segments / self.block
         )
         summing *= 1 + 0.05 * max(0, math.log2(self.ring_bytes / _RING_BYTES))
-        staged = ceil_div(rows.nominal_outputs, self.strip) * rows.reach(self.strip) * segments
+        phase = self.phases.first
+        staged = self.strips(rows.nominal_outputs) * min(phase.reach(self.strip), phase.nominal_size) * segments
         # What a pixel's block leaves of a cache line, and of a longer run, is fetched again for the next block.
         run = self.block * self.lanes
         misses = 0 if run >= self.problem.filters else (CACHE_LINE / min(run, CACHE_LINE) + 1) / self.block
@@ -189,7 +195,7 @@ class CpuDots(Recipe[CpuTarget]):
         return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
 
     def work(self, sizes: Sizes) -> int:
-        items = ceil_div(sizes.out_height, self.strip) * ceil_div(sizes.out_width, self.width)
+        items = self.strips(sizes.out_height) * ceil_div(sizes.out_width, self.width)
         return sizes.batch * ceil_div(self.vectors, self.block) * items
 
     def arrange(self, folded: Folded) -> tuple[HostArray, HostArray]:

@@ -57,27 +57,29 @@ class Writer:
                 item,
                 block=ceil_div(recipe.vectors, recipe.block),
                 segment=ceil_div(k.out_width, recipe.width),
-                strip=ceil_div(k.out_height, recipe.strip),
+                strip=recipe.strips(k.out_height),
             )
             self.first_vector, self.left = (
                 k.let("first_vector", block * recipe.block),
                 k.let("left", segment * recipe.width),
             )
-            top = k.let("top", strip * recipe.strip)
-            unstaged = k.variable("unstaged", Const(0, k.index))
-            with k.loop("oy", top, minimum(top + recipe.strip, k.out_height)) as oy:
+            apart = recipe.phases.count
+            top = k.let("top", strip // apart * (recipe.strip * apart) + strip % apart)
+            unstaged = k.variable("unstaged", as_expr((top + -rows.pad % apart) % apart, k.index))
+            with k.loop("oy", top, minimum(top + recipe.strip * apart, k.out_height), apart) as oy:
                 first = k.let_index("iy", oy * rows.stride - rows.pad)
                 stop = k.let("stop_row", minimum(first + rows.span, k.height))
-                with k.loop("staged_row", maximum(unstaged, first), stop) as iy:
+                with k.loop("staged_row", maximum(unstaged, first), stop, apart) as iy:
                     self.stage(k.offset("x_row", k.x, k.element(k.input, image, 0, iy, 0)), iy)
-                k.assign(unstaged, maximum(unstaged, stop))
+                k.assign(unstaged, maximum(unstaged, first + rows.span - 1 + apart))
                 y = k.offset("y_row", k.y, k.element(k.output, image, 0, oy, self.left))
                 self.row(y, first)
         return k.kernel
 
     def ring_row(self, iy: Int) -> Int:
         """The ring is [row][slot][vector][lane][tap], and its first row is padding."""
-        return (1 + iy % self.problem.rows.span) * self.row_size
+        phases = self.recipe.phases
+        return (1 + iy // phases.count % phases.first.span) * self.row_size
 
     def stage(self, x: Pointer, iy: Int) -> None:
         k, recipe, cols = self.k, self.recipe, self.problem.cols
@@ -128,7 +130,7 @@ class Writer:
         """How far on the same pixel's data is for the next output row or, in one dimension, the next block."""
         if self.problem.rows.outputs == 1:
             return max(CACHE_LINE, self.recipe.block * self.recipe.lanes) * image.channels // self.problem.filters
-        return rows * image.width * image.pitch
+        return rows * self.recipe.phases.count * image.width * image.pitch
 
     def pixel(self, source: Pointer, ix: Int, guard: Bool) -> Expr:
         k, recipe, multiplier = self.k, self.recipe, self.problem.multiplier
