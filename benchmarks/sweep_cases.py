@@ -3,6 +3,7 @@
 import functools
 import random
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,15 @@ def random_layer(seed):
     return layer.named_by_shape("random")
 
 
-NETWORKS = {**bench.NETWORKS, "random": [random_layer(seed) for seed in range(24)]}
+def held_out(fitted, count):
+    """Random layers of other shapes than the fitted ones, to judge the fits on."""
+    shapes = {replace(layer, name="") for layer in fitted}
+    fresh = (layer for layer in map(random_layer, range(1000, 2000)) if replace(layer, name="") not in shapes)
+    return list(dict.fromkeys(fresh))[:count]
+
+
+NETWORKS = {**bench.NETWORKS, "random": [random_layer(seed) for seed in range(72)]}
+NETWORKS["held_out"] = held_out(chain(*NETWORKS.values()), 32)
 LAYERS = {layer.name: layer for network in NETWORKS.values() for layer in network}
 
 
