@@ -19,12 +19,14 @@ from depthwise.folding import Folded, fold
 from depthwise.kernels import Schedule, Sizes
 from depthwise.problem import Problem
 from depthwise.quant import Quant
-from depthwise.runtimes import Device, Runtime
+from depthwise.runtimes import Device, Runtime, shortcut, threads
 from depthwise.runtimes.base import Stream
 from depthwise.tuning import efforts
 from depthwise.tuning.efforts import Effort
 
 _MOST_CONTEXTS = 32
+# Of every so many calls that Python repeats, this one is handed to native code. Doing so costs about twenty calls.
+_HANDOVER_PERIOD, _HANDOVER_CALL = 512, 16
 
 
 class Plan:
@@ -58,6 +60,7 @@ class Plan:
             self._host_weights = fold(layer.problem, settings.quant, values, host_bias.host if host_bias else None)
         self._weights: dict[Runtime, Weights] = {}
         self._runtime, self._replays = runtime, dict[Hashable, Replay]()
+        self._shortcut, self._repeats = shortcut.ABSENT, 0
         weights = self._weights_on(runtime)
         self._w_at, self._bias_at = weights.addresses
         self._problem, sizes = calls.specialise(self._layer_for(x), runtime, None, None, weights)
@@ -80,9 +83,16 @@ class Plan:
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Convolve `x`, whose batch (and, in 1-D, length) may differ from the planned one."""
+        epoch, native = self._shortcut
+        if epoch is threads.epoch and (result := native(x, out)) is not None:
+            return result
         (x_facts, x_at), (y_facts, y_at) = PROBES[type(x)](x), PROBES[type(out)](out)
         replay = self._replays.get((x_facts, y_facts))
         if replay and (result := replay.run(x, out, x_at, self._w_at, self._bias_at, y_at)) is not None:
+            if replay.job:
+                self._repeats += 1
+                if self._repeats % _HANDOVER_PERIOD == _HANDOVER_CALL:
+                    self._shortcut = replay.in_native_code(x, result)
             return result
         data = arrays.inspect(x, "x", self._x.dtype)
         runtime = self._runtime if data.host is not None else data.runtime

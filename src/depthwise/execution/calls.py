@@ -209,12 +209,15 @@ class Call(Placement):
         launch, arranged = kernel.bind(sizes), weights.for_recipe(kernel.recipe)
         if arranged is not weights:
             launch = _with_weights(launch, *arranged.addresses)
+        job = None
         if kernel.recipe.problem.cols.size != problem.cols.size:
             launch = shapes.watched(launch, problem, runtime)
+        elif not isinstance(runtime, DeviceRuntime) and (whole := kernel.job(sizes)):
+            job = whole._replace(addresses=(0, *arranged.addresses, 0))
         launch(self.stream, readable.address, *weights.addresses, writable.address)
         if writable is not destination:
             copies.copy(writable, destination, self.stream)
-        return None if self.has_copied else Replay.of(launch, layer, self.x, y, others)
+        return None if self.has_copied else Replay.of(launch, job, layer, self.x, y, others)
 
     def readable_weights(self, w: Tensor, bias: Tensor | None) -> Weights:
         def is_readable(tensor: Tensor) -> bool:

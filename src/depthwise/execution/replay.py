@@ -4,9 +4,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from depthwise.arguments import Layer, Shape
 from depthwise.arrays import QUICK_KINDS, QuickKind, Tensor
-from depthwise.runtimes.base import Launch, Stream
+from depthwise.arrays.host import aligned_empty
+from depthwise.runtimes import shortcut
+from depthwise.runtimes.base import Job, Launch, Stream
 from depthwise.tuning import results
 
 _REMEMBERED = 2048
@@ -30,6 +34,8 @@ def quick_kind(x: Tensor, *others: Tensor) -> QuickKind | None:
 @dataclass(frozen=True, slots=True)
 class Replay:
     launch: Launch
+    # The same launch with its weights' addresses, if nothing else happens in it.
+    job: Job | None
     kind: QuickKind
     out_shape: Shape
     is_elementwise: bool
@@ -40,7 +46,9 @@ class Replay:
     mark_written: Callable[[Any], None] | None
 
     @staticmethod
-    def of(launch: Launch, layer: Layer, x: Tensor, y: Tensor, others: list[Tensor]) -> "Replay | None":
+    def of(
+        launch: Launch, job: Job | None, layer: Layer, x: Tensor, y: Tensor, others: list[Tensor]
+    ) -> "Replay | None":
         kind = quick_kind(x, y, *others)
         if kind is None:
             return None
@@ -50,7 +58,7 @@ class Replay:
         is_elementwise = layer.problem.is_elementwise and x.shape == y.shape and x.has_strides(y.strides)
         current_stream = kind.current_stream if x.host is None else None
         mark_written = y.kind.mark_written if isinstance(y.kind, QuickKind) and y.kind.is_watched else None
-        return Replay(launch, kind, layer.out_shape, is_elementwise, danger, current_stream, mark_written)
+        return Replay(launch, job, kind, layer.out_shape, is_elementwise, danger, current_stream, mark_written)
 
     def run(self, x: Any, out: Any, x_at: int, w_at: int, bias_at: int, y_at: int) -> Any:
         """The result, or None if `out` lies so close to an input that the long path must look."""
@@ -66,6 +74,15 @@ class Replay:
                 self.mark_written(out)
         self.launch(self.current_stream and self.current_stream(x), x_at, w_at, bias_at, y_at)
         return out
+
+    def in_native_code(self, x: Any, y: Any) -> shortcut.Shortcut:
+        """For calls like one that has just run on a plan's weights, if it gave a dense NumPy array."""
+        if not (self.job and type(x) is type(y) is np.ndarray and y.flags.c_contiguous):
+            return shortcut.ABSENT
+        shape, dtype = self.out_shape, x.dtype
+        return shortcut.make(
+            self.job, x, y, lambda: aligned_empty(shape, dtype)[0], self.danger[0], self.is_elementwise
+        )
 
 
 def _probe_other(array: Any) -> tuple[Hashable, int]:

@@ -13,7 +13,7 @@ from depthwise.runtimes.teams import Team
 from depthwise.target import CpuTarget
 
 # A thread is worth asking for about this much work, and a chunk worth claiming for this much.
-_CYCLES_PER_THREAD = 15000
+CYCLES_PER_THREAD = 15000
 _CYCLES_PER_CHUNK = 20000
 _CHUNKS_PER_THREAD = 8
 # Within a sequence the workers are awake already.
@@ -54,7 +54,7 @@ class _CpuProgram(Program):
     def divide(self, work: int, cycles: float, team: Team | None) -> tuple[Callable[[bytes], object], bytes]:
         """What runs a job, and the job's header if that is the pool."""
         most = threads.count_beside(team.size) if team else threads.get_num_threads()
-        wanted = min(most, work, int(cycles // _CYCLES_PER_THREAD))
+        wanted = min(most, work, int(cycles // CYCLES_PER_THREAD))
         if wanted > 1:
             if team and team.openmp:
                 # The whole team is gathered, since GNU OpenMP ends the threads that a smaller one leaves out.
@@ -70,9 +70,10 @@ class _CpuProgram(Program):
         return struct.pack("Q3q", self.entry, work, count, -(-work // chunks))
 
 
-def _packed(job: Job, most_threads: int) -> bytes:
+def packed(job: Job, most_threads: int, cycles_per_thread: int) -> bytes:
+    """A job as the pool reads it."""
     assert isinstance(job.program, _CpuProgram)
-    count = pool.reserve(max(1, min(most_threads, job.work, int(job.cycles // _CYCLES_PER_READY_THREAD))))[1]
+    count = pool.reserve(max(1, min(most_threads, job.work, int(job.cycles // cycles_per_thread))))[1]
     arguments = job.program.pack(*job.addresses) + struct.pack(f"{len(job.integers)}q", *job.integers)
     return job.program.header(job.work, job.cycles, count) + arguments
 
@@ -102,7 +103,7 @@ class CpuRuntime(Runtime):
             nonlocal state
             if state[0] is not threads.epoch:
                 epoch, most = threads.epoch, threads.get_num_threads()
-                state = epoch, pool.each([_packed(job, most) for job in jobs])
+                state = epoch, pool.each([packed(job, most, _CYCLES_PER_READY_THREAD) for job in jobs])
             state[1]()
 
         return run

@@ -6,12 +6,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
 
-from depthwise.runtimes import jit
+from depthwise.runtimes import jit, native
+from depthwise.runtimes.native import address_of, python_function
 from depthwise.runtimes.threads import MAX_THREADS
-from depthwise.storage import blobs
 
 # How long an idle worker spins before it sleeps: a few tenths of a millisecond.
 _SPINS = 8000
@@ -20,53 +18,32 @@ _POOL_WORDS, _THREAD_WORDS = 16, 32
 _ALIGNMENT = 128
 
 
-def _python_function(name: str, result: Any, *arguments: Any) -> Any:
-    # A prototype of our own, since the attributes of `ctypes.pythonapi` are shared with other packages.
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-def _immortal(owner: object) -> None:
-    """Workers run until the process ends, so what they use must outlive the interpreter's clean-up."""
-    _python_function("Py_IncRef", None, ctypes.py_object)(owner)
-
-
 @functools.cache
 def _code() -> jit.Code:
-    pause = "pause" if jit.host_target().architecture == "x86_64" else "isb"
-    source = Path(__file__).with_name("pool.ll").read_text().replace('"PAUSE"', f'"{pause}"')
-    key = ("binary", jit.identity(), source)
-    if (binary := blobs.get(key)) is None:
-        blobs.put(key, binary := jit.object_code(source))
-    code = jit.Code(binary)
-    _immortal(code)
-    return code
+    return native.code("pool.ll", '"PAUSE"', '"pause"' if jit.host_target().architecture == "x86_64" else '"isb"')
 
 
 class _Pool:
     def __init__(self) -> None:
         words = _POOL_WORDS + _THREAD_WORDS * MAX_THREADS
         storage = ctypes.create_string_buffer(8 * words + _ALIGNMENT)
-        _immortal(storage)
+        native.immortal(storage)
         self.address = -(-ctypes.addressof(storage) // _ALIGNMENT) * _ALIGNMENT
         self.words = (ctypes.c_uint64 * words).from_address(self.address)
-        self.acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+        self.acquire = python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
         if sys.platform == "win32":
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
-        self.words[1:5] = [_address(self.acquire), _address(release), _address(give_way), _SPINS]
+        release = python_function("PyThread_release_lock", None, ctypes.c_void_p)
+        self.words[1:5] = [address_of(self.acquire), address_of(release), address_of(give_way), _SPINS]
         run = jit.FUNCTION(_code().address("run"))
         self.run = functools.partial(run, ctypes.c_void_p(self.address))
         self.threads = 1
 
     def grow(self, threads: int) -> None:
-        start = _python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
-        allocate_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
+        start = python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+        allocate_lock = python_function("PyThread_allocate_lock", ctypes.c_void_p)
         while self.threads < threads:
             lock = allocate_lock()
             if not lock:
@@ -94,13 +71,17 @@ def reserve(threads: int) -> tuple[Callable[[bytes], None], int]:
         return _pool.run, min(threads, _pool.threads)
 
 
-def each(jobs: Sequence[bytes]) -> Callable[[], None]:
-    """A function that runs jobs in order, in one call. Their threads must have been reserved."""
+def native_each() -> tuple[int, int]:
+    """The addresses of `run_each` and of its first argument."""
     reserve(1)
     assert _pool
-    table = (ctypes.c_char_p * len(jobs))(*jobs)
-    run = jit.FUNCTION(_code().address("run_each"))
-    return functools.partial(run, ctypes.c_void_p(_pool.address), table, ctypes.c_int64(len(jobs)))
+    return _code().address("run_each"), _pool.address
+
+
+def each(jobs: Sequence[bytes]) -> Callable[[], None]:
+    """A function that runs jobs in order, in one call. Their threads must have been reserved."""
+    (run, address), table = native_each(), (ctypes.c_char_p * len(jobs))(*jobs)
+    return functools.partial(jit.FUNCTION(run), ctypes.c_void_p(address), table, ctypes.c_int64(len(jobs)))
 
 
 def borrow(openmp: tuple[int, int], size: int) -> Callable[[bytes], None]:
