@@ -16,15 +16,21 @@ from scipy.optimize import least_squares
 from sweep_cases import Case
 
 from depthwise import runtimes
-from depthwise.kernels import cpu_channels, cpu_channels_cost, gpu_cost, recipes_for
+from depthwise.kernels import cpu_channels_cost, cpu_nchw_cost, gpu_cost, recipes_for
 from depthwise.runtimes.cuda import target_of
 
 # Roughly, so that the rates keep their meaning.
 CYCLES_PER_US = {"cpu": 3000, "cuda": 1900}
+CPU_MODELS = {
+    "channels": cpu_channels_cost.cycles,
+    "rows": cpu_nchw_cost.rows_cycles,
+    "planes": cpu_nchw_cost.planes_cycles,
+}
+CPU_RATES = {"NHWC": cpu_channels_cost.Rates, "NCHW": cpu_nchw_cost.Rates}
 H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, threads_per_unit=2048)
 
 
-def read(paths, target):
+def read(paths, target, layout):
     """For each case, its (recipe, function from rates to cycles, microseconds)."""
     cases = defaultdict(list)
     for path in paths:
@@ -35,8 +41,8 @@ def read(paths, target):
                 recipe = kinds[line["schedule"]](case.problem, target, **line["options"])
                 if isinstance(recipe, gpu_cost.GpuRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))
-                elif isinstance(recipe, cpu_channels.CpuChannels):
-                    cases[path, case].append((recipe, partial(cpu_channels_cost.cycles, recipe), line["us"]))
+                elif case.layout == layout and recipe.name in CPU_MODELS:
+                    cases[path, case].append((recipe, partial(CPU_MODELS[recipe.name], recipe), line["us"]))
     return cases
 
 
@@ -69,11 +75,12 @@ def main():
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("sweeps", nargs="+")
     parser.add_argument("--judge", nargs="+", default=[], help="sweeps to judge the fit on, and not fit to")
+    parser.add_argument("--layout", choices=CPU_RATES, default="NHWC", help="on the CPU, each has its own rates")
     parser.add_argument("--worst", type=int, default=8, help="how many of the worst choices to list")
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
-    target, kind = (H100, gpu_cost.Rates) if is_gpu else (runtimes.get("cpu").target, cpu_channels_cost.Rates)
-    cases, start = read(options.sweeps, target), np.log(list(asdict(kind()).values()))
+    target, kind = (H100, gpu_cost.Rates) if is_gpu else (runtimes.get("cpu").target, CPU_RATES[options.layout])
+    cases, start = read(options.sweeps, target, options.layout), np.log(list(asdict(kind()).values()))
     report("current rates", cases, kind())
 
     def loss(logs):
@@ -83,7 +90,7 @@ def main():
     print(", ".join(f"{name}={value:.3g}" for name, value in asdict(rates).items()))
     losses = report("fitted rates", cases, rates)
     if options.judge:
-        losses = report("cases not fitted to", read(options.judge, target), rates)
+        losses = report("cases not fitted to", read(options.judge, target, options.layout), rates)
     for ratio, case, chosen, best in losses[: options.worst]:
         print(f"{ratio:.2f}× {' '.join(case[:4])}\n    chose {chosen}\n    best  {best}")
 

@@ -8,6 +8,7 @@ from depthwise.kernels.cpu_direct import CpuDirect
 from depthwise.kernels.cpu_dots import CpuDots
 from depthwise.kernels.cpu_gradient_direct import CpuGradientDirect
 from depthwise.kernels.cpu_gradient_packed import CpuGradientPacked
+from depthwise.kernels.cpu_planes import CpuPlanes
 from depthwise.kernels.cpu_rows import CpuRows
 from depthwise.kernels.gather import Gather
 from depthwise.kernels.im2col import Im2col
@@ -18,7 +19,7 @@ __all__ = ["GradientRecipe", "Recipe", "Schedule", "Sizes", "all_recipes", "reci
 
 _Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
 
-_CPU: _Kinds = (CpuChannels, CpuRows, CpuDirect, CpuDots, Gather, Im2col)
+_CPU: _Kinds = (CpuChannels, CpuRows, CpuPlanes, CpuDirect, CpuDots, Gather, Im2col)
 _CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
 
 

@@ -11,7 +11,7 @@ from depthwise.kernels.cpu_tiles import CACHE_LINE, inputs_loaded
 if TYPE_CHECKING:
     from depthwise.kernels.cpu_channels import CpuChannels
 
-_FIRST_CACHE = 32768
+FIRST_CACHE = 32768
 _PAGE = 4096
 # Tensors of this size in all no longer gain from the second cache.
 SECOND_CACHE_REACH = 2**21
@@ -88,13 +88,13 @@ def _miss_cycles(recipe: "CpuChannels", inputs: int, rates: Rates) -> float:
     window = height * min(problem.cols.nominal_size, recipe.segment_tiles * recipe.columns * recipe.phases.count)
     nbytes = recipe.vector_bytes if recipe.strip else recipe.lanes * problem.itemsize
     # Between two uses of a line, the block's whole window of input and all its weights go by.
-    crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / _FIRST_CACHE
+    crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / FIRST_CACHE
     evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
     cycles = evicted * rates.miss * (places * nbytes + cols.taps * recipe.vector_bytes) / CACHE_LINE
 
     def conflicts(lines: int, loads: int, pitch: int) -> float:
         # Lines a power of two apart compete for a few of the cache's sets.
-        room = _FIRST_CACHE // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
+        room = FIRST_CACHE // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
         return loads * (1 - 1 / (1 + (lines * height / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
 
     if not recipe.strip:

@@ -7,7 +7,6 @@ split into the phases of the stride. Every tap is then one plain vector load. A 
 sums each phase of its stride in vectors of its own, and interleaves them as it stores.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +14,11 @@ from typing import Self
 
 from depthwise import dtypes
 from depthwise.ir import Kernel, ceil_div
+from depthwise.kernels.cpu_nchw_cost import STRIP_BYTES, Rates, rows_cycles
 from depthwise.kernels.cpu_rows_writer import Writer
 from depthwise.kernels.cpu_tiles import (
-    CACHE_LINE,
     SCRATCH_BYTES,
-    SUMS_IN_FLIGHT,
     Walk,
-    generous_outputs,
-    inputs_loaded,
     tile_lengths,
 )
 from depthwise.kernels.recipe import Recipe, Sizes, even_splits
@@ -33,8 +29,6 @@ _LARGEST_STRIDE = 4
 _TALLEST_FILTER = 64
 # A tile with more multiply-adds than this loops over the filter's columns.
 _UNROLLED_PRODUCTS = 400
-# What a staged strip should take of the first cache, which also sees the input and output go by.
-_STRIP_BYTES = 12288
 # With run-time sizes, testing each row's place pays under a filter this tall.
 _SKIPPING_SPAN = 7
 
@@ -83,7 +77,7 @@ class CpuRows(Recipe[CpuTarget]):
         for rows in tile_lengths(problem.rows, sums)[: 8 if problem.rows.size else 12]:
             for vectors in even_splits(ceil_div(width, lanes), min(widest, max(1, sums // rows))):
                 down, across = ceil_div(height, rows), ceil_div(width, lanes * vectors)
-                for budget in (_STRIP_BYTES // 2, _STRIP_BYTES, 2 * _STRIP_BYTES, 6 * _STRIP_BYTES):
+                for budget in (STRIP_BYTES // 2, STRIP_BYTES, 2 * STRIP_BYTES, 6 * STRIP_BYTES):
                     segment = across
                     while segment > 1 and cls(problem, target, lanes, rows, vectors, 1, segment, 1, 0).bytes > budget:
                         segment = ceil_div(segment, 2)
@@ -184,30 +178,7 @@ class CpuRows(Recipe[CpuTarget]):
         return None
 
     def cost(self) -> float:
-        problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        products = self.rows * self.vectors * rows.taps / rows.spread
-        inputs = self.vectors * inputs_loaded(rows, self.rows, self.taps_at_once)
-        # Unaligned vectors cross cache lines, and then take two loads.
-        loads = inputs * (1 + self.target.vector_bytes / CACHE_LINE) + rows.taps
-        column_cycles = max(
-            (max(products, loads) + 0.25 * loads) / 2, rows.taps * SUMS_IN_FLIGHT / 2 / rows.spread / cols.spread
-        )
-        across = Walk(cols, self.columns * cols.spread, 0).expected_tiles
-        reaching = min(
-            cols.taps, ceil_div((cols.nominal_size + self.columns * cols.stride) * cols.spread, cols.dilation)
-        )
-        tile_cycles = reaching * (column_cycles + (0 if self.is_unrolled else 1)) + 6
-        compute = problem.multiplier * self.walk.expected_tiles * across * tile_cycles
-        strips: float = ceil_div(self.walk.tiles, self.strip) * math.ceil(across / self.segment)
-        # With run-time sizes, a strip has room for more than a typical plane fills, and takes longer to begin.
-        filled, beginning = 1.0, 60
-        if rows.size is None:
-            strips = max(1, generous_outputs(rows) / (self.strip * self.rows)) * max(1, 1.5 * across / self.segment)
-            filled = min(1, self.walk.expected_tiles / self.strip) * min(1, across / self.segment)
-            beginning = 100
-        staging = strips * (1.5 * filled * self.plane_size / self.lanes + beginning / self.planes)
-        crowding = 1 + 0.1 * max(0, filled**0.5 * self.bytes / _STRIP_BYTES - 1) ** 0.5
-        return float(problem.channels * (compute + staging) * crowding * (0.99 if self.prefetch else 1))
+        return rows_cycles(self, Rates())
 
     def work(self, sizes: Sizes) -> int:
         strips = ceil_div(sizes.out_height, self.strip * self.rows)
