@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from depthwise import dtypes
+
 
 @dataclass(frozen=True)
 class CpuTarget:
@@ -22,6 +24,9 @@ class CpuTarget:
     @property
     def integer_bytes(self) -> int:
         return self.narrower_integers or self.vector_bytes
+
+    def sums_per_vector(self, dtype: dtypes.DType) -> int:
+        return self.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(dtype)]
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class CpuChannels(Recipe[CpuTarget]):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
+        native = target.sums_per_vector(problem.dtype)
         # Small filters are bound by memory, which is fastest in long runs: whole pixels, unless all is cached.
         is_cached = problem.bytes_per_image < SECOND_CACHE_REACH // 2
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf

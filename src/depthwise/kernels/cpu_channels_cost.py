@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 from depthwise import dtypes
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu_tiles import CACHE_LINE, inputs_loaded
+from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu_channels import CpuChannels
 
-FIRST_CACHE = 32768
 _PAGE = 4096
 # Tensors of this size in all no longer gain from the second cache.
 SECOND_CACHE_REACH = 2**21

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from depthwise import dtypes
 from depthwise.ir import (
     WORK_BEGIN,
     WORK_END,
@@ -43,7 +42,7 @@ class CpuDirect(Recipe[CpuTarget]):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
+        native = target.sums_per_vector(problem.dtype)
         for vectors in (1, 2, 4, 8):
             yield cls(problem, target, native, vectors)
 

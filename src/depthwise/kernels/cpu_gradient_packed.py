@@ -14,7 +14,7 @@ from typing import Self
 from depthwise import dtypes
 from depthwise.ir import WORK_BEGIN, WORK_END, Expr, Int, Kernel, Pointer, ceil_div, maximum, minimum
 from depthwise.kernels.cpu_packing import Packer, Window, first_filter
-from depthwise.kernels.cpu_tiles import CACHE_LINE, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
+from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
 from depthwise.kernels.frame import GradientFrame
 from depthwise.kernels.recipe import GradientRecipe, Sizes, even_splits
 from depthwise.kernels.windows import outputs_inside
@@ -24,7 +24,6 @@ from depthwise.target import CpuTarget
 # Enough items for many threads to share evenly, and the least work that is worth one.
 _ITEMS = 64
 _ITEM_CYCLES = 60000
-_FIRST_CACHE = 32768
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         rows, cols, registers = problem.rows, problem.cols, target.registers
-        native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
+        native = target.sums_per_vector(problem.dtype)
         lanes = min(native, 1 << (problem.filters.bit_length() - 1))
         vectors = ceil_div(problem.filters, lanes)
         blocks = {even_splits(vectors, most)[0] for most in (2, 4, 8)} if problem.layout == "NHWC" else {1}
@@ -114,12 +113,12 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
         inputs = min(self.columns * self.tap_columns, replace(cols, taps=self.tap_columns).reach(self.columns))
         loads, vector_bytes = self.columns + self.tap_rows * inputs, self.scratch_bytes / self.block
         tile = max(taps * self.columns / 2, loads / 2, 4 * ceil_div(self.columns, self.copies)) + 0.15 * loads + 1
-        tile += 0.05 * (self.columns + inputs) * (vector_bytes > _FIRST_CACHE)
+        tile += 0.05 * (self.columns + inputs) * (vector_bytes > FIRST_CACHE)
         down, across = _visited(rows, self.tap_rows, 1), _visited(cols, self.tap_columns, self.columns)
         blocks = rows.taps * cols.taps // taps
         summing = down * (across * tile + 3 * cols.taps // self.tap_columns) + turns * blocks * (25 + 2 * taps)
         pixels = turns * (x.height * x.width + grad.height * grad.width)
-        packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > _FIRST_CACHE)) + turns * 25 * (x.height + grad.height)
+        packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > FIRST_CACHE)) + turns * 25 * (x.height + grad.height)
         if problem.layout == "NHWC" and self.parts > 1:  # memory serves short runs slowly
             packing += pixels * 3 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
         return float(self.parts * self.block * (summing + packing + 2 * pixels * (problem.layout == "NCHW")))

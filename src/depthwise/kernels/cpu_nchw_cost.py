@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu_channels_cost import FIRST_CACHE, SECOND_CACHE_REACH
-from depthwise.kernels.cpu_tiles import CACHE_LINE, Walk, generous_outputs, inputs_loaded
+from depthwise.kernels.cpu_channels_cost import SECOND_CACHE_REACH
+from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, Walk, generous_outputs, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu_planes import CpuPlanes

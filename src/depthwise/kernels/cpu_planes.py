@@ -46,7 +46,7 @@ class CpuPlanes(Recipe[CpuTarget]):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
+        native = target.sums_per_vector(problem.dtype)
         for lanes in (native, 2 * native):
             largest = min(14, target.registers * native // lanes - 2)
             for columns in even_splits(problem.cols.nominal_outputs, largest)[:4]:

@@ -65,7 +65,7 @@ class CpuRows(Recipe[CpuTarget]):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        native = target.vector_bytes // dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
+        native = target.sums_per_vector(problem.dtype)
         height, width = problem.rows.nominal_outputs, _steps(problem.cols).nominal_outputs
         lanes = min(native, max(4, 1 << (width - 1).bit_length()))
         sums = min(target.registers - 2, 16) // problem.cols.spread

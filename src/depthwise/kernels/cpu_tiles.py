@@ -35,6 +35,7 @@ _SPECIALISED_TILES = 12
 # Two multiply-add units with four cycles of latency each need this many independent sums.
 SUMS_IN_FLIGHT = 8
 CACHE_LINE = 64
+FIRST_CACHE = 32768
 _LAST_CACHE_BYTES = 16 << 20
 
 IntT = TypeVar("IntT", int, Int)

@@ -48,6 +48,6 @@ def load(module: str) -> ModuleType:
     try:
         return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
-        raise UnavailableError(f"{error.name} is not installed: pip install 'depthwise[peers]'") from None
+        raise UnavailableError(f'{error.name} is not installed: pip install "depthwise[peers]"') from None
     except (ImportError, OSError) as error:
         raise UnavailableError(f"it fails to load: {first_line(error)}") from None
