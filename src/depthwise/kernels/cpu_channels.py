@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Self
 
 from depthwise import dtypes
@@ -32,6 +33,8 @@ from depthwise.target import CpuTarget
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
 _SECOND_CACHE_SHARE = 256 * 1024
+# A tile of several rows is straight-line code.
+_TALL_TILE_PRODUCTS = 400
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class CpuChannels(Recipe[CpuTarget]):
     block: int  # channel vectors that are finished over the whole image before the next are begun
     stage_weights: int  # copy a block's weights to scratch memory, contiguous and converted
     strip: int  # output rows whose input is copied to scratch memory likewise; 0 reads it where it lies
+    rows: int = 1  # output rows in a tile, which then load the input rows that they share once
 
     name = "channels"
     summary = "vectors of channels, in register tiles along each output row"
@@ -61,18 +65,24 @@ class CpuChannels(Recipe[CpuTarget]):
         # Small filters are bound by memory, which is fastest in long runs: whole pixels, unless all is cached.
         is_cached = problem.bytes_per_image < SECOND_CACHE_REACH // 2
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
-        for lanes in (native, 2 * native):
-            largest = target.registers * native // lanes - 2
-            lengths = tile_lengths(Phases(problem.cols, is_split=True).first, min(largest, 14))
-            for columns in lengths[: 7 if problem.cols.outputs else 10]:
-                plain = cls(problem, target, lanes, columns, 1, 0, 0)
+        across, down = (Phases(axis, is_split=True).first for axis in (problem.cols, problem.rows))
+        shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
+        for lanes, rows in product((native, 2 * native), (1, 2, 3) if shares_rows else (1,)):
+            registers = target.registers * native // lanes
+            largest = min(registers - 2, 14) if rows == 1 else (registers - 1) // rows - 2
+            lengths = tile_lengths(across, largest) if largest > 0 else []
+            for columns in lengths[: 3 if rows > 1 else 7 if problem.cols.outputs else 10]:
+                plain = cls(problem, target, lanes, columns, 1, 0, 0, rows)
+                if rows > 1 and plain.flaw():
+                    continue
                 blocks = {min(plain.vectors, 2**power) for power in range(6)}
                 for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
                     yield replace(plain, block=block)
                     yield (staged := replace(plain, block=block, stage_weights=1))
-                    if problem.is_plain and problem.taps > 9 and block * lanes * problem.itemsize <= 4 * CACHE_LINE:
+                    is_narrow = block * lanes * problem.itemsize <= 4 * CACHE_LINE
+                    if problem.is_plain and problem.taps > 9 and rows == 1 and is_narrow:
                         strips = (
-                            replace(staged, strip=rows) for rows in even_splits(generous_outputs(problem.rows), 64)
+                            replace(staged, strip=count) for count in even_splits(generous_outputs(problem.rows), 64)
                         )
                         yield next((each for each in strips if each.scratch_bytes <= SCRATCH_BYTES), staged)
 
@@ -94,17 +104,18 @@ class CpuChannels(Recipe[CpuTarget]):
 
     @cached_property
     def taps_at_once(self) -> int:
-        """The weights that fit in registers beside the sums and an input."""
+        """Of each filter row in use, the weights that fit in registers beside the sums and an input."""
         registers = self.target.registers // ceil_div(self.vector_bytes, self.target.vector_bytes)
         spare = 1 + (self.problem.multiplier > 1)
-        return max(1, registers - self.columns - spare)
+        return max(1, (registers - self.rows * self.columns - spare) // self.rows)
 
     @cached_property
     def phases(self) -> Phases:
         return Phases(self.problem.cols, is_split=not self.strip)
 
     def walk(self, axis: Axis) -> Walk:
-        return Walk(axis.with_runtime_size() if axis.taps > UNROLLED_TAPS else axis, self.columns, axis.taps)
+        products = axis.taps if self.rows == 1 else self.rows * self.problem.taps
+        return Walk(axis.with_runtime_size() if axis.taps > UNROLLED_TAPS else axis, self.columns, products)
 
     @cached_property
     def segment_tiles(self) -> int:
@@ -138,6 +149,11 @@ class CpuChannels(Recipe[CpuTarget]):
             return "columns must be a multiple of a transposed stride, and a vector must hold all that one output sums"
         if self.strip and not self.problem.is_plain:
             return "a transposed layer with a stride, a multiplier or padding beyond its filter needs strip=0"
+        products = self.rows * self.columns * self.problem.taps
+        if self.rows > 1 and (self.strip or not self.problem.is_plain or products > _TALL_TILE_PRODUCTS):
+            return (
+                f"a tile of several rows needs strip=0, no transposed stride and at most {_TALL_TILE_PRODUCTS} products"
+            )
         if self.scratch_bytes > SCRATCH_BYTES:
             return f"it stages {self.scratch_bytes} bytes, and may stage {SCRATCH_BYTES}"
         return None
@@ -154,8 +170,13 @@ class CpuChannels(Recipe[CpuTarget]):
         """Output rows are visited this far apart, so that each shares input rows with the last."""
         return Phases(self.problem.rows, is_split=not self.strip).count
 
+    @property
+    def item_rows(self) -> int:
+        """The output rows over which an item of work ranges."""
+        return self.strip or self.rows * self.row_phases
+
     def strips(self, out_height: IntT) -> IntT:
-        return ceil_div(out_height, self.strip or self.row_phases) * self.row_phases
+        return ceil_div(out_height, self.item_rows) * self.row_phases
 
     def build(self) -> Kernel:
         return Writer(self).write()

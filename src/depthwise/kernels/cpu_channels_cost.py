@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from depthwise import dtypes
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, inputs_loaded
+from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, Phases, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu_channels import CpuChannels
@@ -25,6 +25,9 @@ class Rates:
     latency: float = 2.58  # of one tap's multiply-adds, which follow the last tap's
     blend: float = 3.28  # the norm that combines throughput and latency
     row: float = 0.033
+    shared_row: float = 0.5
+    overhang: float = 0.7
+    tall: float = 0.03
     tile: float = 0.0544
     block: float = 0.593
     miss: float = 0.938
@@ -47,24 +50,33 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     met = cols.taps / cols.spread
     gather = 1 if problem.weight_order == "taps" else recipe.lanes / width
     is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
-    loads = inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
+    # The share of a filter row's inputs that the tile's other rows have not loaded.
+    down = Phases(rows, is_split=True).first
+    share = min(1, down.reach(recipe.rows) / (recipe.rows * rows.taps))
+    loads = share * inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
     conversions = (problem.itemsize <= 2) + (problem.multiplier > 1)
     # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
     fill = problem.cols.nominal_outputs / (across * recipe.columns)
-    products = recipe.columns * met + (0 if recipe.strip else inputs * conversions)
+    products = recipe.columns * met + (0 if recipe.strip else share * inputs * conversions)
     products *= 2 if problem.scaling else 1  # integers have no fused multiply-add
     busy = fill * width * (max(products, loads) + rates.load * loads) / 2
     if cols.outputs is None:  # a tile at an edge tests each input's place
-        busy += min(1, (2 + cols.span / recipe.columns) / walk.expected_tiles) * inputs * _CYCLES_PER_TEST
-    latency = met * rates.latency
-    row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + rates.row
-    row_cycles += _miss_cycles(recipe, inputs, rates)
+        busy += min(1, (2 + cols.span / recipe.columns) / walk.expected_tiles) * share * inputs * _CYCLES_PER_TEST
+    latency = met * rates.latency * share
+    row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + (
+        rates.row if recipe.rows == 1 else rates.shared_row * share
+    )
+    row_cycles += _miss_cycles(recipe, inputs, share, rates)
+    if recipe.rows > 1:  # the last tile's rows may lie beyond the image
+        row_cycles *= (
+            1 + rates.overhang * (-down.nominal_outputs % recipe.rows if down.outputs else 1) / down.nominal_outputs
+        )
     tiles = recipe.vectors * across
-    cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile)
+    cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile / recipe.rows)
     cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1 + 5 * bool(problem.scaling)) * width
 
     blocks = ceil_div(recipe.vectors, recipe.block)
-    cycles += blocks * rows.nominal_outputs * rates.block * across
+    cycles += blocks * rows.nominal_outputs * rates.block * across / recipe.rows
     cycles += recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
     if recipe.strip:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
@@ -72,7 +84,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
         cycles += recipe.vectors * items * staged * width * (rates.copy + conversions)
     # Hardware prefetchers follow a few streams at once, and only within a page.
     moved = problem.bytes_per_image
-    scatter = rates.stream * recipe.columns * cols.stride * min(recipe.phases.count, 2)
+    scatter = rates.stream * recipe.columns * cols.stride * min(recipe.phases.count, 2) + rates.tall * (recipe.rows - 1)
     if blocks > 1:
         per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
         scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)
@@ -80,7 +92,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     return float(cycles + moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3))
 
 
-def _miss_cycles(recipe: "CpuChannels", inputs: int, rates: Rates) -> float:
+def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:
     """What one vector's filter row loses to lines that have left the first cache."""
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
     places, height = min(inputs, cols.reach(recipe.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
@@ -89,7 +101,9 @@ def _miss_cycles(recipe: "CpuChannels", inputs: int, rates: Rates) -> float:
     # Between two uses of a line, the block's whole window of input and all its weights go by.
     crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / FIRST_CACHE
     evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
-    cycles = evicted * rates.miss * (places * nbytes + cols.taps * recipe.vector_bytes) / CACHE_LINE
+    cycles = (
+        evicted * rates.miss * (share * places * nbytes + cols.taps * recipe.vector_bytes / recipe.rows) / CACHE_LINE
+    )
 
     def conflicts(lines: int, loads: int, pitch: int) -> float:
         # Lines a power of two apart compete for a few of the cache's sets.
@@ -97,8 +111,10 @@ def _miss_cycles(recipe: "CpuChannels", inputs: int, rates: Rates) -> float:
         return loads * (1 - 1 / (1 + (lines * height / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
 
     if not recipe.strip:
-        cycles += rates.conflict * conflicts(
-            places, min(inputs, cols.nominal_size), problem.x_pitch * recipe.phases.count
+        cycles += (
+            share
+            * rates.conflict
+            * conflicts(places, min(inputs, cols.nominal_size), problem.x_pitch * recipe.phases.count)
         )
     if not recipe.stage_weights:
         cycles += rates.weight_conflict * conflicts(cols.taps, cols.taps, problem.out_channels)

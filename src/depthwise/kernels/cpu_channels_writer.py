@@ -1,7 +1,8 @@
 """Writes the kernel of `cpu_channels`."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING
@@ -65,10 +66,8 @@ class Writer:
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
             first = k.let("first_tile", segment * recipe.segment_tiles)
-            turn, row_phase = k.unflatten(strip, turn=ceil_div(k.out_height, recipe.strip or recipe.row_phases))
-            top = k.let(
-                "first_row", turn * (recipe.strip or recipe.row_phases) + (row_phase if recipe.row_phases > 1 else 0)
-            )
+            turn, row_phase = k.unflatten(strip, turn=ceil_div(k.out_height, recipe.item_rows))
+            top = k.let("first_row", turn * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
             # The input's origin, and the elements between its pixels and between its rows.
             x = k.offset("x_image", k.x, image * k.x_image)
             pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
@@ -76,7 +75,7 @@ class Writer:
                 x = self.stage_input(x, top, first * recipe.columns)
                 pitch, self.row_step = recipe.lanes, recipe.staged_size[1] * recipe.lanes
             with k.loop("oy", top, minimum(top + (recipe.strip or 1), k.out_height)) as oy:
-                self.filter_rows = taps_met(k, "ky", rows, k.height, oy)
+                self.oy, self.filter_rows = oy, taps_met(k, "ky", rows, k.height, oy)
                 x = k.offset("x_top", x, origin(rows, oy) * self.row_step)
                 # How far the window's first tap lies beyond that row, among spread inputs.
                 self.row_phase = k.let_index("row_phase", oy % rows.spread - rows.pad % rows.spread)
@@ -176,23 +175,46 @@ class Writer:
             # Each output's bias goes to the first of the lanes that it sums.
             owners = [divmod(lane, problem.fan_in) for lane in range(vector.register_lanes)]
             start = shuffle(bias, [own if own < lanes and not later else ZERO_LANE for own, later in owners])
-            sums = [k.variable(f"acc_x{column}", start) for column in range(count)]
+            sums = [[k.variable(f"acc_y{row}_x{at}", start) for at in range(count)] for row in range(recipe.rows)]
             lanes_at = vector.slot * (math.prod(recipe.staged_size) * recipe.lanes) if recipe.strip else vector.source
             x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
             with k.when(self.is_streaming):
                 self.prefetch(vector, ix, ox, count)
-            with k.loop("ky", *self.filter_rows) as ky:
-                down = (ky * problem.rows.dilation + self.row_phase) // problem.rows.spread
-                row = k.offset("x_row", x, down * self.row_step)
-                if cols.taps <= UNROLLED_TAPS:
-                    self.filter_row(vector, sums, row, ky * cols.taps, cols.taps, None if is_interior else ix)
-                else:
-                    self.long_filter_row(vector, sums, row, ky, ox, is_interior)
+            if recipe.rows > 1:
+                self.shared_rows(vector, sums, x, None if is_interior else ix)
+            else:
+                with k.loop("ky", *self.filter_rows) as ky:
+                    down = (ky * problem.rows.dilation + self.row_phase) // problem.rows.spread
+                    line = k.offset("x_row", x, down * self.row_step)
+                    if cols.taps <= UNROLLED_TAPS:
+                        self.input_row(
+                            vector, [(sums[0], ky * cols.taps)], line, cols.taps, None if is_interior else ix
+                        )
+                    else:
+                        self.long_filter_row(vector, sums[0], line, ky, ox, is_interior)
             y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
             ending = k.ending(channel, vector.register_lanes)
-            for column, total in enumerate(sums):
-                result = resize(k.finish(self.folded(total), ending), lanes)
-                k.store(y, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
+            for row, totals in enumerate(sums):
+                below = row * recipe.row_phases
+                with k.when(not row or self.oy + below < k.out_height):
+                    y_row = k.offset("y_tile_row", y, below * problem.y_pitch * k.out_width)
+                    for column, total in enumerate(totals):
+                        result = resize(k.finish(self.folded(total), ending), lanes)
+                        k.store(y_row, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
+
+    def input_rows(self) -> dict[int, list[tuple[int, int]]]:
+        """Each input row of a tile, from its top, with the (output row, filter row) pairs that read it."""
+        recipe, rows, readers = self.recipe, self.problem.rows, defaultdict(list)
+        for row, ky in product(range(recipe.rows), range(rows.taps)):
+            readers[row * recipe.row_phases * rows.stride + ky * rows.dilation].append((row, ky))
+        return dict(sorted(readers.items()))
+
+    def shared_rows(self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int | None) -> None:
+        k, taps = self.k, self.cols.taps
+        for down, readers in self.input_rows().items():
+            with k.when(within(origin(self.problem.rows, self.oy) + down, k.height)):
+                line = k.offset("x_row", x, down * self.row_step)
+                self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps, ix)
 
     def folded(self, total: Expr) -> Expr:
         """The sums of those adjacent lanes that belong to one output."""
@@ -207,6 +229,9 @@ class Writer:
         new_rows = [
             (rows.taps - 1 - row) * rows.dilation // rows.spread for row in range(min(rows.stride, rows.taps, 2))
         ]
+        if recipe.rows > 1:
+            new_rows = list(self.input_rows())[-recipe.rows * min(rows.stride, 2) :]
+        out_rows = [row * self.problem.y_pitch * k.out_width for row in range(recipe.rows)]
         ahead = ix + cols.reach(recipe.columns + 1) - 1
         for tensor, pixel, pixels, pitch, channel, shifts in (
             (
@@ -217,7 +242,7 @@ class Writer:
                 vector.source,
                 [row * self.row_step for row in new_rows],
             ),
-            (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel // self.problem.fan_in, [0]),
+            (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel // self.problem.fan_in, out_rows),
         ):
             if recipe.block >= recipe.vectors:  # whole pixels are one run, which memory serves best in order
                 lines = min(pixels * 4, ceil_div(pixels * pitch, recipe.vectors * line))
@@ -238,24 +263,29 @@ class Writer:
         def part(kx: Int, taps: int) -> None:
             shifted = k.offset("x_part", row, kx * cols.dilation * self.pitch)
             ix = None if is_interior else k.let("ix_part", ox * cols.stride - cols.pad + kx * cols.dilation)
-            self.filter_row(vector, sums, shifted, ky * cols.taps + kx, taps, ix)
+            self.input_row(vector, [(sums, ky * cols.taps + kx)], shifted, taps, ix)
 
         with k.loop("kx", first // step * step, minimum(stop, whole), step) as kx:
             part(kx, step)
         if whole < cols.taps:
             part(whole, cols.taps - whole)
 
-    def filter_row(
-        self, vector: "_Vector", sums: list[Name], row: Pointer, first_tap: Int, taps: int, ix: Int | None
+    def input_row(
+        self, vector: "_Vector", readers: Sequence[tuple[list[Name], Int]], row: Pointer, taps: int, ix: Int | None
     ) -> None:
-        """Add consecutive taps to the sums. `ix` is where `row` points, if that may be near an edge."""
+        """Add consecutive taps to each reader: a row of sums, and its first tap.
+
+        `ix` is where `row` points, if that may be near an edge.
+        """
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
         if recipe.stage_weights:
-            w = k.offset("w_row", self.staged_weights, (vector.slot * problem.taps + first_tap) * recipe.lanes)
+            starts = [(self.staged_weights, (vector.slot * problem.taps + tap) * recipe.lanes) for _, tap in readers]
         else:
-            w = k.offset("w_row", k.w, k.weight_index(vector.channel, first_tap))
+            starts = [(k.w, k.weight_index(vector.channel, tap)) for _, tap in readers]
+        filter_rows = [k.offset("w_row", *start) for start in starts]
 
-        def weight(kx: int) -> Expr:
+        def weight(tap: tuple[int, int]) -> Expr:
+            w, kx = filter_rows[tap[0]], tap[1]
             if recipe.stage_weights:
                 return resize(k.load(f"w_x{kx}", w, kx * recipe.lanes, recipe.lanes), vector.register_lanes)
             return self.raw_weights(vector, w, kx)
@@ -267,7 +297,8 @@ class Writer:
 
         for part in chunks(taps, recipe.taps_at_once):
             products = [
-                (total, kx, place)
+                (total, (reader, kx), place)
+                for reader, (sums, _) in enumerate(readers)
                 for column, total in enumerate(sums)
                 for kx in part
                 for place in [cols.place(column, kx)]

@@ -27,8 +27,8 @@ def strips_of(recipe: Recipe[Any], sizes: Sizes) -> Strips | None:
     """None if its items are not strips of adjacent rows."""
     items = recipe.work(sizes._replace(batch=1))
     if isinstance(recipe, CpuChannels) and recipe.row_phases == 1:
-        return Strips(items // recipe.strips(sizes.out_height), recipe.strip or 1, 1)
-    if isinstance(recipe, CpuDots):
+        return Strips(items // recipe.strips(sizes.out_height), recipe.item_rows, 1)
+    if isinstance(recipe, CpuDots) and recipe.phases.count == 1:
         return Strips(1, recipe.strip, items // ceil_div(sizes.out_height, recipe.strip))
     return None
 
