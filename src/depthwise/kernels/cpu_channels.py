@@ -35,6 +35,8 @@ _SEGMENT = 128
 _SECOND_CACHE_SHARE = 256 * 1024
 # A tile of several rows is straight-line code.
 _TALL_TILE_PRODUCTS = 400
+# Larger filters are bound by arithmetic, where one long row of sums loads fewer weights.
+_TALL_TILE_TAPS = 25
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class CpuChannels(Recipe[CpuTarget]):
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         across, down = (Phases(axis, is_split=True).first for axis in (problem.cols, problem.rows))
         shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
+        shares_rows &= across.taps > 1 and problem.taps <= _TALL_TILE_TAPS
         for lanes, rows in product((native, 2 * native), (1, 2, 3) if shares_rows else (1,)):
             registers = target.registers * native // lanes
             largest = min(registers - 2, 14) if rows == 1 else (registers - 1) // rows - 2

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from depthwise import dtypes
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, Phases, inputs_loaded
+from depthwise.kernels.cpu_tiles import CACHE_LINE, FIRST_CACHE, Phases, blended, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu_channels import CpuChannels
@@ -21,24 +21,28 @@ _CYCLES_PER_TEST = 0.8
 class Rates:
     """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
 
-    load: float = 0.316
-    latency: float = 2.58  # of one tap's multiply-adds, which follow the last tap's
-    blend: float = 3.28  # the norm that combines throughput and latency
-    row: float = 0.033
-    shared_row: float = 0.5
-    overhang: float = 0.7
-    tall: float = 0.03
-    tile: float = 0.0544
-    block: float = 0.593
-    miss: float = 0.938
-    crowding: float = 0.69  # how much fuller the first cache is than the data alone would make it
-    conflict: float = 1.19
-    weight_conflict: float = 1.52
-    copy: float = 3.69
-    copy_weight: float = 1.96
-    stream: float = 0.0636
-    run: float = 1.19
-    page: float = 2.02
+    load: float = 0.746
+    latency: float = 2.04  # of one tap's multiply-adds, which follow the last tap's
+    blend: float = 2.37  # the norm that combines throughput and latency
+    row: float = 0.435
+    shared_row: float = 0.0103
+    overhang: float = 0.357
+    tile: float = 0.0549
+    block: float = 7.47
+    miss: float = 1.8
+    crowding: float = 0.319  # how much fuller the first cache is than the data alone would make it
+    conflict: float = 4.04
+    weight_conflict: float = 0.552
+    store_conflict: float = 0.744
+    sets: float = 0.323
+    copy: float = 1.36
+    copy_vector: float = 2.99
+    copy_weight: float = 2.2
+    stream: float = 0.156
+    tall: float = 0.579  # exponents: of the new input rows in a tile, and of its pixels' distance
+    apart: float = 0.0285
+    run: float = 1.99
+    page: float = 0.303
 
 
 def cycles(recipe: "CpuChannels", rates: Rates) -> float:
@@ -62,15 +66,10 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     busy = fill * width * (max(products, loads) + rates.load * loads) / 2
     if cols.outputs is None:  # a tile at an edge tests each input's place
         busy += min(1, (2 + cols.span / recipe.columns) / walk.expected_tiles) * share * inputs * _CYCLES_PER_TEST
-    latency = met * rates.latency * share
-    row_cycles = (busy**rates.blend + latency**rates.blend) ** (1 / rates.blend) + (
-        rates.row if recipe.rows == 1 else rates.shared_row * share
-    )
-    row_cycles += _miss_cycles(recipe, inputs, share, rates)
-    if recipe.rows > 1:  # the last tile's rows may lie beyond the image
-        row_cycles *= (
-            1 + rates.overhang * (-down.nominal_outputs % recipe.rows if down.outputs else 1) / down.nominal_outputs
-        )
+    row_cycles = blended(busy, met * rates.latency * share, rates.blend) + _miss_cycles(recipe, inputs, share, rates)
+    row_cycles += rates.row if recipe.rows == 1 else rates.shared_row * share * met
+    beyond = -down.nominal_outputs % recipe.rows if down.outputs else (recipe.rows - 1) / 2
+    row_cycles *= 1 + rates.overhang * beyond / down.nominal_outputs
     tiles = recipe.vectors * across
     cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile / recipe.rows)
     cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1 + 5 * bool(problem.scaling)) * width
@@ -81,10 +80,11 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     if recipe.strip:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
         staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
-        cycles += recipe.vectors * items * staged * width * (rates.copy + conversions)
+        cycles += recipe.vectors * items * staged * (width * (rates.copy + conversions) + rates.copy_vector)
     # Hardware prefetchers follow a few streams at once, and only within a page.
     moved = problem.bytes_per_image
-    scatter = rates.stream * recipe.columns * cols.stride * min(recipe.phases.count, 2) + rates.tall * (recipe.rows - 1)
+    streams = recipe.columns * cols.stride * min(recipe.phases.count, 2) * (recipe.rows * rows.stride) ** rates.tall
+    scatter = rates.stream * streams * min(1, problem.x_pitch * problem.itemsize / _PAGE) ** rates.apart
     if blocks > 1:
         per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
         scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)
@@ -101,21 +101,21 @@ def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates)
     # Between two uses of a line, the block's whole window of input and all its weights go by.
     crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / FIRST_CACHE
     evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
-    cycles = (
-        evicted * rates.miss * (share * places * nbytes + cols.taps * recipe.vector_bytes / recipe.rows) / CACHE_LINE
-    )
+    missed = share * places * nbytes + cols.taps * recipe.vector_bytes / recipe.rows
+    cycles = evicted * rates.miss * missed / CACHE_LINE
 
-    def conflicts(lines: int, loads: int, pitch: int) -> float:
+    def conflicts(lines: float, pitch: int) -> float:
         # Lines a power of two apart compete for a few of the cache's sets.
         room = FIRST_CACHE // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
-        return loads * (1 - 1 / (1 + (lines * height / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
+        return (1 - 1 / (1 + (rates.sets * lines / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
 
+    stored = recipe.rows * recipe.columns
+    lines = (0 if recipe.strip else places * height * recipe.rows * share) + stored
+    weights = 0 if recipe.stage_weights else cols.taps * height
     if not recipe.strip:
-        cycles += (
-            share
-            * rates.conflict
-            * conflicts(places, min(inputs, cols.nominal_size), problem.x_pitch * recipe.phases.count)
-        )
-    if not recipe.stage_weights:
-        cycles += rates.weight_conflict * conflicts(cols.taps, cols.taps, problem.out_channels)
-    return cycles
+        crowded = conflicts(lines + weights, problem.x_pitch * recipe.phases.count)
+        cycles += rates.conflict * share * min(inputs, cols.nominal_size) * crowded
+    if weights:
+        cycles += rates.weight_conflict * cols.taps * conflicts(lines + weights, problem.out_channels)
+    crowded = conflicts(lines + weights, problem.y_pitch * recipe.phases.count)
+    return cycles + rates.store_conflict * recipe.columns / height * crowded

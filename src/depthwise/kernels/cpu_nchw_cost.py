@@ -20,36 +20,37 @@ STRIP_BYTES = 12288
 class Rates:
     """Cycles for each thing that the costs count, fitted by `benchmarks/fit.py`."""
 
-    load: float = 0.25
-    latency: float = 4.0
-    blend: float = 8.0  # the norm that combines throughput and latency
+    load: float = 0.783
+    latency: float = 4.55
     # Of `rows`.
-    straddle: float = 1.0
-    column: float = 1.0
-    tile: float = 6.0
-    store: float = 0.3
-    partial_store: float = 0.5
+    straddle: float = 0.393
+    column: float = 0.107
+    test: float = 0.45
+    narrowing: float = 5.56
+    tile: float = 0.814
+    store: float = 3.9
+    partial_store: float = 0.0594
     staged: float = 1.5
-    staged_row: float = 0.5
-    strip: float = 60.0
-    crowding: float = 0.1
-    segment: float = 0.5
+    staged_row: float = 0.319
+    strip: float = 17.6
+    crowding: float = 0.123
+    segment: float = 1.75
     # Of `planes`.
-    product: float = 1.0
-    row: float = 1.0
-    plane_tile: float = 4.0
-    transpose_in: float = 1.5
-    transpose_out: float = 2.5
-    transpose_weight: float = 1.5
-    miss: float = 0.5
-    spill: float = 0.5
-    streams: float = 1.0
+    product: float = 1.04
+    row: float = 0.0625
+    plane_tile: float = 0.22
+    transpose_in: float = 2.89
+    transpose_out: float = 10.2
+    transpose_weight: float = 4.89
+    miss: float = 0.0177
+    spill: float = 0.0609
+    streams: float = 1.37
 
 
 def _tap_cycles(products: float, loads: float, chain: float, rates: Rates) -> float:
     """For multiply-adds of which `chain` must follow one another."""
     busy = (max(products, loads) + rates.load * loads) / 2
-    return float((busy**rates.blend + (chain * rates.latency) ** rates.blend) ** (1 / rates.blend))
+    return max(busy, chain * rates.latency)
 
 
 def _far_lines(recipe: "CpuRows | CpuPlanes") -> float:
@@ -68,9 +69,12 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
     loads = inputs * (1 + rates.straddle * recipe.target.vector_bytes / CACHE_LINE) + rows.taps
     chain = rows.products_inside() / rows.nominal_outputs if rows.size else rows.taps / rows.spread
     column_cycles = _tap_cycles(products, loads, chain / cols.spread, rates) + rates.column * (not recipe.is_unrolled)
+    if rows.size and not walk.is_specialised:  # a tile at an edge tests each row's place
+        column_cycles += rates.test * walk.edges / walk.tiles * inputs / recipe.vectors
     across = Walk(cols, recipe.columns * cols.spread, 0).expected_tiles
     reach = ceil_div((cols.nominal_size + recipe.columns * cols.stride) * cols.spread, cols.dilation)
-    tile_cycles = min(cols.taps, reach) * column_cycles + rates.tile + rates.store * recipe.sums
+    tile_cycles = min(cols.taps, reach) * column_cycles + rates.tile
+    tile_cycles += recipe.sums * (rates.store + rates.narrowing * (problem.itemsize < 4))
     if cols.nominal_outputs < recipe.columns * cols.spread:
         tile_cycles += rates.partial_store * recipe.rows * (cols.nominal_outputs % recipe.lanes).bit_count()
     compute = problem.multiplier * walk.expected_tiles * across * tile_cycles
@@ -91,8 +95,10 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
 def planes_cycles(recipe: "CpuPlanes", rates: Rates) -> float:
     problem, rows, cols, walk = recipe.problem, recipe.problem.rows, recipe.problem.cols, recipe.walk
     products, chain = cols.products_inside() / walk.tiles, cols.products_inside() / cols.nominal_outputs
-    places = min(inputs_loaded(cols, recipe.columns, recipe.taps_at_once), cols.nominal_size, products)
-    loads = places + min(cols.taps, products)
+    reaching = min(cols.taps, cols.nominal_size + recipe.columns)
+    once = cols.nominal_size * ceil_div(reaching, recipe.taps_at_once)
+    places = min(inputs_loaded(cols, recipe.columns, recipe.taps_at_once), once, products)
+    loads = places + min(reaching, products)
     row_cycles = _tap_cycles(rates.product * products * recipe.registers, loads * recipe.registers, chain, rates)
     row_cycles += rates.row + (0 if walk.is_specialised else places * walk.edges / walk.tiles)
     # Between two uses of a line, a window's rows of input and all the weights go by.

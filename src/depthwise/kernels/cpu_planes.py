@@ -48,7 +48,7 @@ class CpuPlanes(Recipe[CpuTarget]):
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native = target.sums_per_vector(problem.dtype)
         for lanes in (native, 2 * native):
-            largest = min(14, target.registers * native // lanes - 2)
+            largest = min(14, (target.registers - 4) * native // lanes)
             for columns in even_splits(problem.cols.nominal_outputs, largest)[:4]:
                 strips = [
                     cls(problem, target, lanes, columns, rows) for rows in even_splits(problem.rows.nominal_outputs, 64)

@@ -215,6 +215,12 @@ def inputs_loaded(axis: Axis, outputs: int, taps_at_once: int) -> int:
     return sum(count * min(outputs * taps, replace(axis, taps=taps).reach(outputs)) for count, taps in parts)
 
 
+def blended(busy: float, waiting: float, norm: float) -> float:
+    """The cycles of work that is bound by throughput, by latency, or partly by each."""
+    longest = max(busy, waiting)
+    return longest and longest * float(1 + (min(busy, waiting) / longest) ** norm) ** (1 / norm)
+
+
 def first_lanes(count: Int, lanes: int) -> Expr:
     """A mask of the first `count` lanes, compared in 32 bits to fit one register."""
     limit = maximum(minimum(count, lanes), 0)
