@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import trials
-from cases import is_flushed
+from cases import Case, is_flushed
 from quantized_cases import REGIMES, QuantizedCase
 
 import depthwise as dw
@@ -135,3 +135,17 @@ def test_dots_take_dilated_rows_a_phase_at_a_time(dilation, before, strip):
     case = QuantizedCase((23, 14), 19, dilation=(dilation, 2), padding=((before, 2), (2, 2)))
     x, w, bias = case.operands()
     case.check(case.plan(x, w, bias, schedule=dw.Schedule("dots", strip=strip))(x), case.expected(x, w, bias))
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"stride": (2, 1)}, {"dilation": (2, 3), "padding": ((3, 1), (0, 4))}, {"multiplier": 3, "dtype": "float16"}],
+    ids=str,
+)
+def test_tiles_of_several_rows(rows, changes):
+    case = Case((11, 13), 19, **changes)
+    x, w, bias = case.operands()
+    case.check(
+        case.plan(x, w, bias, schedule=dw.Schedule("channels", rows=rows, columns=3))(x), case.expected(x, w, bias)
+    )

@@ -64,7 +64,7 @@ def test_layer_with_several_pixels_for_a_thread(device, entry, monkeypatch):
     case.check(*run_isolated(case.graph, case.inputs, device))
 
 
-def _separable(dtype, seed):
+def _separable(dtype, seed, dilation=1):
     rng, graph = np.random.default_rng(seed), dw.Graph()
     channels, filters, taps, stride = (int(rng.choice(each)) for each in ((8, 20, 48), (5, 16, 24), (3, 5), (1, 2)))
     shape = (int(rng.integers(1, 3)), int(rng.integers(9, 70)), int(rng.integers(5, 40)), channels)
@@ -75,7 +75,8 @@ def _separable(dtype, seed):
         return graph.constant(np.int8(values), quantization=dw.Quantization(0.002)) if scales else values / 500
 
     x = graph.input(shape, dtype, quantization=scales)
-    y = graph.apply("conv2d", x, weights(taps, taps, 1, channels), stride=stride, padding="same", activation="relu")
+    geometry = {"stride": stride, "dilation": dilation, "padding": "same"}
+    y = graph.apply("conv2d", x, weights(taps, taps, 1, channels), **geometry, activation="relu")
     y = graph.apply("conv2d", y, weights(1, 1, channels, channels if stride == 1 else filters))
     graph.output(graph.apply("add", y, x) if stride == 1 else y)
     return graph, rng.integers(-128, 128, shape).astype(dtype)
@@ -91,6 +92,15 @@ def test_pair_gives_the_bits_of_its_two_layers(device, entry, monkeypatch):
     assert "1 depthwise + pointwise" in dw.Model(graph).summary()
     for end in ENDS:
         np.testing.assert_array_equal(*run_isolated(graph, [x], device, end), apart)
+
+
+@pytest.mark.parametrize(("dtype", "seed"), [("float32", 1), ("int8", 1), ("int8", 2), ("int8", 3)])
+def test_a_dilated_layer_is_paired_only_if_its_strips_are_adjacent_rows(dtype, seed, monkeypatch):
+    graph, x = _separable(dtype, seed, dilation=3)
+    monkeypatch.setattr(pairing, "faster_pair", lambda layer, pointwise: None)
+    [apart] = dw.Model(graph)(x)
+    monkeypatch.setattr(pairing, "faster_pair", lambda layer, pointwise: layer.paired(pointwise))
+    np.testing.assert_array_equal(*dw.Model(graph)(x), apart)
 
 
 @pytest.mark.parametrize("device", [*runtimes.BACKENDS, "simulated"], indirect=True)
