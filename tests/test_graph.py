@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -90,6 +91,19 @@ def test_a_cuda_stream_is_not_used_after_the_call_that_was_on_it(simulated, monk
     assert orders == [(default, 7), (7, default)]
     _check(model(x), x)
     assert len(orders) == 2
+
+
+def test_memory_that_a_cuda_graph_holds_outlives_the_kept_shapes(simulated, monkeypatch):
+    monkeypatch.setattr(models, "_KEPT_SHAPES", 1)
+    model, images = dw.Model(_graph((None, 3, 3, 8)), simulated), [_image(batch, 3, 3, 8) for batch in (1, 2)]
+    first, second = (dw.to_device(x, simulated) for x in images)
+    with monkeypatch.context() as capturing:
+        capturing.setattr(runtimes.get(simulated), "is_capturing", lambda stream: True)
+        model(first)
+    [held] = [weakref.ref(compiled.idle[0]) for compiled in model._compiled.values()]
+    _check(model(second), images[1])
+    gc.collect()
+    assert held() is not None
 
 
 def test_open_sizes_may_change_and_the_kept_ones_are_bounded(monkeypatch):

@@ -5,9 +5,10 @@ from weakref import WeakKeyDictionary
 
 from depthwise import dtypes
 from depthwise.arrays import Tensor, device
+from depthwise.execution.turns import Turns
 from depthwise.kernels import Sizes
 from depthwise.kernels.im2col import Im2col, Step
-from depthwise.runtimes import DeviceRuntime, Runtime
+from depthwise.runtimes import Runtime
 from depthwise.runtimes.base import Address, Launch, Program, Stream
 
 # Roughly, for each element of a step on a CPU.
@@ -18,9 +19,9 @@ class _Scratch:
     """One kernel's, kept between calls so that a captured graph may use it. Calls take it in turn."""
 
     def __init__(self, runtime: Runtime, recipe: Im2col) -> None:
-        self.stream, self.lock = runtime.default_stream, threading.Lock()
+        self.turns, self.lock = Turns(runtime), threading.Lock()
         summed = dtypes.accumulator(recipe.problem.dtype)
-        self.memory: Tensor = device.allocate(runtime, (recipe.scratch_elements,), summed, self.stream)
+        self.memory: Tensor = device.allocate(runtime, (recipe.scratch_elements,), summed, runtime.default_stream)
 
 
 _scratches: WeakKeyDictionary[Program, _Scratch] = WeakKeyDictionary()
@@ -36,10 +37,9 @@ def bind(runtime: Runtime, recipe: Im2col, program: Program, sizes: Sizes) -> La
 
     def launch(stream: Stream, x: Address, w: Address, bias: Address, y: Address) -> None:
         with scratch.lock:
-            if isinstance(runtime, DeviceRuntime) and stream != scratch.stream:
-                runtime.order(scratch.stream, stream)
-                scratch.stream = stream
+            scratch.turns.begin(stream)
             for step, reads_x in launches:
                 step(stream, w, w, bias, x if reads_x else y, scratch.memory.address)
+            scratch.turns.end()
 
     return launch

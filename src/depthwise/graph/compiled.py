@@ -12,6 +12,7 @@ from depthwise.arguments import Shape
 from depthwise.arrays import Tensor, device
 from depthwise.arrays.tensor import dense_strides
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
+from depthwise.execution.turns import Turns
 from depthwise.graph import linking, pairing
 from depthwise.graph.form import Graph, Node
 from depthwise.graph.linking import Step
@@ -108,7 +109,9 @@ class Workspace:
         runtime = self.runtime = compiled.runtime
         self._offsets, self._constants = compiled.memory.offsets, compiled.constants
         self._block = device.allocate_lasting(runtime, compiled.memory.nbytes)
-        self.stream = runtime.default_stream
+        self.turns = Turns(runtime)
+        # Whether a CUDA graph holds its addresses, and so may use it at any later time.
+        self.is_captured = False
         self.inputs, self.outputs = (
             list(map(self._tensor, each)) for each in (compiled.graph.inputs, compiled.graph.outputs)
         )

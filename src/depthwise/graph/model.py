@@ -59,6 +59,7 @@ class Model:
         self._graph = copy.copy(graph)
         vars(self._graph).update({name: list(each) for name, each in vars(graph).items() if isinstance(each, list)})
         self._compiled: dict[tuple[Runtime, tuple[Shape, ...]], Compiled] = {}
+        self._captured: set[Compiled] = set()  # kept for as long as the model is
         self._repeats: dict[Hashable, Compiled] = {}
         self._sizes_met: set[tuple[Shape, ...]] = set()
         self._latest: tuple[Shape, ...] | None = None
@@ -130,6 +131,8 @@ class Model:
         try:
             return transfers.call(space, tensors)
         finally:
+            if space.is_captured:
+                self._captured.add(compiled)
             compiled.idle.append(space)
 
     def _inspect(self, index: int, array: Any) -> Tensor:

@@ -56,14 +56,13 @@ def call(space: Workspace, inputs: Sequence[Tensor]) -> list[Any]:
     runtime = space.runtime
     like = next((each for each in inputs if each.host is None), inputs[0])
     stream = like.stream if like.host is None else runtime.default_stream
-    if isinstance(runtime, DeviceRuntime):
-        if like.host is not None and runtime.is_capturing(stream):
+    if runtime.is_capturing(stream):
+        if like.host is not None:
             raise DeviceError(
                 "a model cannot take host arrays while a CUDA graph is being captured; move them to the device"
             )
-        if stream != space.stream:
-            runtime.order(space.stream, stream)
-            space.stream = stream
+        space.is_captured = True
+    space.turns.begin(stream)
     for given, held in zip(inputs, space.inputs, strict=True):
         given.kind.acquire(given, stream)
         _copy(given, held, stream)
@@ -76,8 +75,5 @@ def call(space: Workspace, inputs: Sequence[Tensor]) -> list[Any]:
         _copy(held, result, stream)
         result.kind.release(result, stream, was_written=True)
         results.append(like.kind.deliver(result, like))
-    # A CUDA stream is a bare handle, which its owner may have destroyed by the next call.
-    if isinstance(runtime, DeviceRuntime) and runtime.device.backend == "cuda" and stream != runtime.default_stream:
-        space.stream = runtime.default_stream
-        runtime.order(stream, space.stream)
+    space.turns.end()
     return results
