@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--layer", nargs="+", default=[""], help="parts of the names to keep")
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--layout", nargs="+", default=["NHWC", "NCHW"])
-    parser.add_argument("--role", nargs="+", choices=["forward", "input", "weights"], default=["forward"])
+    parser.add_argument("--role", nargs="+", choices=["forward", "input", "weights", "generic"], default=["forward"])
     parser.add_argument("--batch", type=int, help="default: 64 on a GPU, else 1")
     parser.add_argument("--weight-order", choices=["taps", "channels"], help="default: the layout's own")
     parser.add_argument("--within", type=float, default=2.0, help="the most estimated cost, over the least")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from depthwise import Quant, bench, dtypes
+from depthwise.execution.shapes import any_size
 from depthwise.folding import fold
 from depthwise.kernels import Sizes
 from depthwise.problem import Axis, Problem
@@ -54,7 +55,7 @@ class Case(NamedTuple):
     layout: str
     weight_order: str
     batch: int
-    role: str = "forward"  # or the gradient of the "input", or of the "weights"
+    role: str = "forward"  # or the gradient of the "input", or of the "weights"; or "generic", for any size
 
     @property
     def problem(self):
@@ -68,6 +69,8 @@ class Case(NamedTuple):
         )
         if self.dtype in dtypes.QUANTIZED:
             return folded(forward).problem
+        if self.role == "generic" and not layer.is_1d:
+            return replace(forward, rows=any_size(rows, rows.outputs), cols=any_size(cols, cols.outputs))
         if self.role == "input":
             channels = {"channels": layer.out_channels, "multiplier": 1, "fan_in": layer.multiplier}
             return replace(forward, rows=rows.transposed(), cols=cols.transposed(), is_flipped=True, **channels)

@@ -53,7 +53,7 @@ def _layer_of(problem: Problem) -> Problem:
     return replace(problem, rows=rows, cols=cols, access=replace(problem.access, alignment=FULL_ALIGNMENT, wide=False))
 
 
-def _any_size(axis: Axis, outputs: float) -> Axis:
+def any_size(axis: Axis, outputs: float) -> Axis:
     # One of a few values, so that processes agree; and just past a round one, so that large tiles show their waste.
     power = min(max(round(math.log2(outputs / 1.25)), 3), 8)
     return replace(axis.with_runtime_size(), typical=5 * 2**power // 4 + 1)
@@ -66,7 +66,7 @@ def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: fl
         # Only the alignment that every size has, or each class of sizes would need a kernel.
         pixel = math.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
         access = replace(access, alignment=math.gcd(access.alignment, pixel * problem.itemsize))
-    rows, cols = _any_size(problem.rows, out_height), _any_size(problem.cols, out_width)
+    rows, cols = any_size(problem.rows, out_height), any_size(problem.cols, out_width)
     return replace(problem, rows=rows, cols=cols, access=access)
 
 

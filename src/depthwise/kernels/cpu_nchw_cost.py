@@ -35,6 +35,10 @@ class Rates:
     strip: float = 17.6
     crowding: float = 0.123
     segment: float = 1.75
+    # What run-time sizes add.
+    generic_strip: float = 114.0
+    generic_row: float = 50.0
+    generic_tile: float = 2.12
     # Of `planes`.
     product: float = 1.04
     row: float = 0.0625
@@ -84,7 +88,8 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
     if rows.size is None:
         strips = max(1, generous_outputs(rows) / (recipe.strip * recipe.rows)) * max(1, 1.5 * across / recipe.segment)
         filled = min(1, walk.expected_tiles / recipe.strip) * min(1, across / recipe.segment)
-        beginning += 40
+        beginning += rates.generic_strip
+        compute += problem.multiplier * walk.expected_tiles * (rates.generic_row + across * rates.generic_tile)
     staged = rates.staged * recipe.plane_size / recipe.lanes + rates.staged_row * recipe.staged_rows
     staging = strips * (filled * staged + beginning / recipe.planes)
     crowding = 1 + rates.crowding * max(0, filled**0.5 * recipe.bytes / STRIP_BYTES - 1) ** 0.5

@@ -191,9 +191,9 @@ class Writer:
             with k.loop("line", 0, columns * across * tall, CACHE_LINE // self.problem.itemsize) as line:
                 k.prefetch(start, line)
 
-        if rows.stride <= rows.taps:
-            fetch(self.x, k.input, (rows.stride, rows.spread), cols.stride, recipe.planes * self.problem.fan_in)
-        with k.when(self.is_streaming):
+        with k.when(self.is_streaming):  # from the caches, even one run costs up to a fifth
+            if rows.stride <= rows.taps:
+                fetch(self.x, k.input, (rows.stride, rows.spread), cols.stride, recipe.planes * self.problem.fan_in)
             fetch(self.y, k.output, (1, 1), cols.spread, recipe.planes * self.problem.multiplier)
 
     def filter_columns(
