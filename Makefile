@@ -14,10 +14,10 @@ demo: $(VENV)/.installed
 	$(BIN)/depthwise bench mobilenet_v2
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-all: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 --full
+	$(BIN)/python -m pytest -n 2 --dist worksteal --full
 
 # It makes an environment of its own, outside the checkout.
 test-package: | $(BIN)/pip
