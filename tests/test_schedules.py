@@ -92,6 +92,11 @@ def test_no_schedule_or_twist_is_left_out(device, is_weight_gradient):
         assert {twist for _, twist in trials.pairs(device, job)} == twists
 
 
+def test_a_layer_that_may_run_in_place_gets_no_loads_that_overlap_other_threads_stores():
+    assert "lines" in trials.schedules(trials.HOPPER)
+    assert "lines" not in trials.schedules(trials.HOPPER, twist="in_place")
+
+
 @pytest.mark.parametrize("job", trials.JOBS[:3])
 def test_tensor_cores_take_float32_weights_only_if_they_may_be_rounded(job):
     names = {name for name in trials.schedules(HOPPER, job) if trials.needs_tensor_cores(name, job)}

@@ -40,6 +40,8 @@ class GpuLines(GpuRecipe):
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+        if problem.is_elementwise:
+            return "its loads reach into other threads' outputs, and a layer of one tap may run in place"
         return super().refusal(problem, target) if problem.rows == UNIT_AXIS else "it is for 1-D layers"
 
     @classmethod
