@@ -1,10 +1,10 @@
 """What a process does to a library: many threads, workers, Ctrl-C, sudden exits, and broken surroundings."""
 
-import importlib.util
 import os
 import shutil
 import signal
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -298,8 +298,32 @@ def test_a_broken_opencl_driver(tmp_path, opencl, flaw):
     advice = "install your GPU's OpenCL driver"
     assert advice in run_python(_SURVEY.format("opencl"), OCL_ICD_VENDORS=str(tmp_path / "broken.icd"))
     # PyOpenCL's own loader also looks in its package, where a wheel puts PoCL.
-    beside_others = run_python(_SURVEY.format("opencl"), OCL_ICD_VENDORS=str(tmp_path))
-    assert beside_others == "works" if importlib.util.find_spec("pocl_binary_distribution") else beside_others
+    installed = Path(os.environ.get("OCL_ICD_VENDORS", "/etc/OpenCL/vendors"))
+    for driver in [installed] if installed.is_file() else installed.glob("*.icd"):
+        shutil.copy(driver, tmp_path)
+    assert run_python(_SURVEY.format("opencl"), OCL_ICD_VENDORS=str(tmp_path)) == "works"
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_pocl_that_does_not_know_the_cpu(opencl, compiles):
+    code = f"""
+        from depthwise.runtimes import opencl_checks
+        opencl_checks._UNKNOWN_CPU = ""
+        opencl_checks._ZEROS += {"" if compiles else "#error"!r}
+    """
+    said = run_python(textwrap.dedent(code) + textwrap.dedent(_SURVEY.format("opencl")))
+    assert said == "works" if compiles else said.startswith("this PoCL is older than the CPU")
+
+
+def test_a_queue_of_a_device_that_is_not_listed(opencl, monkeypatch):
+    import pyopencl as cl
+
+    from depthwise.runtimes import opencl as backend
+
+    queue = cl.CommandQueue(cl.Context(backend._handles()[:1]))
+    monkeypatch.setattr(backend, "_handles", list)
+    with pytest.raises(dw.DeviceError, match="cannot compile kernels"):
+        backend.runtime_of(queue)
 
 
 @linux_only

@@ -366,7 +366,13 @@ def _handles() -> list[Any]:
             "(without a writable home folder, PoCL needs POCL_CACHE_DIR to name another)"
         )
     # A driver that is registered twice lists its devices twice.
-    return sorted(dict.fromkeys(handles), key=lambda handle: not handle.type & cl.device_type.GPU)
+    usable = list(filter(opencl_checks.compiles, dict.fromkeys(handles)))
+    if not usable:
+        raise DeviceError(
+            "this PoCL is older than the CPU, and cannot compile for it; install your GPU's OpenCL driver, or PoCL 7 "
+            "(conda-forge's pocl-cpu) and name its etc/OpenCL/vendors folder in OCL_ICD_VENDORS"
+        )
+    return sorted(usable, key=lambda handle: not handle.type & cl.device_type.GPU)
 
 
 def discover() -> list[OpenClRuntime]:
@@ -380,6 +386,8 @@ def _runtime_in(context: Any, handle: Any) -> OpenClRuntime:
     root = handle
     while root not in _handles() and root.parent_device is not None:
         root = root.parent_device
+    if root not in _handles():
+        raise DeviceError(f"the queue's device, {handle.name.strip()}, cannot compile kernels; see `depthwise devices`")
     return OpenClRuntime(handle, _handles().index(root), context)
 
 

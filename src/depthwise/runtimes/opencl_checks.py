@@ -1,4 +1,4 @@
-"""Quick checks of the OpenCL extensions that drivers most often get wrong. Each is used only once it has passed."""
+"""Quick checks of what OpenCL drivers most often get wrong. Each feature is used only once it has passed."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ import pyopencl as cl
 
 from depthwise.errors import DeviceError
 
+# How a PoCL device's version ends when the driver is older than the CPU.
+_UNKNOWN_CPU = "-generic"
+_ZEROS = "__kernel void check(__global int* values) { values[get_global_id(0)] = 0; }"
 _HALVES = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 __kernel void check(__global half* values) {
   size_t i = get_global_id(0);
@@ -38,6 +41,17 @@ def _run(context: Any, handle: Any, source: str, values: Any, threads: int, *arg
     cl.Kernel(program, "check")(queue, (threads,), None, buffer, *arguments)
     cl.enqueue_copy(queue, result, buffer)
     return result
+
+
+def compiles(handle: Any) -> bool:
+    """PoCL lists a CPU that it does not know, but may compile nothing for it. A trial is slow, so others get none."""
+    if not handle.version.strip().endswith(_UNKNOWN_CPU):
+        return True
+    try:
+        build_quietly(cl.Context([handle]), [handle], _ZEROS, ["-w"])
+    except (cl.Error, DeviceError):
+        return False
+    return True
 
 
 def half_arithmetic_fault(context: Any, handle: Any) -> str | None:
