@@ -19,8 +19,8 @@ from depthwise.folding import Folded, fold
 from depthwise.kernels import Schedule, Sizes
 from depthwise.problem import Problem
 from depthwise.quant import Quant
-from depthwise.runtimes import Device, Runtime, shortcut, threads
-from depthwise.runtimes.base import Stream
+from depthwise.runtimes import Device, Runtime, threads
+from depthwise.runtimes.base import NO_SHORTCUT, Stream
 from depthwise.tuning import efforts
 from depthwise.tuning.efforts import Effort
 
@@ -60,7 +60,7 @@ class Plan:
             self._host_weights = fold(layer.problem, settings.quant, values, host_bias.host if host_bias else None)
         self._weights: dict[Runtime, Weights] = {}
         self._runtime, self._replays = runtime, dict[Hashable, Replay]()
-        self._shortcut, self._repeats = shortcut.ABSENT, 0
+        self._shortcut, self._repeats = NO_SHORTCUT, 0
         weights = self._weights_on(runtime)
         self._w_at, self._bias_at = weights.addresses
         self._problem, sizes = calls.specialise(self._layer_for(x), runtime, None, None, weights)

@@ -9,8 +9,7 @@ import numpy as np
 from depthwise.arguments import Layer, Shape
 from depthwise.arrays import QUICK_KINDS, QuickKind, Tensor
 from depthwise.arrays.host import aligned_empty
-from depthwise.runtimes import shortcut
-from depthwise.runtimes.base import Job, Launch, Stream
+from depthwise.runtimes.base import NO_SHORTCUT, Job, Launch, Shortcut, Stream
 from depthwise.tuning import results
 
 _REMEMBERED = 2048
@@ -75,10 +74,12 @@ class Replay:
         self.launch(self.current_stream and self.current_stream(x), x_at, w_at, bias_at, y_at)
         return out
 
-    def in_native_code(self, x: Any, y: Any) -> shortcut.Shortcut:
+    def in_native_code(self, x: Any, y: Any) -> Shortcut:
         """For calls like one that has just run on a plan's weights, if it gave a dense NumPy array."""
         if not (self.job and type(x) is type(y) is np.ndarray and y.flags.c_contiguous):
-            return shortcut.ABSENT
+            return NO_SHORTCUT
+        from depthwise.runtimes import shortcut  # it loads LLVM, which importing the package must not
+
         shape, dtype = self.out_shape, x.dtype
         return shortcut.make(
             self.job, x, y, lambda: aligned_empty(shape, dtype)[0], self.danger[0], self.is_elementwise

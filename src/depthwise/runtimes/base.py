@@ -59,6 +59,17 @@ class Job(NamedTuple):
 Replayer: TypeAlias = Callable[[Stream], object]
 
 
+class Shortcut(NamedTuple):
+    """A CPU launch that is repeated with no Python between."""
+
+    epoch: object  # it is valid while this is `threads.epoch`
+    # Of x and out, which may be None. It gives the result, or None if they are unlike those that it was made for.
+    call: Callable[[Any, Any], Any]
+
+
+NO_SHORTCUT = Shortcut(None, lambda x, out: None)
+
+
 class Compiler(ABC):
     """Turns source into a binary that can be stored. It can be pickled, to work in another process."""
 

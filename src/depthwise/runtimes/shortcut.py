@@ -4,26 +4,17 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from depthwise.dtypes import HostArray
 from depthwise.runtimes import cpu, native, pool, threads
-from depthwise.runtimes.base import Job
+from depthwise.runtimes.base import Job, Shortcut
 
 _METH_FASTCALL = 0x80
 _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "PyObject_CallNoArgs")
 _RECORD = struct.Struct("10Q4q9q9q120s")
-
-
-class Shortcut(NamedTuple):
-    epoch: object  # it is valid while this is `threads.epoch`
-    # Of x and out, which may be None. It gives the result, or None if they are unlike those that it was made for.
-    call: Callable[[Any, Any], Any]
-
-
-ABSENT = Shortcut(None, lambda x, out: None)
 
 
 class _Method(ctypes.Structure):
