@@ -1,0 +1,39 @@
+"""What every call of the CUDA driver needs: a current context, and its status turned into an error."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from depthwise.errors import DeviceError, OutOfMemoryError
+
+_PROCESS = os.getpid()
+
+
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    status = result[0]
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"CUDA could not {action}: the device is out of memory")
+    if status and os.getpid() != _PROCESS:
+        raise DeviceError("CUDA cannot be used after a fork; start the process with the 'spawn' method")
+    if status:
+        raise DeviceError(f"CUDA could not {action}: {status.name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def is_gone() -> bool:
+    """Whether a finalizer must leave the driver alone."""
+    return os.getpid() != _PROCESS or sys.is_finalizing()
+
+
+@contextmanager
+def selected(context: Any) -> Iterator[None]:
+    """Make a context current, and then restore the caller's."""
+    checked(cu.cuCtxPushCurrent(context), "select a device")
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
