@@ -4,9 +4,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from depthwise.ir import THREAD, Bool, Builder, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane, pack
+from depthwise.ir import (
+    THREAD,
+    Bool,
+    Builder,
+    Expr,
+    Int,
+    Pointer,
+    Type,
+    all_of,
+    cast,
+    ceil_div,
+    lane,
+    multiply_add,
+    pack,
+)
 from depthwise.kernels.frame import Frame, LayerFrame
 from depthwise.kernels.requantization import Ending
+from depthwise.kernels.windows import each_tap
 from depthwise.problem import FULL_ALIGNMENT
 from depthwise.target import GpuTarget
 
@@ -38,6 +53,20 @@ def finished(k: Frame, sums: Sequence[Expr], ending: Ending | None = None) -> Ex
         return k.let("out", k.finish(k.let("sums", pack(sums)), ending))
     results = [k.activated(total) for total in sums]
     return k.let("out", cast(pack(results), k.problem.dtype))
+
+
+def exact_sum(k: Frame, image: Int, channel: Int, oy: Int, ox: Int, start: Expr) -> Expr:
+    """One output, tap by tap from global memory, with the weights rounded as tensor cores have them."""
+    problem, total = k.problem, k.variable("exact", start)
+    with (
+        each_tap(k, "ky", problem.rows, k.height, oy) as (ky, iy),
+        each_tap(k, "kx", problem.cols, k.width, ox) as (kx, ix),
+    ):
+        source = k.let_index("source", channel // problem.multiplier)
+        value = k.load("in", k.x, k.element(k.input, image, source, k.let_index("iy", iy), ix))
+        weight = k.load("weight", k.w, k.weight_index(channel, ky * problem.cols.taps + kx))
+        k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
+    return total
 
 
 @dataclass(frozen=True)

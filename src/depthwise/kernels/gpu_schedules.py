@@ -11,7 +11,9 @@ from depthwise.kernels.gpu_interleaved import GpuInterleaved
 from depthwise.kernels.gpu_lines import GpuLines
 from depthwise.kernels.gpu_registers import GpuRegisters
 from depthwise.kernels.gpu_shared import GpuShared
+from depthwise.kernels.gpu_stacked import GpuStacked
 from depthwise.kernels.im2col import Im2col
 
-CONVOLUTIONS = (GpuRegisters, GpuShared, GpuDirect, GpuLines, GpuBanded, GpuInterleaved, GpuDots, Gather, Im2col)
+_ON_TENSOR_CORES = (GpuBanded, GpuInterleaved, GpuStacked)
+CONVOLUTIONS = (GpuRegisters, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col)
 GRADIENTS = (GpuGradientRegisters, GpuGradientShared, GpuGradientDirect, GpuGradientLines, GpuGradientBanded)
