@@ -148,7 +148,7 @@ _FLOAT = {
     **{kind: _of_inputs(kind, IMAGE, (5, 1, 1)) for kind in ("Add", "Sub", "Mul", "PRelu")},
     **{kind: _of_inputs(kind, IMAGE, (9,), (7, 1)) for kind in ("Sum", "Max", "Min", "Mean")},
     "Div": _node("Div", np.linspace(1, 2, 9)),
-    **{kind: _node(kind) for kind in ("Relu", "Sigmoid", "Tanh", "Softplus", "Abs", "Exp", "Neg", "Selu")},
+    **{kind: _node(kind) for kind in ("Relu", "Sigmoid", "Tanh", "Softplus", "Abs", "Exp", "Erf", "Neg", "Selu")},
     **{kind: _node(kind) for kind in ("LeakyRelu", "Elu", "HardSigmoid", "Identity", "com.microsoft.Gelu")},
     **{f"{kind}-alpha": _node(kind, alpha=0.3) for kind in ("LeakyRelu", "Elu", "HardSigmoid")},
     **{kind: _node(kind, opset=20) for kind in ("HardSwish", "Mish", "Gelu")},

@@ -141,6 +141,27 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
+def with_rounded_resizing(path):
+    """ONNX Runtime truncates what it interpolates between bytes, and later layers widen that step. Here it rounds."""
+    model, node = onnx.load(path), onnx.helper.make_node
+    floats = {each.output[0] for each in model.graph.node if each.op_type == "DequantizeLinear"}
+    nodes = []
+    for each in model.graph.node:
+        if each.op_type != "Resize" or each.input[0] in floats:
+            nodes.append(each)
+            continue
+        x, y = each.input[0], each.output[0]
+        each.input[0], each.output[0] = f"{y} from", f"{y} exact"
+        nodes += [node("Cast", [x], [f"{y} from"], to=onnx.TensorProto.FLOAT), each]
+        nodes += [
+            node("Round", [f"{y} exact"], [f"{y} whole"]),
+            node("Cast", [f"{y} whole"], [y], to=onnx.TensorProto.UINT8),
+        ]
+    graph = onnx.helper.make_graph(nodes, "rounded", model.graph.input, model.graph.output, model.graph.initializer)
+    model.graph.CopyFrom(graph)
+    return model.SerializeToString()
+
+
 _QUANTIZED = {
     f"{name}-{form}-{dtype}": (name, form, dtype)
     for name in NETWORKS
@@ -162,7 +183,7 @@ def test_quantized_network(device, entry, tmp_path):
     x, graph = images(1), onnx.load(path).graph
     constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     steps = {node.output[0]: constants[node.input[1]] for node in graph.node if node.op_type == "DequantizeLinear"}
-    results, expected = dw.load(path, device=device)(x), onnx_models.run(path.read_bytes(), [x])
+    results, expected = dw.load(path, device=device)(x), onnx_models.run(with_rounded_resizing(path), [x])
     for output, result, wanted in zip(graph.output, results, expected, strict=True):
         assert result.shape == wanted.shape
         assert np.rint(np.abs(result - wanted) / steps[output.name]).max() <= 1

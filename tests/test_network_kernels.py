@@ -1,5 +1,6 @@
 """The kernels of a network's operators, on random shapes: right, and inside their arrays, on every kind of device."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -119,3 +120,10 @@ def test_exp_is_accurate_over_its_whole_range(device):
     model = dw.Model(graph, device)
     np.testing.assert_allclose(*model(x), np.exp(np.float64(x)), rtol=1e-6)
     assert model(np.float32([-np.inf, -200, 89, np.inf]))[0].tolist() == [0, 0, np.inf, np.inf]
+
+
+def test_erf_is_accurate_over_its_whole_range(device):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 999), np.linspace(0, 5, 2001), [np.inf]], dtype=np.float32)
+    graph, x = dw.Graph(), np.concatenate([sizes, -sizes])
+    graph.output(graph.apply("erf", graph.input((None,))))
+    np.testing.assert_allclose(*dw.Model(graph, device)(x), [math.erf(each) for each in x], rtol=1e-6)

@@ -13,6 +13,7 @@ from depthwise.dtypes import DType, HostArray
 from depthwise.quant import Quant
 
 Pair = tuple[int, int]
+erf = np.vectorize(math.erf, otypes=[np.float64])
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 

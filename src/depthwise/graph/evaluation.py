@@ -47,6 +47,7 @@ _FROM_NUMPY: dict[str, Callable[..., Any]] = {
     **{name: _numpy(getattr(np, name)) for name in (*ON_CONSTANTS, "add", "subtract", "multiply", "exp")},
     **{name: _numpy(getattr(np, name)) for name in ("maximum", "minimum")},
     **{name: _reduction(getattr(np, name)) for name in ("mean", "sum", "max", "min")},
+    "erf": _numpy(reference.erf),
     "product": _reduction(np.prod),
     "divide": _numpy(_divide),
 }

@@ -15,7 +15,7 @@ from depthwise.errors import ModelError
 from depthwise.graph import inference_images as images
 from depthwise.graph import limits
 from depthwise.graph.form import Node
-from depthwise.graph.operators import ARITHMETIC, ON_CONSTANTS, REDUCTIONS
+from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, ON_CONSTANTS, REDUCTIONS
 from depthwise.graph.values import Quantization, check_quantization
 
 
@@ -263,7 +263,7 @@ def _range(node: Node, x: Shape) -> Shape:
 
 
 _RULES: dict[str, Callable[[Node, Shape], Shape]] = {
-    **dict.fromkeys((*ARITHMETIC, *ON_CONSTANTS, "activation", "exp", "quantize", "cast"), _elementwise),
+    **dict.fromkeys((*ARITHMETIC, *ON_CONSTANTS, "activation", *FUNCTIONS, "quantize", "cast"), _elementwise),
     **dict.fromkeys((*REDUCTIONS, "product", "min"), _reduction),
     **dict.fromkeys(("softmax", "arg_max"), _along_axis),
     **dict.fromkeys(("max_pool", "average_pool"), images.pool),

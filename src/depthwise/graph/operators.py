@@ -84,6 +84,7 @@ _REDUCTION: Attributes = {"axes": (_integers, None), "keepdims": (_flag, False)}
 _COORDINATES = _choice("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel")
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu")
+FUNCTIONS = ("exp", "erf")
 REDUCTIONS = ("mean", "sum", "max")
 # Those of NumPy's functions, by its names, that exporters use on shapes.
 ON_CONSTANTS = {
@@ -104,7 +105,7 @@ OPERATORS: dict[str, Operator] = {
     **{name: Operator((2, 2), {**_FUSED}) for name in ARITHMETIC},
     "activation": Operator((1, 1), {**_FUSED}),
     "clip": Operator((1, 1), {"lower": (_real, -math.inf), "upper": (_real, math.inf)}),
-    "exp": Operator((1, 1), {}),
+    **dict.fromkeys(FUNCTIONS, Operator((1, 1), {})),
     "max_pool": Operator((1, 1), _POOL),
     "average_pool": Operator((1, 1), {**_POOL, "counts_padding": (_flag, False)}),
     **{name: Operator((1, 1), _REDUCTION) for name in REDUCTIONS},

@@ -13,11 +13,12 @@ from depthwise import dtypes, quant, reference
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import HostArray
 from depthwise.folding import Ratio
+from depthwise.graph.operators import FUNCTIONS
 from depthwise.graph.values import Value
 
 
 def table(x: Value, y: Value, operator: str, activation: Activation, rounding: quant.Rounding) -> HostArray:
-    """y's value for each of x's, indexed by its byte. `operator` is "activation", "exp", "quantize" or a move."""
+    """y's value for each of x's, indexed by its byte. `operator` is an elementwise one, or a move."""
     assert x.quantization and y.quantization
     stored, dtype = np.arange(256, dtype=np.uint8).view(x.dtype).astype(np.int64), dtypes.parse(y.dtype, "y")
     centred = stored - x.quantization.zero_point
@@ -29,7 +30,7 @@ def table(x: Value, y: Value, operator: str, activation: Activation, rounding: q
         if operator == "concatenate":
             ratio = source * (1 / target)
             steps = _nearest(stored.astype(np.float32) * ratio - np.float32(x.quantization.zero_point) * ratio)
-        elif operator in ("activation", "exp"):
+        elif operator in ("activation", *FUNCTIONS):
             steps = _activated(centred, source, target, operator, activation)
         else:
             steps = _rescaled(centred, float(source) / float(target))
@@ -38,8 +39,8 @@ def table(x: Value, y: Value, operator: str, activation: Activation, rounding: q
 
 def _function(real: HostArray, operator: str, activation: Activation) -> HostArray:
     exact = real.astype(np.float64)
-    if operator == "exp":
-        exact = np.exp(exact)
+    if operator in FUNCTIONS:
+        exact = (np.exp if operator == "exp" else reference.erf)(exact)
     elif activation != IDENTITY:
         exact = reference.activate(exact, activation)
     return exact.astype(np.float32)

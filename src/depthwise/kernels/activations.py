@@ -64,7 +64,7 @@ def _silu(k: Builder, x: Expr) -> Expr:
 
 def _gelu(k: Builder, x: Expr) -> Expr:
     magnitude = k.let("magnitude", minimum(abs(x), precision(x).normal_limit))
-    return maximum(x, 0.0) - times_normal_tail(k, magnitude)
+    return maximum(x, 0.0) - times_normal_tail(k, magnitude, magnitude)
 
 
 def _gelu_tanh(k: Builder, x: Expr) -> Expr:

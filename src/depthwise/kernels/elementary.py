@@ -102,9 +102,9 @@ def log_one_plus(k: Builder, x: Expr) -> Expr:
     return multiply_add(u * square, polynomial(k, square, terms), u)
 
 
-def times_normal_tail(k: Builder, a: Expr) -> Expr:
-    """a·Φ(-a), for 0 <= a <= the type's `normal_limit`."""
+def times_normal_tail(k: Builder, a: Expr, factor: Expr | float) -> Expr:
+    """factor·Φ(-a), for 0 <= a <= the type's `normal_limit`."""
     fit = polynomial(k, k.let("mapped", (a - 4.0) / (a + 4.0)), precision(a).normal_tail)
     half = k.let("halved", a * 0.5)
     exponent = k.let("exponent", a * half)
-    return Decay(k, exponent, fma(a, half, -exponent)).times(fit * (a / (a + 1.0)))
+    return Decay(k, exponent, fma(a, half, -exponent)).times(fit * (factor / (a + 1.0)))

@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, tuple[str, float]]]] = {
 }
 # Those that have the same inputs in the graph form, and no attributes.
 _PLAIN = {
-    **{name: name.lower() for name in ("Add", "PRelu", "Exp", "Floor", "Ceil", "Equal", "Less", "Greater")},
+    **{name: name.lower() for name in ("Add", "PRelu", "Exp", "Erf", "Floor", "Ceil", "Equal", "Less", "Greater")},
     **{name: name.lower() for name in ("Where", "Range")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Not")},
     "Sub": "subtract",

@@ -1,4 +1,4 @@
-"""Find GELU, which exporters spell x · ½ · (1 + erf(x / √2)) before operator set 20. Erf has no kernel of its own."""
+"""Find GELU, which exporters spell x · ½ · (1 + erf(x / √2)) before operator set 20."""
 
 import math
 from itertools import permutations
@@ -20,8 +20,8 @@ def argument(tensors: Tensors, left: Value, right: Value) -> Value | None:
 def _gated(tensors: Tensors, gate: Value) -> Value | None:
     """x, if `gate` is 1 + erf(x / √2)."""
     term = _beside(tensors, gate, "add", 1)
-    erf = tensors.producer(term, "unsupported") if term else None
-    if not erf or erf.label != "Erf" or len(erf.inputs) != 1:
+    erf = tensors.producer(term, "erf") if term else None
+    if not erf:
         return None
     scaled = erf.inputs[0]
     return _beside(tensors, scaled, "divide", math.sqrt(2)) or _beside(tensors, scaled, "multiply", math.sqrt(0.5))

@@ -11,7 +11,7 @@ from depthwise.graph.form import Node
 from depthwise.graph.lowering import moves
 from depthwise.graph.lowering.tasks import Context, Task, readable, result, stored
 from depthwise.graph.lowering.views import Walk, broadcast_strides, merged
-from depthwise.graph.operators import ARITHMETIC
+from depthwise.graph.operators import ARITHMETIC, FUNCTIONS
 from depthwise.graph.values import Value
 from depthwise.kernels.network.base import FLAT_LANES
 from depthwise.kernels.network.elementwise import SUM_FRACTION, Elementwise
@@ -49,7 +49,7 @@ def lower(node: Node, context: Context) -> Iterator[Task]:
         yield from moves.lower(node, context)
         return
     kinds = tuple(map(stored, inputs))
-    function = node.operator if is_binary or node.operator == "exp" else "copy"
+    function = node.operator if is_binary or node.operator in FUNCTIONS else "copy"
     if node.operator == "quantize":
         function = context.rounding
     is_integer = is_binary and _in_integers(context, inputs, y, ending)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.operators import ARITHMETIC
+from depthwise.graph.operators import ARITHMETIC, FUNCTIONS
 from depthwise.graph.passes.rewriting import is_depthwise
 from depthwise.graph.values import Value
 
@@ -17,7 +17,7 @@ def is_view(node: Node) -> bool:
 def _is_elementwise(node: Node) -> bool:
     if is_depthwise(node):
         return all((walk.taps, walk.stride, walk.pad) == (1, 1, 0) for walk in node["walks"])
-    return node.operator in (*ARITHMETIC, "activation", "exp")
+    return node.operator in (*ARITHMETIC, "activation", *FUNCTIONS)
 
 
 def run_in_place(graph: Graph) -> None:

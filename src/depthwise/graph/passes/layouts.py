@@ -13,12 +13,12 @@ from typing import NamedTuple, TypeAlias
 
 from depthwise.arguments import Shape
 from depthwise.graph.form import Graph, Node, needed_nodes
-from depthwise.graph.operators import ARITHMETIC, REDUCTIONS
+from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, REDUCTIONS
 from depthwise.graph.values import Value
 
 # A tensor's axes, outermost first.
 Order: TypeAlias = tuple[int, ...]
-_UNARY = ("activation", "exp", "quantize", "dequantize", "cast")
+_UNARY = ("activation", *FUNCTIONS, "quantize", "dequantize", "cast")
 
 
 class _Held(NamedTuple):

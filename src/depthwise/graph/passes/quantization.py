@@ -6,12 +6,22 @@ from dataclasses import replace
 from depthwise.dtypes import QUANTIZED
 from depthwise.folding import CLAMPS
 from depthwise.graph.form import Graph, Node, needed_nodes, readers_of
-from depthwise.graph.operators import ARITHMETIC, MOVES, REDUCTIONS
+from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, MOVES, REDUCTIONS
 from depthwise.graph.passes.rewriting import LAYERS, expand_nodes
 from depthwise.graph.values import Value
 
 # Their kernels read and write floats and 8-bit values in any mixture.
-_MIXING = (*ARITHMETIC, *REDUCTIONS, "activation", "exp", "quantize", "max_pool", "average_pool", "resize", "softmax")
+_MIXING = (
+    *ARITHMETIC,
+    *REDUCTIONS,
+    "activation",
+    *FUNCTIONS,
+    "quantize",
+    "max_pool",
+    "average_pool",
+    "resize",
+    "softmax",
+)
 
 
 def fuse_quantizers(graph: Graph) -> None:

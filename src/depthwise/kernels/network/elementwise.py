@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from depthwise.folding import Ratio
 from depthwise.ir import Expr, Kernel, broadcast, is_nan, maximum, minimum, select
-from depthwise.kernels.elementary import Decay
+from depthwise.kernels.elementary import Decay, polynomial, precision, times_normal_tail
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.requantization import rescale
@@ -23,6 +23,17 @@ def _exp(k: Writer, x: Expr) -> Expr:
     return root * root
 
 
+def _erf(k: Writer, x: Expr) -> Expr:
+    x = k.let("argument", x)
+    spread = k.let("spread", minimum(abs(x) * math.sqrt(2), precision(x).normal_limit))
+    far = k.let("far", 1.0 - times_normal_tail(k, spread, 2.0))
+    # Near zero that difference cancels, and Taylor's series takes over.
+    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in reversed(range(7))]
+    near = x * polynomial(k, k.let("square", x * x), terms)
+    return select(abs(x) < 0.5, near, select(x < 0.0, -far, far))
+
+
+_UNARY = {"exp": _exp, "erf": _erf}
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -38,7 +49,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 class Elementwise(Mapped):
     """A kernel of (*inputs, y). An input's stride along the last axis is 1, or 0 to broadcast it."""
 
-    # One of `_BINARY`; "exp"; "copy"; or "tflite" or "onnx", to quantize with that rounding.
+    # One of `_UNARY` or `_BINARY`; "copy"; or "tflite" or "onnx", to quantize with that rounding.
     function: str
     inputs: tuple[Stored, ...]
     strides: tuple[tuple[int, ...], ...]
@@ -54,7 +65,7 @@ class Elementwise(Mapped):
 
     def cycles(self, count: int) -> float:
         is_plain = self.result.stored.is_float and self.result.activation.name in ("identity", "relu", "relu6")
-        return super().cycles(count) * (1 if is_plain and self.function != "exp" else 2)
+        return super().cycles(count) * (1 if is_plain and self.function not in _UNARY else 2)
 
     def build(self) -> Kernel:
         k = Writer(self)
@@ -75,7 +86,7 @@ class Elementwise(Mapped):
             return self.result.quantized(k, x, self.function)
         if self.function in _BINARY:
             x = _BINARY[self.function](x, *others)
-        return self.result.of_real(k, _exp(k, x) if self.function == "exp" else x)
+        return self.result.of_real(k, _UNARY[self.function](k, x) if self.function in _UNARY else x)
 
     def in_integers(self, k: Writer, a: Expr, b: Expr) -> Expr:
         a, b = (k.let("centred", value - stored.zero) for value, stored in zip((a, b), self.inputs, strict=True))
