@@ -44,7 +44,7 @@ def check_contents(wheel):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     source = CHECKOUT / "src"
     wanted = {path.relative_to(source).as_posix() for path in source.glob("depthwise/**/*.py")}
-    wanted |= {"depthwise/py.typed", "depthwise/runtimes/pool.ll", "depthwise/runtimes/shortcut.ll"}
+    wanted |= {"depthwise/py.typed", *(f"depthwise/runtimes/{name}.ll" for name in ("pool", "shortcut", "cuda_launch"))}
     assert packed == wanted, f"the wheel lacks {sorted(wanted - packed)}, and should lack {sorted(packed - wanted)}"
 
 

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import struct
 import sys
-import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,18 +12,38 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from depthwise.ir import Kernel
-from depthwise.runtimes import interrupts
+from depthwise.runtimes import interrupts, native
 from depthwise.runtimes.base import Launch, Program, Replayer, Stream
 from depthwise.runtimes.cuda_driver import checked, is_gone, selected
 
-# CUlaunchConfig's size, and where its stream lies.
-_CONFIG_WORDS, _STREAM_OFFSET = 7, 32
+_PYTHON_FUNCTIONS = (
+    "PyLong_AsLongLong",
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyObject_CallFunction",
+    "Py_IncRef",
+)
+_DRIVER_FUNCTIONS = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernelEx")
+_MOST_ARGUMENTS = 127
+
+
+def _driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _fail(status: int) -> None:
+    checked((cu.CUresult(status),), "launch a kernel")
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    """The driver itself, for launches, whose arguments the bindings would convert anew at each call."""
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def _common_fields() -> bytes:
+    """How each record of `cuda_launch.ll` begins."""
+    driver = _driver()
+    functions = [
+        *map(native.python_function, _PYTHON_FUNCTIONS),
+        *(getattr(driver, each) for each in _DRIVER_FUNCTIONS),
+    ]
+    return struct.pack("11Q", *map(native.address_of, functions), id(None), id(_fail))
 
 
 class CudaProgram(Program):
@@ -45,32 +64,12 @@ class CudaProgram(Program):
             cu.cuModuleUnload(self.module)
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        driver, arrays = _driver(), self.arrays
-        get_context, push, pop = driver.cuCtxGetCurrent, driver.cuCtxPushCurrent_v2, driver.cuCtxPopCurrent_v2
-        start, context, count = driver.cuLaunchKernelEx, int(self.context), arrays + len(integers)
-        # A CUlaunchConfig, the arguments, then a pointer to each. The driver copies them during the launch.
-        block: Any = (ctypes.c_int64 * (_CONFIG_WORDS + 2 * count))()
-        struct.pack_into("7I", block, 0, work, 1, 1, self.group_size, 1, 1, self.shared_bytes)
-        first = ctypes.addressof(block) + 8 * _CONFIG_WORDS
-        block[_CONFIG_WORDS + arrays :] = [*integers, *range(first, first + 8 * count, 8)]
-        # The stream, no launch attributes, and the arrays.
-        fill = functools.partial(struct.Struct(f"Q16x{arrays}Q").pack_into, block, _STREAM_OFFSET)
-        function, table = ctypes.c_void_p(int(self.function)), ctypes.c_void_p(first + 8 * count)
-        current, lock = ctypes.c_void_p(), threading.Lock()
-        current_at, wanted = ctypes.byref(current), ctypes.c_void_p(context)
-
-        def launch(stream: Stream, *addresses: int) -> None:
-            with lock:
-                fill(int(stream or 0), *addresses)
-                if not get_context(current_at) and current.value == context:
-                    status = start(block, function, table, None)
-                elif not (status := push(wanted)):  # as on autograd's threads, which begin with no context
-                    status = start(block, function, table, None)
-                    pop(current_at)
-            if status:
-                checked((cu.CUresult(status),), "launch a kernel")
-
-        return launch
+        count = self.arrays + len(integers)
+        assert count <= _MOST_ARGUMENTS
+        kernel = (int(self.context), int(self.function), self.arrays, count)
+        sizes = (work, 1, 1, self.group_size, 1, 1, self.shared_bytes)
+        fields = struct.pack(f"4Q7I28x{len(integers)}q", *kernel, *sizes, *integers)
+        return native.builtin("cuda_launch", _common_fields() + fields, (_fail,))
 
 
 class LaunchGraph:

@@ -1,10 +1,7 @@
 """Makes the functions of `shortcut.ll`, which repeat a CPU launch on NumPy arrays with no Python between."""
 
-import ctypes
-import functools
 import struct
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,29 +9,8 @@ from depthwise.dtypes import HostArray
 from depthwise.runtimes import cpu, native, pool, threads
 from depthwise.runtimes.base import Job, Shortcut
 
-_METH_FASTCALL = 0x80
 _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "PyObject_CallNoArgs")
 _RECORD = struct.Struct("10Q4q9q9q120s")
-
-
-class _Method(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-class _Record(np.ndarray[Any, Any]):
-    owners: tuple[object, ...]  # of what its addresses point to
-
-
-@functools.cache
-def _method() -> _Method:
-    code = native.code("shortcut.ll", "HEADER", str(object.__basicsize__))
-    native.immortal(method := _Method(b"shortcut", code.address("call"), _METH_FASTCALL, None))
-    return method
 
 
 def _form(array: HostArray) -> tuple[int, ...]:
@@ -58,9 +34,4 @@ def make(
         *_form(y),
         packed,
     )
-    record = np.frombuffer(fields, np.int64).copy().view(_Record)
-    record.owners = (job.program, *objects)
-    new = native.python_function(
-        "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-    )
-    return Shortcut(epoch, new(ctypes.addressof(_method()), record, None))
+    return Shortcut(epoch, native.builtin("shortcut", fields, (job.program, *objects)))

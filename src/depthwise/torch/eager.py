@@ -102,12 +102,16 @@ class DepthwiseConvolution(torch.autograd.Function):
             return *derivatives.gradients(autograd.OPERATIONS, plan.call, x, w, grad, wanted), None
         # Hooks on saved tensors may have moved x and the weights since the forward pass.
         key = (wanted, facts(grad), x is None or facts(x), w is None or facts(w))
-        if key not in plan.gradients:
-            launches.remember(plan.gradients, key, _plan_gradients(plan.call, x, w, grad, wanted))
-        if not (both := plan.gradients.get(key)):
+        try:
+            both = plan.gradients[key]
+        except KeyError:
+            both = launches.remember(plan.gradients, key, _plan_gradients(plan.call, x, w, grad, wanted))
+        if not both:
             return *derivatives.gradients(_LAUNCHES, plan.call, x, w, grad, wanted), None
-        grad_w, grad_bias = both[0].run(x, grad)
-        return both[1].run(grad, w, None), grad_w, grad_bias, None
+        # Until it is written, the input's gradient serves as the scratch of the weights'.
+        grad_x = both[1].allocate()
+        grad_w, grad_bias = both[0].run(x, grad, grad_x)
+        return both[1].run(grad, w, None, grad_x), grad_w, grad_bias, None
 
 
 def _plan_gradients(call: Signature, x: Any, w: Any, grad: torch.Tensor, wanted: tuple[bool, ...]) -> _Gradients | None:

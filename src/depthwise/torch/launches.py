@@ -59,18 +59,25 @@ class Convolution:
         self.copies_x, self.copies_w = not is_walkable(x, self.channels_last), not are_readable(w)
         self.launch: Launch | None = None
 
-    def run(self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def allocate(self) -> torch.Tensor:
+        try:
+            return self.empty(self.shape, self.strides, self.dtype)
+        except RuntimeError as error:
+            if "memory" not in str(error) and "alloc" not in str(error):
+                raise
+            raise memory.OutOfMemoryError(f"there is no memory for a result of shape {self.shape}: {error}") from error
+
+    def run(
+        self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A given `y` is one from `allocate`."""
         # Copied here, and not by `Call`, they leave a launch that can be repeated.
         if self.copies_x:
             x = dense(x, self.channels_last)
         if self.copies_w:
             w = w.contiguous()
-        try:
-            y = self.empty(self.shape, self.strides, self.dtype)
-        except RuntimeError as error:
-            if "memory" not in str(error) and "alloc" not in str(error):
-                raise
-            raise memory.OutOfMemoryError(f"there is no memory for a result of shape {self.shape}: {error}") from error
+        if y is None:
+            y = self.allocate()
         if launch := self.launch:
             w_at = w.data_ptr()
             launch(self.stream(), x.data_ptr(), w_at, w_at if bias is None else bias.data_ptr(), y.data_ptr())
@@ -93,9 +100,13 @@ class WeightGradient:
         self.stream, self.empty = streams.source(x.device), memory.allocator(x.device)
         self.copies_x, self.copies_grad = (not is_walkable(each, self.channels_last) for each in (x, grad))
         self.sum_dtype = torch.promote_types(x.dtype, torch.float32)
+        self.sums_in_x = x.numel() * x.itemsize // self.sum_dtype.itemsize
         self.bound: GradientLaunch | None = None
 
-    def run(self, x: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def run(
+        self, x: torch.Tensor, grad: torch.Tensor, spare: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`spare` is a new tensor of x's size and type, which may be overwritten."""
         if self.copies_x:
             x = dense(x, self.channels_last)
         if self.copies_grad:
@@ -105,10 +116,11 @@ class WeightGradient:
         grad_bias = None if bias_dtype is None else self.empty(shape[:1], (1,), bias_dtype)
         if self.bound:
             launch, count = self.bound
-            scratch = self.empty((count,), (1,), self.sum_dtype) if count else grad_w
+            if spare is None or count > self.sums_in_x:
+                spare = self.empty((count,), (1,), self.sum_dtype) if count else grad_w
             w_at = grad_w.data_ptr()
             bias_at = w_at if grad_bias is None else grad_bias.data_ptr()
-            launch(self.stream(), x.data_ptr(), grad.data_ptr(), scratch.data_ptr(), w_at, bias_at)
+            launch(self.stream(), x.data_ptr(), grad.data_ptr(), spare.data_ptr(), w_at, bias_at)
             return grad_w, grad_bias
         data = _inspect(_view(x, self.channels_last), "input")
         call = GradientCall(self.layer, data.runtime, data)
