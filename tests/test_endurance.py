@@ -100,6 +100,8 @@ def test_a_kernel_that_is_forgotten_is_freed(tmp_path, device):
 @linux_only
 def test_idle_threads_sleep(tmp_path, device):
     """A thread that spun or polled would never let the counts of ticks and of switches stand still."""
+    if "NVIDIA" in runtimes.get(device).device.description and device == "opencl":
+        pytest.skip("the back end starts no thread, and this driver's own wake at intervals")
     code = f"""
         import os, time
         from pathlib import Path
