@@ -1,6 +1,7 @@
 """A layer that meets many image sizes, and the size-generic kernels that then serve it."""
 
 import random
+from contextlib import suppress
 from dataclasses import replace
 from unittest import mock
 
@@ -160,6 +161,18 @@ def test_any_schedule_with_run_time_sizes(device, seed, own_cache):
             trial = trials._Trial(device, case, job, twist, rng)
             (trial.correlate if job == "weight_gradient" else trial.convolve)(seed, taken)
     assert taken
+
+
+@on_devices("seed", {seed: seed for seed in range(120)}, cuda=24, simulated=12)
+def test_tensor_cores_with_run_time_sizes(device, seed, own_cache):
+    rng, target = random.Random(seed), runtimes.get(device).target
+    name, job = ("banded", "banded", "interleaved")[seed % 3], rng.choice(["forward", "forward", "input_gradient"])
+    twist = rng.choice(["plain", "wide_image", "long_filter", "channel_slice", "not_finite", "rounded_weights"])
+    trials.skip_without_tensor_cores(target, name)
+    with _always_generic(rng), trials.forced(name, rng.choice) as taken:
+        for case in trials.cases_for(name, twist, target, rng, job):
+            with suppress(trials.NoCandidateError):
+                return trials._Trial(device, case, job, twist, rng).convolve(seed, taken)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -14,7 +14,7 @@ from simulator import HOPPER
 import depthwise as dw
 from depthwise import runtimes
 from depthwise.execution import programs
-from depthwise.kernels import cpu_tiles, recipes_for
+from depthwise.kernels import cpu_tiles, gpu_stacked, recipes_for
 
 SEEDS = 6
 
@@ -192,3 +192,9 @@ def test_a_batch_too_large_for_the_caches(layout, stride):
     expected = case.expected(x, w, bias)
     assert (x.size + expected.size) * x.itemsize > cpu_tiles._LAST_CACHE_BYTES
     case.check(case.convolve(x, w, bias, out=case.blank(expected.shape)), expected)
+
+
+def test_planning_lists_no_band_that_is_far_too_large(monkeypatch):
+    monkeypatch.setattr(gpu_stacked, "_band", lambda *axes: pytest.fail("a million terms would be listed"))
+    case = Case((1200, 1), taps=(1199, 1), padding=((599, 599), (0, 0)), layout="NCHW", dtype="float16")
+    assert "too many products" in gpu_stacked.GpuStacked.refusal(trials.layer_of(case).problem, HOPPER)

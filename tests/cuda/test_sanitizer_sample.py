@@ -1,6 +1,6 @@
 """A quick sample of every schedule, with no framework loaded, to run under compute-sanitizer.
 
-    compute-sanitizer --tool memcheck python -m pytest tests/cuda/test_sanitizer_sample.py
+    compute-sanitizer --tool memcheck --padding 512 python -m pytest tests/cuda/test_sanitizer_sample.py
 
 With --full, every kernel that the tuner may pick runs too, for random layers.
 Each array is an allocation of its own exact size, so that a stray access falls outside it.
@@ -25,6 +25,7 @@ LAYERS = [
     Case((14, 14), 16),
     Case((13, 11), 5, (3, 5), batch=3, multiplier=2, stride=(2, 1), dilation=(1, 2), dtype="float16"),
     Case((28, 28), 16, (7, 7), padding=SAME_7, dtype="bfloat16", activation="relu"),
+    Case((7, 7), 6, batch=19, dtype="bfloat16"),
     Case((9, 75), 3, (7, 7), padding=SAME_7, dtype="float16"),
 ]
 CASES = [

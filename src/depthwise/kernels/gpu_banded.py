@@ -67,7 +67,7 @@ class GpuBanded(GpuRecipe):
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        return matrix_refusal(problem, target)
+        return matrix_refusal(problem, target, takes_any_size=True)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -177,7 +177,8 @@ class GpuBanded(GpuRecipe):
         )
 
     def work(self, sizes: Sizes) -> int:
-        return ceil_div(sizes.batch, self.images) * self.staging.groups_per_image
+        tiles = ceil_div(sizes.out_width, self.blocks * BLOCK) * ceil_div(sizes.out_height, self.rows)
+        return ceil_div(sizes.batch, self.images) * self.staging.grid[0] * tiles
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -187,7 +188,8 @@ class _Writer:
     def __init__(self, recipe: GpuBanded) -> None:
         self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.staging
         self.k = k = recipe.frame()
-        place = k.unflatten(GROUP, **dict(zip(("chunk", "segment", "strip"), recipe.staging.grid, strict=True)))
+        across, down = ceil_div(k.out_width, recipe.blocks * BLOCK), ceil_div(k.out_height, recipe.rows)
+        place = k.unflatten(GROUP, chunk=recipe.staging.grid[0], segment=across, strip=down)
         self.data = StagingWriter(k, recipe.staging, Copier(k, recipe.target), k.input, place)
 
     def write(self) -> Kernel:

@@ -38,14 +38,23 @@ class Staging:
 
     @cached_property
     def grid(self) -> tuple[int, int, int]:
-        """The groups along the channels, the columns and the rows."""
+        """The groups along the channels, the columns and the rows, for an image of the nominal size."""
         problem = self.problem
         across = ceil_div(problem.cols.nominal_outputs, self.blocks * BLOCK)
         return (ceil_div(problem.channels, self.channels), across, ceil_div(problem.rows.nominal_outputs, self.rows))
 
     @property
-    def groups_per_image(self) -> int:
-        return math.prod(self.grid)
+    def has_whole_rows(self) -> bool:
+        return self.problem.cols.size is not None and self.grid[1] == 1
+
+    @property
+    def has_every_row(self) -> bool:
+        return self.problem.rows.size is not None and self.grid[2] == 1
+
+    @property
+    def real_columns(self) -> int:
+        """The most of a group's output columns that can be in the image."""
+        return min(self.blocks * BLOCK, self.problem.cols.outputs or self.blocks * BLOCK)
 
     @cached_property
     def band(self) -> dict[tuple[int, int], int]:
@@ -53,7 +62,7 @@ class Staging:
         cols = self.problem.cols
         joined = {
             (place // BLOCK, ox // BLOCK)
-            for ox in range(min(self.blocks * BLOCK, cols.nominal_outputs))
+            for ox in range(self.real_columns)
             for start in [ox * cols.stride + self.lead - cols.pad]
             for place in range(start, start + cols.span, cols.dilation)
             if 0 <= place < self.in_columns
@@ -76,12 +85,12 @@ class Staging:
     @cached_property
     def lead(self) -> int:
         """Staged columns before the first output's own. Whole rows need none: their padding is off the band."""
-        return 0 if self.grid[1] == 1 else ceil_div(self.problem.cols.pad, BLOCK) * BLOCK
+        return 0 if self.has_whole_rows else ceil_div(self.problem.cols.pad, BLOCK) * BLOCK
 
     @cached_property
     def in_columns(self) -> int:
         cols = self.problem.cols
-        return cols.nominal_size if self.grid[1] == 1 else cols.reach(self.blocks * BLOCK) + self.lead - cols.pad
+        return cols.nominal_size if self.has_whole_rows else cols.reach(self.blocks * BLOCK) + self.lead - cols.pad
 
     @property
     def in_blocks(self) -> int:
@@ -89,11 +98,12 @@ class Staging:
 
     @cached_property
     def in_rows(self) -> int:
-        return min(self.problem.rows.reach(self.rows), self.problem.rows.nominal_size)
+        reach = self.problem.rows.reach(self.rows)
+        return min(reach, self.problem.rows.size or reach)
 
     @cached_property
     def out_columns(self) -> int:
-        is_flat = self.grid[1] == 1 and not self.is_transposed
+        is_flat = self.has_whole_rows and not self.is_transposed
         return self.problem.cols.nominal_outputs if is_flat else self.blocks * BLOCK
 
     @property
@@ -145,20 +155,20 @@ class Staging:
 
     @property
     def has_whole_planes(self) -> bool:
-        return self.grid[1:] == (1, 1) and self.rows == self.problem.rows.outputs
+        return self.has_whole_rows and self.rows == self.problem.rows.outputs
 
     @cached_property
     def widths(self) -> tuple[int, int]:
         """The elements in each global load, and in each store."""
         problem, alignment = self.problem, self.problem.access.alignment
         channels = math.gcd(self.channels, problem.channels)
-        out_channels, out_width = channels * problem.multiplier, problem.cols.nominal_outputs
+        out_channels, out_width = channels * problem.multiplier, problem.cols.outputs or 1
         if self.is_transposed:
             return access_width(2, alignment, channels, problem.x_pitch), access_width(
                 2, alignment, out_channels, problem.y_pitch
             )
         run = out_channels * self.rows * out_width if self.has_whole_planes else out_width
-        return access_width(2, alignment, problem.cols.nominal_size), access_width(2, alignment, run)
+        return access_width(2, alignment, problem.cols.size or 1), access_width(2, alignment, run)
 
     @cached_property
     def x_box(self) -> Box:
@@ -171,7 +181,7 @@ class Staging:
     def y_box(self) -> Box:
         channels, width = self.channels * self.problem.multiplier, self.widths[1]
         if self.is_transposed:
-            pairs = ceil_div(min(self.out_columns, self.problem.cols.nominal_outputs), 2)
+            pairs = ceil_div(self.real_columns, 2)
             return Box((channels // width, pairs, self.rows, self.images), self.threads)
         if self.has_whole_planes:
             return Box((channels * self.y_strides[0] // width, 1, 1, self.images), self.threads)
@@ -187,7 +197,7 @@ class Staging:
         else:
             planes = self.channels if self.has_whole_planes else 1
             run, step = (
-                2 * self.out_columns * (self.rows * planes if self.grid[1] == 1 else 1),
+                2 * self.out_columns * (self.rows * planes if self.has_whole_rows else 1),
                 2 * problem.cols.nominal_size,
             )
         runs = 2 * (read + written) / run
@@ -213,6 +223,10 @@ class Staging:
             round_trips=0.5 + ceil_div(x_passes, _PAIRS_IN_FLIGHT),
             requests=lines,
         )
+
+
+def _divides(step: int, outputs: int | None) -> bool:
+    return outputs is not None and outputs % step == 0
 
 
 @dataclass(frozen=True)
@@ -293,10 +307,10 @@ class StagingWriter:
         k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[0]
         zero = Const(0, Type(problem.dtype, BLOCK))
         k.store(self.x, THREAD * BLOCK + staging.zeros, zero, staging.x_image // BLOCK >= THREAD)
-        has_every_column = staging.grid[1] == 1 and staging.in_columns % BLOCK == 0
+        has_every_column = staging.has_whole_rows and staging.in_columns % BLOCK == 0
         for at, x, source, is_wanted in self.walk(staging.x_box, width, is_output=False):
             iy, ix = self.in_top + at.row, self.in_left + at.column
-            has_row = all_of(self.exists(at.image, at.channel), staging.grid[2] == 1 or iy < self.source.height)
+            has_row = all_of(self.exists(at.image, at.channel), staging.has_every_row or iy < self.source.height)
             is_real = [all_of(has_row, has_every_column or within(ix + side, self.source.width)) for side in (0, 1)]
             index = self.x_index(at.channel, at.image, at.row) + at.column
             if not staging.is_transposed:
@@ -317,8 +331,8 @@ class StagingWriter:
         for at, y, destination, is_wanted in self.walk(staging.y_box, width, is_output=True):
             oy, ox = self.top + at.row, self.left + at.column
             channel = (at.column // staging.y_strides[0] if is_run else at.channel) // problem.multiplier
-            has_row = problem.rows.nominal_outputs % staging.rows == 0 or oy < k.out_height
-            has_column = staging.grid[1] == 1 or ox < k.out_width
+            has_row = _divides(staging.rows, problem.rows.outputs) or oy < k.out_height
+            has_column = staging.has_whole_rows or ox < k.out_width
             is_kept = k.let_condition("is_kept", all_of(is_wanted, self.exists(at.image, channel), has_row, has_column))
             index = self.y_index(at.channel, at.image, at.row) + at.column
             if not staging.is_transposed:
@@ -327,5 +341,5 @@ class StagingWriter:
             with k.when(is_kept):
                 words = [k.load("word", self.y, index + offset * staging.y_strides[0], 2) for offset in range(width)]
                 k.store(y, destination, pack([lane(word, 0) for word in words]))
-                has_second = problem.cols.nominal_outputs % 2 == 0 or ox + 1 < k.out_width
+                has_second = _divides(2, problem.cols.outputs) or ox + 1 < k.out_width
                 k.store(y, destination + problem.y_pitch, pack([lane(word, 1) for word in words]), has_second)

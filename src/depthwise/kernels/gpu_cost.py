@@ -173,7 +173,7 @@ def blocks_per_run(run: int, step: int, block: int) -> float:
     return (ceil_div(run, step) - 1) * step / block + 1
 
 
-def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:
+def matrix_refusal(problem: Problem, target: GpuTarget, takes_any_size: bool = False) -> str | None:
     """Why tensor cores cannot serve a problem, if so."""
     if not problem.is_plain:
         return NO_TRANSPOSED
@@ -183,9 +183,9 @@ def matrix_refusal(problem: Problem, target: GpuTarget) -> str | None:
         return "this device has no tensor cores that it can use"
     if problem.itemsize != 2 or (problem.weight_dtype != problem.dtype and not problem.may_round_weights):
         return "it needs float16 or bfloat16 data, and weights of the same type"
-    if problem.rows.size is None or problem.cols.size is None or problem.taps == 1:
+    if (problem.cols.size is None and problem.rows.size is not None) or problem.taps == 1:
         return "it is for 2-D layers with more than one tap"
-    return None
+    return None if problem.cols.size or takes_any_size else "it needs the image's size compiled in"
 
 
 def register_use(needed: float, loaded: float) -> tuple[int, float, float]:

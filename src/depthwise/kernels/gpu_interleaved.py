@@ -1,10 +1,9 @@
 """GPU, 16-bit floats, NHWC: tensor cores multiply pixels with their channels still interleaved.
 
 The 8 columns of a matrix block are 2 neighbouring pixels × 4 channels, so nothing is transposed,
-and the weights' blocks are zero wherever two channels differ. A warp owns 4 output channels of 16 pixel
+and the weights' blocks are zero wherever two channels differ. A warp owns 4 channels of 16 pixel
 pairs, keeps their filter in registers, and slides down the rows: each input row is loaded once and
-added to every output row that it reaches. Results overwrite the rows that the warp has finished with,
-unless a multiplier makes other warps read them too.
+added to every output row that it reaches. Results overwrite the rows that the warp has finished with.
 """
 
 import math
@@ -38,7 +37,6 @@ from depthwise.ir import (
     pack,
     within,
 )
-from depthwise.kernels.frame import Image
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, exact_sum, finished
 from depthwise.kernels.gpu_tiles import Tiling, tiling
@@ -50,7 +48,6 @@ _QUAD = 4
 _PAIRS = 16
 _MOST_WEIGHT_BLOCKS = 96
 _MOST_PASSES = 384
-_MOST_WARPS = 16
 
 
 def _window_blocks(problem: Problem) -> int:
@@ -60,7 +57,7 @@ def _window_blocks(problem: Problem) -> int:
 
 @dataclass(frozen=True)
 class GpuInterleaved(GpuRecipe):
-    warps: int  # each takes four output channels
+    warps: int  # each takes four channels
     images: int  # a group's images
     rows: int  # a group's output rows
     pairs: int  # a group's output columns, in twos
@@ -71,10 +68,10 @@ class GpuInterleaved(GpuRecipe):
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        if reason := matrix_refusal(problem, target) or super().refusal(problem, target):
+        if reason := matrix_refusal(problem, target, takes_any_size=True) or super().refusal(problem, target):
             return reason
-        if problem.multiplier > _MOST_WARPS or problem.rows.taps * _window_blocks(problem) > _MOST_WEIGHT_BLOCKS:
-            return f"it takes multipliers up to {_MOST_WARPS}, and filters up to about 13×13"
+        if problem.multiplier > 1 or problem.rows.taps * _window_blocks(problem) > _MOST_WEIGHT_BLOCKS:
+            return "it takes multiplier 1, and filters up to about 13×13"
         if (problem.channels | problem.x_pitch | problem.y_pitch | problem.access.alignment // 2) % _QUAD:
             return "it needs pixels that begin on 8-byte boundaries, and channels in fours"
         return None
@@ -84,31 +81,17 @@ class GpuInterleaved(GpuRecipe):
         height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, 2)
         widths = {ceil_div(across, ceil_div(across, most)) for most in (8, _PAIRS)}
         heights = {ceil_div(height, ceil_div(height, most)) for most in (8, 16, 20, 32)}
-        for warps, rows, pairs in product((4, 8, 12, _MOST_WARPS), sorted(heights), sorted(widths)):
-            quads = min(max(1, warps // problem.multiplier), problem.channels // _QUAD)
-            yield cls(problem, target, quads * problem.multiplier, _PAIRS // pairs, rows, pairs)
+        for warps, rows, pairs in product((4, 8, 12, 16), sorted(heights), sorted(widths)):
+            yield cls(problem, target, min(warps, problem.channels // _QUAD), _PAIRS // pairs, rows, pairs)
 
     @property
     def group_size(self) -> int:
         return 32 * self.warps
 
     @property
-    def quads_in(self) -> int:
-        """A group's input channels, in fours."""
-        return self.warps // self.problem.multiplier
-
-    @property
-    def overwrites(self) -> bool:
-        return self.problem.multiplier == 1
-
-    @cached_property
-    def grid(self) -> dict[str, int]:
-        problem = self.problem
-        return {
-            "chunk": ceil_div(problem.filters, _QUAD * self.warps),
-            "segment": ceil_div(problem.cols.nominal_outputs, 2 * self.pairs),
-            "strip": ceil_div(problem.rows.nominal_outputs, self.rows),
-        }
+    def chunks(self) -> int:
+        """The groups along the channels."""
+        return ceil_div(self.problem.channels, _QUAD * self.warps)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -126,55 +109,42 @@ class GpuInterleaved(GpuRecipe):
 
     @cached_property
     def strides(self) -> tuple[int, int, int]:
-        """Elements between staged images, rows and quads. All are whole 16-byte blocks, spread over the banks."""
+        """Elements between images, rows and warps. All are whole 16-byte blocks, spread over the banks."""
         blocks = self.staged_columns // 2
         if self.images > 1:  # the next image's pairs go on in the banks where this one's stop
             blocks += (self.pairs * self.problem.cols.stride - blocks) % 8
         row = blocks * (self.images - 1) + self.staged_columns // 2
         return 8 * blocks, 8 * row, 8 * (row * max(len(self.staged_rows), self.rows) | 1)
 
-    @property
-    def result_strides(self) -> tuple[int, int, int]:
-        row = self.images * self.pairs
-        return self.strides if self.overwrites else (8 * self.pairs, 8 * row, 8 * (row * self.rows | 1))
-
     @cached_property
     def boxes(self) -> tuple[Box, Box]:
         """The quads that are copied in, and out."""
         rows_in, size = len(self.staged_rows), self.group_size
         return (
-            Box((self.quads_in, self.staged_columns, rows_in, self.images), size),
+            Box((self.warps, self.staged_columns, rows_in, self.images), size),
             Box((self.warps, 2 * self.pairs, self.rows, self.images), size),
         )
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * (self.quads_in * self.strides[2] + (not self.overwrites) * self.warps * self.result_strides[2])
+        return 2 * self.warps * self.strides[2]
 
     def flaw(self) -> str | None:
         if self.images * self.pairs > _PAIRS or self.rows > 32:
             return f"images × pairs must be at most {_PAIRS}, and rows at most 32"
-        if self.warps % self.problem.multiplier:
-            return "warps must be a multiple of the depth multiplier"
         if flaw := self.limit_flaw(self.shared_bytes):
             return flaw
         return "it stages too much" if sum(box.passes for box in self.boxes) > _MOST_PASSES else None
 
     def usage(self) -> Usage:
-        problem, blocks = self.problem, _window_blocks(self.problem)
+        problem, blocks, run = self.problem, _window_blocks(self.problem), 8 * self.warps
         (rows_in, _, row_products), weights = self.tiling.counts, problem.rows.taps * blocks
         copies_in, copies_out = (box.passes for box in self.boxes)
         products = row_products * ceil_div(blocks, 2)
         pixels_in = min(rows_in, problem.rows.nominal_size) * min(self.staged_columns, problem.cols.nominal_size)
-        runs = (
-            (pixels_in, 8 * self.quads_in, problem.x_pitch),
-            (self.rows * 2 * self.pairs, 8 * self.warps, problem.y_pitch),
-        )
-        sectors, lines = (
-            self.images
-            * sum(pixels * blocks_per_run(run, math.gcd(run, 2 * pitch), block) for pixels, run, pitch in runs)
-            for block in (32, 128)
-        )
+        pixels = self.images * (pixels_in + self.rows * 2 * self.pairs)
+        step = math.gcd(run, 2 * problem.x_pitch)
+        lines = pixels * blocks_per_run(run, step, 128)
         weight_lines = 3 if problem.weight_order == "taps" else 2
         return Usage(
             registers=12 + weights + 4 * ceil_div(problem.rows.taps, problem.rows.stride) + 4 * blocks,
@@ -184,7 +154,7 @@ class GpuInterleaved(GpuRecipe):
             cache_cycles=self.warps
             * (2 * (copies_in + copies_out + rows_in * blocks + self.rows) + weight_lines * weights)
             + lines,
-            sectors=sectors,
+            sectors=pixels * blocks_per_run(run, step, 32),
             requests=lines,
             unrolled=4 * products,
             barriers=2,
@@ -194,7 +164,8 @@ class GpuInterleaved(GpuRecipe):
         )
 
     def work(self, sizes: Sizes) -> int:
-        return ceil_div(sizes.batch, self.images) * math.prod(self.grid.values())
+        tiles = ceil_div(sizes.out_width, 2 * self.pairs) * ceil_div(sizes.out_height, self.rows)
+        return ceil_div(sizes.batch, self.images) * self.chunks * tiles
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -204,73 +175,72 @@ class _Writer:
     def __init__(self, recipe: GpuInterleaved) -> None:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = recipe.frame()
-        self.chunk, segment, strip, turn = k.unflatten(GROUP, **recipe.grid)
+        across, down = ceil_div(k.out_width, 2 * recipe.pairs), ceil_div(k.out_height, recipe.rows)
+        chunk, segment, strip, turn = k.unflatten(GROUP, chunk=recipe.chunks, segment=across, strip=down)
+        self.first_channel = k.let("first_channel", chunk * (_QUAD * recipe.warps))
         self.first_image = k.let("first_image", turn * recipe.images)
         self.top, self.left = k.let("top", strip * recipe.rows), k.let("left", segment * (2 * recipe.pairs))
-        self.staged = k.allocate("staged", self.problem.dtype, recipe.quads_in * recipe.strides[2], "shared")
-        size = recipe.warps * recipe.result_strides[2]
-        self.results = self.staged if recipe.overwrites else k.allocate("results", self.problem.dtype, size, "shared")
+        self.staged = k.allocate("staged", self.problem.dtype, recipe.warps * recipe.strides[2], "shared")
 
     def write(self) -> Kernel:
         k, recipe, problem, rows, cols = self.k, self.recipe, self.problem, self.problem.rows, self.problem.cols
         copier = Copier(k, recipe.target)
         corner = (self.top * rows.stride - rows.pad + recipe.staged_rows.start, self.left * cols.stride - cols.pad)
-        for index, x, source, is_wanted, exists in self.quads(recipe.boxes[0], k.input, recipe.strides, corner):
+        for index, x, source, is_wanted, exists in self.quads(
+            recipe.boxes[0], k.x, k.x_image, corner, (k.height, k.width), problem.x_pitch
+        ):
             copier.copy(self.staged, index, x, source, _QUAD, is_wanted, exists)
         self.thread, warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)
         # A warp beyond the channels works on zeros, with the last channels' weights.
-        self.channel = k.let("channel", minimum((warp + self.chunk * recipe.warps) * _QUAD, problem.filters - _QUAD))
-        self.plane = k.offset("plane", self.staged, warp // problem.multiplier * recipe.strides[2])
-        self.result_plane = k.offset("result_plane", self.results, warp * recipe.result_strides[2])
+        self.channel = k.let("channel", minimum(warp * _QUAD + self.first_channel, problem.channels - _QUAD))
+        self.plane = k.offset("plane", self.staged, warp * recipe.strides[2])
         weights = self.weight_blocks()
         start = [k.initial(self.channel + self.thread % 2 * 2 + side) for side in (0, 1)]
         copier.finish()
         self.slide(weights, start)
         k.barrier()
+        sizes = (k.out_height, k.out_width)
         for index, y, destination, is_wanted, exists in self.quads(
-            recipe.boxes[1], k.output, recipe.result_strides, (self.top, self.left)
+            recipe.boxes[1], k.y, k.y_image, (self.top, self.left), sizes, problem.y_pitch
         ):
             is_kept = k.let_condition("is_kept", all_of(is_wanted, exists))
-            k.store(y, destination, k.load("gathered", self.results, index, _QUAD, is_wanted), is_kept)
+            k.store(y, destination, k.load("gathered", self.staged, index, _QUAD, is_wanted), is_kept)
         return k.kernel
 
     def quads(
-        self, box: Box, tensor: Image, strides: tuple[int, int, int], corner: tuple[Int, Int]
+        self, box: Box, tensor: Pointer, image_step: Int, corner: tuple[Int, Int], sizes: tuple[Int, Int], pitch: int
     ) -> Iterator[tuple[Int, Pointer, Int, Bool, Bool]]:
         """For each of a thread's copies: the staged index, the global address, and whether each exists."""
-        k, (staged_image, staged_row, staged_warp) = self.k, strides
-        pointer, image_step, height, width, channels, pitch = tensor
+        k, (staged_image, staged_row, staged_warp) = self.k, self.recipe.strides
         (quad, column, row, image), passes = box.walk(k)
-        channel = k.let("box_channel", (quad + self.chunk * box.extents[0]) * _QUAD)
+        channel = k.let("box_channel", quad * _QUAD + self.first_channel)
         top, left = k.let_index("box_top", corner[0] + row), k.let_index("box_left", corner[1] + column)
         index = k.let("box_index", quad * staged_warp + row * staged_row + image * staged_image + column * _QUAD)
-        first = (self.first_image + image) * image_step + ((top * width + left) * pitch + channel)
-        pointers = {0: k.offset("global", pointer, first)}
-        has_channel = channels % (_QUAD * box.extents[0]) == 0 or channel < channels
+        first = (self.first_image + image) * image_step + ((top * sizes[1] + left) * pitch + channel)
+        pointers = {0: k.offset("global", tensor, first)}
+        has_channel = self.problem.channels % (_QUAD * self.recipe.warps) == 0 or channel < self.problem.channels
         for (_, across, down, further), is_wanted in passes:
             if further not in pointers:
                 pointers[further] = k.offset("global", pointers[0], further * image_step)
             has_image = self.recipe.images == 1 or self.first_image + image + further < k.batch
-            exists = all_of(has_channel, has_image, within(left + across, width), within(top + down, height))
+            exists = all_of(has_channel, has_image, within(left + across, sizes[1]), within(top + down, sizes[0]))
             moved = down * staged_row + further * staged_image + across * _QUAD
-            yield index + moved, pointers[further], (down * width + across) * pitch, is_wanted, exists
+            yield index + moved, pointers[further], (down * sizes[1] + across) * pitch, is_wanted, exists
 
     def weight_blocks(self) -> list[list[Expr]]:
         """For each filter row and input pair, this thread's word of the 8×8 block."""
         k, cols, thread = self.k, self.problem.cols, self.thread
-        channel = k.let("own_channel", self.channel + thread // 4 % _QUAD)
-        source = thread // 4 if self.recipe.overwrites else cast(channel // self.problem.multiplier, "int32")
-        source = k.let("own_source", source % _QUAD)
+        channel = k.let("own_channel", thread // 4 % _QUAD)
         # The word spans two input channels of one pixel; at most one of them is the output's own.
-        is_own = k.let("is_own", differs(source // 2, 1 - thread % 2))
-        shift = k.let("weight_shift", source % 2 * 16)
+        is_own = k.let("is_own", differs(channel // 2, 1 - thread % 2))
+        shift = k.let("weight_shift", channel % 2 * 16)
         blocks: list[list[Expr]] = [[] for _ in range(self.problem.rows.taps)]
         for block in range(_window_blocks(self.problem)):
             reach = k.let("reach", 2 * block + thread % 4 // 2 - thread // 16 * cols.stride)
             is_tap = k.let_condition(
                 "is_tap", all_of(is_own, within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1)
             )
-            w = k.offset("w_column", k.w, k.weight_index(channel, maximum(reach, 0) // cols.dilation))
+            w = k.offset("w_column", k.w, k.weight_index(self.channel + channel, maximum(reach, 0) // cols.dilation))
             for ky, words in enumerate(blocks):
                 tap = k.load("tap", w, k.weight_step(0, ky * cols.taps), 1, is_tap)
                 pair = cast(pack([tap, Const(0, tap.type)]), self.problem.dtype)
@@ -287,9 +257,8 @@ class _Writer:
         )
         # This thread's two results in each row: (pair, image), where they go, and whether they are real.
         owners = [k.unflatten(self.thread // 4 + 8 * half, pair=recipe.pairs) for half in (0, 1)]
-        result_image, result_row, _ = recipe.result_strides
         results = [
-            k.offset("y_pair", self.result_plane, image * result_image + pair * 8 + self.thread % 4 * 2)
+            k.offset("y_pair", self.plane, image * image_step + pair * 8 + self.thread % 4 * 2)
             for pair, image in owners
         ]
         is_real = [
@@ -315,7 +284,7 @@ class _Writer:
                 for half in (0, 1):
                     both = [lane(sum_of(stored), 2 * half + side) for side in (0, 1)]
                     k.assign(probe, multiply_add(both[0], 0.0, multiply_add(both[1], 0.0, probe)))
-                    k.store(results[half], stored * result_row, finished(k, both), is_real[half])
+                    k.store(results[half], stored * row_step, finished(k, both), is_real[half])
                 stored += 1
 
         for place, uses in recipe.tiling.uses.items():
@@ -342,4 +311,4 @@ class _Writer:
         rows = minimum(k.out_height - self.top, self.recipe.rows)
         with k.when(all_of(is_owned, image < k.batch, ox < k.out_width)), k.loop("row", 0, rows) as row:
             totals = [exact_sum(k, image, channel + side, self.top + row, ox, each) for side, each in enumerate(start)]
-            k.store(y, row * self.recipe.result_strides[1], finished(k, totals))
+            k.store(y, row * self.recipe.strides[1], finished(k, totals))

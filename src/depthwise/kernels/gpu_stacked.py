@@ -126,10 +126,12 @@ class GpuStacked(GpuRecipe):
         rows, cols = problem.rows, problem.cols
         if max(rows.nominal_size * cols.nominal_size, rows.nominal_outputs * cols.nominal_outputs) > _LARGEST_PLANE:
             return f"it takes planes of up to {_LARGEST_PLANE} elements"
-        band = _band(rows, cols)
-        if sum(map(len, band.products.values())) > _MOST_PRODUCTS or band.registers > _MOST_REGISTERS:
-            return "the filter is too large for planes of this size"
-        return None
+        # A first count, which errs low, spares listing a huge band.
+        if rows.products_inside() * max(1, cols.products_inside() // BLOCK**2) <= 2 * _MOST_PRODUCTS:
+            band = _band(rows, cols)
+            if sum(map(len, band.products.values())) <= _MOST_PRODUCTS and band.registers <= _MOST_REGISTERS:
+                return None
+        return "a plane takes too many products or registers; the limits are 32×32 under 3×3, and 21×21 under 7×7"
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -175,6 +177,10 @@ class GpuStacked(GpuRecipe):
         if (self.band.registers + 25) * self.group_size > self.target.registers_per_unit:
             return "a group would need more registers than a unit has"
         return "it stages too much" if sum(each.box.passes for each in self.staged) > _MOST_PASSES else None
+
+    def cost(self) -> float:
+        # A small batch leaves most of a group's 16 images empty, so this must win clearly at a large one.
+        return 1.1 * super().cost()
 
     def usage(self) -> Usage:
         problem, band, (x, y) = self.problem, self.band, self.staged
