@@ -229,7 +229,10 @@ _ENDINGS = {
     "threads_running": "in_background(lambda: plan(x), 3)",
     "thread_compiling": "sizes = itertools.count(5); in_background(lambda: Case((next(sizes), 9)).verify(device), 1)",
     "called_at_exit": "last.append(lambda: case.check(plan(x), case.expected(x, w, bias)))",
-    "forked_child": "y = plan(on_device); os.fork() and sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))",
+    "forked_child": (
+        "y = plan(on_device); os.fork() or sys.exit(7); assert os.waitstatus_to_exitcode(os.wait()[1]) == 7; "
+        "[case.check(each, case.expected(x, w, bias)) for each in (y, plan(on_device))]"
+    ),
 }
 
 

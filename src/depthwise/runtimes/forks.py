@@ -1,9 +1,31 @@
-"""Keeps a fork from happening while another thread holds a lock that the child would wait on for ever."""
+"""What a fork must wait for, and what its child must leave alone."""
 
+import ctypes
 import os
 import threading
+import weakref
+from typing import Any, TypeVar
 
-# A fork waits for whoever holds this. There is only one, so no order of taking them can deadlock.
+_Owner = TypeVar("_Owner")
+
+# A fork waits for whoever holds this, and with it a lock that the child would wait on for ever.
+# There is only one, so no order of taking them can deadlock.
 guard = threading.RLock()
+_parents_own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def never_freed_in_children(owner: _Owner) -> _Owner:
+    """For what holds a driver's objects. A child that released them would crash, or take them from its parent."""
+    _parents_own[id(owner)] = owner
+    return owner
+
+
+def _in_child() -> None:
+    guard.release()
+    # A global would be dropped when the interpreter ends.
+    hold = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+    hold(list(_parents_own.values()))
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=guard.acquire, after_in_parent=guard.release, after_in_child=guard.release)
+    os.register_at_fork(before=guard.acquire, after_in_parent=guard.release, after_in_child=_in_child)

@@ -15,7 +15,7 @@ from depthwise import families
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
-from depthwise.runtimes import exits, interrupts, opencl_checks
+from depthwise.runtimes import exits, forks, interrupts, opencl_checks
 from depthwise.runtimes.base import (
     Address,
     Compiler,
@@ -75,9 +75,13 @@ def _in_order(queue: Any) -> Any:
     return queue
 
 
+class _OwnBuffer(cl.Buffer):
+    """Unlike its base, it can be referred to weakly."""
+
+
 class _Buffer(Memory):
     def __init__(self, buffer: Any) -> None:
-        self.address = (buffer, 0)
+        self.address = (forks.never_freed_in_children(buffer), 0)
 
 
 class _Driver(Compiler):
@@ -135,6 +139,7 @@ class _OpenClProgram(Program):
             self.kernel = cl.Kernel(self.built, self.name)
         # Arguments are state of the kernel object, so setting them and launching must be one step.
         self.lock = threading.Lock()
+        forks.never_freed_in_children(self)
 
     def arrays(self, addresses: Sequence[Address]) -> list[Any]:
         arguments = []
@@ -150,7 +155,9 @@ class _OpenClProgram(Program):
         kernel, sizes = cl.Kernel(self.built, self.name), ((job.work * self.group_size,), (self.group_size,))
         for position, argument in enumerate([*self.arrays(job.addresses), *map(np.int64, job.integers)]):
             kernel.set_arg(position, argument)
-        return lambda queue: self.runtime.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, *sizes))
+        return forks.never_freed_in_children(
+            lambda queue: self.runtime.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, *sizes))
+        )
 
     def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
         tail = [np.int64(integer) for integer in integers]
@@ -185,6 +192,7 @@ class OpenClRuntime(DeviceRuntime):
     def __init__(self, handle: Any, index: int, context: Any = None) -> None:
         self.handle, self._context, self._queue = handle, context, None
         self._lock = threading.RLock()
+        forks.never_freed_in_children(self)
         self.launches: list[Any] | None = None
         has_float64 = "cl_khr_fp64" in handle.extensions.split()
         self.device = Device(
@@ -279,9 +287,9 @@ class OpenClRuntime(DeviceRuntime):
         # Memory that the driver allocates for the host is the GPU's too, where they share one.
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * self.is_unified
         with translated(f"allocate {nbytes} bytes on {self.device}"):
-            return _Buffer(cl.Buffer(self.context, flags, max(nbytes, 1)))
+            return _Buffer(_OwnBuffer(self.context, flags, max(nbytes, 1)))
 
-    def upload(self, data: HostArray, stream: Stream, kind: type[cl.Buffer] = cl.Buffer) -> Memory:
+    def upload(self, data: HostArray, stream: Stream, kind: type[cl.Buffer] = _OwnBuffer) -> Memory:
         if not data.size:
             return self.allocate(0, None)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR | cl.mem_flags.ALLOC_HOST_PTR * self.is_unified
