@@ -88,7 +88,7 @@ def test_nothing_is_launched_without_its_context(driver, launch):
 
 @pytest.mark.parametrize(
     ("arguments", "kind"),
-    [((), dw.DeviceError), ((0, 16), dw.DeviceError), ((0, 16, "x"), TypeError), ((0, 2**70, 16), OverflowError)],
+    [((), dw.DeviceError), ((0, 16), dw.DeviceError), ((0, 16, None), TypeError), ((0, 2**70, 16), OverflowError)],
 )
 def test_nothing_is_launched_with_wrong_arguments(driver, launch, arguments, kind):
     with pytest.raises(kind):

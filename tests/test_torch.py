@@ -96,6 +96,22 @@ def test_gradients_equal_pytorchs(place, name, channels_last):
         torch.testing.assert_close(mine.grad.cpu(), other.grad, rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.parametrize("has_room", [False, True])
+def test_repeated_backward_whether_or_not_the_inputs_gradient_can_be_the_scratch(place, has_room):
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(3):
+        shapes = (64, 8, 24, 24), (8, 1, 5, 5), (8,)
+        ours = [torch.randn(shape, generator=generator).to(place, torch.float64).requires_grad_() for shape in shapes]
+        theirs, y = _exact(ours), dwt.conv2d(*ours, padding=2, groups=8)
+        for of_weights, _ in y.grad_fn.plan.gradients.values():
+            of_weights.sums_in_x *= has_room
+        y.square().sum().backward()
+        functional.conv2d(*theirs, padding=2, groups=8).square().sum().backward()
+        for mine, other in zip(ours, theirs, strict=True):
+            torch.testing.assert_close(mine.grad.cpu(), other.grad, rtol=1e-9, atol=1e-9)
+    y.grad_fn.plan.gradients.clear()
+
+
 @pytest.mark.parametrize("wanted", range(3))
 @pytest.mark.parametrize("name", ["same_even", "transposed"])
 def test_gradient_of_one_operand_alone(place, name, wanted):

@@ -1,5 +1,9 @@
 """Whole networks on PyTorch's tensors, on side streams and in CUDA graphs."""
 
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from test_graph import _check, _graph, _image
 
@@ -30,3 +34,31 @@ def test_a_captured_call_reads_new_inputs():
     given.copy_(torch.from_numpy(x := _image(2, 12, 12, 8)))
     graph.replay()
     _check(_on_host(results), x)
+
+
+def test_a_model_that_is_dropped_during_a_capture_does_not_spoil_it():
+    model, x, graph = dw.Model(_graph()), torch.ones(2, 12, 12, 8, device="cuda"), torch.cuda.CUDAGraph()
+    model(x)
+    with torch.cuda.graph(graph):
+        y = x + 1
+        del model
+        gc.collect()
+    graph.replay()
+    assert (y == 2).all()
+
+
+def test_new_shapes_while_another_thread_waits_for_the_device():
+    model, done = dw.Model(_graph(), "cuda"), threading.Event()
+
+    def wait():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(wait)
+        try:
+            for batch in range(1, 20):
+                _check(model(x := _image(batch, 12, 12, 8)), x)
+        finally:
+            done.set()
+        waiting.result()

@@ -16,6 +16,8 @@ from depthwise.folding import Ratio
 from depthwise.graph.operators import FUNCTIONS
 from depthwise.graph.values import Value
 
+_FUNCTIONS: dict[str, Callable[[HostArray], HostArray]] = {"exp": np.exp, "erf": reference.erf}
+
 
 def table(x: Value, y: Value, operator: str, activation: Activation, rounding: quant.Rounding) -> HostArray:
     """y's value for each of x's, indexed by its byte. `operator` is an elementwise one, or a move."""
@@ -40,7 +42,7 @@ def table(x: Value, y: Value, operator: str, activation: Activation, rounding: q
 def _function(real: HostArray, operator: str, activation: Activation) -> HostArray:
     exact = real.astype(np.float64)
     if operator in FUNCTIONS:
-        exact = (np.exp if operator == "exp" else reference.erf)(exact)
+        exact = _FUNCTIONS[operator](exact)
     elif activation != IDENTITY:
         exact = reference.activate(exact, activation)
     return exact.astype(np.float32)

@@ -17,7 +17,7 @@ from depthwise.errors import DeviceError
 from depthwise.ir import Kernel
 from depthwise.runtimes import interrupts, nvrtc
 from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Job, Memory, Program, Replayer, Stream
-from depthwise.runtimes.cuda_driver import checked, is_gone, selected
+from depthwise.runtimes.cuda_driver import checked, is_gone, selected, unseen_by_captures
 from depthwise.runtimes.cuda_launches import CudaProgram, LaunchGraph
 from depthwise.target import GpuTarget
 
@@ -31,7 +31,6 @@ _LONGEST_HOLD = 0.05
 _FEWEST_IN_GRAPH = 4
 _NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: int, threads_per_unit: int) -> GpuTarget:
@@ -107,7 +106,7 @@ class CudaRuntime(DeviceRuntime):
         in_turn = super().sequence(jobs)
         if len(jobs) < _FEWEST_IN_GRAPH:
             return in_turn
-        graph = LaunchGraph(self.context, in_turn)
+        graph = LaunchGraph(self.context, jobs)
         return lambda stream: (in_turn if self.is_capturing(stream) else graph.launch)(stream)
 
     def is_capturing(self, stream: Stream) -> bool:
@@ -126,9 +125,8 @@ class CudaRuntime(DeviceRuntime):
             # The collector may run during someone's capture, which touching the default stream could spoil.
             with self.current():
                 if cu.cuStreamIsCapturing(stream) == (cu.CUresult.CUDA_SUCCESS, _NOT_CAPTURING):
-                    mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
-                    cu.cuMemFreeAsync(address, stream)
-                    cu.cuThreadExchangeStreamCaptureMode(mode)
+                    with unseen_by_captures():
+                        cu.cuMemFreeAsync(address, stream)
                 else:
                     self._dropped.append(address)
 
@@ -208,12 +206,9 @@ class CudaRuntime(DeviceRuntime):
             self._hold_until(event, owner)
 
     def _hold_until(self, event: Any, owner: object) -> None:
-        with self.current():
-            # Otherwise waiting would spoil a capture in any other thread.
-            mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+        with self.current(), unseen_by_captures():
             cu.cuEventSynchronize(event)
             cu.cuEventDestroy(event)
-            cu.cuThreadExchangeStreamCaptureMode(mode)
 
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
         # The stream is held back until every call is queued, so that the host's pace is not measured.

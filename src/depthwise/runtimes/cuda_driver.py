@@ -37,3 +37,13 @@ def selected(context: Any) -> Iterator[None]:
         yield
     finally:
         cu.cuCtxPopCurrent()
+
+
+@contextmanager
+def unseen_by_captures() -> Iterator[None]:
+    """For calls that would otherwise spoil a graph that any thread is capturing. The collector may make them then."""
+    mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)[1]
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)

@@ -69,7 +69,9 @@ read:
   %index = phi i64 [0, %entry], [%index.next, %keep]
   %object = call ptr @field(ptr %objects, i64 %index)
   %is.none = icmp eq ptr %object, %none
-  br i1 %is.none, label %keep, label %convert
+  %is.stream = icmp eq i64 %index, 0
+  %is.default = and i1 %is.none, %is.stream
+  br i1 %is.default, label %keep, label %convert
 convert:
   %as.integer = call ptr @field(ptr %record, i64 0)
   %converted = call i64 %as.integer(ptr %object)

@@ -6,15 +6,15 @@ import struct
 import sys
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from depthwise.ir import Kernel
 from depthwise.runtimes import interrupts, native
-from depthwise.runtimes.base import Launch, Program, Replayer, Stream
-from depthwise.runtimes.cuda_driver import checked, is_gone, selected
+from depthwise.runtimes.base import Job, Launch, Program, Stream
+from depthwise.runtimes.cuda_driver import checked, is_gone, selected, unseen_by_captures
 
 _PYTHON_FUNCTIONS = (
     "PyLong_AsLongLong",
@@ -73,36 +73,41 @@ class CudaProgram(Program):
 
 
 class LaunchGraph:
-    """Launches on fixed addresses, which the driver records at the first call and then starts all at once."""
+    """Jobs that the driver starts all at once, in order.
 
-    def __init__(self, context: Any, launch_all: Replayer) -> None:
-        self._context, self._launch_all = context, launch_all
-        self._recorded: Any = None
+    The graph is built node by node, since a capture would make other threads' synchronising fail.
+    """
+
+    def __init__(self, context: Any, jobs: Sequence[Job]) -> None:
+        self._context = context
+        with interrupts.deferred(), selected(context), unseen_by_captures():
+            graph = checked(cu.cuGraphCreate(0), "build a graph")
+            earlier: list[Any] = []
+            try:
+                for job in jobs:
+                    earlier = [_add_node(graph, earlier, job)]
+                self._ready = checked(cu.cuGraphInstantiate(graph, 0), "build a graph")
+            finally:
+                cu.cuGraphDestroy(graph)
+            weakref.finalize(self, _destroy, context, self._ready).atexit = False
 
     def launch(self, stream: Stream) -> None:
         with selected(self._context):
-            if self._recorded is None:
-                self._record()
-            checked(cu.cuGraphLaunch(self._recorded, stream or 0), "launch a graph")
-
-    def _record(self) -> None:
-        action = "record a graph"
-        with interrupts.deferred(), ExitStack() as made:
-            # A stream that waits for no other, in a mode that forbids other threads nothing.
-            stream = checked(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)), action)
-            made.callback(cu.cuStreamDestroy, stream)
-            checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), action)
-            try:
-                self._launch_all(int(stream))
-            finally:
-                ending = cu.cuStreamEndCapture(stream)
-            graph = checked(ending, action)
-            made.callback(cu.cuGraphDestroy, graph)
-            self._recorded = checked(cu.cuGraphInstantiate(graph, 0), action)
-            weakref.finalize(self, _destroy, self._context, self._recorded).atexit = False
+            checked(cu.cuGraphLaunch(self._ready, stream or 0), "launch a graph")
 
 
-def _destroy(context: Any, recorded: Any) -> None:
+def _add_node(graph: Any, earlier: list[Any], job: Job) -> Any:
+    program, node = cast(CudaProgram, job.program), cu.CUDA_KERNEL_NODE_PARAMS()
+    # The driver copies the arguments.
+    arguments = np.array([*job.addresses, *job.integers], np.int64)
+    table = np.array([arguments.ctypes.data + 8 * place for place in range(len(arguments))], np.uint64)
+    node.func, node.sharedMemBytes, node.kernelParams = program.function, program.shared_bytes, table.ctypes.data
+    node.gridDimX, node.blockDimX = job.work, program.group_size
+    node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+    return checked(cu.cuGraphAddKernelNode(graph, earlier, len(earlier), node), "build a graph")
+
+
+def _destroy(context: Any, ready: Any) -> None:
     if not is_gone():
-        with selected(context):
-            cu.cuGraphExecDestroy(recorded)
+        with selected(context), unseen_by_captures():
+            cu.cuGraphExecDestroy(ready)
