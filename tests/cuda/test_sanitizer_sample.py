@@ -3,7 +3,7 @@
     compute-sanitizer --tool memcheck --padding 512 python -m pytest tests/cuda/test_sanitizer_sample.py
 
 With --full, every kernel that the tuner may pick runs too, for random layers.
-Each array is an allocation of its own exact size, so that a stray access falls outside it.
+Each array is an allocation of its own exact size. Without the padding, a stray access may land unseen in the next one.
 """
 
 import random
@@ -36,6 +36,13 @@ CASES = [
 ]
 QUANTIZED = [QuantizedCase.like(case, random.Random(turn)) for turn, case in enumerate(CASES)]
 STRIDED = [Case((14, 14), 16, stride=(2, 2), layout=layout) for layout in ("NHWC", "NCHW")]
+
+
+@pytest.fixture(autouse=True)
+def no_pool(monkeypatch):
+    """The driver's pool would lay the arrays side by side."""
+    if "cuda" not in runtimes.missing_backends():
+        monkeypatch.setattr(runtimes.get("cuda"), "_has_pools", False)
 
 
 def _offers(device, name, job, cases):

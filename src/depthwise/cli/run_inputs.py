@@ -133,7 +133,7 @@ def _pixels(path: Path, mode: str, height: int | None, width: int | None) -> Hos
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError as error:
-        raise Error(f"reading images needs an extra: pip install 'depthwise[models]' ({error})") from None
+        raise Error(f'reading images needs an extra: pip install "depthwise[models]" ({error})') from None
     with files.opened(path, str(path)) as (file, _), warnings.catch_warnings():
         warnings.simplefilter("error", Image.DecompressionBombWarning)
         try:
