@@ -222,7 +222,7 @@ def test_image_for_an_input_that_is_none_gets_one_line(run, echo):
 
 def test_missing_pillow_says_how_to_install_it(run, echo, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    assert_refused(run(echo((1, 2, 3, 3)), "image.png"), "pip install 'depthwise[models]'")
+    assert_refused(run(echo((1, 2, 3, 3)), "image.png"), 'pip install "depthwise[models]"')
 
 
 @pytest.mark.parametrize(

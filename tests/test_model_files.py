@@ -95,7 +95,7 @@ def test_missing_extra_says_how_to_install_it(tmp_path, suffix):
         except dw.Error as error:
             print(error)
     """
-    assert "pip install 'depthwise[models]'" in run_python(code)
+    assert 'pip install "depthwise[models]"' in run_python(code)
 
 
 def _set(find, **fields):

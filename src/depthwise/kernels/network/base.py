@@ -5,12 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic
 
 from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Int, Kernel, ceil_div, minimum
+from depthwise.kernels.recipe import TargetT
 from depthwise.target import CpuTarget, GpuTarget, Target
-
-TargetT = TypeVar("TargetT", bound=Target, covariant=True)
 
 # A kernel that treats its tensors as flat may touch this many elements at once, and so overrun them by fewer.
 FLAT_LANES = 32

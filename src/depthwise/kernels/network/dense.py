@@ -9,7 +9,8 @@ from depthwise.dtypes import DType, HostArray
 from depthwise.folding import Folded
 from depthwise.ir import Expr, cast
 from depthwise.kernels.activations import activate
-from depthwise.kernels.network.base import Operation, TargetT, Writer
+from depthwise.kernels.network.base import Operation, Writer
+from depthwise.kernels.recipe import TargetT
 from depthwise.problem import UNIT_AXIS, Axis, Scaling
 
 
