@@ -64,6 +64,7 @@ class GpuBanded(GpuRecipe):
     name = "banded"
     summary = "each filter row is a banded matrix, multiplied on tensor cores"
     layouts = ("NHWC", "NCHW")
+    any_size_penalty = 1.6
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
 from depthwise.kernels.frame import Frame, LayerFrame
@@ -96,6 +96,9 @@ class Estimate:
 
 
 class GpuRecipe(Recipe[GpuTarget]):
+    # Measured: what a size-generic kernel loses beyond its estimate, as real sizes fill large tiles badly.
+    any_size_penalty: ClassVar[float] = 1
+
     @property
     @abstractmethod
     def group_size(self) -> int: ...
@@ -129,6 +132,8 @@ class GpuRecipe(Recipe[GpuTarget]):
         # Where shared memory is only more global memory, staging through it is a second copy.
         is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
         penalty: float = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
+        if self.problem.rows.size is None:
+            penalty *= self.any_size_penalty
         if self.problem.scaling and (quick := self.target.quick_integer_products):
             penalty *= max(1, self.straight_products / quick) ** 2
         return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / NOMINAL_BATCH

@@ -65,6 +65,7 @@ class GpuInterleaved(GpuRecipe):
     name = "interleaved"
     summary = "tensor cores multiply blocks of 2 pixels × 4 channels, sliding down the rows"
     layouts = ("NHWC",)
+    any_size_penalty = 1.25
 
     @classmethod
     def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:

@@ -350,8 +350,8 @@ def discover() -> list[GlesRuntime]:
     # Even EGL's last error belongs to the calling thread, and so to the user.
     with interrupts.deferred(), ThreadPoolExecutor(1) as elsewhere:
         found = elsewhere.submit(_survey).result()
-    if hasattr(os, "register_at_fork") and any("Mesa" in facts.version for _, facts in found):
-        # At exit Mesa joins its threads, which crashes a forked child, since that has none of them.
+    if hasattr(os, "register_at_fork") and found:
+        # At a child's exit, Mesa would join threads that are not there, and NVIDIA would end the parent's context.
         os.register_at_fork(after_in_child=exits.skip_inherited_handlers)
     found.sort(key=lambda each: not each[1].is_gpu)
     return [GlesRuntime(context, facts, index) for index, (context, facts) in enumerate(found)]
