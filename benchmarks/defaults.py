@@ -2,7 +2,7 @@
 
     python benchmarks/defaults.py cuda --dtype float32 bfloat16 --budget 10
 
-No cost model may be fitted to the `held_out` layers.
+No cost model may be fitted to the `held_out` or `held_out_2` layers.
 """
 
 import argparse

@@ -36,6 +36,7 @@ def held_out(fitted, count):
 
 NETWORKS = {**bench.NETWORKS, "random": [random_layer(seed) for seed in range(72)]}
 NETWORKS["held_out"] = held_out(chain(*NETWORKS.values()), 32)
+NETWORKS["held_out_2"] = held_out(chain(*NETWORKS.values()), 32)
 LAYERS = {layer.name: layer for network in NETWORKS.values() for layer in network}
 
 

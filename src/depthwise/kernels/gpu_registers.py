@@ -19,6 +19,10 @@ from depthwise.kernels.textures import TEXEL, image_obstacle, image_size
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
 
+# A thread has so many registers for conditions. Guards beyond them are worked out again in each row, which was
+# measured to cost about this many instructions a load, and less where a thread has more channels.
+_PREDICATES, _LOST_GUARD = 7, 4
+
 
 @dataclass(frozen=True)
 class GpuRegisters(ChannelRecipe):
@@ -98,7 +102,10 @@ class GpuRegisters(ChannelRecipe):
         reads = counts.rows_read * places
         guarded = reads - (counts.rows_read - counts.guarded_rows) * (places - guarded_places)
         products = counts.products / (2 if self.problem.sums_halves and self.lanes % 2 == 0 else 1)
-        return self.usage_of(products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.turns)
+        usage = self.usage_of(products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.turns)
+        if self.unroll and counts.rows_read > 1 and guarded_places > _PREDICATES:
+            return replace(usage, overhead=usage.overhead + _LOST_GUARD * guarded / self.lanes)
+        return usage
 
     def build(self) -> Kernel:
         writer = _Writer(self)
