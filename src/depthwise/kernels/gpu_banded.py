@@ -44,7 +44,7 @@ from depthwise.kernels.gpu_banded_staging import BLOCK, TILE_ROWS, Staging, Stag
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, finishing_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, finished
 from depthwise.kernels.recipe import Sizes
-from depthwise.kernels.windows import taps_inside
+from depthwise.kernels.windows import meets_tap, taps_inside
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
 
@@ -239,9 +239,7 @@ class _Writer:
                 sides[entry_move] = [
                     (
                         k.offset("w_tap", w, k.weight_step(0, maximum(reach, 0) // cols.dilation)),
-                        k.let_condition(
-                            "is_tap", all_of(within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1)
-                        ),
+                        k.let_condition("is_tap", meets_tap(cols, reach)),
                     )
                     for reach in (entry + entry_move + origin, entry + entry_move + origin + 1)
                 ]

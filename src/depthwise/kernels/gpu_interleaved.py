@@ -41,6 +41,7 @@ from depthwise.kernels.gpu_cost import GpuRecipe, Usage, blocks_per_run, finishi
 from depthwise.kernels.gpu_memory import Box, Copier, exact_sum, finished
 from depthwise.kernels.gpu_tiles import Tiling, tiling
 from depthwise.kernels.recipe import Sizes
+from depthwise.kernels.windows import meets_tap
 from depthwise.problem import Problem
 from depthwise.target import GpuTarget
 
@@ -238,9 +239,7 @@ class _Writer:
         blocks: list[list[Expr]] = [[] for _ in range(self.problem.rows.taps)]
         for block in range(_window_blocks(self.problem)):
             reach = k.let("reach", 2 * block + thread % 4 // 2 - thread // 16 * cols.stride)
-            is_tap = k.let_condition(
-                "is_tap", all_of(is_own, within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1)
-            )
+            is_tap = k.let_condition("is_tap", all_of(is_own, meets_tap(cols, reach)))
             w = k.offset("w_column", k.w, k.weight_index(self.channel + channel, maximum(reach, 0) // cols.dilation))
             for ky, words in enumerate(blocks):
                 tap = k.load("tap", w, k.weight_step(0, ky * cols.taps), 1, is_tap)

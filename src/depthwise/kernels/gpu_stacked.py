@@ -34,13 +34,13 @@ from depthwise.ir import (
     minimum,
     multiply_add,
     pack,
-    within,
 )
 from depthwise.kernels.frame import Image
 from depthwise.kernels.gpu_banded_staging import BLOCK, TILE_ROWS
 from depthwise.kernels.gpu_cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, matrix_refusal
 from depthwise.kernels.gpu_memory import Box, Copier, access_width, exact_sum, finished
 from depthwise.kernels.recipe import Sizes
+from depthwise.kernels.windows import meets_tap
 from depthwise.problem import Axis, Problem
 from depthwise.target import GpuTarget
 
@@ -267,8 +267,7 @@ class _Writer:
             sides[diagonal] = []
             for reach in (first, first + 1):
                 w = k.offset("w_tap", k.w, k.weight_index(self.channel, maximum(reach, 0) // cols.dilation))
-                is_tap = all_of(within(reach, cols.span), cols.dilation == 1 or reach % cols.dilation < 1)
-                sides[diagonal].append((w, k.let_condition("is_tap", is_tap)))
+                sides[diagonal].append((w, k.let_condition("is_tap", meets_tap(cols, reach))))
         blocks = {}
         for ky, diagonal in self.recipe.band.weights:
             taps = [k.load("tap", w, k.weight_step(0, ky * cols.taps), 1, is_tap) for w, is_tap in sides[diagonal]]

@@ -4,13 +4,18 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from depthwise.ir import Builder, Expr, Int, cast, ceil_div, maximum, minimum
+from depthwise.ir import Bool, Builder, Expr, Int, all_of, cast, ceil_div, maximum, minimum, within
 from depthwise.problem import Axis
 
 
 def origin(axis: Axis, first: Int) -> Int:
     """The input from which `Axis.place` counts, for a tile that begins on a multiple of the spread."""
     return first * axis.stride // axis.spread - axis.lead
+
+
+def meets_tap(axis: Axis, reach: Int) -> Bool:
+    """Whether a tap lies so many inputs into a window."""
+    return all_of(within(reach, axis.span), axis.dilation == 1 or reach % axis.dilation < 1)
 
 
 def taps_inside(k: Builder, name: str, axis: Axis, size: Int, first: Int, count: int = 1) -> tuple[Int, Int]:

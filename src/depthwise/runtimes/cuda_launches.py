@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from depthwise.ir import Kernel
-from depthwise.runtimes import interrupts, native
+from depthwise.runtimes import cpython, interrupts, native
 from depthwise.runtimes.base import Job, Launch, Program, Stream
 from depthwise.runtimes.cuda_driver import checked, is_gone, selected, unseen_by_captures
 
@@ -40,10 +40,10 @@ def _common_fields() -> bytes:
     """How each record of `cuda_launch.ll` begins."""
     driver = _driver()
     functions = [
-        *map(native.python_function, _PYTHON_FUNCTIONS),
+        *map(cpython.python_function, _PYTHON_FUNCTIONS),
         *(getattr(driver, each) for each in _DRIVER_FUNCTIONS),
     ]
-    return struct.pack("11Q", *map(native.address_of, functions), id(None), id(_fail))
+    return struct.pack("11Q", *map(cpython.address_of, functions), id(None), id(_fail))
 
 
 class CudaProgram(Program):

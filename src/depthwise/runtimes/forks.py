@@ -1,10 +1,11 @@
 """What a fork must wait for, and what its child must leave alone."""
 
-import ctypes
 import os
 import threading
 import weakref
 from typing import Any, TypeVar
+
+from depthwise.runtimes.cpython import immortal
 
 _Owner = TypeVar("_Owner")
 
@@ -22,9 +23,7 @@ def never_freed_in_children(owner: _Owner) -> _Owner:
 
 def _in_child() -> None:
     guard.release()
-    # A global would be dropped when the interpreter ends.
-    hold = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-    hold(list(_parents_own.values()))
+    immortal(list(_parents_own.values()))
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""The library's own LLVM files, and the parts of CPython's C interface that they call."""
+"""The library's own LLVM files, compiled and loaded."""
 
 import ctypes
 import functools
@@ -9,23 +9,10 @@ from typing import Any
 import numpy as np
 
 from depthwise.runtimes import jit
+from depthwise.runtimes.cpython import immortal, python_function
 from depthwise.storage import blobs
 
 _METH_FASTCALL = 0x80
-
-
-def python_function(name: str, result: Any = None, *arguments: Any) -> Any:
-    # A prototype of our own, since the attributes of `ctypes.pythonapi` are shared with other packages.
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-def address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-def immortal(owner: object) -> None:
-    """Native threads run until the process ends, so what they use must outlive the interpreter's clean-up."""
-    python_function("Py_IncRef", None, ctypes.py_object)(owner)
 
 
 @functools.cache

@@ -7,8 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from depthwise.runtimes import jit, native
-from depthwise.runtimes.native import address_of, python_function
+from depthwise.runtimes import cpython, jit, native
+from depthwise.runtimes.cpython import address_of, python_function
 from depthwise.runtimes.threads import MAX_THREADS
 
 # How long an idle worker spins before it sleeps: a few tenths of a millisecond.
@@ -27,7 +27,7 @@ class _Pool:
     def __init__(self) -> None:
         words = _POOL_WORDS + _THREAD_WORDS * MAX_THREADS
         storage = ctypes.create_string_buffer(8 * words + _ALIGNMENT)
-        native.immortal(storage)
+        cpython.immortal(storage)
         self.address = -(-ctypes.addressof(storage) // _ALIGNMENT) * _ALIGNMENT
         self.words = (ctypes.c_uint64 * words).from_address(self.address)
         self.acquire = python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from depthwise.dtypes import HostArray
-from depthwise.runtimes import cpu, native, pool, threads
+from depthwise.runtimes import cpu, cpython, native, pool, threads
 from depthwise.runtimes.base import Job, Shortcut
 
 _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "PyObject_CallNoArgs")
@@ -26,7 +26,7 @@ def make(
     assert len(packed) == 120
     objects = (None, np.ndarray, x.dtype, new_result)
     fields = _RECORD.pack(
-        *(native.address_of(native.python_function(name)) for name in _PYTHON_FUNCTIONS),
+        *(cpython.address_of(cpython.python_function(name)) for name in _PYTHON_FUNCTIONS),
         *pool.native_each(),
         *map(id, objects),
         *(x.itemsize - 1, danger.start, danger.stop, is_elementwise),
