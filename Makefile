@@ -21,7 +21,7 @@ test-all: $(VENV)/.installed-test
 
 # It makes an environment of its own, outside the checkout.
 test-package: | $(BIN)/pip
-	$(BIN)/python tests/packaging_check.py
+	$(BIN)/python tests/support/packaging_check.py
 
 # mypy reads the types of the optional packages, which the test extra brings.
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint

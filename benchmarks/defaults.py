@@ -14,15 +14,15 @@ from itertools import product
 from sweep_cases import NETWORKS, Case, folded
 
 import depthwise as dw
-from depthwise import runtimes, tuner
-from depthwise.execution.selection import Request
-from depthwise.tuning import efforts
+from depthwise import runtimes, tuning
+from depthwise.engine.selection import Request
+from depthwise.selection import efforts
 
 
 def loss(runtime, case, budget):
     problem = case.problem
     request = Request(problem, runtime, case.sizes, None, folded(problem) if problem.scaling else None)
-    result = tuner.tune(request, efforts.parse("exhaustive", budget), None)
+    result = tuning.tune(request, efforts.parse("exhaustive", budget), None)
     ratio = result.default_us / result.best_us
     name = f"{case.layer:36}{case.layout} {case.dtype:9}"
     print(f"{name}{result.default_us:9.1f} µs{ratio:6.2f}× of {result.candidates:3}  {result.schedule}", flush=True)

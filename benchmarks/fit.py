@@ -16,17 +16,19 @@ from scipy.optimize import least_squares
 from sweep_cases import Case
 
 from depthwise import runtimes
-from depthwise.kernels import cpu_channels_cost, cpu_nchw_cost, gpu_cost, recipes_for
-from depthwise.runtimes.cuda import target_of
+from depthwise.kernels import recipes_for
+from depthwise.kernels.cpu import channels_cost, nchw_cost
+from depthwise.kernels.gpu import cost
+from depthwise.runtimes.cuda.runtime import target_of
 
 # Roughly, so that the rates keep their meaning.
 CYCLES_PER_US = {"cpu": 3000, "cuda": 1900}
 CPU_MODELS = {
-    "channels": cpu_channels_cost.cycles,
-    "rows": cpu_nchw_cost.rows_cycles,
-    "planes": cpu_nchw_cost.planes_cycles,
+    "channels": channels_cost.cycles,
+    "rows": nchw_cost.rows_cycles,
+    "planes": nchw_cost.planes_cycles,
 }
-CPU_RATES = {"NHWC": cpu_channels_cost.Rates, "NCHW": cpu_nchw_cost.Rates}
+CPU_RATES = {"NHWC": channels_cost.Rates, "NCHW": nchw_cost.Rates}
 H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, threads_per_unit=2048)
 
 
@@ -39,7 +41,7 @@ def read(paths, target, layout):
                 case = Case(*line["case"])
                 kinds = {kind.name: kind for kind in recipes_for(target, case.problem.is_weight_gradient)}
                 recipe = kinds[line["schedule"]](case.problem, target, **line["options"])
-                if isinstance(recipe, gpu_cost.GpuRecipe):
+                if isinstance(recipe, cost.GpuRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))
                 elif case.layout == layout and recipe.name in CPU_MODELS:
                     cases[path, case].append((recipe, partial(CPU_MODELS[recipe.name], recipe), line["us"]))
@@ -79,7 +81,7 @@ def main():
     parser.add_argument("--worst", type=int, default=8, help="how many of the worst choices to list")
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
-    target, kind = (H100, gpu_cost.Rates) if is_gpu else (runtimes.get("cpu").target, CPU_RATES[options.layout])
+    target, kind = (H100, cost.Rates) if is_gpu else (runtimes.get("cpu").target, CPU_RATES[options.layout])
     cases, start = read(options.sweeps, target, options.layout), np.log(list(asdict(kind()).values()))
     report("current rates", cases, kind())
 

@@ -17,9 +17,9 @@ from sweep_cases import NETWORKS, Case, folded
 
 import depthwise as dw
 from depthwise import dtypes, runtimes
-from depthwise.execution import programs, shapes
-from depthwise.execution.selection import Request
-from depthwise.tuner.rig import Rig
+from depthwise.engine import programs, shapes
+from depthwise.engine.selection import Request
+from depthwise.tuning.harness import Rig
 
 
 def many_sizes(device, dtype, layout, stride):

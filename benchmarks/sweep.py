@@ -17,9 +17,9 @@ from sweep_cases import NETWORKS, Case, folded
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays.host import aligned_empty
-from depthwise.execution import prepared, programs
+from depthwise.engine import prepared, programs
 from depthwise.printers import print_kernel
-from depthwise.tuning import heuristics
+from depthwise.selection import heuristics
 
 ROTATED_BYTES = 200e6
 
@@ -37,7 +37,7 @@ def sample(case, target, options):
 
 
 def compile_for_cuda(capability, job):
-    from depthwise.runtimes import nvrtc
+    from depthwise.runtimes.cuda import nvrtc
 
     recipe = job[1]
     kernel = recipe.build()

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from depthwise import Quant, bench, dtypes
-from depthwise.execution.shapes import any_size
-from depthwise.folding import fold
+from depthwise.engine.shapes import any_size
 from depthwise.kernels import Sizes
-from depthwise.problem import Axis, Problem
+from depthwise.problem.folding import fold
+from depthwise.problem.layer import Axis, Problem
 
 
 def random_layer(seed):

@@ -8,8 +8,8 @@ from simulator import SimulatedRuntime
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.execution import copies, shapes
-from depthwise.tuning import results
+from depthwise.engine import copies, shapes
+from depthwise.selection import results
 
 pytest.register_assert_rewrite("cases", "quantized_cases", "sweeps", "trials", "views")
 # JAX would take three quarters of the GPU's memory in each worker.

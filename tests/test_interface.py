@@ -15,7 +15,7 @@ PINNED = dict(zip((*interface.MODULES, "command"), PIN.read_text("utf-8").strip(
 def _assert_is_pinned(lines, part):
     present, pinned = set(lines), set(PINNED[part].splitlines())
     assert not pinned - present, "this is gone or changed, which may break users' code"
-    assert not present - pinned, "to make this public, run: python tests/interface.py > tests/data/interface.txt"
+    assert not present - pinned, "to publish this, run: python tests/support/interface.py > tests/data/interface.txt"
 
 
 @pytest.fixture(params=interface.MODULES)

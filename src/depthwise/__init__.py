@@ -4,10 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from depthwise.activation import Activation
-from depthwise.arrays import DeviceArray
-from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, ModelError, OutOfMemoryError
-from depthwise.functional import conv1d, conv2d, to_device
-from depthwise.gradients import (
+from depthwise.api.functional import conv1d, conv2d, to_device
+from depthwise.api.gradients import (
     conv1d_input_gradient,
     conv1d_weight_gradient,
     conv2d_input_gradient,
@@ -15,15 +13,17 @@ from depthwise.gradients import (
     conv_transpose1d,
     conv_transpose2d,
 )
+from depthwise.api.plan import Plan, plan
+from depthwise.api.quantizing import dequantize, quantize
+from depthwise.api.reshaping import reshape_weights
+from depthwise.arrays import DeviceArray
+from depthwise.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, ModelError, OutOfMemoryError
 from depthwise.kernels import Schedule
-from depthwise.plan import Plan, plan
 from depthwise.quant import Quant
-from depthwise.quantizing import dequantize, quantize
-from depthwise.reshaping import reshape_weights
 from depthwise.runtimes import Device, devices
-from depthwise.runtimes.threads import get_num_threads, set_num_threads
-from depthwise.tuner import autotune
-from depthwise.tuning.results import export_tuning, import_tuning
+from depthwise.runtimes.cpu.threads import get_num_threads, set_num_threads
+from depthwise.selection.results import export_tuning, import_tuning
+from depthwise.tuning import autotune
 
 if _typing.TYPE_CHECKING:
     from depthwise.graph.form import Graph

@@ -10,7 +10,7 @@ from cases import LAYOUTS, Case, on_host
 
 import depthwise as dw
 from depthwise import reference, runtimes
-from depthwise.tuning import heuristics
+from depthwise.selection import heuristics
 
 pytestmark = pytest.mark.usefixtures("cuda")
 

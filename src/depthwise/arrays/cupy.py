@@ -6,11 +6,11 @@ from typing import Any
 import cupy
 
 from depthwise import dtypes, runtimes
-from depthwise.arguments import Shape
 from depthwise.arrays.tensor import QuickKind, Tensor
 from depthwise.dtypes import DType
 from depthwise.errors import OutOfMemoryError
-from depthwise.problem import FULL_ALIGNMENT
+from depthwise.problem.arguments import Shape
+from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes.base import Stream
 
 

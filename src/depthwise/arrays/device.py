@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from depthwise import dtypes, runtimes
-from depthwise.arguments import Shape
 from depthwise.arrays import capsules
 from depthwise.arrays.host import aligned_empty
 from depthwise.arrays.tensor import Kind, Tensor, dense_strides
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import DeviceError
+from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
 from depthwise.runtimes.base import Memory, Stream
 

@@ -4,12 +4,12 @@ import sys
 from typing import Any
 
 from depthwise import dtypes, runtimes
-from depthwise.arguments import Shape
 from depthwise.arrays import capsules, device
 from depthwise.arrays.host import host_tensor
 from depthwise.arrays.tensor import Kind, Tensor, numpy_view
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError, Error
+from depthwise.problem.arguments import Shape
 from depthwise.runtimes import DeviceRuntime
 from depthwise.runtimes.base import Stream
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from depthwise import dtypes, runtimes
-from depthwise.arguments import Shape
 from depthwise.arrays.tensor import Kind, QuickKind, Tensor
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from depthwise.problem import FULL_ALIGNMENT
+from depthwise.problem.arguments import Shape
+from depthwise.problem.layer import FULL_ALIGNMENT
 
 _CACHE_LINE = 64
 # NumPy's C interface fixes the data pointer as the first field after the object header. Indexed by an

@@ -6,12 +6,12 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 
 from depthwise import dtypes
-from depthwise.arguments import Shape
 from depthwise.arrays.tensor import Kind, Tensor
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.runtimes import opencl
+from depthwise.problem.arguments import Shape
 from depthwise.runtimes.base import Stream
+from depthwise.runtimes.opencl import runtime as opencl
 
 
 class _PyOpenCL(Kind):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from depthwise import dtypes, runtimes
-from depthwise.arguments import Shape
 from depthwise.arrays.host import host_tensor
 from depthwise.arrays.tensor import QuickKind, Tensor, numpy_view
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from depthwise.problem import FULL_ALIGNMENT
+from depthwise.problem.arguments import Shape
+from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes.base import Stream
 
 _NAMES: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.ITEMSIZE}

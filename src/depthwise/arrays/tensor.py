@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from depthwise.arguments import Shape, Spec
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
+from depthwise.problem.arguments import Shape, Spec
 from depthwise.runtimes import DeviceRuntime, Runtime
 from depthwise.runtimes.base import Address, Stream
 

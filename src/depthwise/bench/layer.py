@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
-from depthwise.arguments import Pair, same_pads
 from depthwise.dtypes import QUANTIZED, DType, HostArray
 from depthwise.errors import ArgumentError
-from depthwise.problem import Axis
+from depthwise.problem.arguments import Pair, same_pads
+from depthwise.problem.layer import Axis
 from depthwise.quant import Quant
 
 Padding: TypeAlias = tuple[Pair, Pair]

@@ -6,8 +6,8 @@ flatter a comparison of convolutions.
 
 from dataclasses import replace
 
-from depthwise.arguments import Pair
 from depthwise.bench.layer import Layer
+from depthwise.problem.arguments import Pair
 
 
 def _image(

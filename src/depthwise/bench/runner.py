@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cache
 
 import depthwise as dw
-from depthwise import ceilings, dtypes, runtimes
-from depthwise.bench import host_timing, on_cpu, on_device, peers
+from depthwise import dtypes, runtimes
+from depthwise.bench import ceilings, host_timing, on_cpu, on_device, peers
 from depthwise.bench.backward import on_cpu as backward_on_cpu
 from depthwise.bench.backward import on_device as backward_on_device
 from depthwise.bench.layer import Layer
@@ -14,7 +14,7 @@ from depthwise.bench.records import Measurement, Record
 from depthwise.bench.settings import Settings
 from depthwise.bench.workload import Workload
 from depthwise.errors import ArgumentError
-from depthwise.runtimes.threads import num_threads
+from depthwise.runtimes.cpu.threads import num_threads
 from depthwise.target import CpuTarget
 
 _GPU_COPY_BYTES = 1 << 30

@@ -6,7 +6,7 @@ from typing import get_args
 from depthwise import dtypes
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError
-from depthwise.problem import Layout
+from depthwise.problem.layer import Layout
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from depthwise.bench import quantization
 from depthwise.bench.layer import NO_PADDING, Layer, Padding
 from depthwise.bench.settings import Settings
 from depthwise.dtypes import HostArray
-from depthwise.problem import Layout
+from depthwise.problem.layer import Layout
 
 _PRODUCTS_PER_THREAD = 2_000_000
 # On x86 the peers scale 8-bit sums in float32. Elsewhere they may round in fixed point, and be one step away.

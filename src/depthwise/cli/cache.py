@@ -9,8 +9,8 @@ import typer
 
 from depthwise.cli import options
 from depthwise.errors import ArgumentError
+from depthwise.selection import entries, results
 from depthwise.storage import blobs, files
-from depthwise.tuning import entries, results
 
 app = typer.Typer(help="Show, clear, export and import the compiled kernels and tuning results.")
 

@@ -13,7 +13,7 @@ from depthwise.bench.backward import on_device
 from depthwise.bench.backward.step import Step
 from depthwise.bench.workload import Workload
 from depthwise.dtypes import DType
-from depthwise.problem import Layout
+from depthwise.problem.layer import Layout
 
 _LAYOUTS: tuple[Layout, ...] = ("NHWC", "NCHW")
 _IN_PLACE = Layer("1×1 in place, hard swish", (6, 11), 19, (1, 1), activation=Activation("hard_swish"))

@@ -6,7 +6,7 @@ import typer
 
 from depthwise.bench import NETWORKS, Network, Settings, resolve
 from depthwise.dtypes import DATA, DType
-from depthwise.problem import Layout
+from depthwise.problem.layer import Layout
 
 What = Annotated[str, typer.Argument(help=f"A .tflite or .onnx file, or one of {', '.join(NETWORKS)}.")]
 Device = Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")]

@@ -18,11 +18,11 @@ from depthwise.bench.workload import Workload
 from depthwise.cli import options, terminal
 from depthwise.errors import ArgumentError
 from depthwise.runtimes import Runtime
-from depthwise.runtimes.threads import num_threads
+from depthwise.runtimes.cpu.threads import num_threads
+from depthwise.selection import results
+from depthwise.selection.efforts import LEVELS
+from depthwise.selection.entries import Result
 from depthwise.storage.files import FOLDER_VARIABLE
-from depthwise.tuning import results
-from depthwise.tuning.efforts import LEVELS
-from depthwise.tuning.entries import Result
 
 
 def tune(

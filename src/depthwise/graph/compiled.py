@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from depthwise import dtypes
-from depthwise.arguments import Shape
 from depthwise.arrays import Tensor, device
 from depthwise.arrays.tensor import dense_strides
+from depthwise.engine.turns import Turns
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
-from depthwise.execution.turns import Turns
 from depthwise.graph import linking, pairing
 from depthwise.graph.form import Graph, Node
 from depthwise.graph.linking import Step
@@ -25,10 +24,11 @@ from depthwise.graph.passes.memory import plan_memory
 from depthwise.graph.passes.pairs import fuse_pairs
 from depthwise.graph.passes.rewriting import is_depthwise
 from depthwise.graph.values import Value
+from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Runtime
 from depthwise.runtimes.base import Replayer
+from depthwise.selection.efforts import Effort
 from depthwise.target import CpuTarget
-from depthwise.tuning.efforts import Effort
 
 # x, weights, bias, the skip connection and y.
 _ARRAYS_WITH_RESIDUAL = 5

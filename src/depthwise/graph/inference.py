@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from depthwise.activation import Activation
-from depthwise.arguments import Shape
 from depthwise.errors import ModelError
 from depthwise.graph import inference_images as images
 from depthwise.graph import limits
 from depthwise.graph.form import Node
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, ON_CONSTANTS, REDUCTIONS
 from depthwise.graph.values import Quantization, check_quantization
+from depthwise.problem.arguments import Shape
 
 
 def _axis(axis: int, rank: int) -> int:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from depthwise.arguments import Shape
 from depthwise.errors import ModelError
 from depthwise.graph import limits
 from depthwise.graph.form import Node
-from depthwise.problem import Axis
+from depthwise.problem.arguments import Shape
+from depthwise.problem.layer import Axis
 
 
 def _check_image(x: Shape) -> None:

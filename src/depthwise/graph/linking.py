@@ -9,8 +9,8 @@ import numpy as np
 
 from depthwise.arrays import Tensor
 from depthwise.dtypes import HostArray
+from depthwise.engine import operations, pieces, prepared
 from depthwise.errors import ArgumentError
-from depthwise.execution import operations, pieces, prepared
 from depthwise.graph.lowering.tasks import DepthwiseTask, Inside, Operand, Task
 from depthwise.graph.passes.memory import reserved_bytes
 from depthwise.graph.values import Value

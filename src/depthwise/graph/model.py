@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from depthwise import arguments, arrays, dtypes, runtimes
-from depthwise.arguments import Shape
+from depthwise import arrays, dtypes, runtimes
 from depthwise.arrays import Tensor
+from depthwise.engine import calls
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
-from depthwise.execution import calls
 from depthwise.graph import formats, limits, summary, transfers
 from depthwise.graph.compiled import Compiled, Options
 from depthwise.graph.form import Graph, check_operators
 from depthwise.graph.passes.constants import fold_constants
 from depthwise.graph.values import Quantization
+from depthwise.problem import arguments
+from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Device, Runtime
-from depthwise.tuning import efforts
+from depthwise.selection import efforts
 
 _KEPT_SHAPES = 16
 # Image sizes beyond this many share their depthwise kernels.

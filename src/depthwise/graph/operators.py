@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from depthwise import activation, arguments
+from depthwise import activation
 from depthwise.errors import ModelError
 from depthwise.graph import limits
+from depthwise.problem import arguments
 
 Parser: TypeAlias = Callable[[str, Any], Any]
 Attributes: TypeAlias = dict[str, tuple[Parser, Any]]  # each with its default

@@ -9,7 +9,7 @@ from depthwise.graph.lowering import dense
 from depthwise.graph.lowering.depthwise import DepthwiseLayer
 from depthwise.graph.lowering.tasks import Task
 from depthwise.graph.values import Value
-from depthwise.runtimes import threads
+from depthwise.runtimes.cpu import threads
 from depthwise.storage import blobs
 from depthwise.storage.fingerprint import FINGERPRINT
 

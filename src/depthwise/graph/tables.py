@@ -12,9 +12,9 @@ import numpy as np
 from depthwise import dtypes, quant, reference
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import HostArray
-from depthwise.folding import Ratio
 from depthwise.graph.operators import FUNCTIONS
 from depthwise.graph.values import Value
+from depthwise.problem.folding import Ratio
 
 _FUNCTIONS: dict[str, Callable[[HostArray], HostArray]] = {"exp": np.exp, "erf": reference.erf}
 

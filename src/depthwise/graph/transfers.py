@@ -8,8 +8,8 @@ from typing import Any
 
 from depthwise.arrays import Tensor, device
 from depthwise.dtypes import HostArray
+from depthwise.engine import copies
 from depthwise.errors import DeviceError
-from depthwise.execution import copies
 from depthwise.graph.compiled import Workspace
 from depthwise.runtimes import DeviceRuntime
 

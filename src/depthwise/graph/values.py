@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from depthwise import dtypes, quant
-from depthwise.arguments import Shape
 from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentTypeError, ModelError
+from depthwise.problem.arguments import Shape
 
 
 @dataclass(frozen=True, init=False)

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from depthwise.kernels.cpu_channels import CpuChannels
-from depthwise.kernels.cpu_direct import CpuDirect
-from depthwise.kernels.cpu_dots import CpuDots
-from depthwise.kernels.cpu_gradient_direct import CpuGradientDirect
-from depthwise.kernels.cpu_gradient_packed import CpuGradientPacked
-from depthwise.kernels.cpu_planes import CpuPlanes
-from depthwise.kernels.cpu_rows import CpuRows
-from depthwise.kernels.gather import Gather
-from depthwise.kernels.im2col import Im2col
+from depthwise.kernels.cpu.channels import CpuChannels
+from depthwise.kernels.cpu.direct import CpuDirect
+from depthwise.kernels.cpu.dots import CpuDots
+from depthwise.kernels.cpu.gradient_direct import CpuGradientDirect
+from depthwise.kernels.cpu.gradient_packed import CpuGradientPacked
+from depthwise.kernels.cpu.planes import CpuPlanes
+from depthwise.kernels.cpu.rows import CpuRows
+from depthwise.kernels.portable.gather import Gather
+from depthwise.kernels.portable.im2col import Im2col
 from depthwise.kernels.recipe import GradientRecipe, Recipe, Schedule, Sizes
 from depthwise.target import CpuTarget, Target
 
@@ -25,9 +25,9 @@ _CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
 
 def _for_gpus(is_weight_gradient: bool) -> _Kinds:
     """Importing them takes a fifth of a start-up on the CPU."""
-    from depthwise.kernels import gpu_schedules
+    from depthwise.kernels.gpu import schedules
 
-    return gpu_schedules.GRADIENTS if is_weight_gradient else gpu_schedules.CONVOLUTIONS
+    return schedules.GRADIENTS if is_weight_gradient else schedules.CONVOLUTIONS
 
 
 def recipes_for(target: Target, is_weight_gradient: bool = False) -> _Kinds:

@@ -9,9 +9,9 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentTypeError
-from depthwise.folding import Folded
 from depthwise.ir import Kernel
-from depthwise.problem import Layout, Problem
+from depthwise.problem.folding import Folded
+from depthwise.problem.layer import Layout, Problem
 from depthwise.target import GpuTarget, Target
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)

@@ -10,7 +10,7 @@ from depthwise.runtimes.base import Device, DeviceRuntime, Runtime
 
 __all__ = ["Device", "DeviceRuntime", "Runtime", "devices", "get", "missing_backends"]
 
-# Each is a module here with a `discover()`, and all but the first are extras of the same name.
+# Each is a folder here whose `runtime` module has a `discover()`, and all but the first are extras of the same name.
 BACKENDS = ("cpu", "opencl", "cuda", "gles")
 
 _found: dict[str, list[Runtime]] = {}
@@ -24,7 +24,7 @@ def _discover(backend: str) -> list[Runtime]:
         with _locks[backend]:
             if backend not in _found:
                 try:
-                    module = importlib.import_module(f"{__name__}.{backend}")
+                    module = importlib.import_module(f"{__name__}.{backend}.runtime")
                 except ImportError as error:
                     raise DeviceError(
                         f"the {backend} back end is not installed ({error}); "

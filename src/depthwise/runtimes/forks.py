@@ -5,7 +5,7 @@ import threading
 import weakref
 from typing import Any, TypeVar
 
-from depthwise.runtimes.cpython import immortal
+from depthwise.runtimes.native.cpython import immortal
 
 _Owner = TypeVar("_Owner")
 

@@ -7,10 +7,10 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from depthwise.engine import replay
 from depthwise.errors import ArgumentTypeError
-from depthwise.execution import replay
+from depthwise.selection import efforts
 from depthwise.torch import classes, modules
-from depthwise.tuning import efforts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Status = Literal["converted", "convertible", "left"]

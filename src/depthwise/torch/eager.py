@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from torch._C import _is_any_autocast_enabled
 
-from depthwise.execution import selection
-from depthwise.execution.replay import table
-from depthwise.problem import FULL_ALIGNMENT
+from depthwise.engine import selection
+from depthwise.engine.replay import table
+from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.torch import autograd, derivatives, launches
 from depthwise.torch.geometry import Signature, is_walkable
 from depthwise.torch.launches import facts

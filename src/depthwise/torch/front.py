@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from depthwise import arguments
 from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.problem import arguments
 from depthwise.torch import autograd, eager
 from depthwise.torch.geometry import Geometry, Signature, Sizes, WeightForm, dense, is_channels_last
 

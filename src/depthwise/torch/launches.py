@@ -7,10 +7,10 @@ import torch
 
 from depthwise import arrays
 from depthwise.arrays import Tensor
-from depthwise.execution.calls import Call
-from depthwise.execution.gradient_calls import GradientCall, GradientLaunch
-from depthwise.execution.replay import table
-from depthwise.problem import FULL_ALIGNMENT
+from depthwise.engine.calls import Call
+from depthwise.engine.gradient_calls import GradientCall, GradientLaunch
+from depthwise.engine.replay import table
+from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes.base import Launch
 from depthwise.torch import layers, memory, streams
 from depthwise.torch.geometry import Geometry, Sizes, WeightForm, are_readable, dense, is_walkable, strides_of

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from depthwise import arguments, dtypes, gradient_arguments
-from depthwise.arguments import Layer, Settings, Spec
+from depthwise import dtypes
 from depthwise.errors import ArgumentError
+from depthwise.problem import arguments, gradient_arguments
+from depthwise.problem.arguments import Layer, Settings, Spec
 from depthwise.torch.geometry import Geometry, Sizes, WeightForm
 
 

@@ -8,10 +8,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
-from depthwise import dtypes, tuner
+from depthwise import dtypes, tuning
 from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.selection.efforts import Effort
 from depthwise.torch import eager, front
-from depthwise.tuning.efforts import Effort
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
 # Any other subclass may have a convolution of its own, as DTensor does.
@@ -56,7 +56,7 @@ def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) 
     try:
         if effort is None or key is None:
             return front.first_call(key, x, w, bias, named)
-        with tuner.tuning(Effort(*effort)):
+        with tuning.tuning(Effort(*effort)):
             return front.first_call(key, x, w, bias, named)
     except (ArgumentError, ArgumentTypeError):  # the module's callers expect PyTorch's error, a RuntimeError
         return None

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 from depthwise.arrays.pytorch import cuda_stream
-from depthwise.runtimes import teams
 from depthwise.runtimes.base import Stream
+from depthwise.runtimes.cpu import teams
 
 
 def _cpu_team() -> Stream:

@@ -6,8 +6,8 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from depthwise.kernels import Recipe, Schedule
-from depthwise.tuning import heuristics
-from depthwise.tuning.efforts import Level
+from depthwise.selection import heuristics
+from depthwise.selection.efforts import Level
 
 _GROUP_SIZES = (64, 256, 128, 32, 512)
 # Estimates differ more between schedules than within one, so each schedule's favourite gets this much more leeway.

@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import depthwise as dw
-from depthwise import arguments, arrays, gradient_arguments, reference, runtimes
+from depthwise import arrays, reference, runtimes
 from depthwise.activation import IDENTITY
-from depthwise.arguments import Shape, Spec
 from depthwise.bench.records import FORWARD, INPUT_GRADIENT, PASSES, WEIGHT_GRADIENT
 from depthwise.bench.workload import Workload, as_nhwc, by_channels, repeated
 from depthwise.dtypes import HostArray
-from depthwise.execution import calls, programs
-from depthwise.problem import Layout
+from depthwise.engine import calls, programs
+from depthwise.problem import arguments, gradient_arguments
+from depthwise.problem.arguments import Shape, Spec
+from depthwise.problem.layer import Layout
 
 # A function of x and the result's gradient, which returns its new arrays.
 Pass: TypeAlias = Callable[[Any, Any], Sequence[Any]]

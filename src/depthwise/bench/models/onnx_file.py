@@ -9,7 +9,6 @@ import onnx
 
 import depthwise as dw
 from depthwise.activation import Activation
-from depthwise.arguments import Pair
 from depthwise.bench.layer import NO_PADDING, Layer, Padding, same_padding
 from depthwise.bench.models import reasons
 from depthwise.bench.quantization import bias_scales, stored_bias
@@ -18,6 +17,7 @@ from depthwise.errors import ModelError
 from depthwise.graph.formats import onnx_container
 from depthwise.graph.formats.files import UnsupportedError
 from depthwise.graph.formats.onnx_tensors import TensorReader
+from depthwise.problem.arguments import Pair
 
 # Which input of each kind of convolution holds the weights.
 _WEIGHTS_INPUT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}

@@ -6,7 +6,7 @@ from depthwise.activation import Activation
 from depthwise.bench.peers import UnavailableError
 from depthwise.bench.workload import Workload
 from depthwise.dtypes import HostArray
-from depthwise.problem import Layout
+from depthwise.problem.layer import Layout
 
 
 def clamp_bounds(activation: Activation) -> tuple[float, float] | None:

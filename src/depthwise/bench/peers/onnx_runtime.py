@@ -15,7 +15,7 @@ from depthwise.bench.peers import Contender, UnavailableError
 from depthwise.bench.peers.common import clamp_bounds, require_match
 from depthwise.bench.workload import Workload
 from depthwise.dtypes import HostArray
-from depthwise.problem import Layout
+from depthwise.problem.layer import Layout
 from depthwise.quant import quantized
 
 _FATAL_ONLY = 4

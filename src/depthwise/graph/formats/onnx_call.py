@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from depthwise.arguments import Shape
 from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ModelError
 from depthwise.graph import limits
@@ -15,6 +14,7 @@ from depthwise.graph.formats.onnx_schema import AttributeProto
 from depthwise.graph.formats.onnx_tensors import TensorReader
 from depthwise.graph.formats.translation import Translation
 from depthwise.graph.values import Value
+from depthwise.problem.arguments import Shape
 
 # Those whose output is stored as their first input is.
 _MOVES = (

@@ -11,11 +11,11 @@ import numpy as np
 import tflite
 
 from depthwise.activation import IDENTITY, Activation
-from depthwise.arguments import Shape
 from depthwise.dtypes import HostArray
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
 from depthwise.graph.formats.files import OBJECT_BYTES, TFLITE_IDENTIFIER, Allowance, check_count, quoted, text
+from depthwise.problem.arguments import Shape
 
 
 def _names(enumeration: type) -> dict[int, str]:

@@ -7,7 +7,6 @@ from typing import Any
 from depthwise import dtypes
 from depthwise.activation import IDENTITY
 from depthwise.errors import ModelError
-from depthwise.folding import fold
 from depthwise.graph import limits
 from depthwise.graph.form import Node
 from depthwise.graph.lowering.parameters import parameters
@@ -16,7 +15,8 @@ from depthwise.graph.passes.rewriting import is_pointwise
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.dense import Dense, DenseLayer
 from depthwise.kernels.network.gpu_dense import GpuDense
-from depthwise.problem import UNIT_AXIS, Axis, Problem
+from depthwise.problem.folding import fold
+from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
 from depthwise.target import CpuTarget
 
 

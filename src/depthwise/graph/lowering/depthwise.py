@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from depthwise import arguments, arrays, dtypes, tuner
-from depthwise.arguments import Spec
-from depthwise.execution import building, calls, prepared, programs, selection
-from depthwise.execution.calls import Weights
-from depthwise.folding import fold
+from depthwise import arrays, dtypes, tuning
+from depthwise.engine import building, calls, prepared, programs, selection
+from depthwise.engine.calls import Weights
 from depthwise.graph.form import Node
 from depthwise.graph.lowering import dense
 from depthwise.graph.lowering.parameters import parameters
@@ -18,8 +16,11 @@ from depthwise.graph.lowering.tasks import Context, DepthwiseTask, Operand, Task
 from depthwise.kernels import Recipe
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.cpu_pair import CpuPair, strips_of
-from depthwise.tuning import results
-from depthwise.tuning.efforts import Effort
+from depthwise.problem import arguments
+from depthwise.problem.arguments import Spec
+from depthwise.problem.folding import fold
+from depthwise.selection import results
+from depthwise.selection.efforts import Effort
 
 # What lies between the two layers of a pair, at most: a share of the second cache.
 _BETWEEN_BYTES = 48 * 1024
@@ -44,7 +45,7 @@ class DepthwiseLayer:
         problem, self.sizes = calls.specialise(layer, runtime, None, None, self.weights)
         request = selection.Request(problem, runtime, self.sizes, runtime.default_stream, folded)
         if effort:
-            tuner.tune(request, effort, None)
+            tuning.tune(request, effort, None)
         self.problem = selection.settle(request, is_fixed or effort is not None)
 
     def _operands(self, recipe: Recipe[Any]) -> list[Operand]:

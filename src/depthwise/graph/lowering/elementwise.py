@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from depthwise.activation import IDENTITY
-from depthwise.folding import Ratio
 from depthwise.graph.form import Node
 from depthwise.graph.lowering import moves
 from depthwise.graph.lowering.tasks import Context, Task, readable, result, stored
@@ -17,6 +16,7 @@ from depthwise.kernels.network.base import FLAT_LANES
 from depthwise.kernels.network.elementwise import SUM_FRACTION, Elementwise
 from depthwise.kernels.network.matmul import Matmul
 from depthwise.kernels.network.storage import Result, Stored
+from depthwise.problem.folding import Ratio
 
 
 def _in_integers(context: Context, inputs: list[Value], y: Value, ending: Result) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from depthwise import dtypes
-from depthwise.folding import Ratio
 from depthwise.graph.form import Node
 from depthwise.graph.lowering.tasks import Context, Task, readable, result, stored
 from depthwise.kernels.network.lines import ArgMax, Lines, Reduce, Softmax
 from depthwise.kernels.network.pool import Pool
 from depthwise.kernels.network.totals import Total
+from depthwise.problem.folding import Ratio
 
 
 def _mean_ratio(ratio: Ratio, terms: int) -> Ratio:

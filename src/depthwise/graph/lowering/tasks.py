@@ -9,13 +9,13 @@ from depthwise import dtypes, quant, reference
 from depthwise.activation import IDENTITY
 from depthwise.arrays import Tensor
 from depthwise.dtypes import HostArray
-from depthwise.execution.programs import Convolution
-from depthwise.folding import CLAMPS
+from depthwise.engine.programs import Convolution
 from depthwise.graph.form import Node
 from depthwise.graph.values import Value
 from depthwise.kernels import Sizes
 from depthwise.kernels.network.base import Operation
 from depthwise.kernels.network.storage import Result, Stored
+from depthwise.problem.folding import CLAMPS
 from depthwise.quant import Rounding
 from depthwise.runtimes import Runtime
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from depthwise.arguments import Shape
+from depthwise.problem.arguments import Shape
 
 
 class Walk(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from depthwise.arguments import Shape
 from depthwise.graph.form import Graph
 from depthwise.graph.passes.activations import fold_activations
 from depthwise.graph.passes.batch_norm import fold_batch_norm
@@ -14,6 +13,7 @@ from depthwise.graph.passes.precision import set_precision
 from depthwise.graph.passes.quantization import fuse_quantizers
 from depthwise.graph.passes.residuals import fold_residuals
 from depthwise.graph.passes.simplification import simplify
+from depthwise.problem.arguments import Shape
 
 
 def optimise(source: Graph, shapes: Sequence[Shape], dtype: str | None = None, *, adds_residuals: bool = True) -> Graph:

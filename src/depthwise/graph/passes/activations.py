@@ -1,9 +1,9 @@
 """Folds an activation into the node before it, once the gates that exporters spell out have been recognised."""
 
 from depthwise.activation import IDENTITY, Activation
-from depthwise.folding import CLAMPS
 from depthwise.graph.form import Graph, Node
 from depthwise.graph.passes.rewriting import merge_pairs, other_input
+from depthwise.problem.folding import CLAMPS
 
 
 def fold_activations(graph: Graph) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from depthwise.arguments import Shape
 from depthwise.dtypes import QUANTIZED
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
@@ -14,6 +13,7 @@ from depthwise.graph.form import Graph, Node, needed_nodes
 from depthwise.graph.inference import infer
 from depthwise.graph.operators import MOVES, OPERATORS
 from depthwise.graph.values import Value, check_quantization
+from depthwise.problem.arguments import Shape
 
 # Weights may be dequantized, transposed and reshaped on their way to a kernel.
 _COPIES = 6

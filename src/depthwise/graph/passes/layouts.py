@@ -11,10 +11,10 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple, TypeAlias
 
-from depthwise.arguments import Shape
 from depthwise.graph.form import Graph, Node, needed_nodes
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, REDUCTIONS
 from depthwise.graph.values import Value
+from depthwise.problem.arguments import Shape
 
 # A tensor's axes, outermost first.
 Order: TypeAlias = tuple[int, ...]

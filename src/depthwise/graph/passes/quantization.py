@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from depthwise.dtypes import QUANTIZED
-from depthwise.folding import CLAMPS
 from depthwise.graph.form import Graph, Node, needed_nodes, readers_of
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, MOVES, REDUCTIONS
 from depthwise.graph.passes.rewriting import LAYERS, expand_nodes
 from depthwise.graph.values import Value
+from depthwise.problem.folding import CLAMPS
 
 # Their kernels read and write floats and 8-bit values in any mixture.
 _MIXING = (

@@ -13,10 +13,10 @@ import numpy as np
 
 from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
-from depthwise.folding import HEADROOM, Folded, Row
 from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.network.cpu_dense_writer import CpuDenseWriter
 from depthwise.kernels.network.dense import Dense, DenseLayer
+from depthwise.problem.folding import HEADROOM, Folded, Row
 from depthwise.target import CpuTarget
 
 # A block's input and output should stay in the first cache while every panel passes over them.

@@ -28,8 +28,8 @@ from depthwise.ir import (
     select,
     within,
 )
+from depthwise.kernels.common.requantization import load_ending, requantize
 from depthwise.kernels.network.dense import DenseWriter
-from depthwise.kernels.requantization import load_ending, requantize
 
 if TYPE_CHECKING:
     from depthwise.kernels.network.cpu_dense import CpuDense

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from depthwise.ir import WORK_BEGIN, WORK_END, Kernel, ceil_div, minimum
-from depthwise.kernels.cpu_channels import CpuChannels
-from depthwise.kernels.cpu_dots import CpuDots
+from depthwise.kernels.cpu.channels import CpuChannels
+from depthwise.kernels.cpu.dots import CpuDots
 from depthwise.kernels.network.base import Operation, Writer
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.recipe import Recipe, Sizes

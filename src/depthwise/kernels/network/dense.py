@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from depthwise import dtypes
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import DType, HostArray
-from depthwise.folding import Folded
 from depthwise.ir import Expr, cast
-from depthwise.kernels.activations import activate
+from depthwise.kernels.common.activations import activate
 from depthwise.kernels.network.base import Operation, Writer
 from depthwise.kernels.recipe import TargetT
-from depthwise.problem import UNIT_AXIS, Axis, Scaling
+from depthwise.problem.folding import Folded
+from depthwise.problem.layer import UNIT_AXIS, Axis, Scaling
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from depthwise.folding import Ratio
 from depthwise.ir import Expr, Kernel, broadcast, is_nan, maximum, minimum, select
-from depthwise.kernels.elementary import Decay, polynomial, precision, times_normal_tail
+from depthwise.kernels.common.elementary import Decay, polynomial, precision, times_normal_tail
+from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
-from depthwise.kernels.requantization import rescale
+from depthwise.problem.folding import Ratio
 
 # The bits that TFLite gives the terms of a sum below their units.
 SUM_FRACTION = 20

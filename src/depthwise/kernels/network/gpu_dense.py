@@ -10,7 +10,6 @@ import numpy as np
 
 from depthwise import dtypes
 from depthwise.dtypes import DType, HostArray
-from depthwise.folding import Folded
 from depthwise.ir import (
     Bool,
     Const,
@@ -33,10 +32,11 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.network import crew
+from depthwise.kernels.common.requantization import load_ending, requantize
+from depthwise.kernels.network import split_reduction
 from depthwise.kernels.network.base import GPU_LANES
 from depthwise.kernels.network.dense import Dense, DenseLayer, DenseWriter
-from depthwise.kernels.requantization import load_ending, requantize
+from depthwise.problem.folding import Folded
 from depthwise.target import GpuTarget
 
 _UNROLLED_TERMS = 4
@@ -54,9 +54,9 @@ class GpuDense(Dense[GpuTarget]):
         items = count * layer.pixels * ceil_div(layer.filters, GPU_LANES)
         # Mali's threads have few registers.
         tiles = (4, 2) if target.advice else (8, 4, 2)
-        tile = next((each for each in tiles if crew.fills(target, items // each)), 1)
+        tile = next((each for each in tiles if split_reduction.fills(target, items // each)), 1)
         steps = GpuDense(target, layer, 1, 1).steps
-        return GpuDense(target, layer, tile, crew.parts_for(target, items, steps) if tile == 1 else 1)
+        return GpuDense(target, layer, tile, split_reduction.parts_for(target, items, steps) if tile == 1 else 1)
 
     @property
     def depth(self) -> int:
@@ -84,7 +84,9 @@ class GpuDense(Dense[GpuTarget]):
         return self.layer.terms // self.depth // self.parts
 
     def work(self, count: int) -> int:
-        return crew.groups(self.target, ceil_div(count * self.layer.pixels, self.tile) * self.vectors, self.parts)
+        return split_reduction.groups(
+            self.target, ceil_div(count * self.layer.pixels, self.tile) * self.vectors, self.parts
+        )
 
     def cycles(self, count: int) -> float:
         return 0
@@ -116,7 +118,9 @@ class _Writer:
     def write(self) -> Kernel:
         k, operation, layer = self.k, self.operation, self.layer
         pixels = k.let("pixels", k.count * layer.pixels)
-        self.team = team = crew.Crew(k, ceil_div(pixels, operation.tile) * operation.vectors, operation.parts)
+        self.team = team = split_reduction.Crew(
+            k, ceil_div(pixels, operation.tile) * operation.vectors, operation.parts
+        )
         vector, tile = k.unflatten(team.item, vector=operation.vectors)
         self.channel = k.let("first_filter", vector * GPU_LANES)
         own = [k.let(f"pixel{each}", tile * operation.tile + each) for each in range(operation.tile)]

@@ -30,8 +30,8 @@ from depthwise.ir import (
     select,
     shuffle,
 )
-from depthwise.kernels.elementary import Decay, log_one_plus, precision
-from depthwise.kernels.network import crew
+from depthwise.kernels.common.elementary import Decay, log_one_plus, precision
+from depthwise.kernels.network import split_reduction
 from depthwise.kernels.network.base import GPU_LANES, Operation, Writer, cpu_vectors
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.network.totals import Total
@@ -56,7 +56,7 @@ class _Line:
     outer: Int
     column: Int
     lanes: int
-    team: crew.Crew | None = None
+    team: split_reduction.Crew | None = None
 
     @property
     def guard(self) -> Bool:
@@ -133,7 +133,7 @@ class Lines(Operation[Target]):
     @staticmethod
     def parts_for(target: Target, count: int, length: int, width: int) -> int:
         items = count * width // math.gcd(GPU_LANES, width)
-        return crew.parts_for(target, items, length) if isinstance(target, GpuTarget) else 1
+        return split_reduction.parts_for(target, items, length) if isinstance(target, GpuTarget) else 1
 
     @property
     def loop_turns(self) -> int:
@@ -151,7 +151,9 @@ class Lines(Operation[Target]):
 
     def work(self, count: int) -> int:
         if isinstance(self.target, GpuTarget):
-            return crew.groups(self.target, count * self.width // math.gcd(GPU_LANES, self.width), self.parts)
+            return split_reduction.groups(
+                self.target, count * self.width // math.gcd(GPU_LANES, self.width), self.parts
+            )
         return ceil_div(count, self._chunk) * self._blocks
 
     def cycles(self, count: int) -> float:
@@ -160,7 +162,7 @@ class Lines(Operation[Target]):
     def each_line(self, k: Writer, source: Pointer) -> Iterator[_Line]:
         if not k.on_cpu:
             lanes = math.gcd(GPU_LANES, self.width)
-            team = crew.Crew(k, k.count * (self.width // lanes), self.parts)
+            team = split_reduction.Crew(k, k.count * (self.width // lanes), self.parts)
             vector, outer = k.unflatten(team.item, vector=self.width // lanes)
             yield _Line(k, self, source, outer, vector * lanes, lanes, team)
             return

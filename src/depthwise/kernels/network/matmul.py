@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from depthwise.folding import Ratio
 from depthwise.ir import Const, Kernel, Type, broadcast, multiply_add
+from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
-from depthwise.kernels.requantization import rescale
+from depthwise.problem.folding import Ratio
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from depthwise.ir import Int, Kernel, maximum
+from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.totals import Total
-from depthwise.kernels.windows import taps_inside
-from depthwise.problem import Axis
+from depthwise.problem.layer import Axis
 
 _UNROLLED_TAPS = 9
 

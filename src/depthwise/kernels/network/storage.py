@@ -8,9 +8,9 @@ from depthwise import dtypes
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import DType
 from depthwise.ir import Expr, cast, fma, is_nan, maximum, minimum, saturate, select
-from depthwise.kernels.activations import activate
+from depthwise.kernels.common.activations import activate
+from depthwise.kernels.common.requantization import clamped, nearest
 from depthwise.kernels.network.base import Writer
-from depthwise.kernels.requantization import clamped, nearest
 
 # Beyond this many steps from the zero point, every value saturates.
 _FAR = 512.0

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from depthwise.folding import Ratio
 from depthwise.ir import Const, Expr, Int, Type, as_expr, cast, maximum, select
+from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Writer
 from depthwise.kernels.network.storage import Result, Stored
-from depthwise.kernels.requantization import rescale
+from depthwise.problem.folding import Ratio
 
 
 class Total(NamedTuple):

@@ -1,0 +1,1 @@
+"""The public functions and plans, which take arrays of any library."""

@@ -1,0 +1,177 @@
+"""CPU, NHWC: vectors of channels, in register tiles along each output row.
+
+    channel block -> output row -> tile of columns -> channel vector -> filter row -> filter columns
+
+Filter rows are clipped to the image and edge tiles are specialised, so nothing is padded. Under a large
+filter, pixels lie too far apart to stay in the cache, so a block's strip of input is first packed.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+from depthwise import dtypes
+from depthwise.ir import Kernel, ceil_div
+from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH, Rates, cycles
+from depthwise.kernels.cpu.channels_writer import UNROLLED_TAPS, Writer
+from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases, Walk, generous_outputs, tile_lengths
+from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.problem.layer import Axis, Problem
+from depthwise.target import CpuTarget
+
+# Longer rows are cut into items of about this many outputs, so that threads can share them.
+_SEGMENT = 128
+_SECOND_CACHE_SHARE = 256 * 1024
+# A tile of several rows is straight-line code.
+_TALL_TILE_PRODUCTS = 400
+# Larger filters are bound by arithmetic, where one long row of sums loads fewer weights.
+_TALL_TILE_TAPS = 25
+
+
+@dataclass(frozen=True)
+class CpuChannels(Recipe[CpuTarget]):
+    lanes: int  # output channels in a vector
+    columns: int  # outputs in a tile
+    block: int  # channel vectors that are finished over the whole image before the next are begun
+    stage_weights: int  # copy a block's weights to scratch memory, contiguous and converted
+    strip: int  # output rows whose input is copied to scratch memory likewise; 0 reads it where it lies
+    rows: int = 1  # output rows in a tile, which then load the input rows that they share once
+
+    name = "channels"
+    summary = "vectors of channels, in register tiles along each output row"
+    layouts = ("NHWC",)
+    switches = ("stage_weights",)
+    optional = ("strip",)
+    takes_transposed = True
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+        if problem.cols.spread > 1 and problem.cols.taps > UNROLLED_TAPS:
+            return f"with a transposed stride, it takes filters up to {UNROLLED_TAPS} columns"
+        return super().refusal(problem, target)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        native = target.sums_per_vector(problem.dtype)
+        # Small filters are bound by memory, which is fastest in long runs: whole pixels, unless all is cached.
+        is_cached = problem.bytes_per_image < SECOND_CACHE_REACH // 2
+        fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
+        across, down = (Phases(axis, is_split=True).first for axis in (problem.cols, problem.rows))
+        shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
+        shares_rows &= across.taps > 1 and problem.taps <= _TALL_TILE_TAPS
+        for lanes, rows in product((native, 2 * native), (1, 2, 3) if shares_rows else (1,)):
+            registers = target.registers * native // lanes
+            largest = min(registers - 2, 14) if rows == 1 else (registers - 1) // rows - 2
+            lengths = tile_lengths(across, largest) if largest > 0 else []
+            for columns in lengths[: 3 if rows > 1 else 7 if problem.cols.outputs else 10]:
+                plain = cls(problem, target, lanes, columns, 1, 0, 0, rows)
+                if rows > 1 and plain.flaw():
+                    continue
+                blocks = {min(plain.vectors, 2**power) for power in range(6)}
+                for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
+                    yield replace(plain, block=block)
+                    yield (staged := replace(plain, block=block, stage_weights=1))
+                    is_narrow = block * lanes * problem.itemsize <= 4 * CACHE_LINE
+                    if problem.is_plain and problem.taps > 9 and rows == 1 and is_narrow:
+                        strips = (
+                            replace(staged, strip=count) for count in even_splits(generous_outputs(problem.rows), 64)
+                        )
+                        yield next((each for each in strips if each.scratch_bytes <= SCRATCH_BYTES), staged)
+
+    @cached_property
+    def inputs_per_vector(self) -> int:
+        return max(1, self.lanes // self.problem.multiplier - self.lanes % self.problem.fan_in)
+
+    @cached_property
+    def vectors_per_input(self) -> int:
+        return ceil_div(self.problem.multiplier, self.lanes)
+
+    @cached_property
+    def vectors(self) -> int:
+        return ceil_div(self.problem.channels, self.inputs_per_vector) * self.vectors_per_input
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        return self.lanes * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+
+    @cached_property
+    def taps_at_once(self) -> int:
+        """Of each filter row in use, the weights that fit in registers beside the sums and an input."""
+        registers = self.target.registers // ceil_div(self.vector_bytes, self.target.vector_bytes)
+        spare = 1 + (self.problem.multiplier > 1)
+        return max(1, (registers - self.rows * self.columns - spare) // self.rows)
+
+    @cached_property
+    def phases(self) -> Phases:
+        return Phases(self.problem.cols, is_split=not self.strip)
+
+    def walk(self, axis: Axis) -> Walk:
+        products = axis.taps if self.rows == 1 else self.rows * self.problem.taps
+        return Walk(axis.with_runtime_size() if axis.taps > UNROLLED_TAPS else axis, self.columns, products)
+
+    @cached_property
+    def segment_tiles(self) -> int:
+        """A segment's rows of input are used again by the next output rows, so they should stay in the second cache."""
+        problem, count = self.problem, self.phases.count
+        pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
+        fitting = _SECOND_CACHE_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
+        outputs = _SEGMENT if self.strip or problem.rows.taps == 1 else min(_SEGMENT, fitting)
+        most = max(1, outputs // (count * self.columns))
+        if problem.cols.outputs is None and not self.strip:
+            return most
+        tiles = ceil_div(generous_outputs(self.phases.first), self.columns)
+        return ceil_div(tiles, ceil_div(tiles, most))
+
+    @cached_property
+    def staged_size(self) -> tuple[int, int]:
+        """The rows and columns of input in an item's strip."""
+        rows, cols = self.problem.rows, self.problem.cols
+        height, width = rows.reach(self.strip), cols.reach(self.segment_tiles * self.columns)
+        return min(height, rows.size or height), min(width, cols.size or width)
+
+    @property
+    def scratch_bytes(self) -> int:
+        vectors = self.stage_weights * self.problem.taps + (math.prod(self.staged_size) if self.strip else 0)
+        return self.block * vectors * self.vector_bytes
+
+    def flaw(self) -> str | None:
+        if self.lanes not in (1, 2, 4, 8, 16, 32, 64) or self.columns > 32:
+            return "lanes must be a power of two up to 64, and columns at most 32"
+        if self.columns % self.problem.cols.spread or self.lanes < self.problem.fan_in:
+            return "columns must be a multiple of a transposed stride, and a vector must hold all that one output sums"
+        if self.strip and not self.problem.is_plain:
+            return "a transposed layer with a stride, a multiplier or padding beyond its filter needs strip=0"
+        products = self.rows * self.columns * self.problem.taps
+        if self.rows > 1 and (self.strip or not self.problem.is_plain or products > _TALL_TILE_PRODUCTS):
+            return (
+                f"a tile of several rows needs strip=0, no transposed stride and at most {_TALL_TILE_PRODUCTS} products"
+            )
+        if self.scratch_bytes > SCRATCH_BYTES:
+            return f"it stages {self.scratch_bytes} bytes, and may stage {SCRATCH_BYTES}"
+        return None
+
+    def cost(self) -> float:
+        return cycles(self, Rates())
+
+    def work(self, sizes: Sizes) -> int:
+        segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns * self.phases.count)
+        return sizes.batch * ceil_div(self.vectors, self.block) * self.strips(sizes.out_height) * segments
+
+    @property
+    def row_phases(self) -> int:
+        """Output rows are visited this far apart, so that each shares input rows with the last."""
+        return Phases(self.problem.rows, is_split=not self.strip).count
+
+    @property
+    def item_rows(self) -> int:
+        """The output rows over which an item of work ranges."""
+        return self.strip or self.rows * self.row_phases
+
+    def strips(self, out_height: IntT) -> IntT:
+        return ceil_div(out_height, self.item_rows) * self.row_phases
+
+    def build(self) -> Kernel:
+        return Writer(self).write()

@@ -1,0 +1,121 @@
+"""The cost model of `cpu_channels`: arithmetic, then what the caches add to it."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from depthwise import dtypes
+from depthwise.ir import ceil_div
+from depthwise.kernels.cpu.tiles import CACHE_LINE, FIRST_CACHE, Phases, blended, inputs_loaded
+
+if TYPE_CHECKING:
+    from depthwise.kernels.cpu.channels import CpuChannels
+
+_PAGE = 4096
+# Tensors of this size in all no longer gain from the second cache.
+SECOND_CACHE_REACH = 2**21
+_CYCLES_PER_TEST = 0.8
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
+
+    load: float = 0.746
+    latency: float = 2.04  # of one tap's multiply-adds, which follow the last tap's
+    blend: float = 2.37  # the norm that combines throughput and latency
+    row: float = 0.435
+    shared_row: float = 0.0103
+    overhang: float = 0.357
+    tile: float = 0.0549
+    block: float = 7.47
+    miss: float = 1.8
+    crowding: float = 0.319  # how much fuller the first cache is than the data alone would make it
+    conflict: float = 4.04
+    weight_conflict: float = 0.552
+    store_conflict: float = 0.744
+    sets: float = 0.323
+    copy: float = 1.36
+    copy_vector: float = 2.99
+    copy_weight: float = 2.2
+    stream: float = 0.156
+    tall: float = 0.579  # exponents: of the new input rows in a tile, and of its pixels' distance
+    apart: float = 0.0285
+    run: float = 1.99
+    page: float = 0.303
+
+
+def cycles(recipe: "CpuChannels", rates: Rates) -> float:
+    problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
+    walk = recipe.walk(cols)
+    across = walk.expected_tiles * recipe.phases.count
+    width = ceil_div(recipe.vector_bytes, recipe.target.vector_bytes)
+    inputs = inputs_loaded(cols, recipe.columns, recipe.taps_at_once)
+    met = cols.taps / cols.spread
+    gather = 1 if problem.weight_order == "taps" else recipe.lanes / width
+    is_raw = problem.weight_order == "taps" and problem.weight_dtype == dtypes.accumulator(problem.dtype)
+    # The share of a filter row's inputs that the tile's other rows have not loaded.
+    down = Phases(rows, is_split=True).first
+    share = min(1, down.reach(recipe.rows) / (recipe.rows * rows.taps))
+    loads = share * inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
+    conversions = (problem.itemsize <= 2) + (problem.multiplier > 1)
+    # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
+    fill = problem.cols.nominal_outputs / (across * recipe.columns)
+    products = recipe.columns * met + (0 if recipe.strip else share * inputs * conversions)
+    products *= 2 if problem.scaling else 1  # integers have no fused multiply-add
+    busy = fill * width * (max(products, loads) + rates.load * loads) / 2
+    if cols.outputs is None:  # a tile at an edge tests each input's place
+        busy += min(1, (2 + cols.span / recipe.columns) / walk.expected_tiles) * share * inputs * _CYCLES_PER_TEST
+    row_cycles = blended(busy, met * rates.latency * share, rates.blend) + _miss_cycles(recipe, inputs, share, rates)
+    row_cycles += rates.row if recipe.rows == 1 else rates.shared_row * share * met
+    beyond = -down.nominal_outputs % recipe.rows if down.outputs else (recipe.rows - 1) / 2
+    row_cycles *= 1 + rates.overhang * beyond / down.nominal_outputs
+    tiles = recipe.vectors * across
+    cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile / recipe.rows)
+    cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1 + 5 * bool(problem.scaling)) * width
+
+    blocks = ceil_div(recipe.vectors, recipe.block)
+    cycles += blocks * rows.nominal_outputs * rates.block * across / recipe.rows
+    cycles += recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
+    if recipe.strip:
+        items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
+        staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
+        cycles += recipe.vectors * items * staged * (width * (rates.copy + conversions) + rates.copy_vector)
+    # Hardware prefetchers follow a few streams at once, and only within a page.
+    moved = problem.bytes_per_image
+    streams = recipe.columns * cols.stride * min(recipe.phases.count, 2) * (recipe.rows * rows.stride) ** rates.tall
+    scatter = rates.stream * streams * min(1, problem.x_pitch * problem.itemsize / _PAGE) ** rates.apart
+    if blocks > 1:
+        per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
+        scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)
+    distance = moved / SECOND_CACHE_REACH
+    return float(cycles + moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3))
+
+
+def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:
+    """What one vector's filter row loses to lines that have left the first cache."""
+    problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
+    places, height = min(inputs, cols.reach(recipe.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
+    window = height * min(problem.cols.nominal_size, recipe.segment_tiles * recipe.columns * recipe.phases.count)
+    nbytes = recipe.vector_bytes if recipe.strip else recipe.lanes * problem.itemsize
+    # Between two uses of a line, the block's whole window of input and all its weights go by.
+    crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / FIRST_CACHE
+    evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
+    missed = share * places * nbytes + cols.taps * recipe.vector_bytes / recipe.rows
+    cycles = evicted * rates.miss * missed / CACHE_LINE
+
+    def conflicts(lines: float, pitch: int) -> float:
+        # Lines a power of two apart compete for a few of the cache's sets.
+        room = FIRST_CACHE // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
+        return (1 - 1 / (1 + (rates.sets * lines / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
+
+    stored = recipe.rows * recipe.columns
+    lines = (0 if recipe.strip else places * height * recipe.rows * share) + stored
+    weights = 0 if recipe.stage_weights else cols.taps * height
+    if not recipe.strip:
+        crowded = conflicts(lines + weights, problem.x_pitch * recipe.phases.count)
+        cycles += rates.conflict * share * min(inputs, cols.nominal_size) * crowded
+    if weights:
+        cycles += rates.weight_conflict * cols.taps * conflicts(lines + weights, problem.out_channels)
+    crowded = conflicts(lines + weights, problem.y_pitch * recipe.phases.count)
+    return cycles + rates.store_conflict * recipe.columns / height * crowded

@@ -1,0 +1,323 @@
+"""Writes the kernel of `cpu_channels`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import TYPE_CHECKING
+
+from depthwise.ir import (
+    WORK_BEGIN,
+    WORK_END,
+    ZERO_LANE,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Name,
+    Pointer,
+    as_expr,
+    ceil_div,
+    differs,
+    maximum,
+    minimum,
+    resize,
+    shuffle,
+    within,
+)
+from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.windows import origin, taps_inside, taps_met
+from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches
+
+if TYPE_CHECKING:
+    from depthwise.kernels.cpu.channels import CpuChannels
+
+# Wider filter rows are looped over rather than unrolled.
+UNROLLED_TAPS = 64
+# Larger filters take long enough for memory to keep up unaided.
+_PREFETCHED_TAPS = 49
+
+
+class Writer:
+    def __init__(self, recipe: "CpuChannels") -> None:
+        self.recipe, self.problem = recipe, recipe.problem
+        self.k = Frame(recipe, "int64")
+
+    def write(self) -> Kernel:
+        k, recipe, rows = self.k, self.recipe, self.problem.rows
+        if recipe.stage_weights:
+            count = recipe.block * self.problem.taps * recipe.lanes
+            self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "scratch")
+            staged_block = k.variable("staged_block", Const(-1, k.index))
+        can_prefetch = not recipe.strip and recipe.phases.count == 1 and self.problem.taps <= _PREFETCHED_TAPS
+        self.is_streaming = can_prefetch and exceeds_caches(k)
+        tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            strip, segment, block, image = k.unflatten(
+                item,
+                strip=recipe.strips(k.out_height),
+                segment=ceil_div(tiles, recipe.segment_tiles),
+                block=ceil_div(recipe.vectors, recipe.block),
+            )
+            self.first_vector = k.let("first_vector", block * recipe.block)
+            if recipe.stage_weights:
+                with k.when(differs(staged_block, block)):
+                    self.stage_weights()
+                    k.assign(staged_block, as_expr(block, k.index))
+            first = k.let("first_tile", segment * recipe.segment_tiles)
+            turn, row_phase = k.unflatten(strip, turn=ceil_div(k.out_height, recipe.item_rows))
+            top = k.let("first_row", turn * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
+            # The input's origin, and the elements between its pixels and between its rows.
+            x = k.offset("x_image", k.x, image * k.x_image)
+            pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
+            if recipe.strip:
+                x = self.stage_input(x, top, first * recipe.columns)
+                pitch, self.row_step = recipe.lanes, recipe.staged_size[1] * recipe.lanes
+            with k.loop("oy", top, minimum(top + (recipe.strip or 1), k.out_height)) as oy:
+                self.oy, self.filter_rows = oy, taps_met(k, "ky", rows, k.height, oy)
+                x = k.offset("x_top", x, origin(rows, oy) * self.row_step)
+                # How far the window's first tap lies beyond that row, among spread inputs.
+                self.row_phase = k.let_index("row_phase", oy % rows.spread - rows.pad % rows.spread)
+                self.row(
+                    x, pitch, k.offset("y_row", k.y, image * k.y_image + oy * k.out_width * self.problem.y_pitch), first
+                )
+        return k.kernel
+
+    def row(self, x: Pointer, pitch: int, y: Pointer, first_tile: Int) -> None:
+        """A segment of an output row, one phase of the dilation at a time."""
+        k, recipe, count = self.k, self.recipe, self.recipe.phases.count
+        self.pitch, self.y_pitch = pitch * count, self.problem.y_pitch * count
+        for phases, shift, self.cols in recipe.phases.alike:
+            with k.loop("phase", phases.start, phases.stop) as phase:
+                self.x = k.offset("x_phase", x, (phase + shift) * pitch)
+                self.y = k.offset("y_phase", y, phase * self.problem.y_pitch)
+                self.width, self.out_width = (
+                    k.let(name, ceil_div(whole - start, count)) if known is None else known
+                    for name, known, whole, start in (
+                        ("phase_width", self.cols.size, k.width, phase + shift),
+                        ("phase_out_width", self.cols.outputs, k.out_width, phase),
+                    )
+                )
+                stop = k.let(
+                    "stop_tile", minimum(first_tile + recipe.segment_tiles, ceil_div(self.out_width, recipe.columns))
+                )
+                recipe.walk(self.cols).emit(k, self.width, self.out_width, first_tile, stop, self.tile)
+
+    def stage_input(self, x: Pointer, oy: Int, ox: Int) -> Pointer:
+        """Pack the strip's input as [vector][row][column][lane], and return where its image would begin."""
+        k, recipe, rows, cols, lanes = self.k, self.recipe, self.problem.rows, self.problem.cols, self.recipe.lanes
+        height, width = recipe.staged_size
+        staged = k.allocate("staged_input", k.accumulator, recipe.block * height * width * lanes, "scratch")
+        top = k.let("top", maximum(oy * rows.stride - rows.pad, 0))
+        left = k.let("left", maximum(ox * cols.stride - cols.pad, 0))
+        corner = k.offset("staged_corner", staged, 0 - (top * width + left) * lanes)
+        with (
+            k.loop("iy", top, minimum(top + height, k.height)) as iy,
+            k.loop("ix", left, minimum(left + width, k.width)) as ix,
+        ):
+            for vector in self.each_vector():
+                value = self.raw_input(vector, x, (iy * k.width + ix) * self.problem.x_pitch + vector.source, "in")
+                k.store(corner, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
+        return corner
+
+    def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str) -> Expr:
+        """A pixel's value for each of the vector's output channels."""
+        k, multiplier = self.k, self.problem.multiplier
+        loaded = k.load(name, x, index, vector.inputs)
+        if multiplier == 1:
+            return k.widen_input(name, k.let(name, resize(loaded, vector.register_lanes)))
+        pattern = [min(lane // multiplier, vector.inputs - 1) for lane in range(vector.register_lanes)]
+        return k.let(name, shuffle(k.widen_input(name, loaded), pattern))
+
+    def each_vector(self) -> Iterator["_Vector"]:
+        """Loop over the block's whole vectors, then handle the narrower last one if it is here."""
+        k, recipe, multiplier = self.k, self.recipe, self.problem.multiplier
+        inputs, per_input = recipe.inputs_per_vector, recipe.vectors_per_input
+        whole, left_over = divmod(self.problem.channels, inputs)
+        stop = self.first_vector + recipe.block
+        if whole:
+            with k.loop("vector", self.first_vector, minimum(stop, whole * per_input)) as vector:
+                source = k.let("channel", vector // per_input * inputs)
+                lanes = min(recipe.lanes, inputs * multiplier)
+                # An input's last vector overlaps the one before, rather than being narrower.
+                part = 0 if per_input == 1 else minimum(vector % per_input * lanes, multiplier - lanes)
+                channel = k.let("out_channel", source * multiplier + part)
+                yield _Vector(vector - self.first_vector, source, inputs, channel, lanes)
+        if left_over:
+            with k.when(stop > whole):
+                source = whole * inputs
+                yield _Vector(whole - self.first_vector, source, left_over, source * multiplier, left_over * multiplier)
+
+    def raw_weights(self, vector: "_Vector", pointer: Pointer, tap: Int) -> Expr:
+        k = self.k
+        step = 1 if self.problem.weight_order == "taps" else self.problem.taps
+        loaded = k.load("weight", pointer, k.weight_step(0, tap), vector.lanes, stride=step)
+        return k.widen("weight", resize(loaded, vector.register_lanes))
+
+    def stage_weights(self) -> None:
+        k, taps = self.k, self.problem.taps
+        for vector in self.each_vector():
+            source = k.offset("w_channel", k.w, k.weight_index(vector.channel, 0))
+            with k.loop("tap", 0, taps) as tap:
+                weights = resize(self.raw_weights(vector, source, tap), self.recipe.lanes)
+                k.store(self.staged_weights, (vector.slot * taps + tap) * self.recipe.lanes, weights)
+
+    def tile(self, ox: Int, is_interior: bool) -> None:
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
+        count = recipe.columns
+        if isinstance(ox, int) and isinstance(self.out_width, int):
+            count = min(count, self.out_width - ox)
+        ix = k.let("ix", origin(cols, ox))
+        for vector in self.each_vector():
+            channel, lanes = vector.channel // problem.fan_in, vector.lanes // problem.fan_in
+            bias = k.initial(channel, lanes)
+            # Each output's bias goes to the first of the lanes that it sums.
+            owners = [divmod(lane, problem.fan_in) for lane in range(vector.register_lanes)]
+            start = shuffle(bias, [own if own < lanes and not later else ZERO_LANE for own, later in owners])
+            sums = [[k.variable(f"acc_y{row}_x{at}", start) for at in range(count)] for row in range(recipe.rows)]
+            lanes_at = vector.slot * (math.prod(recipe.staged_size) * recipe.lanes) if recipe.strip else vector.source
+            x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
+            with k.when(self.is_streaming):
+                self.prefetch(vector, ix, ox, count)
+            if recipe.rows > 1:
+                self.shared_rows(vector, sums, x, None if is_interior else ix)
+            else:
+                with k.loop("ky", *self.filter_rows) as ky:
+                    down = (ky * problem.rows.dilation + self.row_phase) // problem.rows.spread
+                    line = k.offset("x_row", x, down * self.row_step)
+                    if cols.taps <= UNROLLED_TAPS:
+                        self.input_row(
+                            vector, [(sums[0], ky * cols.taps)], line, cols.taps, None if is_interior else ix
+                        )
+                    else:
+                        self.long_filter_row(vector, sums[0], line, ky, ox, is_interior)
+            y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
+            ending = k.ending(channel, vector.register_lanes)
+            for row, totals in enumerate(sums):
+                below = row * recipe.row_phases
+                with k.when(not row or self.oy + below < k.out_height):
+                    y_row = k.offset("y_tile_row", y, below * problem.y_pitch * k.out_width)
+                    for column, total in enumerate(totals):
+                        result = resize(k.finish(self.folded(total), ending), lanes)
+                        k.store(y_row, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
+
+    def input_rows(self) -> dict[int, list[tuple[int, int]]]:
+        """Each input row of a tile, from its top, with the (output row, filter row) pairs that read it."""
+        recipe, rows, readers = self.recipe, self.problem.rows, defaultdict(list)
+        for row, ky in product(range(recipe.rows), range(rows.taps)):
+            readers[row * recipe.row_phases * rows.stride + ky * rows.dilation].append((row, ky))
+        return dict(sorted(readers.items()))
+
+    def shared_rows(self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int | None) -> None:
+        k, taps = self.k, self.cols.taps
+        for down, readers in self.input_rows().items():
+            with k.when(within(origin(self.problem.rows, self.oy) + down, k.height)):
+                line = k.offset("x_row", x, down * self.row_step)
+                self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps, ix)
+
+    def folded(self, total: Expr) -> Expr:
+        """The sums of those adjacent lanes that belong to one output."""
+        count, lanes = self.problem.fan_in, total.type.lanes
+        parts = [shuffle(total, range(first, lanes - lanes % count, count)) for first in range(count)]
+        return total if count == 1 else self.k.let("folded", sum(parts[1:], parts[0]))
+
+    def prefetch(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> None:
+        """Fetch this vector's share of what the next tile newly reads, and of what it writes."""
+        k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.cols
+        line = CACHE_LINE // self.problem.itemsize
+        new_rows = [
+            (rows.taps - 1 - row) * rows.dilation // rows.spread for row in range(min(rows.stride, rows.taps, 2))
+        ]
+        if recipe.rows > 1:
+            new_rows = list(self.input_rows())[-recipe.rows * min(rows.stride, 2) :]
+        out_rows = [row * self.problem.y_pitch * k.out_width for row in range(recipe.rows)]
+        ahead = ix + cols.reach(recipe.columns + 1) - 1
+        for tensor, pixel, pixels, pitch, channel, shifts in (
+            (
+                self.x,
+                ahead,
+                ceil_div(count * min(cols.stride, 2), cols.spread),
+                self.pitch,
+                vector.source,
+                [row * self.row_step for row in new_rows],
+            ),
+            (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel // self.problem.fan_in, out_rows),
+        ):
+            if recipe.block >= recipe.vectors:  # whole pixels are one run, which memory serves best in order
+                lines = min(pixels * 4, ceil_div(pixels * pitch, recipe.vectors * line))
+                first, offsets = vector.slot * (lines * line), range(0, lines * line, line)
+            else:
+                first, offsets = channel, range(0, pixels * pitch, pitch)
+            pointer = k.offset("ahead", tensor, pixel * pitch + first)
+            for shift, offset in product(shifts, offsets):
+                k.prefetch(pointer, shift + offset)
+
+    def long_filter_row(
+        self, vector: "_Vector", sums: list[Name], row: Pointer, ky: Int, ox: Int, is_interior: bool
+    ) -> None:
+        k, cols, step = self.k, self.cols, self.recipe.taps_at_once
+        first, stop = (0, cols.taps) if is_interior else taps_inside(k, "kx", cols, self.width, ox, len(sums))
+        whole = cols.taps - cols.taps % step
+
+        def part(kx: Int, taps: int) -> None:
+            shifted = k.offset("x_part", row, kx * cols.dilation * self.pitch)
+            ix = None if is_interior else k.let("ix_part", ox * cols.stride - cols.pad + kx * cols.dilation)
+            self.input_row(vector, [(sums, ky * cols.taps + kx)], shifted, taps, ix)
+
+        with k.loop("kx", first // step * step, minimum(stop, whole), step) as kx:
+            part(kx, step)
+        if whole < cols.taps:
+            part(whole, cols.taps - whole)
+
+    def input_row(
+        self, vector: "_Vector", readers: Sequence[tuple[list[Name], Int]], row: Pointer, taps: int, ix: Int | None
+    ) -> None:
+        """Add consecutive taps to each reader: a row of sums, and its first tap.
+
+        `ix` is where `row` points, if that may be near an edge.
+        """
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
+        if recipe.stage_weights:
+            starts = [(self.staged_weights, (vector.slot * problem.taps + tap) * recipe.lanes) for _, tap in readers]
+        else:
+            starts = [(k.w, k.weight_index(vector.channel, tap)) for _, tap in readers]
+        filter_rows = [k.offset("w_row", *start) for start in starts]
+
+        def weight(tap: tuple[int, int]) -> Expr:
+            w, kx = filter_rows[tap[0]], tap[1]
+            if recipe.stage_weights:
+                return resize(k.load(f"w_x{kx}", w, kx * recipe.lanes, recipe.lanes), vector.register_lanes)
+            return self.raw_weights(vector, w, kx)
+
+        def value(place: int) -> Expr:
+            if recipe.strip:
+                return k.load(f"in_x{place}", row, place * self.pitch, vector.register_lanes)
+            return self.raw_input(vector, row, place * self.pitch, f"in_x{place}")
+
+        for part in chunks(taps, recipe.taps_at_once):
+            products = [
+                (total, (reader, kx), place)
+                for reader, (sums, _) in enumerate(readers)
+                for column, total in enumerate(sums)
+                for kx in part
+                for place in [cols.place(column, kx)]
+                if place is not None
+            ]
+            accumulate(k, products, weight, value, lambda place: ix is None or within(ix + place, self.width))
+
+
+@dataclass(frozen=True)
+class _Vector:
+    """`lanes` output channels from `channel`, which read `inputs` input channels from `source`."""
+
+    slot: Int  # its place in the block
+    source: Int
+    inputs: int
+    channel: Int
+    lanes: int
+
+    @property
+    def register_lanes(self) -> int:
+        """Sums are held in a power of two of lanes, which is what registers come in."""
+        return 1 << (self.lanes - 1).bit_length()

@@ -1,0 +1,214 @@
+"""CPU, 8 bits, NHWC: vectors of channels, where one instruction multiplies and sums two or four taps of a filter row.
+
+    block of vectors -> input row -> stage it -> once a window is complete: tile of columns -> vector -> taps
+
+Each input row is staged once, in a ring, with every channel's neighbouring pixels side by side. Inputs are
+multiplied as they are stored, with the zero point in the padding and its share of the sum folded into the bias.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+import numpy as np
+
+from depthwise import dtypes
+from depthwise.dtypes import ITEMSIZE, DType, HostArray
+from depthwise.ir import Int, Kernel, ceil_div
+from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH
+from depthwise.kernels.cpu.dots_writer import Writer
+from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
+from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.problem.folding import HEADROOM, Folded, Row
+from depthwise.problem.layer import Problem
+from depthwise.target import CpuTarget
+
+_LONGEST_ROW = 64
+_UNROLLED_DOTS = 16
+_RING_BYTES = 24576
+# Vector instructions that a core runs in a cycle.
+_PORTS = 3.5
+
+
+@dataclass(frozen=True)
+class CpuDots(Recipe[CpuTarget]):
+    lanes: int  # output channels in a vector
+    depth: int  # taps to an instruction
+    columns: int  # outputs in a tile
+    block: int  # vectors that are staged together
+    strip: int  # output rows in an item of work
+    segment: int  # tiles across it
+    unroll: int  # straight-line code, rather than a loop over filter rows
+    prefetch: int  # fetch what is read and written next
+
+    name = "dots"
+    summary = "vectors of 8-bit channels, staged so that one instruction sums several taps"
+    layouts = ("NHWC",)
+    switches = ("unroll", "prefetch")
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+        if not problem.scaling or problem.taps == 1 or problem.cols.taps > _LONGEST_ROW:
+            return f"it is for 8-bit filters of more than one tap, and up to {_LONGEST_ROW} wide"
+        return super().refusal(problem, target)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        native, width = target.integer_bytes // 4, problem.cols.nominal_outputs
+        depths = [2 if target.architecture == "x86_64" else 1, *[4] * bool(target.quad_input)]
+        widest = min(4 * native, 1 << (problem.filters.bit_length() - 1))
+        rows = Phases(problem.rows, is_split=True).first
+        for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
+            registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
+            for columns in even_splits(width, min(12, max(2, target.registers // registers - 3)))[:3]:
+                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8, 16)}):
+                    # Short strips let threads part by rows, where parting by channels would share cache lines.
+                    strip = even_splits(rows.nominal_outputs, max(8, 2 * rows.span))[0]
+                    tiles = even_splits(ceil_div(width, columns), 128 // columns)
+                    sized = [cls(problem, target, lanes, depth, columns, block, strip, each, 0, 0) for each in tiles]
+                    cached = next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1])
+                    for each, unroll, prefetch in product(
+                        (sized[0], cached), range(1 + (problem.rows.taps > 1)), (0, 1)
+                    ):
+                        yield replace(each, unroll=unroll, prefetch=prefetch)
+
+    @property
+    def weight_dtype(self) -> DType:
+        return "int8" if self.depth == 4 else "int16"
+
+    @property
+    def staged_dtype(self) -> DType:
+        return self.target.quad_input or "uint8" if self.depth == 4 else "int16"
+
+    @property
+    def shift(self) -> int:
+        """What staging adds to inputs, to bring them into the type that the instruction takes."""
+        return dtypes.limits(self.staged_dtype)[0] - dtypes.limits(self.problem.dtype)[0] if self.depth == 4 else 0
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the weights and bias bring the sums' headroom with them."""
+        scaling = self.problem.scaling
+        return self.depth < 4 and scaling is not None and scaling.method == "narrow" and not scaling.has_large_ratio
+
+    @property
+    def groups(self) -> int:
+        """Of taps, in a filter row."""
+        return ceil_div(self.problem.cols.taps, self.depth)
+
+    @property
+    def step(self) -> int:
+        """The input columns from one slot of a staged row to the next."""
+        cols = self.problem.cols
+        return math.gcd(cols.stride, self.depth * cols.dilation * (self.groups > 1))
+
+    def slot(self, column: Int, group: int) -> Int:
+        cols = self.problem.cols
+        return column * (cols.stride // self.step) + group * self.depth * cols.dilation // self.step
+
+    @property
+    def width(self) -> int:
+        """A segment's outputs."""
+        return min(self.segment * self.columns, max(self.problem.cols.outputs or _LONGEST_ROW**2, self.columns))
+
+    @cached_property
+    def slots(self) -> int:
+        last = self.slot(self.width - 1, self.groups - 1)
+        assert isinstance(last, int)
+        return last + 1
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.problem.filters, self.lanes)
+
+    @cached_property
+    def phases(self) -> Phases:
+        """A strip's rows lie one dilation apart, so that the ring holds only rows that it uses."""
+        return Phases(self.problem.rows, is_split=True)
+
+    def strips(self, out_height: IntT) -> IntT:
+        return ceil_div(out_height, self.strip * self.phases.count) * self.phases.count
+
+    @property
+    def ring_bytes(self) -> int:
+        """With one more row, of padding."""
+        rows = self.block * (self.phases.first.span + 1)
+        return rows * self.slots * self.lanes * self.depth * ITEMSIZE[self.staged_dtype]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The channel in each lane of the sums. x86 unpacks and packs within each 16 bytes of a register."""
+        native = self.target.integer_bytes // 4
+        if self.target.architecture != "x86_64" or self.lanes <= native:
+            return list(range(self.lanes))
+        registers = self.lanes // native
+        return [
+            (part * registers + each) * 4 + i
+            for each in range(registers)
+            for part in range(native // 4)
+            for i in range(4)
+        ]
+
+    def flaw(self) -> str | None:
+        problem = self.problem
+        if self.lanes not in (4, 8, 16, 32, 64) or self.lanes > problem.filters or self.lanes % problem.multiplier:
+            return "lanes must be a power of two from 4 to 64, at most the channels and a multiple of the multiplier"
+        if self.depth not in (1, 2, 4) or (self.depth == 4 and problem.weight_dtype != "int8"):
+            return "depth must be 1 or 2, or 4 if the weights less their zero point fit in int8"
+        if max(self.columns, self.block) > 16 or self.ring_bytes > SCRATCH_BYTES:
+            return f"columns and block must be at most 16, and the staged rows fit in {SCRATCH_BYTES} bytes"
+        if self.unroll and problem.rows.taps * self.groups > _UNROLLED_DOTS:
+            return f"a filter of more than {_UNROLLED_DOTS} instructions needs unroll=0"
+        return None
+
+    def cost(self) -> float:
+        rows, cols = self.problem.rows, self.problem.cols
+        registers = ceil_div(4 * self.lanes, self.target.integer_bytes)
+        is_fused = self.depth != 2 or self.target.quad_input is not None
+        spilled = max(0, (self.columns + min(self.groups, 2) + 1) * registers + 2 - self.target.registers) / registers
+
+        def tile(columns: int) -> float:
+            dots = rows.taps * self.groups * columns
+            inputs = len({self.slot(column, group) for column in range(columns) for group in range(self.groups)})
+            loads = rows.taps * (inputs + self.groups * 2 + 2 * spilled) + 6
+            arithmetic = (dots * (2 - is_fused) + columns * (8 + 3 / registers)) / _PORTS
+            looping = 0 if self.unroll or rows.taps == 1 else rows.taps
+            return registers * (max(arithmetic, dots / 2, loads / 2) + loads / 5) + 4 + looping
+
+        segments = ceil_div(cols.nominal_outputs, self.width)
+        tiles, narrow = divmod(cols.nominal_outputs, self.columns)
+        summing = rows.nominal_outputs * (
+            tiles * tile(self.columns) + (narrow and tile(narrow)) + 20 * segments / self.block
+        )
+        summing *= 1 + 0.05 * max(0, math.log2(self.ring_bytes / _RING_BYTES))
+        phase = self.phases.first
+        staged = self.strips(rows.nominal_outputs) * min(phase.reach(self.strip), phase.nominal_size) * segments
+        # What a pixel's block leaves of a cache line, and of a longer run, is fetched again for the next block.
+        run = self.block * self.lanes
+        misses = 0 if run >= self.problem.filters else (CACHE_LINE / min(run, CACHE_LINE) + 1) / self.block
+        is_far = self.problem.bytes_per_image > SECOND_CACHE_REACH // 2
+        slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1 + 3 * is_far)
+        staging = staged * (self.slots * (slot + 0.1 * self.prefetch) + 20 / self.block)
+        return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
+
+    def work(self, sizes: Sizes) -> int:
+        items = self.strips(sizes.out_height) * ceil_div(sizes.out_width, self.width)
+        return sizes.batch * ceil_div(self.vectors, self.block) * items
+
+    def arrange(self, folded: Folded) -> tuple[HostArray, HostArray]:
+        """The weights as [vector][filter row][group][lane][tap], and the table in the same order of lanes."""
+        problem, scale = self.problem, 1 << HEADROOM * self.is_shifted
+        assert problem.scaling
+        firsts = np.minimum(np.arange(self.vectors) * self.lanes, problem.filters - self.lanes)
+        channels = (firsts[:, None] + self.order).astype(np.intp)
+        padded = np.pad(folded.weights * scale, ((0, 0), (0, -problem.cols.taps % self.depth), (0, 0)))
+        weights = padded.reshape(len(padded), self.groups, self.depth, -1)[..., channels].transpose(3, 0, 1, 4, 2)
+        rows = folded.rows_for_stored(problem.scaling.input_zero + self.shift)
+        rows[Row.BIAS] *= scale
+        return weights.astype(dtypes.NUMPY[self.weight_dtype]), folded.table(rows[:, channels.ravel()])
+
+    def build(self) -> Kernel:
+        return Writer(self).write()

@@ -1,0 +1,250 @@
+"""CPU weight gradients, either layout: vectors of channels, with a block of taps summed in registers.
+
+    block of vectors -> turn (a strip of an image) -> pack -> vector -> block of taps -> row -> tile of columns
+
+Both tensors' strips are first packed with their padding, so the innermost loop has no edges.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+from depthwise import dtypes
+from depthwise.ir import WORK_BEGIN, WORK_END, Expr, Int, Kernel, Pointer, ceil_div, maximum, minimum
+from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.windows import outputs_inside
+from depthwise.kernels.cpu.packing import Packer, Window, first_filter
+from depthwise.kernels.cpu.tiles import CACHE_LINE, FIRST_CACHE, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
+from depthwise.kernels.recipe import GradientRecipe, Sizes, even_splits
+from depthwise.problem.layer import Axis, Problem
+from depthwise.target import CpuTarget
+
+# Enough items for many threads to share evenly, and the least work that is worth one.
+_ITEMS = 64
+_ITEM_CYCLES = 60000
+
+
+@dataclass(frozen=True)
+class CpuGradientPacked(GradientRecipe[CpuTarget]):
+    lanes: int  # channels in a vector
+    block: int  # vectors that are packed together
+    tap_rows: int  # the taps that are summed at once
+    tap_columns: int
+    copies: int  # sums for each of them, which columns take in turn so as not to wait for each other
+    columns: int  # gradients in a tile
+    strip: int  # output rows in a turn
+    segment: int  # tiles across a turn
+
+    name = "packed"
+    summary = "vectors of channels, packed a strip at a time; a block of taps is summed in registers"
+    layouts = ("NHWC", "NCHW")
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        rows, cols, registers = problem.rows, problem.cols, target.registers
+        native = target.sums_per_vector(problem.dtype)
+        lanes = min(native, 1 << (problem.filters.bit_length() - 1))
+        vectors = ceil_div(problem.filters, lanes)
+        blocks = {even_splits(vectors, most)[0] for most in (2, 4, 8)} if problem.layout == "NHWC" else {1}
+        for tap_columns in even_splits(cols.taps, registers * 2 // 3)[:2]:
+            for tap_rows in even_splits(rows.taps, registers * 3 // 4 // tap_columns)[:3]:
+                taps = tap_rows * tap_columns
+                for copies in sorted({1, min(ceil_div(SUMS_IN_FLIGHT, taps), registers * 3 // 4 // taps)}):
+                    lengths = even_splits(cols.nominal_outputs, min(14, registers - 1 - taps * copies))[:2]
+                    for columns, block, budget in product(lengths, sorted(blocks), (24, 64, 192)):
+                        yield cls(problem, target, lanes, block, tap_rows, tap_columns, copies, columns, 1, 1).grown(
+                            budget << 10
+                        )
+
+    def grown(self, budget: int) -> Self:
+        """With the widest and then the tallest turn that fits, though never a single row if it could be squarer."""
+        rows, tiles = self.problem.rows, ceil_div(self.problem.cols.nominal_outputs, self.columns)
+        least = replace(self, strip=min(rows.nominal_outputs, ceil_div(rows.span, rows.stride) + 1))
+        segment = next((n for n in even_splits(tiles, 64) if replace(least, segment=n).scratch_bytes <= budget), 1)
+        strips = (replace(self, segment=segment, strip=n) for n in even_splits(rows.nominal_outputs, 64))
+        return next((each for each in strips if each.scratch_bytes <= budget), replace(self, segment=segment))
+
+    @cached_property
+    def padded(self) -> tuple[Axis, Axis]:
+        """The axes with their taps rounded up to whole blocks."""
+        rows, cols = self.problem.rows, self.problem.cols
+        return (
+            replace(rows, taps=ceil_div(rows.taps, self.tap_rows) * self.tap_rows),
+            replace(cols, taps=ceil_div(cols.taps, self.tap_columns) * self.tap_columns),
+        )
+
+    @cached_property
+    def windows(self) -> tuple[Window, Window]:
+        (rows, cols), width = self.padded, self.segment * self.columns
+        return Window(rows.reach(self.strip), cols.reach(width), self.lanes), Window(self.strip, width, self.lanes)
+
+    @property
+    def totals(self) -> int:
+        """For each vector: the taps', and then the bias's."""
+        return self.padded[0].taps * self.padded[1].taps + 1
+
+    @property
+    def scratch_bytes(self) -> int:
+        elements = sum(window.size for window in self.windows) + self.totals * self.lanes
+        return self.block * elements * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.problem.filters, self.lanes)
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.vectors, self.block)
+
+    def flaw(self) -> str | None:
+        if self.lanes not in (1, 2, 4, 8, 16) or self.lanes > self.problem.filters:
+            return "lanes must be a power of two up to 16, and at most the output channels"
+        if max(self.tap_rows * self.tap_columns * self.copies, self.columns, self.block) > 32:
+            return "a tile may have at most 32 sums and 32 columns, and a block 32 vectors"
+        if self.scratch_bytes > SCRATCH_BYTES:
+            return f"it packs {self.scratch_bytes} bytes, and may pack {SCRATCH_BYTES}"
+        return None
+
+    def cost(self) -> float:
+        problem, (rows, cols), (x, grad) = self.problem, self.padded, self.windows
+        taps, turns = self.tap_rows * self.tap_columns, self.turns(1, rows.nominal_outputs, cols.nominal_outputs)
+        inputs = min(self.columns * self.tap_columns, replace(cols, taps=self.tap_columns).reach(self.columns))
+        loads, vector_bytes = self.columns + self.tap_rows * inputs, self.scratch_bytes / self.block
+        tile = max(taps * self.columns / 2, loads / 2, 4 * ceil_div(self.columns, self.copies)) + 0.15 * loads + 1
+        tile += 0.05 * (self.columns + inputs) * (vector_bytes > FIRST_CACHE)
+        down, across = _visited(rows, self.tap_rows, 1), _visited(cols, self.tap_columns, self.columns)
+        blocks = rows.taps * cols.taps // taps
+        summing = down * (across * tile + 3 * cols.taps // self.tap_columns) + turns * blocks * (25 + 2 * taps)
+        pixels = turns * (x.height * x.width + grad.height * grad.width)
+        packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > FIRST_CACHE)) + turns * 25 * (x.height + grad.height)
+        if problem.layout == "NHWC" and self.parts > 1:  # memory serves short runs slowly
+            packing += pixels * 3 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
+        return float(self.parts * self.block * (summing + packing + 2 * pixels * (problem.layout == "NCHW")))
+
+    def turns(self, batch: IntT, out_height: IntT, out_width: IntT) -> IntT:
+        return batch * ceil_div(out_height, self.strip) * ceil_div(out_width, self.segment * self.columns)
+
+    def splits(self, sizes: Sizes) -> int:
+        cycles = sizes.batch * self.cost() * sizes.out_width / self.problem.cols.nominal_outputs / self.parts
+        turns = self.turns(sizes.batch, sizes.out_height, sizes.out_width)
+        return max(1, min(turns, ceil_div(_ITEMS, self.parts), int(cycles // _ITEM_CYCLES)))
+
+    def work(self, sizes: Sizes) -> int:
+        return self.parts * self.splits(sizes)
+
+    def build(self) -> Kernel:
+        return _Writer(self).write()
+
+
+def _visited(axis: Axis, block: int, tile: int) -> int:
+    """The tiles of outputs for which a block of taps reaches the image, over all blocks."""
+    total = 0
+    for first_tap in range(0, axis.taps, block):
+        low, high = outputs_inside(axis, axis.nominal_size, first_tap, block)
+        assert isinstance(low, int) and isinstance(high, int)
+        total += max(0, ceil_div(min(high, axis.nominal_outputs), tile) - low // tile)
+    return total
+
+
+class _Writer:
+    def __init__(self, recipe: CpuGradientPacked) -> None:
+        self.recipe, self.problem = recipe, recipe.problem
+        self.k = k = GradientFrame(recipe, "int64")
+        self.x = Packer(k, "x_packed", k.input, recipe.windows[0], recipe.block)
+        self.grad = Packer(k, "grad_packed", k.output, recipe.windows[1], recipe.block)
+        self.size = recipe.totals * recipe.lanes
+        self.totals = k.allocate("totals", k.accumulator, recipe.block * self.size, "scratch")
+
+    def write(self) -> Kernel:
+        k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
+        turns, width = k.let("turns", recipe.turns(k.batch, k.out_height, k.out_width)), recipe.windows[1].width
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            part, split = k.unflatten(item, part=recipe.parts)
+            first = k.let("first_vector", part * recipe.block)
+            vectors = first, k.let("stop_vector", minimum(first + recipe.block, recipe.vectors))
+            with k.loop("cleared", 0, recipe.block * self.size, recipe.lanes) as cleared:
+                k.store(self.totals, cleared, k.zero(recipe.lanes))
+            with k.loop("turn", turns * split // k.splits, turns * (split + 1) // k.splits) as turn:
+                segment, strip, image = k.unflatten(
+                    turn, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, recipe.strip)
+                )
+                top, left = k.let("top", strip * recipe.strip), k.let("left", segment * width)
+                self.x.pack(image, vectors, top * rows.stride - rows.pad, left * cols.stride - cols.pad)
+                self.grad.pack(image, vectors, top, left)
+                with k.loop("slot", 0, vectors[1] - first) as slot:
+                    self.add_turn(slot, top, left)
+            with k.loop("vector", *vectors) as vector:
+                self.store(k.offset("own_totals", self.totals, (vector - first) * self.size), vector, split)
+        return k.kernel
+
+    def add_turn(self, slot: Int, top: Int, left: Int) -> None:
+        k, recipe, lanes, (rows, cols) = self.k, self.recipe, self.recipe.lanes, self.recipe.padded
+        x_window, grad_window = recipe.windows
+        x = k.offset("x_vector", self.x.buffer, slot * x_window.size)
+        grad = k.offset("grad_vector", self.grad.buffer, slot * grad_window.size)
+        totals = k.offset("own_totals", self.totals, slot * self.size)
+        height, width = minimum(k.out_height - top, recipe.strip), minimum(k.out_width - left, grad_window.width)
+        with k.loop("ky", 0, rows.taps, recipe.tap_rows) as ky, k.loop("kx", 0, cols.taps, recipe.tap_columns) as kx:
+            down = outputs_inside(rows, k.height, ky, recipe.tap_rows)
+            across = outputs_inside(cols, k.width, kx, recipe.tap_columns)
+            first = k.let("first_column", maximum(across[0] - left, 0) // recipe.columns * recipe.columns)
+            stop = k.let("stop_column", minimum(across[1] - left, width))
+            taps = list(product(range(recipe.tap_rows), range(recipe.tap_columns)))
+            sums = {
+                (y, x): [k.variable(f"acc_y{y}_x{x}", k.zero(lanes)) for _ in range(recipe.copies)] for y, x in taps
+            }
+            with (
+                k.loop("oy", maximum(down[0] - top, 0), minimum(down[1] - top, height)) as oy,
+                k.loop("ox", first, stop, recipe.columns) as ox,
+            ):
+                corner = (
+                    (oy * rows.stride + ky * rows.dilation) * x_window.width + ox * cols.stride + kx * cols.dilation
+                )
+                x_tile = k.offset("x_tile", x, corner * lanes)
+                grad_tile = k.offset("grad_tile", grad, (oy * grad_window.width + ox) * lanes)
+                products = [
+                    (copies[column % recipe.copies], column, (column * cols.stride + tap * cols.dilation, row))
+                    for (row, tap), copies in sums.items()
+                    for column in range(recipe.columns)
+                ]
+                accumulate(
+                    k,
+                    products,
+                    lambda column: k.load(f"grad_x{column}", grad_tile, column * lanes, lanes),
+                    lambda at: k.load(
+                        f"in_y{at[1]}_x{at[0]}", x_tile, (at[1] * rows.dilation * x_window.width + at[0]) * lanes, lanes
+                    ),
+                )
+            for (row, tap), copies in sums.items():
+                self.add(totals, (ky + row) * cols.taps + kx + tap, [*copies])
+        if self.problem.bias_dtype:
+            biases = [k.variable("acc_bias", k.zero(lanes)) for _ in range(recipe.columns)]
+            with k.loop("pixel", 0, height * grad_window.width, recipe.columns) as pixel:
+                for column, total in enumerate(biases):
+                    k.assign(total, total + k.load("grad", grad, (pixel + column) * lanes, lanes))
+            self.add(totals, recipe.totals - 1, [*biases])
+
+    def add(self, totals: Pointer, index: Int, sums: list[Expr]) -> None:
+        k, lanes = self.k, self.recipe.lanes
+        k.store(totals, index * lanes, k.load("total", totals, index * lanes, lanes) + sum(sums[1:], sums[0]))
+
+    def store(self, totals: Pointer, vector: Int, split: Int) -> None:
+        k, recipe, problem, lanes = self.k, self.recipe, self.problem, self.recipe.lanes
+        first = k.let("first_filter", first_filter(vector, lanes, problem.filters))
+
+        def put(lane: Int, count: int) -> None:
+            with k.loop("ky", 0, problem.rows.taps) as ky, k.loop("kx", 0, problem.cols.taps) as kx:
+                total = k.load("total", totals, (ky * recipe.padded[1].taps + kx) * lanes + lane, count)
+                k.put(split, k.splits, first + lane, ky * problem.cols.taps + kx, total)
+            if problem.bias_dtype:
+                k.put(split, k.splits, first + lane, None, k.load("total", totals, self.size - lanes + lane, count))
+
+        # The lanes that overlap the vector before are left to it.
+        skipped = k.let("skipped", vector * lanes - first) if problem.filters % lanes else 0
+        is_whole = problem.weight_order == "taps" and skipped < 1
+        with k.when(is_whole):
+            put(0, lanes)
+        with k.unless(is_whole), k.loop("lane", skipped, lanes) as lane:
+            put(lane, 1)

@@ -1,0 +1,131 @@
+"""CPU: copies a window of a tensor to scratch memory as [vector][row][column][lane], converted and padded with zeros.
+
+The lanes are adjacent filters, so NCHW is transposed on the way, and a multiplier repeats each channel.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from depthwise.ir import Builder, Const, Expr, Int, Pointer, Type, maximum, minimum, mix, pack, resize, shuffle, within
+from depthwise.kernels.common.frame import Image, LayerFrame
+from depthwise.kernels.cpu.tiles import CACHE_LINE
+
+# How many pixels ahead NHWC is fetched, when only a part of each is read.
+_PREFETCH_DISTANCE = 8
+
+
+@dataclass(frozen=True)
+class Window:
+    height: int
+    width: int
+    lanes: int
+
+    @property
+    def size(self) -> int:
+        """The elements of one vector's window; odd in pixels, so that vectors fall in different cache sets."""
+        return (self.height * self.width | 1) * self.lanes
+
+
+def first_filter(vector: Int, lanes: int, filters: int) -> Int:
+    """The last vector overlaps the one before, rather than being narrower."""
+    return vector * lanes if filters % lanes == 0 else minimum(vector * lanes, filters - lanes)
+
+
+def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
+    """A square matrix's columns, by swapping ever smaller blocks across its diagonal."""
+    rows, lanes = list(vectors), len(vectors)
+    for distance in (lanes >> step for step in range(1, lanes.bit_length())):
+        low = [lanes + lane - distance if lane & distance else lane for lane in range(lanes)]
+        high = [each + distance for each in low]
+        for row in (row for row in range(lanes) if not row & distance):
+            pair = rows[row], rows[row + distance]
+            rows[row], rows[row + distance] = (k.let("swapped", mix(*pair, pattern)) for pattern in (low, high))
+    return rows
+
+
+class Packer:
+    def __init__(self, k: LayerFrame, name: str, tensor: Image, window: Window, block: int) -> None:
+        self.k, self.tensor, self.window, self.block = k, tensor, window, block
+        self.buffer = k.allocate(name, k.accumulator, block * window.size, "scratch")
+        self.repeats = k.problem.filters // tensor.channels
+
+    def pack(self, image: Int, vectors: tuple[Int, Int], top: Int, left: Int) -> None:
+        """Fill the windows of a range of vectors, from a corner that may lie outside the image."""
+        k, tensor, window = self.k, self.tensor, self.window
+        first = k.let("first_inside", minimum(maximum(-left, 0), window.width))
+        stop = k.let("stop_inside", maximum(minimum(tensor.width - left, window.width), first))
+        is_nhwc = k.problem.layout == "NHWC"
+        with k.loop("vector", *vectors) as vector, k.loop("row", 0, window.height) as row:
+            to = k.offset(
+                "packed_row", self.buffer, (vector - vectors[0]) * window.size + row * window.width * window.lanes
+            )
+            with k.when(is_inside := within(top + row, tensor.height)):
+                self.clear(to, 0, first)
+                self.clear(to, stop, window.width)
+                if not is_nhwc:
+                    self.transpose(
+                        to,
+                        k.offset("source", tensor.pointer, k.element(tensor, image, 0, top + row, left)),
+                        vector,
+                        first,
+                        stop,
+                    )
+            with k.unless(is_inside):
+                self.clear(to, 0, window.width)
+        if is_nhwc:
+            with (
+                k.loop("row", maximum(-top, 0), minimum(tensor.height - top, window.height)) as row,
+                k.loop("column", first, stop) as column,
+            ):
+                pixel = k.offset("pixel", tensor.pointer, k.element(tensor, image, 0, top + row, left + column))
+                self.copy(
+                    k.offset("packed_pixel", self.buffer, (row * window.width + column) * window.lanes), pixel, vectors
+                )
+
+    def clear(self, row: Pointer, first: Int, stop: Int) -> None:
+        k, lanes = self.k, self.window.lanes
+        with k.loop("cleared", first, stop) as column:
+            k.store(row, column * lanes, Const(0.0, Type(k.accumulator, lanes)))
+
+    def copy(self, to: Pointer, pixel: Pointer, vectors: tuple[Int, Int]) -> None:
+        k, lanes, repeats, problem = self.k, self.window.lanes, self.repeats, self.k.problem
+        for slot in range(self.block):
+            # A last block that is short repeats its last vector.
+            is_whole = -(-problem.filters // lanes) % self.block == 0
+            vector = vectors[0] + slot if is_whole else minimum(vectors[0] + slot, vectors[1] - 1)
+            first = k.let("first_filter", first_filter(vector, lanes, problem.filters))
+            if slot * lanes // repeats * problem.itemsize % CACHE_LINE == 0:
+                k.prefetch(pixel, first // repeats + _PREFETCH_DISTANCE * self.tensor.pitch)
+            if lanes % repeats == 0:
+                loaded = k.widen("widened", k.load("loaded", pixel, first // repeats, lanes // repeats))
+                value = shuffle(loaded, [lane // repeats for lane in range(lanes)])
+            else:
+                value = k.widen(
+                    "widened", pack([k.load("loaded", pixel, (first + i) // repeats) for i in range(lanes)])
+                )
+            k.store(to, slot * self.window.size, value)
+
+    def transpose(self, to: Pointer, source: Pointer, vector: Int, first: Int, stop: Int) -> None:
+        k, tensor, lanes = self.k, self.tensor, self.window.lanes
+        start = k.let("first_filter", first_filter(vector, lanes, k.problem.filters))
+        plane = tensor.height * tensor.width
+        source = k.offset("planes", source, start // self.repeats * plane)
+        skipped = 0 if lanes % self.repeats == 0 else k.let("skipped", start % self.repeats)
+        planes = [(skipped + lane) // self.repeats * plane for lane in range(lanes)]
+
+        def square(column: Int, count: int) -> None:
+            lines = [k.load("line", source, at + column, count) for at in planes]
+            columns = transposed(k, [k.widen("widened", k.let("line", resize(line, lanes))) for line in lines])
+            for offset, pixel in enumerate(columns[:count]):
+                k.store(to, (column + offset) * lanes, pixel)
+
+        count = stop - first
+        if isinstance(count, int) and count < lanes:
+            if count:
+                square(first, count)
+            return
+        with k.when(count >= lanes), k.loop("column", first, stop, lanes) as column:
+            square(k.let("square", minimum(column, stop - lanes)), lanes)
+        with k.when(count < lanes), k.loop("column", first, stop) as column:
+            pixel = pack([k.load("value", source, at + column) for at in planes])
+            k.store(to, column * lanes, k.widen("widened", pixel))

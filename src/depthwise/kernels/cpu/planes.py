@@ -1,0 +1,109 @@
+"""CPU, NCHW: several planes are transposed, so that a vector holds one pixel of each, and transposed back when summed.
+
+    vector of planes -> strip -> transpose it in -> output row -> tile of columns -> filter row -> transpose it out
+
+No lane is idle in a narrow plane, and no tap reads the padding. Under large filters that repays the transposing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from depthwise import dtypes
+from depthwise.ir import Kernel, ceil_div
+from depthwise.kernels.cpu.nchw_cost import Rates, planes_cycles
+from depthwise.kernels.cpu.planes_writer import Writer
+from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk
+from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.problem.layer import Problem
+from depthwise.target import CpuTarget
+
+_LONGEST_ROW = 64
+_WIDEST_PLANE = 128
+
+
+@dataclass(frozen=True)
+class CpuPlanes(Recipe[CpuTarget]):
+    lanes: int  # planes in a vector
+    columns: int  # outputs in a tile
+    strip: int  # output rows in an item of work
+
+    name = "planes"
+    summary = "planes transposed into vectors of channels, in register tiles along each output row"
+    layouts = ("NCHW",)
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+        rows, cols = problem.rows, problem.cols
+        is_small = rows.size and cols.size and max(cols.size, cols.nominal_outputs) <= _WIDEST_PLANE
+        if problem.scaling or not is_small or problem.taps == 1 or cols.taps > _LONGEST_ROW:
+            return (
+                f"it is for floats in planes of a fixed size up to {_WIDEST_PLANE} wide, "
+                f"and filters of more than one tap and up to {_LONGEST_ROW} wide"
+            )
+        return super().refusal(problem, target)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        native = target.sums_per_vector(problem.dtype)
+        for lanes in (native, 2 * native):
+            largest = min(14, (target.registers - 4) * native // lanes)
+            for columns in even_splits(problem.cols.nominal_outputs, largest)[:4]:
+                strips = [
+                    cls(problem, target, lanes, columns, rows) for rows in even_splits(problem.rows.nominal_outputs, 64)
+                ]
+                for budget in (SCRATCH_BYTES // 8, SCRATCH_BYTES):
+                    yield next((each for each in strips if each.scratch_bytes <= budget), strips[-1])
+
+    @property
+    def itemsize(self) -> int:
+        return dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+
+    @property
+    def staged_rows(self) -> int:
+        return min(self.problem.rows.reach(self.strip), self.problem.rows.nominal_size)
+
+    @property
+    def inputs(self) -> int:
+        """An item's pixels."""
+        return self.staged_rows * self.problem.cols.nominal_size
+
+    @property
+    def outputs(self) -> int:
+        return self.strip * self.problem.cols.nominal_outputs
+
+    @property
+    def scratch_bytes(self) -> int:
+        return (self.inputs + self.outputs + self.problem.taps) * self.lanes * self.itemsize
+
+    @property
+    def registers(self) -> int:
+        """That a vector takes."""
+        return ceil_div(self.lanes * self.itemsize, self.target.vector_bytes)
+
+    @property
+    def taps_at_once(self) -> int:
+        return max(1, self.target.registers // self.registers - self.columns - 1)
+
+    @cached_property
+    def walk(self) -> Walk:
+        return Walk(self.problem.cols, self.columns, self.problem.cols.taps)
+
+    def flaw(self) -> str | None:
+        if self.lanes not in (2, 4, 8, 16, 32) or not 16 // self.itemsize <= self.lanes <= self.problem.filters:
+            return "lanes must be a power of two up to 32 that fills 16 bytes, and at most the output channels"
+        if self.columns > 32 or self.strip > self.problem.rows.nominal_outputs:
+            return "columns must be at most 32, and the strip at most the output's rows"
+        if self.scratch_bytes > SCRATCH_BYTES:
+            return f"it stages {self.scratch_bytes} bytes, and may stage {SCRATCH_BYTES}"
+        return None
+
+    def cost(self) -> float:
+        return planes_cycles(self, Rates())
+
+    def work(self, sizes: Sizes) -> int:
+        return sizes.batch * ceil_div(self.problem.filters, self.lanes) * ceil_div(sizes.out_height, self.strip)
+
+    def build(self) -> Kernel:
+        return Writer(self).write()

@@ -1,0 +1,146 @@
+"""Copies strips of planes to the scratch memory of `cpu_rows`: converted, between zeros, and split by the stride."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from depthwise.ir import (
+    Bool,
+    Const,
+    Expr,
+    Int,
+    Pointer,
+    Type,
+    all_of,
+    as_expr,
+    ceil_div,
+    differs,
+    iota,
+    maximum,
+    minimum,
+    resize,
+    shuffle,
+)
+from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.windows import origin
+from depthwise.kernels.cpu.tiles import first_lanes
+
+if TYPE_CHECKING:
+    from depthwise.kernels.cpu.rows import CpuRows
+
+_NOWHERE = -(2**62)
+
+
+class Staging:
+    def __init__(self, k: Frame, recipe: "CpuRows", steps: Int) -> None:
+        self.k, self.recipe, self.problem, self.steps = k, recipe, recipe.problem, steps
+        size = recipe.planes * recipe.problem.fan_in * recipe.plane_size
+        self.staged = k.allocate("staged", k.accumulator, size, "scratch")
+        if recipe.has_whole_rows:
+            with k.loop("cleared", 0, size, recipe.lanes) as cleared:
+                k.store(self.staged, cleared, Const(0.0, Type(k.accumulator, recipe.lanes)))
+        self.last_corner = [k.variable(name, Const(_NOWHERE, k.index)) for name in ("last_left", "last_top")]
+
+    def stage(self, x: Pointer, planes: Int, left: Int, first: Int, stop: Int) -> Int:
+        """The input of the tiles from `first` down to `stop`. It returns the image's row that is staged first."""
+        k, recipe, rows = self.k, self.recipe, self.problem.rows
+        source = origin(rows, first * recipe.rows)
+        self.left, self.top = left, k.let("top", source if rows.size is None else maximum(source, 0))
+        if rows.size is None:
+            height = rows.reach(recipe.rows) + (stop - first - 1) * (recipe.rows * rows.stride // rows.spread)
+            self.stage_padded(x, planes, k.let("height", height))
+        else:
+            bottom = k.let("bottom", minimum(source + rows.reach(recipe.strip * recipe.rows), k.height))
+            with k.loop("plane", 0, planes) as plane, k.loop("iy", self.top, bottom) as iy:
+                x_row = k.offset("x_row", x, plane * (k.height * k.width) + iy * k.width)
+                self.stage_row(x_row, self.row(plane, iy - self.top))
+        return self.top
+
+    def row(self, plane: Int, row: Int) -> Pointer:
+        return self.k.offset("staged_row", self.staged, plane * self.recipe.plane_size + row * self.recipe.row_size)
+
+    def put(self, staged: Pointer, slot: Int, loaded: Expr, guard: Bool = True) -> None:
+        """Stage a vector's worth of each phase."""
+        k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
+        step, widened = recipe.lanes * stride, loaded
+        if not isinstance(loaded, Const):
+            is_real = guard if loaded.type.lanes == step else iota(step) < loaded.type.lanes
+            widened = k.widen_input("widened", k.let("loaded", resize(loaded, step)), is_real)
+        for phase in range(stride):
+            k.store(staged, phase * recipe.pitch + slot * recipe.lanes, shuffle(widened, range(phase, step, stride)))
+
+    def slots_of_row(self) -> tuple[Int, Int, Int, Int]:
+        """A staged row's first column, the bounds of its slots that are wholly inside, and how many it uses."""
+        k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
+        step, slots = recipe.lanes * stride, recipe.pitch // recipe.lanes
+        start = k.let("start_column", self.left * stride - recipe.lead)
+        # The last segment's tiles stop at the end of the row, so the slots beyond them are never read.
+        idle = maximum(recipe.segment - ceil_div(self.steps - self.left, recipe.columns), 0) * recipe.vectors
+        used = k.let("used", slots - idle)
+        first = k.let("first_inside", minimum(maximum(-start, 0) // step, used))
+        stop = k.let("stop_inside", maximum(minimum(maximum(k.width - start, 0) // step, used), first))
+        return start, first, stop, used
+
+    def stage_padded(self, x: Pointer, planes: Int, height: Int) -> None:
+        """With run-time rows. The zeros around the image stay from the last item, if that lay at the same place."""
+        k, recipe = self.k, self.recipe
+        step = recipe.lanes * self.problem.cols.stride
+        start, first, stop, used = self.slots_of_row()
+        low = k.let("first_row", minimum(maximum(0 - self.top, 0), height))
+        high = k.let("stop_row", maximum(minimum(k.height - self.top, height), low))
+        room = k.let("room", as_expr(k.width - start - stop * step))
+        has_part = k.let_condition("has_part", all_of(room > 0, stop < used))
+        guard = k.let("is_inside", first_lanes(room, step))
+
+        def clear(rows: tuple[Int, Int], slots: tuple[Int, Int]) -> None:
+            with (
+                k.loop("slot", *slots) as slot,
+                k.loop("plane", 0, recipe.planes * self.problem.fan_in) as plane,
+                k.loop("row", *rows) as row,
+            ):
+                self.put(self.row(plane, row), slot, Const(0.0, Type(k.accumulator, step)))
+
+        last_left, last_top = self.last_corner
+        with k.when(differs(last_left, self.left)):
+            clear((0, recipe.staged_rows), (0, first))
+            clear((0, recipe.staged_rows), (stop, used))
+            k.assign(last_top, Const(_NOWHERE, k.index))
+            k.assign(last_left, as_expr(self.left, k.index))
+        with k.when(not recipe.skips_rows and differs(last_top, self.top)):
+            clear((0, low), (0, used))
+            clear((high, height), (0, used))
+            k.assign(last_top, as_expr(self.top, k.index))
+        with k.loop("plane", 0, planes) as plane:
+            source = k.offset("x_corner", x, (plane * k.height + self.top) * k.width + start)
+            with k.when(stop > first), k.loop("row", low, high) as row:
+                x_row, staged_row = k.offset("x_row", source, row * k.width), self.row(plane, row)
+                with k.loop("slot", first, stop) as slot:
+                    self.put(staged_row, slot, k.load("loaded", x_row, slot * step, step))
+            with k.when(has_part), k.loop("row", low, high) as row:
+                part = k.load("loaded", source, row * k.width + stop * step, step, guard)
+                self.put(self.row(plane, row), stop, part, guard)
+
+    def stage_row(self, source: Pointer, staged: Pointer) -> None:
+        k, recipe, put = self.k, self.recipe, partial(self.put, staged)
+        step, slots = recipe.lanes * self.problem.cols.stride, recipe.pitch // recipe.lanes
+        if recipe.has_whole_rows and isinstance(k.width, int):
+            skipped = recipe.lead // step
+            whole, left_over = divmod(min(k.width, (slots - skipped) * step), step)
+            if whole <= 16:
+                for slot in range(whole):
+                    put(skipped + slot, k.load("loaded", source, slot * step, step))
+            else:
+                with k.loop("slot", 0, whole) as each:
+                    put(skipped + each, k.load("loaded", source, each * step, step))
+            if left_over > 0 and whole >= 0:
+                put(skipped + whole, k.load("loaded", source, whole * step, left_over))
+            return
+
+        start, first, stop, used = self.slots_of_row()
+        with k.loop("slot", 0, first) as each:
+            put(each, Const(0.0, Type(k.accumulator, step)))
+        with k.loop("slot", first, stop) as each:
+            put(each, k.load("loaded", source, start + each * step, step))
+        with k.loop("slot", stop, used) as each:
+            ix = k.let("ix", start + each * step)
+            guard = k.let("is_inside", first_lanes(k.width - ix, step))
+            put(each, k.load("loaded", source, ix, step, guard), guard)

@@ -1,0 +1,339 @@
+"""GPU, 16-bit floats, either layout: each filter row is a banded matrix, multiplied on tensor cores.
+
+    Y[m, ox] += Σ X[row(m, ky), ix] · T(ky)[ix, ox],   T(ky)[ix, ox] = w[ky, (ix + pad - ox·stride) / dilation]
+
+A warp takes 16 output rows m of one channel, drawn from several images so that small maps fill
+them. T is cut into 8×8 blocks; those off the band are skipped, and the rest depend only on their
+distance from the diagonal, so they are read from one small table of tap pairs. A row in the padding
+is read from a row of zeros. `gpu_banded_staging` moves the data in and out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+from depthwise.ir import (
+    GROUP,
+    THREAD,
+    Bool,
+    Const,
+    Expr,
+    Int,
+    Kernel,
+    Name,
+    Pointer,
+    Type,
+    all_of,
+    bitcast,
+    broadcast,
+    cast,
+    ceil_div,
+    is_nan,
+    lane,
+    maximum,
+    minimum,
+    multiply_add,
+    pack,
+    select,
+    shared_size,
+    within,
+)
+from depthwise.kernels.common.windows import meets_tap, taps_inside
+from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
+from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions, matrix_refusal
+from depthwise.kernels.gpu.memory import Box, Copier, finished
+from depthwise.kernels.recipe import Sizes
+from depthwise.problem.layer import Problem
+from depthwise.target import GpuTarget
+
+_MOST_PASSES = 128
+# Up to this many blocks of the band stay in registers, with the loop over filter rows unrolled.
+_RESIDENT_BLOCKS = 36
+
+
+@dataclass(frozen=True)
+class GpuBanded(GpuRecipe):
+    channels: int  # a group's input channels
+    images: int  # a group's images
+    rows: int  # a group's output rows
+    blocks: int  # a group's output columns, in eights
+    warps: int
+
+    name = "banded"
+    summary = "each filter row is a banded matrix, multiplied on tensor cores"
+    layouts = ("NHWC", "NCHW")
+    any_size_penalty = 1.6
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+        return matrix_refusal(problem, target, takes_any_size=True)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, BLOCK)
+        widths = {ceil_div(across, ceil_div(across, most)) for most in (4, 8)}
+        heights = {ceil_div(height, ceil_div(height, most)) for most in (32, 64)} | {min(height, 16), min(height, 8)}
+        depths = (1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32)
+        for channels, images, rows, blocks in product(depths, (1, 2, 4, 8, 16), sorted(heights), sorted(widths)):
+            channels = min(channels, problem.channels)
+            tiles = ceil_div(images * rows, TILE_ROWS)
+            tasks = channels * problem.multiplier * tiles
+            is_full = images * rows >= 0.85 * tiles * TILE_ROWS
+            if is_full and rows >= min(height, problem.rows.span) and 4 <= tasks * blocks <= 512:
+                for warps in (4, 8, 16):
+                    if 1 <= tasks / warps <= 16 or (warps == 4 and tasks < 4):
+                        yield cls(problem, target, channels, images, rows, blocks, warps)
+
+    @property
+    def group_size(self) -> int:
+        return 32 * self.warps
+
+    @cached_property
+    def staging(self) -> Staging:
+        return Staging(self.problem, self.channels, self.images, self.rows, self.blocks, self.group_size)
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels * self.problem.multiplier
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.images * self.rows, TILE_ROWS)
+
+    @property
+    def sharers(self) -> int:
+        """The warps that work on one channel."""
+        return max(1, self.warps // self.out_channels)
+
+    @property
+    def table_row(self) -> int:
+        """The tap pairs that a warp's threads read for one filter row."""
+        return BLOCK * (self.staging.diagonals[-1] - self.staging.diagonals[0]) + 7 + 7 * self.problem.cols.stride
+
+    @property
+    def table_box(self) -> Box:
+        """Neighbouring threads read neighbouring weights."""
+        row = (self.table_row, self.problem.rows.taps)
+        is_by_taps = self.problem.weight_order == "taps"
+        return Box((self.out_channels, *row) if is_by_taps else (*row, self.out_channels), self.group_size)
+
+    @property
+    def table_channel(self) -> int:
+        return self.table_row * self.problem.rows.taps | 1
+
+    @property
+    def is_resident(self) -> bool:
+        return self.problem.rows.taps * len(self.staging.diagonals) <= _RESIDENT_BLOCKS
+
+    @property
+    def shared_bytes(self) -> int:
+        table = 4 * self.table_channel * self.out_channels
+        return shared_size(2 * self.staging.x_size) + shared_size(2 * self.staging.y_size) + shared_size(table)
+
+    def flaw(self) -> str | None:
+        if flaw := self.staging.flaw() or self.limit_flaw(self.shared_bytes):
+            return flaw
+        if self.staging.x_box.passes + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
+            return "its threads are too few for what they stage"
+        return None
+
+    def usage(self) -> Usage:
+        problem, staging, rows = self.problem, self.staging, self.problem.rows
+        pairs = sum((i ^ 1, j) in self.staging.band for i, j in self.staging.band) / 2
+        singles = len(self.staging.band) - 2 * pairs
+        covered = ceil_div(TILE_ROWS, self.images) * rows.stride
+        turns = (
+            rows.taps
+            if self.is_resident
+            else min(rows.taps, rows.products_inside() / rows.nominal_outputs + min(covered, rows.nominal_size) / 2)
+        )
+        own = ceil_div(self.out_channels, self.warps) * ceil_div(self.tiles, self.sharers)
+        tasks, table_loads = self.out_channels * self.tiles, 0 if self.is_resident else len(self.staging.diagonals)
+        outputs, moved = 4 * self.blocks, staging.usage()
+        return Usage(
+            registers=max(
+                moved.registers,
+                20
+                + outputs
+                + 2 * staging.in_blocks
+                + len(self.staging.diagonals) * (rows.taps if self.is_resident else 1),
+            ),
+            arithmetic=moved.arithmetic
+            + own * (turns * (pairs + singles) + outputs * (2.5 + finishing_instructions(problem))),
+            loads=moved.loads
+            + 3 * self.table_box.passes
+            + own * (turns * (staging.in_blocks / 2 + table_loads) + outputs / 2),
+            overhead=moved.overhead + 4 * self.table_box.passes + own * (40 + 5 * turns),
+            cache_cycles=moved.cache_cycles
+            + 3 * self.table_box.passes * self.warps
+            + tasks * (turns * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
+            sectors=moved.sectors + self.out_channels * problem.taps / 16,
+            round_trips=moved.round_trips + self.table_box.passes / 8 + own * turns / 25,
+            requests=moved.requests,
+            barriers=2,
+            shared_bytes=self.shared_bytes,
+            matrix_cycles=tasks * turns * (pairs + 0.8 * singles),
+        )
+
+    def work(self, sizes: Sizes) -> int:
+        tiles = ceil_div(sizes.out_width, self.blocks * BLOCK) * ceil_div(sizes.out_height, self.rows)
+        return ceil_div(sizes.batch, self.images) * self.staging.grid[0] * tiles
+
+    def build(self) -> Kernel:
+        return _Writer(self).write()
+
+
+class _Writer:
+    def __init__(self, recipe: GpuBanded) -> None:
+        self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.staging
+        self.k = k = recipe.frame()
+        across, down = ceil_div(k.out_width, recipe.blocks * BLOCK), ceil_div(k.out_height, recipe.rows)
+        place = k.unflatten(GROUP, chunk=recipe.staging.grid[0], segment=across, strip=down)
+        self.data = StagingWriter(k, recipe.staging, Copier(k, recipe.target), k.input, place)
+
+    def write(self) -> Kernel:
+        k, recipe, data, problem = self.k, self.recipe, self.data, self.problem
+        self.table = k.allocate("table", "int32", recipe.table_channel * recipe.out_channels, "shared")
+        data.load()
+        self.fill_table()
+        data.copier.finish()
+
+        self.thread, warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)
+        self.quad, self.pair = k.let("quad", self.thread // 4), k.let("pair", self.thread % 4 * 2)
+        stop = k.let("stop_slot", minimum(problem.out_channels - data.first_out_channel, recipe.out_channels))
+        with k.loop("slot", warp // recipe.sharers, stop, max(1, recipe.warps // recipe.sharers)) as slot:
+            if recipe.warps % recipe.sharers:  # the warps left over would repeat the first ones' work
+                first_tile = select(
+                    warp < recipe.warps - recipe.warps % recipe.sharers, warp % recipe.sharers, recipe.tiles
+                )
+            else:
+                first_tile = warp % recipe.sharers
+            stride = problem.cols.stride
+            self.pairs = k.offset(
+                "pairs",
+                self.table,
+                slot * recipe.table_channel + self.pair + (7 - self.quad) * stride,
+            )
+            resident = [self.band_blocks(ky) for ky in range(problem.rows.taps)] if recipe.is_resident else []
+            start = k.initial(data.first_out_channel + slot)
+            with k.loop("tile", first_tile, recipe.tiles, recipe.sharers) as tile:
+                self.tile(slot, tile, start, resident)
+        k.barrier()
+        data.store()
+        return k.kernel
+
+    def fill_table(self) -> None:
+        """Entry q of a row holds the two taps that lie q and q + 1 inputs into the band."""
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
+        origin = BLOCK * recipe.staging.diagonals[0] - 7 * cols.stride + cols.pad - self.staging.lead
+        turn = 1 if problem.weight_order == "taps" else 0  # how far the box's axes are rotated
+        place, passes = recipe.table_box.walk(k)
+        entry, ky, slot = place[turn:] + place[:turn]
+        w = k.offset("w_row", k.w, k.weight_index(self.data.first_out_channel + slot, ky * cols.taps))
+        sides: dict[int, list[tuple[Pointer, Bool]]] = {}
+        for moves, is_wanted in passes:
+            entry_move, ky_move, slot_move = moves[turn:] + moves[:turn]
+            if entry_move not in sides:
+                sides[entry_move] = [
+                    (
+                        k.offset("w_tap", w, k.weight_step(0, maximum(reach, 0) // cols.dilation)),
+                        k.let_condition("is_tap", meets_tap(cols, reach)),
+                    )
+                    for reach in (entry + entry_move + origin, entry + entry_move + origin + 1)
+                ]
+            exists = all_of(is_wanted, self.data.exists(0, (slot + slot_move) // problem.multiplier))
+            index = k.weight_step(slot_move, ky_move * cols.taps)
+            taps = [k.load("tap", pointer, index, 1, all_of(exists, is_tap)) for pointer, is_tap in sides[entry_move]]
+            to = (slot + slot_move) * recipe.table_channel + (ky + ky_move) * recipe.table_row + entry + entry_move
+            self.data.copier.put(self.table, to, bitcast(cast(pack(taps), problem.dtype), "int32"), is_wanted)
+            self.data.copier.flush(beyond=8)
+
+    def band_blocks(self, ky: Int) -> dict[int, Expr]:
+        recipe = self.recipe
+        return {
+            diagonal: self.k.load(
+                f"band_d{diagonal}",
+                self.pairs,
+                ky * recipe.table_row + BLOCK * (diagonal - recipe.staging.diagonals[0]),
+            )
+            for diagonal in recipe.staging.diagonals
+        }
+
+    def tile(self, slot: Int, tile: Int, start: Expr, resident: list[dict[int, Expr]]) -> None:
+        k, recipe, data, rows = self.k, self.recipe, self.data, self.problem.rows
+        sums = [k.variable(f"acc_b{block}", broadcast(start, 4)) for block in range(recipe.blocks)]
+        # Threads 0-15 address the 16 rows of one input block, and threads 16-31 those of the next.
+        image, row = k.unflatten(tile * TILE_ROWS + self.thread % 16, read_image=recipe.images)
+        iy = k.let("iy", (data.top + minimum(row, recipe.rows - 1)) * rows.stride - rows.pad)
+        side = k.let("side", self.thread // 16 * BLOCK)
+        first = k.let("first_row", data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + side)
+
+        def add_row(ky: Int, band: dict[int, Expr]) -> None:
+            is_inside = within(iy + ky * rows.dilation, k.height)
+            index = select(is_inside, first + ky * (rows.dilation * self.staging.x_row), side + self.staging.zeros)
+            self.multiply(sums, k.let("row_index", cast(index, "int32")), band)
+
+        for ky, band in enumerate(resident):
+            add_row(ky, band)
+        if not resident:
+            count = ceil_div(TILE_ROWS, recipe.images) + (TILE_ROWS % recipe.images > 0)
+            with k.loop(
+                "ky", *taps_inside(k, "ky", rows, k.height, data.top + tile * TILE_ROWS // recipe.images, count)
+            ) as each:
+                add_row(each, self.band_blocks(each))
+        self.finish(slot, tile, start, sums)
+
+    def multiply(self, sums: list[Name], index: Expr, band: dict[int, Expr]) -> None:
+        k, recipe, blocks = self.k, self.recipe, self.staging.in_blocks
+        used = sorted({i - i % 2 for i, _ in recipe.staging.band})
+        matrices = {
+            i: k.load_matrices(f"in_b{i}", self.data.x, index + i * BLOCK, 4 if i + 1 < blocks else 2) for i in used
+        }
+        for i, loaded in matrices.items():
+            for j, total in enumerate(sums):
+                if halves := [half for half in (0, 1) if (i + half, j) in recipe.staging.band]:
+                    a = [lane(loaded, 2 * half + part) for half in halves for part in (0, 1)]
+                    k.matrix_product(
+                        total, a, [band[recipe.staging.band[i + half, j]] for half in halves], self.problem.dtype
+                    )
+
+    def finish(self, slot: Int, tile: Int, start: Expr, sums: list[Name]) -> None:
+        k, recipe, staging = self.k, self.recipe, self.staging
+        for half in (0, 1):
+            image, row = k.unflatten(tile * TILE_ROWS + self.quad + 8 * half, image=recipe.images)
+            with k.when(recipe.images * recipe.rows % TILE_ROWS == 0 or row < recipe.rows):
+                y = k.offset("y_row", self.data.y, self.data.y_index(slot, image, row) + self.pair)
+                # Zero times any finite sum is zero, and NaN otherwise.
+                probe: Expr = Const(0.0, Type("float32"))
+                for block, total in enumerate(sums):
+                    pair = [lane(total, 2 * half + part) for part in (0, 1)]
+                    probe = k.let("probe", multiply_add(pair[0], 0.0, multiply_add(pair[1], 0.0, probe)))
+                    step = 2 - staging.out_columns % 2
+                    for part in range(0, 2, step):
+                        column = block * BLOCK + part
+                        is_kept = column + BLOCK <= staging.out_columns or self.pair < staging.out_columns - column
+                        k.store(y, column, finished(k, pair[part : part + step]), is_kept)
+                with k.when(is_nan(probe)):
+                    self.recompute(slot, image, row, start)
+
+    def recompute(self, slot: Int, image: Int, row: Int, start: Expr) -> None:
+        """The band's zeros spread a NaN or an infinity beyond its windows, so redo these outputs tap by tap."""
+        k, data, staging, rows, cols = self.k, self.data, self.staging, self.problem.rows, self.problem.cols
+        with k.loop("output", 0, 2 * self.recipe.blocks) as output:
+            column = k.let("column", output // 2 * BLOCK + output % 2 + self.pair)
+            with k.when(all_of(column < staging.out_columns, data.left + column < k.out_width)):
+                total = k.variable("exact", start)
+                with (
+                    k.loop("ky", *taps_inside(k, "ky", rows, k.height, data.top + row)) as ky,
+                    k.loop("kx", *taps_inside(k, "kx", cols, k.width, data.left + column)) as kx,
+                ):
+                    iy = (data.top + row) * rows.stride - rows.pad + ky * rows.dilation
+                    place = column * cols.stride + kx * cols.dilation + (staging.lead - cols.pad)
+                    value = k.load(
+                        "in", data.x, data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + place
+                    )
+                    weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, ky * cols.taps + kx))
+                    k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
+                k.store(data.y, data.y_index(slot, image, row) + column, finished(k, [total]))

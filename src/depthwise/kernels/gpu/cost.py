@@ -1,0 +1,230 @@
+"""The cost model that all GPU schedules share: from what a group does, to how long a launch takes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from depthwise.ir import ceil_div
+from depthwise.kernels.common.frame import Frame, LayerFrame
+from depthwise.kernels.recipe import NO_TRANSPOSED, Recipe, Sizes, group_flaw
+from depthwise.problem.layer import Problem
+from depthwise.target import GpuTarget
+
+# The batch is a run-time argument, so kernels are chosen for a typical one.
+NOMINAL_BATCH = 48
+_GROUPS_PER_UNIT = 32
+# Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
+_ATOMIC_STORES = 8
+FrameT = TypeVar("FrameT", bound=LayerFrame)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one group needs. Instructions are those of one thread."""
+
+    registers: float
+    arithmetic: float  # multiply-adds and conversions
+    loads: float  # memory instructions
+    overhead: float  # indices, guards and loops
+    cache_cycles: float  # passes through the first cache and shared memory
+    sectors: float  # of 32 bytes, to and from the second cache
+    round_trips: float  # waits for memory that cannot overlap each other
+    requests: float = 0  # to the second cache; each is of up to a line
+    unrolled: float = 0  # instructions that a thread runs only once, and so must be fetched as it goes
+    global_loads: float = 0  # those that the arithmetic waits for, rather than a barrier
+    barriers: int = 0
+    shared_bytes: int = 0
+    matrix_cycles: float = 0
+    register_budget: int | None = None  # what the compiler should be told that it may use
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Cycles for each thing in a `Usage`, fitted by `benchmarks/fit.py`."""
+
+    memory_byte: float = 0.0861
+    arithmetic: float = 0.903
+    load: float = 2.89
+    overhead: float = 1.52
+    cache_cycle: float = 0.479
+    matrix_cycle: float = 0.981
+    round_trip: float = 369.0
+    group: float = 0.4
+    lone_warp: float = 0.959  # how much slower a warp runs than the unit could issue for it
+    lone_group: float = 0.328  # how much of its work a group does one thing at a time
+    request: float = 2.32
+    sector: float = 0.00101
+    long_code: float = 0.0181
+    global_load: float = 0.426
+    barrier: float = 41.4
+    interference: float = 0.00906  # what the parts that are not the busiest still cost
+    tail: float = 1.52
+    blend: float = 2.4  # the norm that combines the limits; infinity would be their maximum
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A launch, as one unit sees it."""
+
+    usage: Usage
+    queued: int  # groups in all
+    resident: int  # groups at once
+    memory_bytes: float  # a group's share of the tensors
+    issue: float  # cycles to issue one instruction for a whole group
+    spills: float  # the factor on instructions from running out of registers
+    fixed: float = 0  # cycles that are spent besides
+
+    def cycles(self, rates: Rates) -> float:
+        """The unit is held back by its busiest part, or by too few groups in flight to hide their waits."""
+        usage = self.usage
+        instructions = usage.arithmetic * rates.arithmetic + usage.loads * rates.load + usage.overhead * rates.overhead
+        instructions *= self.spills * (1 + rates.long_code * (usage.unrolled / 1000) ** 2)
+        limits = [
+            self.memory_bytes * rates.memory_byte,
+            usage.requests * rates.request + usage.sectors * rates.sector,
+            instructions * self.issue + rates.group,
+            usage.cache_cycles * rates.cache_cycle,
+            usage.matrix_cycles * rates.matrix_cycle,
+        ]
+        waits = usage.round_trips * rates.round_trip + usage.barriers * rates.barrier * self.issue
+        waits += usage.global_loads * rates.global_load
+        alone = waits + instructions * rates.lone_warp + sum(limits[1:]) * rates.lone_group
+        each = sum(limit**rates.blend for limit in (*limits, alone / self.resident)) ** (1 / rates.blend)
+        return float(self.queued * (each + rates.interference * sum(limits[1:])) + rates.tail * alone + self.fixed)
+
+
+class GpuRecipe(Recipe[GpuTarget]):
+    # Measured: what a size-generic kernel loses beyond its estimate, as real sizes fill large tiles badly.
+    any_size_penalty: ClassVar[float] = 1
+
+    @property
+    @abstractmethod
+    def group_size(self) -> int: ...
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    def nominal_sizes(self, batch: int) -> Sizes:
+        rows, cols = self.problem.rows, self.problem.cols
+        return Sizes(batch, 0, 0, rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs)
+
+    def limit_flaw(self, shared_bytes: int) -> str | None:
+        if flaw := group_flaw(self.group_size, self.target):
+            return flaw
+        if shared_bytes > self.target.shared_bytes:
+            return f"a group needs {shared_bytes} bytes of shared memory, and may have {self.target.shared_bytes}"
+        return None
+
+    def frame(self) -> Frame:
+        """The start of this recipe's kernel."""
+        return self.begin(Frame)
+
+    def begin(self, kind: type[FrameT]) -> FrameT:
+        k = kind(self, "int64" if self.problem.access.wide else "int32")
+        k.kernel.group_size = self.group_size
+        k.kernel.register_budget = self.usage().register_budget
+        return k
+
+    def cost(self) -> float:
+        estimate = self.estimate(NOMINAL_BATCH)
+        # Where shared memory is only more global memory, staging through it is a second copy.
+        is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
+        penalty: float = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
+        if self.problem.rows.size is None:
+            penalty *= self.any_size_penalty
+        if self.problem.scaling and (quick := self.target.quick_integer_products):
+            penalty *= max(1, self.straight_products / quick) ** 2
+        return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / NOMINAL_BATCH
+
+    @property
+    def straight_products(self) -> int:
+        """The multiply-adds in a tile's straight-line code, where a large filter makes them many."""
+        return 0
+
+    @property
+    def shares_words(self) -> bool:
+        """Whether a thread stores its outputs less than 32 bits at a time."""
+        return False
+
+    def capacity(self, usage: Usage) -> int:
+        """The groups that one unit can hold at once."""
+        target = self.target
+        threads = ceil_div(self.group_size, target.warp) * target.warp
+        registers = min(target.registers, 8 * math.ceil(usage.registers / 8))
+        return min(
+            _GROUPS_PER_UNIT,
+            target.threads_per_unit // threads,
+            target.registers_per_unit // (registers * threads),
+            target.shared_bytes_per_unit // (usage.shared_bytes + 1024),
+        )
+
+    def estimate(self, batch: int) -> Estimate:
+        queued = ceil_div(self.work(self.nominal_sizes(batch)), self.target.units)
+        return self.queue(self.usage(), queued, batch * self.problem.bytes_per_image)
+
+    def queue(self, usage: Usage, queued: int, moved: float) -> Estimate:
+        """A unit's part of a launch that moves so many bytes in all."""
+        target, resident = self.target, self.capacity(usage)
+        spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
+        issue = ceil_div(self.group_size, target.warp) * target.warp / target.lanes_per_unit
+        return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
+
+
+def blocks_per_run(run: int, step: int, block: int) -> float:
+    """The mean number of aligned blocks that `run` bytes touch, if they start at any multiple of `step`."""
+    step = math.gcd(step, block)
+    return (ceil_div(run, step) - 1) * step / block + 1
+
+
+def matrix_refusal(problem: Problem, target: GpuTarget, takes_any_size: bool = False) -> str | None:
+    """Why tensor cores cannot serve a problem, if so."""
+    if not problem.is_plain:
+        return NO_TRANSPOSED
+    if problem.sums_halves:
+        return "tensor cores sum in float32, and accumulate is float16"
+    if not target.matrix_products:
+        return "this device has no tensor cores that it can use"
+    if problem.itemsize != 2 or (problem.weight_dtype != problem.dtype and not problem.may_round_weights):
+        return "it needs float16 or bfloat16 data, and weights of the same type"
+    if (problem.cols.size is None and problem.rows.size is not None) or problem.taps == 1:
+        return "it is for 2-D layers with more than one tap"
+    return None if problem.cols.size or takes_any_size else "it needs the image's size compiled in"
+
+
+def register_use(needed: float, loaded: float) -> tuple[int, float, float]:
+    """For straight-line code that must hold `needed` registers and loads `loaded` in all: the budget to
+    give the compiler, the registers that it will then use, and the round trips to memory.
+
+    Left to itself, NVIDIA's compiler saves registers by starting loads late, which costs up to a fifth.
+    """
+    budget = next((each for each in (128, 168) if needed <= each + 2), 255)
+    used = max(needed, min(budget, needed + loaded))
+    return budget, used, 1 + max(0, loaded / (used - needed + 16) - 1) / 2
+
+
+def bank_passes(addresses: Iterable[int], nbytes: int) -> int:
+    """The cycles that shared memory takes to serve one warp's accesses at these byte addresses."""
+    listed, together = list(addresses), min(32, 128 // nbytes)
+    passes = 0
+    for start in range(0, len(listed), together):
+        banks = [0] * 32
+        for word in {address // 4 for address in listed[start : start + together]}:
+            banks[word % 32] += 1
+        passes += max(banks)
+    return passes
+
+
+def blocks_touched(addresses: Iterable[int], block: int) -> int:
+    return len({address // block for address in addresses})
+
+
+def finishing_instructions(problem: Problem) -> int:
+    """Roughly what an activation, or requantizing, adds to each output."""
+    name = problem.activation.name
+    if problem.scaling:
+        return (24 if problem.scaling.method == "wide" else 10) + 6 * problem.scaling.has_lookup
+    if name in ("softplus", "elu", "sigmoid", "tanh", "silu"):
+        return 28
+    return {"identity": 0, "gelu": 56, "gelu_tanh": 44}.get(name, 3)

@@ -1,0 +1,90 @@
+"""GPU, NCHW: tiles read straight from global memory, through the first cache. It takes any geometry."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from depthwise.ir import (
+    GROUP,
+    THREAD,
+    Kernel,
+    cast,
+    ceil_div,
+)
+from depthwise.kernels.gpu.cost import Usage, blocks_touched, register_use
+from depthwise.kernels.gpu.planes import PlaneRecipe, PlaneWriter, plane_tiles
+from depthwise.kernels.recipe import Sizes
+from depthwise.problem.layer import Problem
+from depthwise.target import GpuTarget
+
+
+@dataclass(frozen=True)
+class GpuDirect(PlaneRecipe):
+    group: int  # threads in a group
+
+    name = "direct"
+    summary = "each thread sums a tile of one plane, straight from global memory"
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        for tile in plane_tiles(problem):
+            yield cls(problem, target, *tile, min(128, target.max_group))
+
+    @property
+    def group_size(self) -> int:
+        return self.group
+
+    @property
+    def alignments(self) -> tuple[int, int]:
+        return self.problem.access.alignment, self.problem.access.alignment
+
+    def flaw(self) -> str | None:
+        return self.limit_flaw(0) or super().flaw()
+
+    def usage(self) -> Usage:
+        problem, warps = self.problem, self.group / 32
+        counts, loads, stores, arithmetic, overhead, registers = self.thread_counts
+        reads, writes, channels = self.warp_addresses(self.tilings[0].nominal_count)
+        filters = [channel * problem.taps * problem.itemsize for channel in channels]
+        lines = [blocks_touched(addresses, 128) for addresses in (reads, writes, filters)]
+        read_bytes = self.group * problem.itemsize * self.columns * problem.cols.stride * counts.rows_read
+        read_bytes *= problem.fan_in / problem.cols.spread
+        budget, registers, waits = register_use(
+            registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.turns)
+        )
+        return Usage(
+            registers=registers,
+            register_budget=budget,
+            arithmetic=arithmetic,
+            loads=loads + stores + counts.weights_read,
+            overhead=overhead,
+            cache_cycles=warps * (loads * lines[0] + stores * lines[1] + counts.weights_read * lines[2]),
+            sectors=read_bytes / (counts.turns or 1) / 32 + warps * stores * blocks_touched(writes, 32),
+            global_loads=loads * lines[0] + counts.weights_read * lines[2],
+            round_trips=counts.turns / 2 or waits,
+            requests=read_bytes / (counts.turns or 1) / 128 + warps * stores * lines[1],
+            unrolled=self.unroll * arithmetic,
+        )
+
+    def work(self, sizes: Sizes) -> int:
+        rows, cols = self.tilings
+        threads = sizes.batch * self.problem.out_channels * rows.count(sizes.out_height) * cols.count(sizes.out_width)
+        assert isinstance(threads, int)
+        return ceil_div(threads, self.group)
+
+    def build(self) -> Kernel:
+        writer, problem = PlaneWriter(self), self.problem
+        k = writer.k
+        column_tile, row_tile, channel, image = k.unflatten(
+            k.let("flat", cast(GROUP, k.index.scalar) * self.group + THREAD),
+            column_tile=writer.cols.count(k.out_width),
+            row_tile=writer.rows.count(k.out_height),
+            channel=problem.out_channels,
+        )
+        with k.when(image < k.batch):
+            writer.locate(row_tile, column_tile)
+            own = channel * problem.fan_in
+            x = k.offset("x_plane", k.x, image * k.x_image + own // problem.multiplier * (k.height * k.width))
+            y = k.offset("y_plane", k.y, image * k.y_image + channel * (k.out_height * k.out_width))
+            writer.sum(x, y, k.offset("w_channel", k.w, k.weight_index(own, 0)), channel)
+        return k.kernel

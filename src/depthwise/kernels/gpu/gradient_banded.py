@@ -1,0 +1,292 @@
+"""GPU weight gradients of 16-bit floats, either layout, on tensor cores.
+
+    G(ky)[ix, ox] = Σ X[row(m, ky), ix] · grad[m, ox]
+    w's gradient[ky, kx] = Σ G(ky)[ox·stride + kx·dilation − pad, ox]
+
+The first sum, over output rows m of several images, is a matrix product, of which only the 8×8 blocks on
+the band are made. The second runs along a diagonal, so blocks equally far from it share their accumulators,
+and it is taken once, at the end. One product serves two filter rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import product
+from operator import add
+from typing import Self
+
+from depthwise.ir import (
+    GROUP,
+    INT32,
+    THREAD,
+    Const,
+    Int,
+    Kernel,
+    Name,
+    all_of,
+    cast,
+    ceil_div,
+    lane,
+    select,
+    shared_size,
+    shuffle,
+    within,
+)
+from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.windows import taps_inside
+from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
+from depthwise.kernels.gpu.cost import Usage, matrix_refusal
+from depthwise.kernels.gpu.gradients import GpuGradientRecipe, each_turn, register_budget
+from depthwise.kernels.gpu.memory import Copier
+from depthwise.kernels.recipe import Sizes, even_splits
+from depthwise.problem.layer import Axis, Problem
+from depthwise.target import GpuTarget
+
+_MOST_PASSES = 96
+_MOST_SUMS = 176
+_ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
+
+
+@dataclass(frozen=True)
+class GpuGradientBanded(GpuGradientRecipe):
+    channels: int  # a group's input channels
+    images: int  # in a turn
+    rows: int  # a turn's output rows
+    blocks: int  # a turn's output columns, in eights
+    pairs: int  # a group's filter rows, in twos
+    own: int  # a warp's output channels
+    sharers: int  # warps that share the rows of one channel
+
+    name = "banded"
+    summary = "tensor cores multiply rows of the input by rows of the gradient, in the blocks that a tap joins"
+    layouts = ("NHWC", "NCHW")
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+        return matrix_refusal(replace(problem, weight_dtype=problem.dtype), target)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, BLOCK)
+        widths = {even_splits(across, most)[0] for most in (4, 8)}
+        heights = {even_splits(height, most)[0] for most in (32, 64)} | {min(height, 16), min(height, 8)}
+        depths = {min(depth, problem.channels) for depth in ((1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32))}
+        for channels, images, rows, blocks in product(
+            sorted(depths), (1, 2, 4, 8, 16), sorted(heights), sorted(widths)
+        ):
+            one = cls(problem, target, channels, images, rows, blocks, 1, 1, 1)
+            is_full = images * rows >= 0.85 * one.tiles * TILE_ROWS and rows >= min(height, problem.rows.span)
+            if not is_full or not 4 <= one.out_channels * one.tiles * blocks <= 256 or one.stagings[0].flaw():
+                continue
+            for warps, most in product((4, 8, 16), (48, 96)):
+                own, sharers = ceil_div(one.out_channels, warps), min(one.tiles, max(1, warps // one.out_channels))
+                pairs = even_splits(ceil_div(problem.rows.taps, 2), max(1, most // (own * one.sums)))[0]
+                if pairs * 2 >= min(problem.rows.taps, 7):
+                    yield replace(one, pairs=pairs, own=own, sharers=sharers)
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels * self.problem.multiplier
+
+    @property
+    def warps(self) -> int:
+        return ceil_div(self.out_channels, self.own) * self.sharers
+
+    @property
+    def group_size(self) -> int:
+        return 32 * self.warps
+
+    @cached_property
+    def stagings(self) -> tuple[Staging, Staging]:
+        """The gradient is staged as the input of a 1×1 layer would be."""
+        problem, shape = self.problem, (self.images, self.rows, self.blocks, self.group_size)
+        rows, cols = (Axis(axis.outputs, axis.outputs) for axis in (problem.rows, problem.cols))
+        access = replace(problem.access, x_pitch=problem.y_pitch)
+        grad = replace(problem, channels=problem.filters, multiplier=1, rows=rows, cols=cols, access=access)
+        return Staging(problem, self.channels, *shape), Staging(grad, self.out_channels, *shape)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.images * self.rows, TILE_ROWS)
+
+    @property
+    def diagonals(self) -> range:
+        found = self.stagings[0].diagonals
+        return range(found[0], found[-1] + 1)
+
+    @property
+    def row_blocks(self) -> int:
+        return ceil_div(self.problem.rows.taps, 2 * self.pairs)
+
+    @property
+    def parts(self) -> int:
+        return self.stagings[0].grid[0] * self.row_blocks
+
+    @property
+    def sums(self) -> int:
+        return 4 * self.own * self.pairs * len(self.diagonals)
+
+    def turns(self, sizes: Sizes) -> int:
+        _, across, down = self.stagings[0].grid
+        return ceil_div(sizes.batch, self.images) * across * down
+
+    def partial_rows(self, splits: int) -> int:
+        return splits * self.sharers
+
+    @property
+    def shared_bytes(self) -> int:
+        staged = sum(shared_size(2 * staging.x_size) for staging in self.stagings)
+        return staged + 4 * self.warps * len(self.diagonals) * BLOCK * BLOCK
+
+    def flaw(self) -> str | None:
+        if flaw := self.stagings[0].flaw() or self.limit_flaw(self.shared_bytes):
+            return flaw
+        if self.out_channels % self.own or self.sums > _MOST_SUMS:
+            return f"own must divide a group's output channels, and a thread may keep at most {_MOST_SUMS} sums"
+        passes = sum(staging.x_box.passes for staging in self.stagings)
+        return "its threads are too few for what they stage" if passes > _MOST_PASSES else None
+
+    def usage(self) -> Usage:
+        (staging, _), rows = self.stagings, self.problem.rows
+        x, grad = (each.usage(stores=False) for each in self.stagings)
+        inside = rows.products_inside() / rows.nominal_outputs + TILE_ROWS / self.images * rows.stride / 2
+        pairs = self.pairs * min(1, inside / rows.taps if self.skips_rows else 1)
+        products = pairs * len(staging.band) + self.blocks * bool(self.problem.bias_dtype)
+        loads = pairs * staging.in_blocks + self.blocks / 2
+        own, tasks = self.own * ceil_div(self.tiles, self.sharers), self.out_channels * self.tiles
+        needed = self.sums + 4 * self.own + max(x.registers + 8, 36 + 2 * self.blocks)
+        budget = min(register_budget(needed), self.target.registers_per_unit // self.group_size // 8 * 8)
+        return Usage(
+            registers=budget,
+            register_budget=budget,
+            arithmetic=(x.arithmetic + grad.arithmetic + own * products) + 40 * max(0, needed - budget),
+            loads=x.loads + grad.loads + own * loads,
+            overhead=x.overhead + grad.overhead - 80 + own * (20 + 4 * pairs),
+            cache_cycles=x.cache_cycles + grad.cache_cycles + 4 * tasks * loads,
+            sectors=x.sectors + grad.sectors,
+            requests=x.requests + grad.requests,
+            round_trips=x.round_trips + (grad.round_trips - 1) * staging.is_transposed + own * pairs / 25,
+            barriers=2,
+            shared_bytes=self.shared_bytes,
+            matrix_cycles=tasks * products,
+        )
+
+    @property
+    def skips_rows(self) -> bool:
+        """Whether it pays to ask which filter rows reach the image."""
+        return self.problem.rows.span > max(7, self.problem.rows.nominal_size // 4)
+
+    def build(self) -> Kernel:
+        return _Writer(self).write()
+
+
+class _Writer:
+    def __init__(self, recipe: GpuGradientBanded) -> None:
+        self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.stagings[0]
+        self.k = k = recipe.begin(GradientFrame)
+        self.chunk, block, self.split = k.unflatten(GROUP, chunk=self.staging.grid[0], block=recipe.row_blocks)
+        self.first_ky = k.let("first_ky", block * (2 * recipe.pairs))
+        self.thread, self.warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)
+        self.sharer, team = k.unflatten(self.warp, sharer=recipe.sharers)
+        self.slots = [k.let("slot", team * recipe.own + each) for each in range(recipe.own)]
+        self.sums = [
+            {
+                (pair, diagonal): k.variable(f"acc_c{each}_y{2 * pair}_d{diagonal}", k.zero(4))
+                for pair, diagonal in product(range(recipe.pairs), recipe.diagonals)
+            }
+            for each in range(recipe.own)
+        ]
+        self.biases = [k.variable("acc_bias", k.zero(4)) for _ in range(recipe.own) if self.problem.bias_dtype]
+
+    def write(self) -> Kernel:
+        k, recipe, (_, across, down) = self.k, self.recipe, self.staging.grid
+        copier = Copier(k, recipe.target)
+        with each_turn(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as turn:
+            place = [self.chunk, *k.unflatten(turn, segment=across, strip=down)]
+            self.x, self.grad = (
+                StagingWriter(k, staging, copier, tensor, place)
+                for staging, tensor in zip(recipe.stagings, (k.input, k.output), strict=True)
+            )
+            self.x.load()
+            self.grad.load()
+            copier.finish()
+            with k.loop("tile", self.sharer, recipe.tiles, recipe.sharers) as tile:
+                for each in range(recipe.own):
+                    self.add_tile(each, tile)
+            k.barrier()
+        self.finish()
+        return k.kernel
+
+    def add_tile(self, each: int, tile: Int) -> None:
+        k, recipe, rows, x, staging = self.k, self.recipe, self.problem.rows, self.x, self.staging
+        slot, dtype, grad_staging = self.slots[each], self.problem.dtype, recipe.stagings[1]
+        # Threads 0-15 address the 16 rows of one block of the gradient, and threads 16-31 those of the next.
+        image, row = k.unflatten(tile * TILE_ROWS + self.thread % 16, grad_image=recipe.images)
+        index = select(row < grad_staging.in_rows, self.grad.x_index(slot, image, row), grad_staging.zeros)
+        index = k.let("grad_index", cast(index, "int32") + self.thread // 16 * BLOCK)
+        grads = []
+        for block in range(0, grad_staging.in_blocks, 2):
+            count = 2 * min(2, grad_staging.in_blocks - block)
+            loaded = k.load_matrices(f"grad_b{block}", self.grad.x, index + block * BLOCK, count, is_transposed=True)
+            grads += [[lane(loaded, first), lane(loaded, first + 1)] for first in range(0, count, 2)]
+        for grad in grads if self.biases else ():
+            k.matrix_product(self.biases[each], [Const(_ONES[dtype], INT32)] * 4, grad, dtype)
+
+        # In the input, alternate eights of threads address the two filter rows.
+        image, row = k.unflatten(tile * TILE_ROWS + self.thread % 8 + self.thread // 16 * 8, in_image=recipe.images)
+        ky = k.let("ky", self.first_ky + self.thread // 8 % 2)
+        iy = k.let("iy", (x.top + row) * rows.stride - rows.pad + ky * rows.dilation)
+        first = k.let("first_row", x.x_index(slot // self.problem.multiplier, image, iy - x.in_top))
+        has_row = k.let_condition("has_row", all_of(row < recipe.rows, x.top + row < k.out_height))
+        reached = ceil_div(TILE_ROWS, recipe.images) + (TILE_ROWS % recipe.images > 0)
+        low, high = taps_inside(k, "ky", rows, k.height, x.top + tile * TILE_ROWS // recipe.images, reached)
+        for pair in range(recipe.pairs):
+            top, down = self.first_ky + 2 * pair, 2 * pair * rows.dilation
+            with k.when(not recipe.skips_rows or all_of(top + 1 >= low, top < high)):
+                is_inside = all_of(has_row, ky + 2 * pair < rows.taps, within(iy + down, k.height))
+                index = k.let(
+                    "row_index", cast(select(is_inside, first + down * staging.x_row, staging.zeros), "int32")
+                )
+                inputs = {
+                    i: k.load_matrices(f"in_b{i}", x.x, index + i * BLOCK, 4, is_transposed=True)
+                    for i in sorted({i for i, _ in staging.band})
+                }
+                for (i, j), diagonal in staging.band.items():
+                    words = [lane(inputs[i], word) for word in range(4)]
+                    k.matrix_product(self.sums[each][pair, diagonal], words, grads[j], dtype)
+
+    def finish(self) -> None:
+        """One filter row at a time, a warp lays its blocks out as [input][output] and sums their diagonals."""
+        k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
+        places = len(recipe.diagonals) * BLOCK
+        every = k.allocate("blocks", "float32", recipe.warps * places * BLOCK, "shared")
+        blocks = k.offset("own_blocks", every, self.warp * (places * BLOCK))
+        row, rows = k.let("partial_row", self.split * recipe.sharers + self.sharer), k.splits * recipe.sharers
+
+        def lay_out(totals: list[Name], half: int) -> None:
+            k.barrier()
+            for block, total in enumerate(totals):
+                k.store(blocks, block * BLOCK * BLOCK + self.thread * 2, shuffle(total, [2 * half, 2 * half + 1]))
+            k.barrier()
+
+        for each, slot in enumerate(self.slots):
+            channel = k.let("channel", self.chunk * recipe.out_channels + slot)
+            exists = channel < problem.filters
+            for down in range(min(2 * recipe.pairs, problem.rows.taps)):
+                lay_out([self.sums[each][down // 2, diagonal] for diagonal in recipe.diagonals], down % 2)
+                ky = self.first_ky + down
+                with k.when(all_of(exists, ky < problem.rows.taps)), k.loop("kx", self.thread, cols.taps, 32) as kx:
+                    first = k.let(
+                        "place", kx * cols.dilation + self.staging.lead - cols.pad - BLOCK * recipe.diagonals[0]
+                    )
+                    parts = [
+                        k.load("part", blocks, place * BLOCK + ox, 1, within(place, places))
+                        for ox in range(BLOCK)
+                        for place in [first + ox * cols.stride]
+                    ]
+                    k.put(row, rows, channel, ky * cols.taps + kx, k.let("total", reduce(add, parts)))
+            if self.biases:
+                lay_out([self.biases[each]], 0)
+                with k.when(all_of(exists, self.thread < 1, self.first_ky < 1)):
+                    parts = [k.load("part", blocks, ox) for ox in range(BLOCK)]
+                    k.put(row, rows, channel, None, k.let("total", reduce(add, parts)))

@@ -1,0 +1,209 @@
+"""A GPU thread's sums for a block of taps, to which it adds one tile of outputs after another.
+
+sum[ky, kx] += grad[oy, ox] · x[oy·stride + ky·dilation − pad, ox·stride + kx·dilation − pad]
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import TypeAlias
+
+from depthwise.ir import Bool, Const, Expr, Int, Pointer, all_of, ceil_div, multiply_add
+from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.windows import origin
+from depthwise.kernels.gpu.gradients import GpuGradientRecipe
+from depthwise.kernels.gpu.memory import access_width
+from depthwise.kernels.gpu.planes import pieces, read_row
+from depthwise.kernels.gpu.reduction import Reduction
+from depthwise.kernels.gpu.tiles import Tiling, tile_sizes, tiling, unrolling_flaw
+from depthwise.kernels.recipe import even_splits
+from depthwise.problem.layer import Problem
+
+_MOST_SUMS = 200
+# Given a row of a tile and the guards of its places: each channel's value at each place.
+Read: TypeAlias = Callable[[int, dict[int, Bool]], dict[int, list[Expr]]]
+
+
+def tap_blocks(problem: Problem) -> list[tuple[int, int]]:
+    """Plausible (rows, columns) of taps for one thread."""
+    rows, cols = problem.rows.taps, problem.cols.taps
+    whole = [(rows, cols)] if problem.taps <= 100 and max(rows, cols) <= 64 else []
+    if whole and problem.taps <= 49:
+        return whole
+    widths = {even_splits(cols, max(most, 48 // rows))[0] for most in (8, 16)}
+    return sorted({*whole, *((even_splits(rows, min(48, 72 // width))[0], width) for width in widths)})
+
+
+def gradient_tiles(problem: Problem, is_spaced: bool, widest: int) -> Iterator[tuple[int, int, int, int]]:
+    """Plausible (rows, columns, tap rows, tap columns)."""
+    widths = tile_sizes(problem.cols, 32 if problem.rows.taps == 1 else widest, is_spaced)
+    for rows, columns, block in product(tile_sizes(problem.rows, 8), widths, tap_blocks(problem)):
+        if rows * columns <= 64:
+            yield rows, columns, *block
+
+
+@dataclass(frozen=True)
+class TileGradientRecipe(GpuGradientRecipe):
+    rows: int  # a tile's outputs
+    columns: int
+    tap_rows: int  # a thread's taps
+    tap_columns: int
+
+    @property
+    def filters(self) -> int:
+        """How many each thread serves."""
+        return 1
+
+    @cached_property
+    def tilings(self) -> tuple[Tiling, Tiling]:
+        rows, cols, is_spaced = self.problem.rows, self.problem.cols, self.problem.layout == "NHWC"
+        return (
+            tiling(rows, self.rows, True, self.tap_rows * (self.tap_rows < rows.taps)),
+            tiling(cols, self.columns, is_spaced, self.tap_columns * (self.tap_columns < cols.taps)),
+        )
+
+    @property
+    def blocks(self) -> int:
+        return self.tilings[0].blocks * self.tilings[1].blocks
+
+    @property
+    def sums(self) -> int:
+        return (self.tilings[0].taps * self.tilings[1].taps + bool(self.problem.bias_dtype)) * self.filters
+
+    def tiles(self, out_height: Int, out_width: Int) -> Int:
+        return self.tilings[0].count(out_height) * self.tilings[1].count(out_width)
+
+    def reduction(self, owners: int, members: int) -> Reduction:
+        """Totals are handed to threads in the order in which they lie in memory."""
+        problem = self.problem
+        run = self.filters if problem.weight_order == "taps" else 0
+        size = max(4, problem.itemsize)
+        return Reduction(owners, members, problem.layout == "NHWC", self.sums, size, self.group_size, run)
+
+    def flaw(self) -> str | None:
+        if self.sums > _MOST_SUMS:
+            return f"a thread would keep {self.sums} sums, and may keep {_MOST_SUMS}"
+        return unrolling_flaw(*self.tilings, self.filters, unroll=1)
+
+    def plane_widths(self, alignment: int) -> tuple[int, int]:
+        """In NCHW, the elements in a tile's loads of x, and of the gradient."""
+        cols, size, across = self.problem.cols, self.problem.itemsize, self.tilings[1]
+        step = self.columns * cols.stride if across.nominal_count > 1 else 0
+        return (
+            access_width(size, alignment, cols.size or 1, step, across.block * cols.dilation),
+            access_width(size, alignment, cols.outputs or 1, self.columns),
+        )
+
+    def plane_loads(self, alignment: int) -> tuple[int, int]:
+        (down, across), (x_width, y_width) = self.tilings, self.plane_widths(alignment)
+        row = pieces(list(across.uses), self.problem.cols.pad, x_width)
+        return down.counts[0] * len(row), self.rows * self.columns // y_width
+
+    @cached_property
+    def tile_counts(self) -> tuple[float, float, float]:
+        """For one filter and tile: the arithmetic, the loads that need a guard, and the values that are live."""
+        problem, (down, across) = self.problem, self.tilings
+        (rows_read, guarded_rows, row_pairs), (places, guarded, pairs) = down.counts, across.counts
+        outputs, words = self.rows * self.columns, 1 + (problem.itemsize == 8)
+        arithmetic = (row_pairs * pairs + outputs * bool(problem.bias_dtype)) * words
+        arithmetic += (problem.itemsize == 2) * (rows_read * places + outputs)
+        open_rows = min(self.rows, ceil_div(down.taps, problem.rows.stride))
+        live = (self.sums / self.filters + open_rows * self.columns + min(places, 16)) * words
+        return arithmetic, guarded_rows * places + (rows_read - guarded_rows) * guarded, live
+
+
+class TapSums:
+    def __init__(self, k: GradientFrame, recipe: TileGradientRecipe, block: Int) -> None:
+        self.k, self.recipe, self.problem, (self.rows, self.cols) = k, recipe, k.problem, recipe.tilings
+        self.first_taps = self.corner(block)
+        self.sums = {
+            (ky, kx): [k.variable(f"acc_y{ky}_x{kx}_c{each}", k.zero()) for each in range(recipe.filters)]
+            for ky, kx in product(range(self.rows.taps), range(self.cols.taps))
+        }
+        count = recipe.filters if k.problem.bias_dtype else 0
+        self.biases = [k.variable(f"acc_bias_c{each}", k.zero()) for each in range(count)]
+
+    def corner(self, block: Int) -> tuple[Int, Int]:
+        """A block's first taps."""
+        across, down, _ = self.k.unflatten(block, block_column=self.cols.blocks, block_row=self.rows.blocks)
+        return down * self.rows.taps, across * self.cols.taps
+
+    def locate(self, row_tile: Int, column_tile: Int) -> None:
+        k, rows, cols = self.k, self.problem.rows, self.problem.cols
+        self.oy = k.let_index("oy", self.rows.first_output(row_tile))
+        self.ox = k.let_index("ox", self.cols.first_output(column_tile))
+        self.iy = k.let_index("iy", origin(rows, self.oy) + self.first_taps[0] * rows.dilation)
+        self.ix = k.let_index("ix", origin(cols, self.ox) + self.first_taps[1] * cols.dilation)
+
+    def add_tile(self, read_x: Read, read_grad: Read, is_clipped: bool = True) -> None:
+        """Load each value once. Unless `is_clipped`, the readers mind the ends of rows themselves."""
+        k, rows, cols = self.k, self.rows, self.cols
+        inputs = {
+            place: not is_clipped or k.let_condition(f"has_x{place}", cols.is_inside(self.ix, place, k.width))
+            for place in cols.uses
+        }
+        outputs = {
+            column * cols.spacing: not is_clipped or cols.has_output(self.ox, column, k.out_width)
+            for column in range(cols.tile)
+        }
+        grads: dict[int, dict[int, list[Expr]]] = {}
+
+        def fetch(row: int) -> None:
+            if row not in grads:
+                has_row = rows.has_output(self.oy, row, k.out_height)
+                grads[row] = read_grad(row * rows.spacing, {at: all_of(has_row, each) for at, each in outputs.items()})
+
+        for place, row_uses in rows.uses.items():
+            has_row = k.let_condition(f"has_y{place}", rows.is_inside(self.iy, place, k.height))
+            values = read_x(place, {at: all_of(has_row, each) for at, each in inputs.items()})
+            for row, _ in row_uses:
+                fetch(row)
+            for (at, column_uses), (row, ky) in product(cols.uses.items(), row_uses):
+                for column, kx in column_uses:
+                    factors = zip(self.sums[ky, kx], values[at], grads[row][column * cols.spacing], strict=True)
+                    for total, value, grad in factors:
+                        if not isinstance(value, Const) and not isinstance(grad, Const):
+                            k.assign(total, multiply_add(value, grad, total))
+        for row, (each, total) in product(range(rows.tile), enumerate(self.biases)):
+            fetch(row)
+            k.assign(total, total + sum((grads[row][at][each] for at in list(outputs)[1:]), grads[row][0][each]))
+
+    def add_plane_tile(self, x: Pointer, y: Pointer, alignment: int) -> None:
+        """In NCHW, given where the planes' first rows are, or would be."""
+        k, (x_width, y_width) = self.k, self.recipe.plane_widths(alignment)
+        x = k.offset("x_tile", x, self.iy * k.width + self.ix)
+        y = k.offset("y_tile", y, self.oy * k.out_width + self.ox)
+
+        def reader(name: str, pointer: Pointer, length: Int, pad: int, width: int) -> Read:
+            return lambda row, guards: {
+                at: [value] for at, value in read_row(k, name, pointer, row * length, guards, pad, width).items()
+            }
+
+        self.add_tile(
+            reader("in", x, k.width, self.problem.cols.pad, x_width), reader("grad", y, k.out_width, 0, y_width)
+        )
+
+    def finish(self, reduction: Reduction, split: Int, find: Callable[[Int], tuple[Int, Int]]) -> None:
+        """Add up the threads' sums and store them. `find` gives an owner's first filter and its block of taps."""
+        k, problem, filters = self.k, self.problem, self.recipe.filters
+        table = [*self.sums.values(), *([self.biases] if self.biases else [])]
+        is_by_taps = problem.weight_order == "taps"
+        values = [total for line in (table if is_by_taps else zip(*table, strict=True)) for total in line]
+
+        def emit(owner: Int, index: Int, total: Expr) -> None:
+            each, entry = (
+                (index % filters, index // filters) if is_by_taps else (index // len(table), index % len(table))
+            )
+            first, block = find(owner)
+            channel, (top, left) = k.let("filter", first + each), self.corner(block)
+            ky, kx = k.let("ky", top + entry // self.cols.taps), k.let("kx", left + entry % self.cols.taps)
+            is_tap = all_of(entry < len(self.sums), ky < problem.rows.taps, kx < problem.cols.taps)
+            exists = channel < problem.filters
+            with k.when(all_of(exists, is_tap)):
+                k.put(split, k.splits, channel, ky * problem.cols.taps + kx, total)
+            if self.biases:
+                with k.when(all_of(exists, entry >= len(self.sums), block < 1)):
+                    k.put(split, k.splits, channel, None, total)
+
+        reduction.write(k, values, emit)

@@ -1,0 +1,82 @@
+"""What the GPU schedules for weight gradients share: how the batch is split among groups, and what that costs.
+
+A group keeps its sums in registers while it takes every `splits`th turn of the work, and then writes
+them once. So there should be about as many groups as the device holds at once.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+from depthwise.ir import Int, ceil_div
+from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.gpu.cost import Estimate, GpuRecipe, Rates, Usage
+from depthwise.kernels.recipe import GradientRecipe, Sizes
+from depthwise.target import GpuTarget
+
+# Cycles: for a group to write its sums, however few; and for the launch that adds partial sums.
+_ENDING = 1200
+_SECOND_LAUNCH = 3500
+# A unit's cycles for each sum that a thread hands over, and for each partial sum that is written and read again.
+_HANDED_OVER = 0.12
+_PARTIAL = 0.35
+
+
+class GpuGradientRecipe(GpuRecipe, GradientRecipe[GpuTarget]):
+    """Its `usage` is that of one turn."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> int:
+        """The groups that share out the channels and taps."""
+
+    @property
+    @abstractmethod
+    def sums(self) -> int:
+        """How many each thread keeps."""
+
+    @abstractmethod
+    def turns(self, sizes: Sizes) -> int: ...
+
+    @cached_property
+    def turn_usage(self) -> Usage:
+        return self.usage()
+
+    def splits(self, sizes: Sizes) -> int:
+        turns, units = max(1, self.turns(sizes)), self.target.units
+        capacity = max(1, self.capacity(self.turn_usage))
+        fitting = {units * groups // self.parts for groups in (capacity // 2, capacity, 2 * capacity, 4 * capacity)}
+        fewest = ceil_div(turns, self.target.loop_turns or turns)
+        even = {ceil_div(turns, ceil_div(turns, max(fewest, most))) for most in (1, *fitting)}
+        return min(sorted(even), key=lambda splits: self.split_estimate(sizes, splits).cycles(Rates()))
+
+    def work(self, sizes: Sizes) -> int:
+        return self.parts * self.splits(sizes)
+
+    def estimate(self, batch: int) -> Estimate:
+        sizes = self.nominal_sizes(batch)
+        return self.split_estimate(sizes, self.splits(sizes))
+
+    def split_estimate(self, sizes: Sizes, splits: int) -> Estimate:
+        problem, units, rows = self.problem, self.target.units, self.partial_rows(splits)
+        groups = ceil_div(self.parts * splits, units)
+        moved = sizes.batch * problem.bytes_per_image * sizes.out_width / problem.cols.nominal_outputs
+        estimate = self.queue(self.turn_usage, groups * ceil_div(max(1, self.turns(sizes)), splits), moved)
+        waves = ceil_div(groups, estimate.resident)
+        fixed = waves * _ENDING + groups * self.group_size * self.sums * _HANDED_OVER
+        fixed += (rows > 1) * (_SECOND_LAUNCH + rows * problem.filters * problem.taps / units * _PARTIAL)
+        return replace(estimate, resident=ceil_div(groups, waves), fixed=fixed)
+
+
+@contextmanager
+def each_turn(k: GradientFrame, split: Int, turns: Int) -> Iterator[Int]:
+    """Neighbouring groups take neighbouring turns, so that they find each other's edges in the second cache."""
+    with k.loop("round", 0, ceil_div(turns - split, k.splits)) as round:
+        yield k.let("turn", round * k.splits + split)
+
+
+def register_budget(needed: float) -> int:
+    """Stating it fixes how many groups a unit holds, which the number of splits is made to suit."""
+    return next((each for each in (64, 80, 96, 128, 168) if needed <= each), 255)

@@ -1,0 +1,19 @@
+"""The schedules for GPUs."""
+
+from depthwise.kernels.gpu.banded import GpuBanded
+from depthwise.kernels.gpu.direct import GpuDirect
+from depthwise.kernels.gpu.dots import GpuDots
+from depthwise.kernels.gpu.gradient_banded import GpuGradientBanded
+from depthwise.kernels.gpu.gradient_shared import GpuGradientShared
+from depthwise.kernels.gpu.gradient_streams import GpuGradientDirect, GpuGradientLines, GpuGradientRegisters
+from depthwise.kernels.gpu.interleaved import GpuInterleaved
+from depthwise.kernels.gpu.lines import GpuLines
+from depthwise.kernels.gpu.registers import GpuRegisters
+from depthwise.kernels.gpu.shared import GpuShared
+from depthwise.kernels.gpu.stacked import GpuStacked
+from depthwise.kernels.portable.gather import Gather
+from depthwise.kernels.portable.im2col import Im2col
+
+_ON_TENSOR_CORES = (GpuBanded, GpuInterleaved, GpuStacked)
+CONVOLUTIONS = (GpuRegisters, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col)
+GRADIENTS = (GpuGradientRegisters, GpuGradientShared, GpuGradientDirect, GpuGradientLines, GpuGradientBanded)

@@ -1,0 +1,323 @@
+"""A GPU thread's register tile of outputs, whatever the layout: where it lies, and how it is summed."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from depthwise.ir import Bool, Const, Expr, Int, Name, Pointer, all_of, ceil_div, multiply_add, within
+from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.windows import origin, taps_inside
+from depthwise.problem.layer import Axis
+
+# Wider filter rows are looped over, this many taps at a time.
+UNROLLED_TAPS = 64
+_LOOPED_TAPS = 16
+# The most multiply-adds in straight-line code, which bounds the time to compile.
+UNROLLED_PRODUCTS = 3600
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles of `tile` outputs along an axis. A `place` is an input's distance from a tile's first."""
+
+    axis: Axis
+    tile: int
+    # Space a tile's outputs one dilation apart, so that they share inputs as an undilated filter's do.
+    is_spaced: bool = True
+    # If not 0, a thread takes only so many taps, which begin at a run-time place in the filter.
+    block: int = 0
+
+    @property
+    def taps(self) -> int:
+        return self.block or self.axis.taps
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.axis.taps, self.taps)
+
+    @cached_property
+    def spacing(self) -> int:
+        axis = self.axis
+        is_spaced = self.is_spaced and self.tile > 1 and axis.spread == 1
+        return axis.dilation // math.gcd(axis.stride, axis.dilation) if is_spaced else 1
+
+    def count(self, outputs: Int) -> Int:
+        return ceil_div(outputs, self.tile * self.spacing) * self.spacing
+
+    @cached_property
+    def nominal_count(self) -> int:
+        return ceil_div(self.axis.nominal_outputs, self.tile * self.spacing) * self.spacing
+
+    def first_output(self, index: Int) -> Int:
+        if self.spacing == 1:
+            return index * self.tile
+        return index // self.spacing * (self.tile * self.spacing) + index % self.spacing
+
+    @cached_property
+    def last_start(self) -> int:
+        """The first output of the last tile."""
+        return (self.nominal_count - self.spacing) * self.tile + self.spacing - 1
+
+    def last_place(self, output: int) -> int:
+        return self.axis.reach(output * self.spacing + 1) - 1
+
+    def known_inside(self, place: int) -> bool | None:
+        """Whether the place is in the image, if that is the same for every tile."""
+        axis = self.axis
+        if axis.size is None or self.blocks > 1:
+            return None
+        low = place - axis.lead
+        high = low + self.last_start * axis.stride // axis.spread
+        if high < 0 or low >= axis.size:
+            return False
+        return True if low >= 0 and high < axis.size else None
+
+    def is_inside(self, origin: Int, place: int, size: Int) -> Bool:
+        known = self.known_inside(place)
+        return within(origin + place, size) if known is None else known
+
+    def has_output(self, first: Int, output: int, outputs: Int) -> Bool:
+        distance = output * self.spacing
+        is_certain = self.axis.outputs is not None and self.last_start + distance < self.axis.outputs
+        return is_certain or first < outputs - distance
+
+    @cached_property
+    def uses(self) -> dict[int, list[tuple[int, int]]]:
+        """For each place that some tile reads, in order, the (output, tap) pairs that read it."""
+        return self.uses_of(self.taps, skip_padding=True)
+
+    def uses_of(self, taps: int, skip_padding: bool) -> dict[int, list[tuple[int, int]]]:
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for output in range(self.tile):
+            for tap in range(taps):
+                place = self.axis.place(output * self.spacing, tap)
+                if place is not None and not (skip_padding and self.known_inside(place) is False):
+                    uses.setdefault(place, []).append((output, tap))
+        return dict(sorted(uses.items()))
+
+    @cached_property
+    def counts(self) -> tuple[int, int, int]:
+        """A tile's places, how many of them need a guard, and its (output, tap) pairs."""
+        if self.taps > UNROLLED_TAPS:
+            reach = self.tile * self.spacing * self.axis.stride + _LOOPED_TAPS * self.axis.dilation
+            places = min(self.tile * _LOOPED_TAPS, reach) * self.axis.taps // _LOOPED_TAPS
+            return places, places, self.tile * self.axis.taps
+        guarded = sum(self.known_inside(place) is None for place in self.uses)
+        return len(self.uses), guarded, sum(map(len, self.uses.values()))
+
+
+# Many candidates share a tiling, and with it what has been worked out about it.
+tiling = lru_cache(maxsize=1024)(Tiling)
+
+
+class InStrips(ABC):
+    """A recipe that cuts each plane into strips of whole rows of tiles."""
+
+    strip: int
+
+    @property
+    @abstractmethod
+    def tilings(self) -> tuple[Tiling, Tiling]: ...
+
+    @property
+    def tiles_down(self) -> int:
+        """In one strip, over all phases of the dilation."""
+        return min(self.strip * self.tilings[0].spacing, self.tilings[0].nominal_count)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.tilings[0].nominal_count, self.tiles_down)
+
+
+# A row of a tile: for each column, a sum for each of the thread's channels.
+Row = list[list[Name]]
+
+
+class Moved(NamedTuple):
+    """How far from a tile's first input a read begins."""
+
+    rows: Int
+    columns: Int | None = None  # None at the tile's first column, which is aligned
+
+
+class TileWriter(ABC):
+    """Sums a tile. A subclass says how its layout reads inputs and weights, and writes outputs."""
+
+    def __init__(self, k: Frame, rows: Tiling, cols: Tiling) -> None:
+        self.k, self.problem, self.rows, self.cols = k, k.problem, rows, cols
+
+    def locate(self, row_tile: Int, column_tile: Int) -> None:
+        k, rows, cols = self.k, self.problem.rows, self.problem.cols
+        self.oy = k.let_index("oy", self.rows.first_output(row_tile))
+        self.ox = k.let_index("ox", self.cols.first_output(column_tile))
+        self.iy = k.let_index("iy", origin(rows, self.oy))
+        self.ix = k.let_index("ix", origin(cols, self.ox))
+
+    # The input at (iy, ix), the elements between its rows and between its columns, and each sum's start.
+    x: Pointer
+    row_step: Int
+    column_step: int
+    start: list[Expr]
+
+    @abstractmethod
+    def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
+        """The value for each filter at each place in `guards`, counted from x[index]."""
+
+    @abstractmethod
+    def weights(self, first: Int, tap: int) -> list[Expr]:
+        """Each filter's weight at tap `first + tap` of the flattened filter."""
+
+    @abstractmethod
+    def write(self, row: Int, sums: Sequence[Sequence[Expr]], guard: Bool) -> None:
+        """Store the tile's row that is `row` outputs below its first."""
+
+    def new_row(self, name: str) -> Row:
+        return [
+            [self.k.variable(f"{name}_x{column}_c{channel}", start) for channel, start in enumerate(self.start)]
+            for column in range(self.cols.tile)
+        ]
+
+    def column_guards(self) -> dict[int, Bool]:
+        k = self.k
+        return {
+            place: k.let_condition(f"has_x{place}", self.cols.is_inside(self.ix, place, k.width))
+            for place in self.cols.uses
+        }
+
+    def add(self, sums: list[Name], values: list[Expr], weights: list[Expr]) -> None:
+        for index, (value, weight) in enumerate(zip(values, weights, strict=True)):
+            if not isinstance(value, Const):
+                total = sums[index // self.problem.fan_in]
+                self.k.assign(total, multiply_add(value, weight, total))
+
+    def sum_unrolled(self) -> None:
+        """Straight-line code that loads each input once, and stores each row as soon as it is complete."""
+        k, rows, cols, width = self.k, self.rows, self.cols, self.problem.cols.taps
+        columns = self.column_guards()
+        sums = {row: self.new_row(f"acc_y{row}") for row in range(rows.tile)}
+        weights: dict[int, list[Expr]] = {}
+
+        def store_rows_before(place: float) -> None:
+            for row in [row for row in sums if rows.last_place(row) < place]:
+                self.write(row * rows.spacing, sums.pop(row), rows.has_output(self.oy, row, k.out_height))
+
+        for place, row_uses in rows.uses.items():
+            has_row = k.let_condition(f"has_y{place}", rows.is_inside(self.iy, place, k.height))
+            guards = {column: all_of(has_row, guard) for column, guard in columns.items()}
+            values = self.read(self.x, place * self.row_step, guards, Moved(place))
+            store_rows_before(place)
+            for column_place, column_uses in cols.uses.items():
+                for row, ky in row_uses:
+                    for column, kx in column_uses:
+                        tap = ky * width + kx
+                        if tap not in weights:
+                            weights[tap] = self.weights(0, tap)
+                        self.add(sums[row][column], values[column_place], weights[tap])
+        store_rows_before(math.inf)
+
+    def sum_looped(self) -> None:
+        """A tile of one row, with a loop over those filter rows that reach the image."""
+        k, rows, cols = self.k, self.problem.rows, self.problem.cols
+        sums = self.new_row("acc")
+        columns = self.column_guards() if cols.taps <= UNROLLED_TAPS else {}
+
+        def add_taps(values: dict[int, list[Expr]], uses: dict[int, list[tuple[int, int]]], first: Int) -> None:
+            weights: dict[int, list[Expr]] = {}
+            for place, pairs in uses.items():
+                for column, kx in pairs:
+                    if kx not in weights:
+                        weights[kx] = self.weights(first, kx)
+                    self.add(sums[column], values[place], weights[kx])
+
+        def add_part(row: Pointer, ky: Int, kx: Int, taps: int) -> None:
+            uses, shift = self.cols.uses_of(taps, skip_padding=False), k.let("shift", kx * cols.dilation)
+            guards = {place: within(self.ix + shift + place, k.width) for place in uses}
+            values = self.read(row, shift * self.column_step, guards, Moved(ky * rows.dilation, shift))
+            add_taps(values, uses, k.let("first_tap", ky * cols.taps + kx))
+
+        with k.when(self.rows.has_output(self.oy, 0, k.out_height)):
+            with k.loop("ky", *taps_inside(k, "ky", rows, k.height, self.oy)) as ky:
+                row = k.offset("x_row", self.x, ky * rows.dilation * self.row_step)
+                if cols.taps <= UNROLLED_TAPS:
+                    add_taps(
+                        self.read(row, 0, columns, Moved(ky * rows.dilation)),
+                        self.cols.uses,
+                        k.let("first_tap", ky * cols.taps),
+                    )
+                else:
+                    whole = cols.taps - cols.taps % _LOOPED_TAPS
+                    with k.loop("kx", 0, whole, _LOOPED_TAPS) as kx:
+                        add_part(row, ky, kx, _LOOPED_TAPS)
+                    if whole < cols.taps:
+                        add_part(row, ky, whole, cols.taps - whole)
+            self.write(0, sums, True)
+
+
+def straight_products(rows: Tiling, cols: Tiling, unroll: int) -> int:
+    """The multiply-adds that are written out for one channel."""
+    across = cols.counts[2] if cols.taps <= UNROLLED_TAPS else cols.tile * (_LOOPED_TAPS + cols.taps % _LOOPED_TAPS)
+    return across * (rows.counts[2] if unroll else 1)
+
+
+def unrolling_flaw(rows: Tiling, cols: Tiling, channels: int, unroll: int) -> str | None:
+    if cols.tile * channels > 128 or rows.tile > 32:
+        return "a tile may have at most 32 rows, and 128 sums in each"
+    if rows.tile % rows.axis.spread or cols.tile % cols.axis.spread:
+        return "a transposed layer's tile must be a multiple of its stride"
+    if not unroll:
+        return None if rows.tile == 1 == cols.axis.spread else "with unroll=0, rows and a transposed stride must be 1"
+    if max(rows.taps, cols.taps) > UNROLLED_TAPS:
+        return f"filters longer than {UNROLLED_TAPS} taps need unroll=0"
+    if rows.counts[2] * cols.counts[2] * channels > UNROLLED_PRODUCTS:
+        return f"an unrolled tile may have at most {UNROLLED_PRODUCTS} multiply-adds"
+    return None
+
+
+@dataclass(frozen=True)
+class TileCounts:
+    """What summing a tile takes, for one channel."""
+
+    products: float
+    rows_read: float
+    guarded_rows: float
+    weights_read: float
+    live_values: float
+    turns: float  # of the loop over filter rows
+
+    @staticmethod
+    def of(rows: Tiling, cols: Tiling, unroll: int) -> "TileCounts":
+        down, across = rows.axis, cols.axis
+        if unroll:
+            open_rows = min(rows.tile, ceil_div(down.taps, down.stride))
+            weight_rows = min(down.taps, rows.tile * down.stride)
+            weights = weight_rows * across.taps if rows.tile > 1 else min(across.taps, cols.tile * across.stride)
+            live = open_rows * cols.tile + weights
+            return TileCounts(rows.counts[2] * cols.counts[2], *rows.counts[:2], down.taps * across.taps, live, 0)
+        turns = min(down.taps, ceil_div(down.nominal_size, down.dilation))
+        live = cols.tile + min(across.taps, UNROLLED_TAPS)
+        return TileCounts(turns * cols.counts[2], turns, 0, turns * across.taps, live, turns)
+
+
+def tile_sizes(axis: Axis, largest: int, is_spaced: bool = True) -> list[int]:
+    """Tile lengths that leave at most an eighth of their outputs unused."""
+    outputs = axis.nominal_outputs
+    if axis.spread > 1:  # whole strides, so that every tile meets the inputs at the same taps
+        steps = Axis(axis.size, axis.outputs and ceil_div(outputs, axis.spread))
+        return [size * axis.spread for size in tile_sizes(steps, max(1, largest // axis.spread))]
+    if axis.outputs is None:
+        return [size for size in (1, 2, 4, 8, 16, 32) if size <= largest]
+    sizes = range(1, min(largest, outputs) + 1)
+    covered = {size: Tiling(axis, size, is_spaced).nominal_count * size for size in sizes}
+    tight = [size for size in sizes if covered[size] <= 1.15 * outputs]
+    # Of sizes within a third of each other, the least wasteful stands for them all.
+    return [
+        size
+        for size in tight
+        if size in (1, 2, 4, 8)
+        or not any(
+            0.75 <= other / size <= 1.34 and (covered[other], -other) < (covered[size], -size) for other in tight
+        )
+    ]

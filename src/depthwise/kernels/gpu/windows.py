@@ -1,0 +1,52 @@
+"""GPU, NCL: wide loads from lines that begin at any alignment, by shifting the aligned pieces around a window."""
+
+from depthwise.ir import Const, Expr, Int, Type, all_of, as_expr, ceil_div, lane, pack, select, within
+from depthwise.kernels.common.frame import Image, LayerFrame
+
+LONGEST_WINDOW = 112
+
+
+def read_window(
+    k: LayerFrame, image: Image, channel: Int, ix: Int, length: int, width: int, is_aligned: bool = False
+) -> list[Expr]:
+    """`length` values from `ix` in a line of one image, with zeros outside the line, in loads of `width`."""
+    source, size = k.let("source", as_expr(channel * image.width + ix)), image.channels * image.width
+    skew = as_expr(0) if is_aligned else k.let("skew", source & (width - 1))
+    base, count = k.let("base", source - skew), ceil_div(length + (0 if is_aligned else width - 1), width)
+    x, stored = k.offset("window", image.pointer, base), Type(image.pointer.scalar, width)
+    pieces = [k.variable(f"piece{number}", Const(0, stored)) for number in range(count)]
+    with k.when(all_of(base >= 0, base + count * width <= size)):
+        for number, piece in enumerate(pieces):
+            k.assign(piece, k.load("in", x, number * width, width))
+    with k.otherwise():  # at either end of the image, where whole pieces would overrun it
+        for number, piece in enumerate(pieces):
+            places = [number * width + offset for offset in range(width)]
+            k.assign(piece, pack([k.load("in", x, place, 1, within(base + place, size)) for place in places]))
+
+    # The shift is made a power of two at a time, on whole 32-bit words while it can be.
+    per_word = min(width, max(1, 4 // stored.itemsize))
+    words = [
+        pack([lane(piece, start + i) for i in range(per_word)])
+        for piece in pieces
+        for start in range(0, width, per_word)
+    ]
+    distance = 0 if is_aligned else width // 2
+    while distance >= per_word:
+        moves = k.let(f"moves_{distance}", (skew & distance) > 0)
+        words = [
+            k.let("word", select(moves, far, near))
+            for near, far in zip(words, words[distance // per_word :], strict=False)
+        ]
+        distance //= 2
+    values = [k.widen_input("value", lane(word, index)) for word in words for index in range(per_word)]
+    while distance:
+        moves = k.let(f"moves_{distance}", (skew & distance) > 0)
+        values = [
+            k.let("value", select(moves, far, near)) for near, far in zip(values, values[distance:], strict=False)
+        ]
+        distance //= 2
+    window = [k.variable(f"in_x{place}", value) for place, value in enumerate(values[:length])]
+    with k.when((as_expr(ix) < 0) | (as_expr(ix) + length > image.width)):
+        for place, value in enumerate(window):
+            k.assign(value, select(within(ix + place, image.width), value, 0.0))
+    return list(window)

@@ -1,0 +1,1 @@
+"""The schedules that run on every device."""

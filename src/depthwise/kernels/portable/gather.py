@@ -1,0 +1,73 @@
+"""Any transposed layer at all, on any device: each output walks over just the taps that meet an input.
+
+It takes the strides, filters and multipliers that are too large for the tiled schedules.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Int, Kernel, cast, ceil_div, multiply_add
+from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.windows import each_tap
+from depthwise.kernels.recipe import Recipe, Sizes, group_flaw
+from depthwise.problem.layer import Problem
+from depthwise.target import GpuTarget, Target
+
+
+@dataclass(frozen=True)
+class Gather(Recipe[Target]):
+    group: int  # outputs for a GPU group, or in an item of a CPU's work
+
+    name = "gather"
+    summary = "each output walks over the taps that meet an input"
+    layouts = ("NHWC", "NCHW")
+    takes_transposed = True
+
+    @classmethod
+    def refusal(cls, problem: Problem, target: Target) -> str | None:
+        return "it is for transposed layers with a stride or a multiplier" if problem.is_plain else None
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: Target) -> Iterator[Self]:
+        yield cls(problem, target, min(128, target.max_group) if isinstance(target, GpuTarget) else 256)
+
+    def flaw(self) -> str | None:
+        return group_flaw(self.group, self.target)
+
+    def cost(self) -> float:
+        instructions = 8 * self.problem.products_per_image + 120 * self.problem.outputs_per_image
+        target = self.target
+        return 2 * instructions / (target.units * target.lanes_per_unit if isinstance(target, GpuTarget) else 4)
+
+    def work(self, sizes: Sizes) -> int:
+        return ceil_div(sizes.batch * self.problem.out_channels * sizes.out_height * sizes.out_width, self.group)
+
+    def build(self) -> Kernel:
+        k = Frame(self, "int64")
+        if isinstance(self.target, GpuTarget):
+            k.kernel.group_size = self.group
+            self.compute(k, k.let("flat", cast(GROUP, "int64") * self.group + THREAD))
+        else:
+            with k.loop("flat", WORK_BEGIN * self.group, WORK_END * self.group) as flat:
+                self.compute(k, flat)
+        return k.kernel
+
+    def compute(self, k: Frame, flat: Int) -> None:
+        problem = self.problem
+        if problem.layout == "NHWC":
+            channel, ox, oy, image = k.unflatten(flat, channel=problem.out_channels, ox=k.out_width, oy=k.out_height)
+        else:
+            ox, oy, channel, image = k.unflatten(flat, ox=k.out_width, oy=k.out_height, channel=problem.out_channels)
+        with k.when(image < k.batch):
+            total = k.variable("acc", k.initial(channel))
+            with (
+                each_tap(k, "ky", problem.rows, k.height, oy) as (ky, iy),
+                each_tap(k, "kx", problem.cols, k.width, ox) as (kx, ix),
+                k.loop("summed", 0, problem.fan_in) as summed,
+            ):
+                own = k.let("filter", channel * problem.fan_in + summed)
+                value = k.load("in", k.x, k.element(k.input, image, own // problem.multiplier, iy, ix))
+                weight = k.load("weight", k.w, k.weight_index(own, ky * problem.cols.taps + kx))
+                k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
+            k.store(k.y, k.element(k.output, image, channel, oy, ox), k.finish(total, k.ending(channel)))

@@ -1,0 +1,198 @@
+"""Any device, either layout: depthwise convolution as one matrix–vector product for each channel.
+
+    reshape the weights -> gather patches -> multiply -> scatter the results
+
+The four steps are branches of one kernel, which is launched for each in turn. They take a part of the
+channels and positions at a time, so the scratch memory is bounded. It holds, in the type of the sums,
+a row for each filter (its taps, then its bias), the patches (each tap, then a one) and the products.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from depthwise import dtypes
+from depthwise.ir import (
+    GROUP,
+    THREAD,
+    WORK_BEGIN,
+    WORK_END,
+    Bool,
+    Const,
+    Int,
+    Kernel,
+    Type,
+    all_of,
+    cast,
+    ceil_div,
+    multiply_add,
+    select,
+    within,
+)
+from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.recipe import Recipe, Sizes, group_flaw
+from depthwise.problem.layer import Problem
+from depthwise.target import GpuTarget, Target
+
+SCRATCH_BYTES = 16 << 20
+_CPU_SCRATCH_BYTES = 1 << 20
+_LAUNCH_CYCLES = 5000
+
+
+class Step(IntEnum):
+    RESHAPE = 0
+    GATHER = 1
+    MULTIPLY = 2
+    SCATTER = 3
+
+
+class Pass(NamedTuple):
+    """One launch. All but `work` follow `Sizes` as the kernel's integers."""
+
+    work: int
+    step: int
+    first_filter: int
+    first_position: int
+
+
+@dataclass(frozen=True)
+class Im2col(Recipe[Target]):
+    filters: int  # output channels that are taken at a time
+    positions: int  # and outputs of each
+    group: int  # elements for a GPU group, or in an item of a CPU's work
+
+    name = "im2col"
+    summary = "patches are gathered into a matrix for each channel, and multiplied by its row of weights"
+    layouts = ("NHWC", "NCHW")
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: Target) -> Iterator[Self]:
+        is_gpu = isinstance(target, GpuTarget)
+        budget = (SCRATCH_BYTES if is_gpu else _CPU_SCRATCH_BYTES) // max(4, problem.itemsize)
+        filters = max(1, min(problem.filters, budget // 64 // (problem.taps + 2)))
+        positions = max(1, budget // filters // (problem.taps + 2) - 1)
+        yield cls(
+            problem, target, filters, positions, min(128, target.max_group) if isinstance(target, GpuTarget) else 1024
+        )
+
+    @property
+    def row_length(self) -> int:
+        return self.problem.taps + 1
+
+    @property
+    def scratch_elements(self) -> int:
+        return self.filters * (self.row_length * (1 + self.positions) + self.positions)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.scratch_elements * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+
+    def flaw(self) -> str | None:
+        if flaw := group_flaw(self.group, self.target):
+            return flaw
+        if self.scratch_bytes > SCRATCH_BYTES:
+            return f"it needs {self.scratch_bytes} bytes of scratch memory, and may have {SCRATCH_BYTES}"
+        return None
+
+    def cost(self) -> float:
+        instructions, target = self.problem.outputs_per_image * (60 * self.row_length + 100), self.target
+        rate = target.units * target.lanes_per_unit if isinstance(target, GpuTarget) else 8
+        return 2 * instructions / rate + len(Step) * _LAUNCH_CYCLES
+
+    def work(self, sizes: Sizes) -> int:
+        return max(each.work for each in self.passes(sizes))
+
+    def passes(self, sizes: Sizes) -> Iterator[Pass]:
+        total = sizes.batch * sizes.out_height * sizes.out_width
+        for first_filter in range(0, self.problem.filters, self.filters):
+            yield Pass(ceil_div(self.filters * self.row_length, self.group), Step.RESHAPE, first_filter, 0)
+            for first in range(0, total, self.positions):
+                outputs = self.filters * min(self.positions, total - first)
+                for step, count in zip(list(Step)[1:], (outputs * self.row_length, outputs, outputs), strict=True):
+                    yield Pass(ceil_div(count, self.group), step, first_filter, first)
+
+    def build(self) -> Kernel:
+        return _Writer(self).write()
+
+
+class _Writer:
+    def __init__(self, recipe: Im2col) -> None:
+        self.recipe, self.problem = recipe, recipe.problem
+        self.k = k = Frame(recipe, "int64")
+        # No step needs both tensors, so they come through one parameter: OpenGL ES may bind only four.
+        k.x = k.y
+        self.scratch = k.pointer("scratch", k.accumulator, writable=True)
+        self.step, self.first_filter, self.first_position = (k.integer(name) for name in Pass._fields[1:])
+        self.patches = k.offset("patches", self.scratch, recipe.filters * recipe.row_length)
+        self.products = k.offset("products", self.patches, recipe.filters * recipe.row_length * recipe.positions)
+        left = k.batch * k.out_height * k.out_width - self.first_position
+        self.count = k.let("count", select(left < recipe.positions, left, recipe.positions))
+
+    def write(self) -> Kernel:
+        k, recipe = self.k, self.recipe
+        steps: list[Callable[[Int], None]] = [self.reshape, self.gather, self.multiply, self.scatter]
+        for number, step in enumerate(steps):
+            with k.when(within(self.step - number, 1)):
+                if isinstance(recipe.target, GpuTarget):
+                    k.kernel.group_size = recipe.group
+                    step(k.let("flat", cast(GROUP, "int64") * recipe.group + THREAD))
+                else:
+                    with k.loop("flat", WORK_BEGIN * recipe.group, WORK_END * recipe.group) as flat:
+                        step(flat)
+        return k.kernel
+
+    def locate(self, flat: Int, entries: int) -> tuple[Int, Int, Int, Int]:
+        """An element's filter, position and entry, and what is left over, in the order of the tensors."""
+        k, filters = self.k, self.recipe.filters
+        if self.problem.layout == "NHWC":
+            own, position, entry, rest = k.unflatten(flat, own=filters, position=self.count, entry=entries)
+        else:
+            position, own, entry, rest = k.unflatten(flat, position=self.count, own=filters, entry=entries)
+        return own, position, entry, rest
+
+    def exists(self, own: Int, rest: Int) -> Bool:
+        return all_of(rest < 1, self.first_filter + own < self.problem.filters)
+
+    def place(self, position: Int) -> list[Int]:
+        """(ox, oy, image)."""
+        return self.k.unflatten(self.first_position + position, ox=self.k.out_width, oy=self.k.out_height)
+
+    def reshape(self, flat: Int) -> None:
+        k = self.k
+        entry, own, rest = k.unflatten(flat, entry=self.recipe.row_length, own=self.recipe.filters)
+        with k.when(self.exists(own, rest)):
+            is_tap = k.let_condition("is_tap", entry < self.problem.taps)
+            weight = k.widen("weight", k.load("weight", k.w, k.weight_index(self.first_filter + own, entry), 1, is_tap))
+            k.store(self.scratch, flat, select(is_tap, weight, k.initial(self.first_filter + own)))
+
+    def gather(self, flat: Int) -> None:
+        k, problem, rows, cols = self.k, self.problem, self.problem.rows, self.problem.cols
+        own, position, entry, rest = self.locate(flat, self.recipe.row_length)
+        with k.when(self.exists(own, rest)):
+            (ox, oy, image), (kx, ky) = self.place(position), k.unflatten(entry, kx=cols.taps)
+            iy = k.let("iy", oy * rows.stride - rows.pad + ky * rows.dilation)
+            ix = k.let("ix", ox * cols.stride - cols.pad + kx * cols.dilation)
+            is_inside = k.let_condition("is_inside", all_of(ky < rows.taps, within(iy, k.height), within(ix, k.width)))
+            index = k.element(k.input, image, (self.first_filter + own) // problem.multiplier, iy, ix)
+            value = k.widen_input("in", k.load("in", k.x, index, 1, is_inside), is_inside)
+            one = k.widen("one", k.let("one", Const(1, Type("int32" if problem.scaling else "float32"))))
+            k.store(self.patches, flat, select(ky < rows.taps, value, one))
+
+    def multiply(self, flat: Int) -> None:
+        k, length = self.k, self.recipe.row_length
+        own, _, _, rest = self.locate(flat, 1)
+        with k.when(self.exists(own, rest)):
+            total = k.variable("acc", Const(0, Type(k.accumulator)))
+            with k.loop("entry", 0, length) as entry:
+                value = k.load("patch", self.patches, entry * (self.count * self.recipe.filters) + flat)
+                k.assign(total, multiply_add(value, k.load("weight", self.scratch, own * length + entry), total))
+            k.store(self.products, flat, total)
+
+    def scatter(self, flat: Int) -> None:
+        k = self.k
+        own, position, _, rest = self.locate(flat, 1)
+        with k.when(self.exists(own, rest)):
+            (ox, oy, image), channel = self.place(position), k.let("channel", self.first_filter + own)
+            result = k.finish(k.load("product", self.products, flat), k.ending(channel))
+            k.store(k.y, k.element(k.output, image, channel, oy, ox), result)

@@ -1,0 +1,1 @@
+"""Says what to compute, and validates the arguments that describe it."""

@@ -1,0 +1,106 @@
+"""The shapes that frameworks give depthwise weights, and which of them an array has.
+
+A form spells its axes: H and W are the filter's, C the channels, M the multiplier and 1 a unit
+axis. Without an M, C counts the output channels. A 1-D layer's forms lack the H.
+"""
+
+from dataclasses import dataclass, field
+
+from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.problem.layer import Layout
+
+FORMS = ("HWC", "1HWC", "HWCM", "C1HW", "CHW", "HW1C", "CHW1", "CMHW")
+_ALIASES = {
+    "TFLITE": "1HWC",
+    "KERAS": "HWCM",
+    "PYTORCH": "C1HW",
+    "TORCH": "C1HW",
+    "ONNX": "C1HW",
+    "IHWO": "1HWC",
+    "OIHW": "C1HW",
+    "HWIO": "HW1C",
+    "OHWI": "CHW1",
+}
+_USUAL: dict[Layout, tuple[str, ...]] = {"NHWC": ("HWC", "1HWC", "HWCM"), "NCHW": ("C1HW", "CHW")}
+
+
+class MisfitError(Exception):
+    """No form fits; the caller adds what it knows of x."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read an array as weights. Readings that compute the same are equal."""
+
+    height: int
+    width: int
+    multiplier: int
+    form: str = field(compare=False)
+
+    def strides(self, given: tuple[int, ...]) -> tuple[int, ...]:
+        """The array's strides as those of (KH, KW, C, M)."""
+        named = dict(zip(self.form, given, strict=True))
+        if "M" not in named:
+            named["M"], named["C"] = named["C"], named["C"] * self.multiplier
+        return tuple(named.get(axis, 0) for axis in "HWCM")
+
+
+def spell(form: str, rank: int) -> str:
+    return form if rank == 2 else form.replace("H", "")
+
+
+def parse(name: object, rank: int) -> str | None:
+    if name is None:
+        return None
+    if isinstance(name, str):
+        wanted = _ALIASES.get(name.upper(), name.upper())
+        for form in FORMS:
+            if wanted in (form, spell(form, rank)):
+                return form
+    error = ArgumentError if isinstance(name, str) else ArgumentTypeError
+    names = [spell(form, rank) for form in FORMS] + [alias.lower() for alias in _ALIASES]
+    raise error(f"weight_layout is {name!r}; choose one of {', '.join(names)}")
+
+
+def forms(rank: int, layout: Layout, named: str | None) -> list[str]:
+    return [spell(form, rank) for form in ((named,) if named else _USUAL[layout])]
+
+
+def shaped(shape: tuple[int, ...], rank: int, layout: Layout, named: str | None) -> list[tuple[str, dict[str, int]]]:
+    """The forms with the right number of axes and unit axis, and the sizes that they read."""
+    sized = [
+        (form, dict(zip(form, shape, strict=True))) for form in forms(rank, layout, named) if len(form) == len(shape)
+    ]
+    return [(form, sizes) for form, sizes in sized if sizes.get("1", 1) == 1 and 0 not in shape]
+
+
+def fitting(shape: tuple[int, ...], channels: int, rank: int, layout: Layout, named: str | None) -> list[Reading]:
+    readings = [
+        Reading(sizes.get("H", 1), sizes["W"], sizes.get("M", sizes["C"] // channels), form)
+        for form, sizes in shaped(shape, rank, layout, named)
+        if channels and (sizes["C"] == channels if "M" in sizes else sizes["C"] % channels == 0)
+    ]
+    return list(dict.fromkeys(readings))
+
+
+def read(
+    shape: tuple[int, ...], channels: int, rank: int, layout: Layout, named: str | None, biases: int | None
+) -> Reading:
+    """The one reading that fits. The number of biases, if there are any, can settle a tie."""
+    readings = fitting(shape, channels, rank, layout, named)
+    readings = [reading for reading in readings if reading.multiplier * channels == biases] or readings
+    if len(readings) == 1:
+        return readings[0]
+    if readings:
+        meanings = " or as ".join(
+            f"{each.form!r} ({each.height}×{each.width} taps, multiplier {each.multiplier})" for each in readings
+        )
+        raise ArgumentError(f"w has shape {shape}, which can be read as {meanings}; say which with weight_layout")
+    for _, sizes in shaped(shape, rank, layout, named):
+        relation = "differs from" if "M" in sizes else "is no multiple of"
+        raise MisfitError(
+            f"w has shape {shape}: weights have {sizes['C']} channels, which {relation} the input's {channels}"
+        )
+    raise MisfitError(
+        f"w has shape {shape}; it must be non-empty, with the axes {' or '.join(forms(rank, layout, named))}"
+    )

@@ -1,0 +1,79 @@
+"""The default choice: the legal candidate that its schedule's cost model rates cheapest."""
+
+from dataclasses import MISSING, fields, replace
+from typing import Any
+
+from depthwise import families
+from depthwise.errors import ArgumentError
+from depthwise.kernels import Recipe, Schedule, recipes_for
+from depthwise.problem.layer import Problem
+from depthwise.target import CpuTarget, Target
+
+
+def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
+    """Every legal candidate of every schedule."""
+    target = families.planned(target, problem.planned_as)
+    offered = (
+        recipe
+        for kind in recipes_for(target, problem.is_weight_gradient)
+        if kind.refusal(problem, target) is None
+        for recipe in kind.candidates(problem, target)
+    )
+    return list({recipe.schedule: recipe for recipe in offered if recipe.flaw() is None}.values())
+
+
+def _tabled(problem: Problem, target: Target) -> Recipe[Any] | None:
+    if isinstance(target, CpuTarget):
+        return None
+    from depthwise.selection import mali
+
+    return mali.choose(problem, target)
+
+
+def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> Recipe[Any]:
+    target = families.planned(target, problem.planned_as)
+    if schedule is None and (tabled := _tabled(problem, target)):
+        return tabled
+    legal = candidates(problem, target) if schedule is None else _matching(problem, target, schedule)
+    return min(legal, key=lambda recipe: recipe.cost())
+
+
+def reason(recipe: Recipe[Any], asked: Schedule | None) -> str:
+    """Why `choose` gave this recipe."""
+    if asked:
+        return f"the lowest estimated cost within {asked!r}, as asked"
+    is_tabled = recipe == _tabled(recipe.problem, recipe.target)
+    why = (
+        "Arm's table for Mali, made legal for this device"
+        if is_tabled
+        else "the lowest estimated cost of all schedules"
+    )
+    return f"{why}, planning as {recipe.problem.planned_as}" if recipe.problem.planned_as else why
+
+
+def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Recipe[Any]]:
+    """One schedule's candidates, with the caller's options in place of theirs."""
+    kinds = {kind.name: kind for kind in recipes_for(target, problem.is_weight_gradient)}
+    usable = ", ".join(name for name, kind in kinds.items() if kind.refusal(problem, target) is None)
+    kind = kinds.get(schedule.name)
+    reason = "this device has none of that name" if kind is None else kind.refusal(problem, target)
+    if kind is None or reason:
+        raise ArgumentError(f"schedule is {schedule.name!r}, but {reason}; this layer can use {usable}")
+    for option, value in schedule.options:
+        if option not in kind.option_names():
+            raise ArgumentError(
+                f"schedule {kind.name!r} has no option {option!r}; it takes {', '.join(kind.option_names())}"
+            )
+        low, high = (0, 1) if option in kind.switches else (int(option not in kind.optional), 2**30)
+        if not low <= value <= high:
+            raise ArgumentError(f"schedule {kind.name!r} has {option}={value}; it must be from {low} to {high}")
+    fixed: dict[str, Any] = dict(schedule.options)
+    if all(field.name in fixed or field.default is not MISSING for field in fields(kind)[2:]):
+        offered = [kind(problem, target, **fixed)]
+    else:
+        offered = list(dict.fromkeys(replace(recipe, **fixed) for recipe in kind.candidates(problem, target)))
+    legal = [recipe for recipe in offered if recipe.flaw() is None]
+    if not legal:
+        reason = offered[0].flaw() if offered else "none of its tiles fits"
+        raise ArgumentError(f"schedule is {schedule!r}, which cannot run this layer: {reason}")
+    return legal

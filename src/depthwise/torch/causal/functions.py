@@ -1,0 +1,116 @@
+"""The public functions of the causal convolution."""
+
+import torch
+from torch import Tensor
+
+from depthwise.errors import ArgumentError
+from depthwise.torch.causal import arguments, calls, composite, operators
+from depthwise.torch.modes import is_intercepted, is_transformed
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Filter each channel over its present and past steps. The result has x's shape, type and memory format.
+
+    x: (batch, dim, seqlen). weight: (dim, width). bias: (dim,). activation: None, "silu" or "swish".
+    seq_idx: (batch, seqlen); a step reads only steps with its own id, and a negative id gives zero.
+    initial_states: (batch, dim, width - 1), the steps before x.
+    return_final_states: return (result, final states), the next chunk's initial states. They are written to
+        `final_states_out` if that is given, which may be `initial_states` itself.
+    """
+    silu, wants_final = arguments.has_silu(activation), bool(return_final_states)
+    out = final_states_out if wants_final else None
+    arguments.check_convolution(x, weight, bias, seq_idx, initial_states, out)
+    needs_gradients = _needs_gradients(x, weight, bias, initial_states)
+    if needs_gradients and out is not None and initial_states is not None:
+        initial_states = initial_states.clone()  # the backward pass reads them, and `out` may be the same memory
+    inputs = (x, weight, bias, seq_idx, initial_states, silu)
+
+    final: Tensor | None
+    if is_transformed():
+        y = composite.convolution(*inputs)
+        final = composite.final_states(x, seq_idx, initial_states, weight.shape[1] - 1).clone() if wants_final else None
+    elif is_intercepted(*inputs[:5]):
+        y, final = operators.convolution(*inputs, wants_final)
+    elif needs_gradients:
+        y, final = operators.record(*inputs, wants_final)
+    else:
+        y, final = operators.run(*inputs, wants_final)
+    if final is None or not wants_final:
+        return y
+    return y, final if out is None else out.copy_(final)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """Filter new steps after those in `conv_state`, and move them into it. The result has x's shape.
+
+    x: (batch, dim) or (batch, dim, seqlen). conv_state: (batch, dim, state_len >= width - 1), newest last.
+    weight: (dim, width). bias: (dim,). activation: None, "silu" or "swish".
+    cache_seqlens: (batch,); makes the state a ring, which x enters at `cache_seqlens % state_len`.
+    conv_state_indices: (batch,), each row's own entry of a larger `conv_state`. A row whose index is out of
+        range, such as -1, gives zeros and changes no state.
+    """
+    silu = arguments.has_silu(activation)
+    inputs = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices)
+    is_plain = not is_intercepted(*inputs) and conv_state is not None and weight is not None
+    if is_plain and not _needs_gradients(x, weight, bias, conv_state) and not is_transformed():
+        y = calls.update(*inputs, silu)
+        if not conv_state.is_inference():
+            torch.autograd.graph.increment_version(conv_state)
+        return y
+    arguments.check_update(*inputs)
+    if _needs_gradients(x, weight, bias, conv_state) or is_transformed():
+        return _differentiable_update(*inputs, activation)
+    result: Tensor = operators.update(*inputs, silu)
+    return result
+
+
+def _differentiable_update(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    positions: Tensor | None,
+    indices: Tensor | None,
+    activation: str | None,
+) -> Tensor:
+    """The state is a constant to autograd, so the result is that of a chunk with initial states."""
+    if state.requires_grad:
+        raise ArgumentError(
+            "conv_state requires a gradient, which its update in place would lose; give conv_state.detach(), "
+            "or use causal_conv1d_fn with initial_states and return_final_states"
+        )
+    chunk, ids = x if x.ndim == 3 else x[..., None], None
+    if indices is not None:
+        is_real = (indices >= 0) & (indices < state.shape[0])
+        ids = (is_real.to(torch.int32) - 1)[:, None].expand(-1, chunk.shape[2])
+    history = composite.state_history(state, positions, indices, weight.shape[1] - 1)
+    y = causal_conv1d_fn(chunk, weight, bias, ids, history, activation=activation)
+    assert isinstance(y, Tensor)
+    operators.update(x.detach(), state, weight.detach(), None, positions, indices, False)
+    return y if x.ndim == 3 else y[..., 0]
+
+
+def _needs_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad
+        or weight.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (states is not None and states.requires_grad)
+    )

@@ -1,0 +1,185 @@
+"""The causal convolution as registered operators, and as a cheaper autograd function for eager calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from depthwise.torch.causal import arguments, calls, composite
+from depthwise.torch.modes import has_address, is_intercepted
+
+
+def _final_states(x: Tensor, ids: Tensor | None, initial: Tensor | None, history: int) -> Tensor:
+    return calls.new_states(x, history).copy_(composite.final_states(x, ids, initial, history))
+
+
+def run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+    wants_final: bool,
+) -> tuple[Tensor, Tensor | None]:
+    y = calls.forward(x, weight, bias, ids, initial, silu)
+    return y, _final_states(x, ids, initial, weight.shape[1] - 1) if wants_final else None
+
+
+def _run_backward(
+    dy: Tensor,
+    dfinal: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    dx, dweight, dbias, dinitial = calls.backward(dy, x, weight, bias, ids, initial, silu)
+    if dfinal is not None:
+        # The final states are x's last steps, after what a short x leaves of the initial states.
+        dfinal, length, history = composite.keep_last_sequence(dfinal, ids), x.shape[2], dfinal.shape[2]
+        from_x = min(length, history)
+        dx[..., length - from_x :].add_(dfinal[..., history - from_x :])
+        if dinitial is not None and from_x < history:
+            dinitial[..., length:].add_(dfinal[..., : history - length])
+    return dx, dweight, dbias, dinitial
+
+
+# An operator cannot return None, so these give an empty tensor for states that are absent.
+@torch.library.custom_op("depthwise::causal_conv1d", mutates_args=())
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+    wants_final: bool,
+) -> tuple[Tensor, Tensor]:
+    arguments.check_convolution(x, weight, bias, ids, initial)
+    y, final = run(x, weight, bias, ids, initial, silu, wants_final)
+    return y, x.new_empty(0) if final is None else final
+
+
+@convolution.register_fake
+def _(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+    wants_final: bool,
+) -> tuple[Tensor, Tensor]:
+    return calls.new_result(x), calls.new_states(x, weight.shape[1] - 1) if wants_final else x.new_empty(0)
+
+
+@torch.library.custom_op("depthwise::causal_conv1d_backward", mutates_args=())
+def convolution_backward(
+    dy: Tensor,
+    dfinal: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    arguments.check_convolution(x, weight, bias, ids, initial)
+    arguments.check_gradients(dy, dfinal, x, weight)
+    dx, dweight, dbias, dinitial = _run_backward(dy, dfinal, x, weight, bias, ids, initial, silu)
+    return dx, dweight, dbias, x.new_empty(0) if dinitial is None else dinitial
+
+
+@convolution_backward.register_fake
+def _(
+    dy: Tensor,
+    dfinal: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    dbias = (weight if bias is None else bias).new_empty(weight.shape[0])
+    return (
+        calls.new_result(x),
+        weight.new_empty(weight.shape),
+        dbias,
+        x.new_empty(0 if initial is None else initial.shape),
+    )
+
+
+@torch.library.custom_op("depthwise::causal_conv1d_update", mutates_args=("state",))
+def update(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    positions: Tensor | None,
+    indices: Tensor | None,
+    silu: bool,
+) -> Tensor:
+    return calls.update(x, state, weight, bias, positions, indices, silu)
+
+
+@update.register_fake
+def _(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    positions: Tensor | None,
+    indices: Tensor | None,
+    silu: bool,
+) -> Tensor:
+    return calls.new_result(x)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.silu, ctx.wants_final = inputs[5:]
+
+
+def _composite_gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+    # Without fresh views, an input that was made from another would add to that one's gradient here too.
+    inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+    x, weight, bias, ids, initial = inputs
+    outputs, gradients = [composite.convolution(x, weight, bias, ids, initial, ctx.silu)], [dy]
+    if dfinal is not None and (final := composite.final_states(x, ids, initial, dfinal.shape[2])).requires_grad:
+        outputs, gradients = [*outputs, final], [dy, dfinal]
+    needs = ctx.needs_input_grad[:5]
+    wanted = [tensor for tensor, is_needed in zip(inputs, needs, strict=True) if is_needed]
+    found = iter(torch.autograd.grad(outputs, wanted, gradients, create_graph=True))
+    return (*(next(found) if is_needed else None for is_needed in needs), None, None)
+
+
+def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+    dfinal = dfinal if ctx.wants_final else None
+    if torch.is_grad_enabled():
+        return _composite_gradients(ctx, dy, dfinal)
+    x, weight, bias, ids, initial = saved = ctx.saved_tensors
+    is_direct = not is_intercepted(dy, dfinal, *saved) and has_address(dy) and (dfinal is None or has_address(dfinal))
+    backward: Callable[..., Any] = _run_backward if is_direct else convolution_backward
+    dx, dweight, dbias, dinitial = backward(dy, dfinal, x, weight, bias, ids, initial, ctx.silu)
+    return dx, dweight, None if bias is None else dbias, None, None if initial is None else dinitial, None, None
+
+
+convolution.register_autograd(_gradients, setup_context=_save)
+
+
+class CausalConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        _save(ctx, inputs, None)
+        return run(*inputs)
+
+    backward = staticmethod(_gradients)
+
+
+# `Function.apply` adds to this only a search for the tensors of `torch.func`, which never come this way.
+record: Callable[..., Any] = super(torch.autograd.Function, CausalConvolution).apply

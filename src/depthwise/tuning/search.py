@@ -1,0 +1,100 @@
+"""Tunes one problem within a budget."""
+
+import os
+import threading
+import warnings
+from contextlib import ExitStack, closing
+from time import monotonic
+from typing import Any
+
+from depthwise.engine import building, programs
+from depthwise.engine.building import Written
+from depthwise.engine.selection import Request
+from depthwise.kernels import Recipe, Schedule
+from depthwise.runtimes import forks
+from depthwise.selection import heuristics, results
+from depthwise.selection.efforts import Effort
+from depthwise.selection.entries import Result
+from depthwise.tuning import workers
+from depthwise.tuning.harness import Rig
+from depthwise.tuning.race import Race
+from depthwise.tuning.shortlist import shortlist
+
+# The shares of the budget by whose ends compiling, and the heats, must be over.
+_COMPILING, _HEATS = 0.75, 0.92
+
+# Two searches at once would spoil each other's timings.
+_lock = threading.Lock()
+
+
+def tune(request: Request, effort: Effort, within: Schedule | None = None, again: bool = False) -> Result | None:
+    """The result to use; None if nothing can be timed now.
+
+    With `again` it is the new one, even if a stored one outranks it. A search `within` a schedule is not stored.
+    """
+    problem, runtime = request.problem, request.runtime
+    with _lock:
+        earlier = None if within else results.find(problem, runtime)
+        if earlier and not again and any(each.effort.covers(effort) for each in results.matches(problem, runtime)):
+            return earlier
+        if runtime.is_capturing(request.stream):
+            return None
+        try:
+            result, is_telling = _search(request, effort, within, earlier)
+        except MemoryError as error:
+            warnings.warn(f"a layer was left untuned: {error}", RuntimeWarning, stacklevel=2)
+            return None
+        # If the time ran out before any rival was met, a later search may do better.
+        if not within and is_telling:
+            results.store(result, runtime.device)
+        used = results.find(problem, runtime) if earlier and not again else None
+        return used if used and used.candidates > result.candidates else result
+
+
+def _search(request: Request, effort: Effort, within: Schedule | None, earlier: Result | None) -> tuple[Result, bool]:
+    """Also whether any rival was met, if there is one."""
+    start, runtime = monotonic(), request.runtime
+
+    def seconds_left(share: float) -> float:
+        return start + share * effort.seconds - monotonic()
+
+    workers.prepare(runtime, effort.level.candidates)
+    default, written = building.choose_and_write(request.problem, runtime, within)
+    with forks.guard:
+        champion = heuristics.choose(request.problem, runtime.target, earlier.schedule) if earlier else None
+        rivals = shortlist(default, effort.level, within, champion)
+    with ExitStack() as loaded:
+        kernel = programs.link(default, runtime, written)
+        loaded.callback(kernel.program.discard)
+        rig = Rig(request, kernel)
+        race: Race[Recipe[Any]] = Race(default, rig.timer(kernel))
+        sources: dict[Recipe[Any], Written] = {}
+        with closing(workers.compile_all(rivals, runtime, lambda: seconds_left(_COMPILING))) as compiled:
+            for recipe, written in compiled:
+                sources[recipe] = written
+                try:
+                    kernel = programs.link(recipe, runtime, written)
+                    loaded.callback(kernel.program.discard)
+                    if not rig.is_right(kernel):
+                        continue
+                    race.enter(recipe, rig.timer(kernel))
+                except Exception:  # however a candidate fails to build or launch, the others may do
+                    continue
+                if runtime.device.is_gpu:  # whose times the compilers do not disturb
+                    race.measure(recipe)
+        challenger = race.heats(lambda: seconds_left(_HEATS) > 0)
+        winner, best, usual = race.final(challenger, lambda: seconds_left(1) > 0)
+    if winner in sources:
+        building.keep(sources[winner], runtime)
+    best_us, default_us = (float(f"{seconds * 1e6:.5g}") for seconds in (best, usual))
+    result = Result(request.problem, effort, winner.schedule, best_us, default_us, rig.batch, len(race.times))
+    return result, len(race.times) > 1 or not rivals
+
+
+def _unlock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)

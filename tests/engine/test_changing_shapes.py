@@ -1,0 +1,195 @@
+"""A layer that meets many image sizes, and the size-generic kernels that then serve it."""
+
+import random
+from contextlib import suppress
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import trials
+from cases import LAYOUTS, Case, same_padding
+from sampling import on_devices
+
+import depthwise as dw
+from depthwise import dtypes, reference, runtimes
+from depthwise.engine import programs, shapes
+from depthwise.selection import heuristics
+
+SIZES = random.Random(0).sample([(h, w) for h in range(3, 40) for w in range(3, 40)], 200)
+QUANT = dw.Quant((0.5, 3), (0.004, 0), (0.7, -5))
+
+
+@pytest.fixture
+def compiled(own_cache, monkeypatch):
+    """The problem of each kernel that is made."""
+    problems, link = [], programs.link
+    monkeypatch.setattr(programs, "link", lambda recipe, *rest: problems.append(recipe.problem) or link(recipe, *rest))
+    return problems
+
+
+def _same(size, layout):
+    padding = same_padding(size, (3, 3), (2, 2), (1, 1))
+    return Case(size, 6, batch=1, stride=(2, 2), padding=padding, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("device", "layout", "count"),
+    [("cpu", "NHWC", 200), ("simulated", "NCHW", 30), ("cuda", "NHWC", 200), ("cuda", "NCHW", 200)],
+    indirect=["device"],
+)
+def test_many_sizes_take_few_kernels_in_each_pass(device, layout, count, compiled):
+    for size in SIZES[:count]:
+        case = _same(size, layout)
+        x, w, bias = case.operands()
+        y = case.convolve(x, w, bias, padding="same", device=device)
+        case.check(y, case.expected(x, w, bias))
+        grad_x = case.input_gradient(y, w, x.shape, padding="same", device=device)
+        case.check_input_gradient(grad_x, case.expected_input_gradient(y, w))
+        grads = case.weight_gradient(x, y, w.shape, bias=True, padding="same", device=device)
+        case.check_weight_gradients(grads, case.expected_weight_gradients(x, y), y)
+    passes = [(problem.is_flipped, problem.is_weight_gradient) for problem in compiled]
+    assert len(set(passes)) == 3 and max(map(passes.count, passes)) <= 8
+
+
+def _check_8_bits(case, device):
+    rng, (low, high) = np.random.default_rng(0), dtypes.limits("int8")
+    x = rng.integers(low, high + 1, case.shape).astype(np.int8)
+    w = rng.integers(-127, 128, (*case.taps, case.channels * case.multiplier)).astype(np.int8)
+    geometry = {name: case.options[name] for name in ("stride", "padding", "dilation", "layout")}
+    y = dw.conv2d(x, w, quant=QUANT, weight_layout="HWC", device=device, **geometry)
+    assert np.array_equal(y, reference.quantized_conv2d(x, w, None, QUANT, **geometry)), case
+
+
+def test_many_sizes_take_few_8_bit_kernels(compiled):
+    for size in SIZES[:40]:
+        _check_8_bits(_same(size, "NHWC"), "cpu")
+    assert len(compiled) <= 8
+
+
+def test_many_sizes_take_few_kernels_in_pytorch(compiled):
+    torch = pytest.importorskip("torch")
+    import depthwise.torch as dwt
+
+    layer = dwt.convert(torch.nn.Conv2d(4, 4, 3, padding=1, groups=4).double())
+    for size in SIZES[:12]:
+        x = torch.randn(2, 4, *size, dtype=torch.float64, requires_grad=True)
+        ours, theirs = layer(x), torch.conv2d(x, layer.weight, layer.bias, padding=1, groups=4)
+        got, expected = ((y, *torch.autograd.grad(y.square().sum(), (x, layer.weight))) for y in (ours, theirs))
+        torch.testing.assert_close(got, expected)
+    assert len(compiled) == 3 * 5
+
+
+def test_plans_and_the_first_sizes_stay_specialised(compiled):
+    for size in SIZES[:6]:
+        Case(size).verify("cpu")
+    assert [problem.rows.size for problem in compiled] == [*(size[0] for size in SIZES[:4]), None]
+    case = Case(SIZES[7])
+    assert "any size" not in case.plan(*case.operands()).explain()
+
+
+def test_the_number_of_specialised_sizes_can_be_set(compiled, monkeypatch):
+    monkeypatch.setenv(shapes.SIZES_VARIABLE, "0")
+    Case().verify("cpu")
+    assert compiled[0].rows.size is None
+    monkeypatch.setenv(shapes.SIZES_VARIABLE, "few")
+    with pytest.raises(dw.ArgumentError, match="whole number"):
+        Case((5, 5)).verify("cpu")
+
+
+def test_with_no_specialised_sizes_one_kernel_serves_all(compiled, monkeypatch):
+    monkeypatch.setenv(shapes.SIZES_VARIABLE, "0")
+    for size in ((4, 4), (90, 5), (5, 200), (40, 40)):
+        Case(size).verify("cpu")
+    assert len(compiled) == 1
+
+
+def test_a_size_that_gets_its_own_kernel_leaves_the_generic_one_as_it_is(compiled, monkeypatch):
+    monkeypatch.setenv(shapes.SIZES_VARIABLE, "1")
+    monkeypatch.setattr(shapes, "_HOT_CALLS", 2)
+    for size in ((4, 4), (90, 90), (90, 90), (90, 90), (7, 7)):
+        case = Case(size, batch=1)
+        case.convolve(*case.operands())
+    assert [problem.cols.size for problem in compiled] == [4, None, 90]
+
+
+def _always_generic(rng):
+    """With tiles chosen for any size at all, not the one that they meet."""
+    typical = rng.choice([10, 20, 80]), rng.choice([10, 20, 80])
+    return mock.patch.object(
+        shapes,
+        "meet",
+        lambda problem, runtime: shapes.generic(problem, runtime, *typical) if problem.cols.size else problem,
+    )
+
+
+def _pick_any(rng):
+    """Calls get a random one of all the candidates of a random schedule."""
+
+    def choosing(compile_problem):
+        def choose(problem, runtime, schedule):
+            recipes = heuristics.candidates(problem, runtime.target)
+            name = rng.choice(sorted({recipe.name for recipe in recipes}))
+            taken.append(rng.choice([recipe for recipe in recipes if recipe.name == name]).schedule)
+            return compile_problem(problem, runtime, taken[-1])
+
+        return choose
+
+    taken, kinds = [], ("convolution", "weight_gradient")
+    return taken, mock.patch.multiple(programs, **{kind: choosing(getattr(programs, kind)) for kind in kinds})
+
+
+@on_devices("seed", {seed: seed for seed in range(400)}, cpu=20, opencl=2, cuda=40, simulated=10)
+def test_any_schedule_with_run_time_sizes(device, seed, own_cache):
+    rng = random.Random(seed)
+    job, twist = (
+        (*trials.JOBS, "8_bits")[seed % 5],
+        rng.choice(["plain", "plain", "wide_image", "long_filter", "channel_slice"]),
+    )
+    case = trials.random_case(rng, twist)
+    while case.rank == 1 or case.dtype not in runtimes.get(device).device.dtypes:
+        case = trials.random_case(rng, twist)
+    if rng.random() < 0.4:  # as tall as it was wide
+        case = replace(
+            case, **{name: getattr(case, name)[::-1] for name in ("size", "taps", "stride", "dilation", "padding")}
+        )
+    taken, picking = _pick_any(rng)
+    with _always_generic(rng), picking:
+        if job == "8_bits":
+            _check_8_bits(case, device)
+        else:
+            trial = trials._Trial(device, case, job, twist, rng)
+            (trial.correlate if job == "weight_gradient" else trial.convolve)(seed, taken)
+    assert taken
+
+
+@on_devices("seed", {seed: seed for seed in range(120)}, cuda=24, simulated=12)
+def test_tensor_cores_with_run_time_sizes(device, seed, own_cache):
+    rng, target = random.Random(seed), runtimes.get(device).target
+    name, job = ("banded", "banded", "interleaved")[seed % 3], rng.choice(["forward", "forward", "input_gradient"])
+    twist = rng.choice(["plain", "wide_image", "long_filter", "channel_slice", "not_finite", "rounded_weights"])
+    trials.skip_without_tensor_cores(target, name)
+    with _always_generic(rng), trials.forced(name, rng.choice) as taken:
+        for case in trials.cases_for(name, twist, target, rng, job):
+            with suppress(trials.NoCandidateError):
+                return trials._Trial(device, case, job, twist, rng).convolve(seed, taken)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_in_place_with_run_time_sizes(layout, own_cache):
+    case = Case(taps=(1, 1), padding=((0, 0), (0, 0)), layout=layout)
+    x, w, bias = case.operands()
+    expected = case.expected(x, w, bias)
+    with _always_generic(random.Random(0)):
+        case.check(case.convolve(x, w, bias, out=x), expected)
+
+
+def test_a_size_that_keeps_coming_gets_its_own_kernel(compiled):
+    for size in SIZES[:5]:
+        case = Case(size, 6, batch=1)
+        x, w, bias = case.operands()
+        case.convolve(x, w, bias)
+    assert compiled[-1].cols.size is None
+    results = [case.convolve(x, w, bias) for _ in range(shapes._HOT_CALLS + 1)]
+    assert [problem.cols.size for problem in compiled[-2:]] == [None, size[1]]
+    case.check(results[-1], case.expected(x, w, bias))

@@ -1,0 +1,154 @@
+"""Kernels for processors that the host is not: Arm's are run under QEMU, and VNNI's are compiled.
+
+QEMU keeps the host's ordering of memory, so the pool's own ordering is checked in its assembly.
+"""
+
+import os
+import re
+import shutil
+from dataclasses import replace
+
+import emulator
+import pytest
+import trials
+from cases import LAYOUTS, Case
+from graph_cases import GraphCase, named
+from quantized_cases import QuantizedCase
+
+import depthwise as dw
+from depthwise import runtimes
+from depthwise.api import functional
+from depthwise.arrays import Tensor
+from depthwise.engine import functions
+from depthwise.kernels.network.cpu_dense import CpuDense
+from depthwise.kernels.network.dense import DenseLayer
+from depthwise.printers import print_kernel
+from depthwise.problem.layer import Scaling
+from depthwise.target import CpuTarget
+
+NEON = CpuTarget("aarch64", 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
+# QEMU refuses the instructions that a core lacks.
+CORES = {"cortex-a53": NEON, "cortex-a76": replace(NEON, quad_input="int8")}
+VNNI = {
+    "cascadelake": CpuTarget("x86_64", 64, 32, True, True, True, quad_input="uint8"),
+    "alderlake": CpuTarget("x86_64", 32, 16, True, True, True, quad_input="uint8"),
+}
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    if missing := [tool for tool in (emulator.COMPILER, emulator.QEMU) if not shutil.which(tool)]:
+        advice = "install Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is missing: {advice}")
+    return emulator.build_driver(tmp_path_factory.mktemp("arm"))
+
+
+@pytest.fixture
+def arm(request, driver, tmp_path, monkeypatch):
+    """Makes "cpu" mean the named core."""
+    runtime, make = emulator.EmulatedRuntime(CORES[request.param], request.param, driver, tmp_path), Tensor.__init__
+
+    def make_and_record(tensor, *arguments, **options):
+        make(tensor, *arguments, **options)
+        runtime.tensors.append(tensor)
+
+    monkeypatch.setattr(Tensor, "__init__", make_and_record)
+    monkeypatch.setitem(runtimes._by_name, "cpu", runtime)
+    monkeypatch.setattr(functions, "_replays", {})
+    monkeypatch.setattr(functions, "_gradient_replays", {})
+    monkeypatch.setattr(functional, "_plans", {})
+    return runtime
+
+
+def _trials():
+    """By default, every schedule runs each of its jobs once. Dot products change only the 8-bit kernels."""
+    for job in (*trials.JOBS, "quantized"):
+        pairs = trials.pairs("cpu", job)
+        for turn, name in enumerate(dict(pairs)):
+            twists = [twist for each, twist in pairs if each == name]
+            for twist in twists:
+                marks = () if twist == twists[(turn + len(job)) % len(twists)] else pytest.mark.full
+                yield pytest.param("cortex-a53", job, name, twist, marks=marks)
+
+
+@pytest.mark.parametrize(("arm", "job", "name", "twist"), list(_trials()), indirect=["arm"])
+def test_schedule_on_neon(arm, job, name, twist):
+    trials.run("cpu", name, twist, 20 + len(twist), job)
+    assert arm.assemblies
+
+
+@pytest.mark.parametrize("arm", ["cortex-a76"], indirect=True)
+@pytest.mark.parametrize(
+    ("twist", "seed"),
+    [
+        pytest.param(twist, seed, marks=pytest.mark.full if seed != turn % 4 else ())
+        for turn, twist in enumerate(twist for name, twist in trials.pairs("cpu", "quantized") if name == "dots")
+        for seed in range(4)
+    ],
+)
+def test_dots_with_dotprod(arm, twist, seed):
+    trials.run("cpu", "dots", twist, seed, "quantized", where=lambda recipe: recipe.depth == 4)
+    assert "sdot" in arm.assemblies[-1]
+
+
+@pytest.mark.parametrize(
+    ("arm", "case", "instruction"),
+    [
+        *(("cortex-a53", Case((16, 20), 32, layout=layout, activation="relu6"), "fmla") for layout in LAYOUTS),
+        ("cortex-a53", Case((16, 20), 32, dtype="float16"), "fmla"),
+        ("cortex-a53", QuantizedCase((16, 20), 32), "smlal"),
+        ("cortex-a53", QuantizedCase((16, 20), 32, dtype="uint8", weight_dtype="uint8", rounding="onnx"), "smlal"),
+        ("cortex-a76", QuantizedCase((16, 20), 32), "sdot"),
+        ("cortex-a76", QuantizedCase((16, 20), 32, (5, 5), dtype="uint8", regime="huge_sums"), "sdot"),
+    ],
+    indirect=["arm"],
+)
+def test_default_choice_on_arm_has_the_instruction_meant(arm, case, instruction):
+    case.verify("cpu")
+    assert re.search(rf"\s{instruction}\s+v", arm.assemblies[-1])
+
+
+_NETWORK_SAMPLE = ("pointwise-int8-0", "dense-float32-1", "planar-uint8-0", "softmax-float16-1", "arithmetic-int8-0")
+
+
+@pytest.mark.parametrize(
+    ("arm", "entry"),
+    [
+        pytest.param(core, entry, id=f"{core}-{name}", marks=() if name in _NETWORK_SAMPLE else pytest.mark.full)
+        for core in CORES
+        for name, entry in named(2).items()
+        if core == "cortex-a53" or entry[:2] in (("pointwise", "int8"), ("dense", "int8"), ("planar", "int8"))
+    ],
+    indirect=["arm"],
+)
+def test_network_operator_on_arm(arm, entry):
+    case = GraphCase(*entry)
+    case.check(*dw.Model(case.graph)(*case.inputs))
+    if entry[:2] == ("pointwise", "int8"):
+        assert ("sdot" if arm.target.quad_input else "smlal") in arm.assemblies[-1]
+
+
+@pytest.mark.parametrize("cpu", VNNI)
+@pytest.mark.parametrize(("weight_dtype", "instruction"), [("int8", "vpdpbusd"), ("int16", "vpdpwssd")])
+def test_vnni_pointwise_kernels_have_the_instruction_meant(cpu, weight_dtype, instruction):
+    layer = DenseLayer("int8", 64, 96, scaling=Scaling(3, 0, -128, 127, "narrow"), weight_dtype=weight_dtype)
+    source = print_kernel(CpuDense.chosen(VNNI[cpu], layer, 196).build(), "llvm", VNNI[cpu])
+    assert instruction in emulator.compiled(source, "x86_64-unknown-linux-gnu", cpu)[0]
+
+
+def test_pool_acquires_and_releases_on_arm():
+    bodies = dict(re.findall(r"^(serve|run):(.*?)^\.Lfunc_end", emulator.compiled_pool()[0], re.M | re.S))
+    # A worker takes its job with an acquiring exchange, and publishes its results with a releasing store.
+    assert {"ldaxr", "stlr"} <= set(bodies["serve"].split())
+    # The caller hands the job over with a releasing exchange, and waits with an acquiring load.
+    assert {"stlxr", "ldar", "stlr"} <= set(bodies["run"].split())
+
+
+@pytest.mark.parametrize("cpu", VNNI)
+@pytest.mark.parametrize(("weight_dtype", "depth", "instruction"), [("int8", 4, "vpdpbusd"), ("uint8", 2, "vpdpwssd")])
+def test_vnni_kernels_have_the_instruction_meant(cpu, weight_dtype, depth, instruction):
+    target = VNNI[cpu]
+    problem = trials.layer_of(QuantizedCase((16, 20), 64, weight_dtype=weight_dtype), "quantized").problem
+    recipe = trials.cheapest([each for each in trials.offered(problem, target, "dots") if each.depth == depth])
+    assembly = emulator.compiled(print_kernel(recipe.build(), "llvm", target), "x86_64-unknown-linux-gnu", cpu)[0]
+    assert re.search(rf"{instruction}\s.*%{'z' if target.vector_bytes == 64 else 'y'}mm", assembly)

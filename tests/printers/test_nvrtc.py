@@ -1,0 +1,121 @@
+"""Every GPU schedule compiles for three generations of NVIDIA GPU. This needs NVRTC, but no GPU."""
+
+import itertools
+import os
+import random
+from dataclasses import replace
+
+import public_data
+import pytest
+import trials
+from cases import DTYPES
+from graph_cases import DTYPES as STORED
+from graph_cases import KINDS, GraphCase
+from isolated_runs import kernels_of
+from simulator import HOPPER
+
+import depthwise as dw
+from depthwise.graph import formats
+from depthwise.kernels.common import partial_sums
+from depthwise.kernels.gpu import strided_copy
+from depthwise.printers import print_kernel
+
+# Units, the shared bytes of a group and of a unit, and a unit's threads: a T4, an A100 and an H100.
+GPUS = {75: (40, 65536, 65536, 1024), 80: (108, 166912, 167936, 2048), 90: (132, 232448, 233472, 2048)}
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        from depthwise.runtimes.cuda import nvrtc
+
+        nvrtc.architectures()
+    except (ImportError, dw.DeviceError) as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"NVRTC is missing: {error}")
+    return nvrtc
+
+
+def _target(capability):
+    from depthwise.runtimes.cuda.runtime import target_of
+
+    return target_of(capability, *GPUS[capability])
+
+
+def _assert_compiles(nvrtc, kernel, capability):
+    source = print_kernel(kernel, "cuda", _target(capability))
+    assert "#include" not in source
+    assert kernel.shared_bytes <= _target(capability).shared_bytes
+    assert nvrtc.compile_source(source, capability).startswith(b"\x7fELF")
+
+
+def _samples():
+    """The forward call meets every GPU and type by default, and the other jobs a few of them."""
+    named = [(job, name) for job in trials.JOBS for name in trials.schedules(HOPPER, job)]
+    for turn, ((job, name), capability, dtype) in enumerate(itertools.product(named, GPUS, DTYPES)):
+        if not trials.needs_tensor_cores(name, job) or (capability >= 80 and dtype.endswith("16")):
+            is_sampled = (
+                job == "forward" or turn % 17 == 0 or (job, capability, dtype) == ("weight_gradient", 90, "bfloat16")
+            )
+            yield pytest.param(capability, job, name, dtype, marks=() if is_sampled else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("capability", "job", "name", "dtype"), list(_samples()))
+def test_schedule_compiles(nvrtc, capability, job, name, dtype):
+    target, rng = _target(capability), random.Random(f"{capability} {name} {dtype}")
+    for case in trials.cases_for(name, "plain", target, rng, job):
+        if recipes := trials.offered(trials.layer_of(replace(case, dtype=dtype), job).problem, target, name):
+            _assert_compiles(nvrtc, trials.cheapest(recipes).build(), capability)
+            return
+
+
+@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("name", trials.schedules(HOPPER, "quantized"))
+def test_8_bit_schedule_compiles(nvrtc, capability, name):
+    """Each GPU meets another method of scaling."""
+    target, rng = _target(capability), random.Random(f"{capability} {name}")
+    method = {75: "wide", 80: "float", 90: "narrow"}[capability]
+    layers = (trials.layer_of(case, "quantized") for case in trials.cases_for(name, "plain", target, rng, "quantized"))
+    problem = next(layer.problem for layer in layers if layer.problem.scaling.method == method)
+    _assert_compiles(nvrtc, trials.cheapest(trials.offered(problem, target, name)).build(), capability)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "float64"), (90, "bfloat16"), (90, "float32")])
+def test_partial_sums_compile(nvrtc, capability, dtype):
+    _assert_compiles(nvrtc, partial_sums.build(dtype, dtype, _target(capability)), capability)
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_copy_compiles(nvrtc, capability):
+    _assert_compiles(nvrtc, strided_copy.build(2, _target(capability)), capability)
+
+
+def test_tensor_cores_need_capability_8(nvrtc):
+    assert [_target(capability).matrix_products for capability in GPUS] == [False, True, True]
+
+
+def test_a_compiler_error_is_a_device_error(nvrtc):
+    with pytest.raises(dw.DeviceError, match="undeclared_name"):
+        nvrtc.compile_source("__global__ void kernel() { undeclared_name(); }", 90)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        pytest.param(kind, dtype, marks=() if (turn + place) % 4 == 0 else pytest.mark.full)
+        for turn, kind in enumerate(KINDS)
+        for place, dtype in enumerate(STORED)
+    ],
+)
+def test_network_operator_compiles(nvrtc, kind, dtype):
+    graph = GraphCase(kind, dtype, 0).graph
+    for kernel in kernels_of(graph, graph.input_shapes, _target(90)):
+        _assert_compiles(nvrtc, kernel, 90)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [row["file"] for row in public_data.rows("models").values()])
+def test_every_kernel_of_a_model_compiles(nvrtc, name, data):
+    graph = formats.read(data / "models" / name)
+    shapes = [tuple(size if isinstance(size, int) else 1 for size in shape) for shape in graph.input_shapes]
+    for kernel in kernels_of(graph, shapes, _target(90)):
+        _assert_compiles(nvrtc, kernel, 90)

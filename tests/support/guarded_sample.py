@@ -1,0 +1,94 @@
+"""Runs CPU kernels between guard pages, and names each before it runs. Usage: guarded_sample.py KIND FIRST STOP
+
+For each seed from FIRST up to STOP, KIND runs:
+  layers      a random layer, with every kernel that the tuner may pick and a few that only a user would
+  schedules   one kernel of each schedule in each job
+  causal      a random causal convolution, forward and backward, and an update of its state
+"""
+
+import faulthandler
+import random
+import sys
+from collections import Counter
+
+import guarded_cpu
+import sweeps
+import trials
+from guarded import ENDS
+
+from depthwise.runtimes.native import jit
+
+counts = Counter()
+
+
+def _processor(seed):
+    """Half are this one."""
+    others = guarded_cpu.processors()[1:]
+    return random.Random(seed).choice(["host"] * len(others) + others)
+
+
+def _can_run(recipe):
+    """Dot products as wide as another processor's vectors are instructions that this one lacks."""
+    return recipe.name != "dots" or recipe.target.integer_bytes <= jit.host_target().integer_bytes
+
+
+def _run(processor, find_layer, choose, rng, guards_scratch=True):
+    with guarded_cpu.installed(processor, guards_scratch) as cpu:
+        layer = find_layer()
+        calls = [layer, *layer.resized(rng, 3)]
+        for recipe in choose(list(filter(_can_run, layer.contenders()))):
+            for call in calls:
+                for end in ENDS:
+                    print(f"{processor}, {end} guarded, {guards_scratch=}: {recipe.schedule} on {call}", flush=True)
+                    cpu.guard(end)
+                    call.run(recipe, end)
+            counts.update({"kernels": 1, "calls": len(calls) * len(ENDS), f"{layer.job} {recipe.name}": 1})
+
+
+def layers(seed):
+    rng, processor = random.Random(seed), _processor(seed)
+
+    def find():
+        return sweeps.layer("cpu", seed)
+
+    _run(processor, find, lambda recipes: [*recipes, *filter(_can_run, sweeps.strangers(recipes, rng, 4))], rng)
+    _run(processor, find, lambda recipes: [recipes[0], *sweeps.one_of_each(recipes[1:], rng)], rng, False)
+    counts.update(["problems", processor])
+
+
+def schedules(seed):
+    rng = random.Random(seed)
+    pairs = [(job, name) for job in sweeps.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job)]
+    for turn, (job, name) in enumerate(pairs):
+        processor = "host" if name == "dots" else _processor(seed * len(pairs) + turn)
+        _run(
+            processor,
+            lambda job=job, name=name, turn=turn: sweeps.layer_for("cpu", job, name, 7 * turn + 200 * seed),
+            lambda recipes, name=name: sweeps.one_of_each([each for each in recipes if each.name == name], rng),
+            rng,
+        )
+        counts.update(["problems", processor])
+
+
+def causal(seed):
+    import guarded_causal
+
+    processor = _processor(seed)
+    for guards_scratch in (True, False)[: 1 + (seed % 4 == 3)]:
+        with guarded_cpu.installed(processor, guards_scratch) as cpu:
+            for end in ENDS:
+                cpu.guard(end)
+                for name, call in guarded_causal.calls(seed, end):
+                    print(f"{processor}, {end} guarded, {guards_scratch=}: {name}", flush=True)
+                    call()
+                    counts.update(["calls"])
+            counts.update(kernels=cpu.kernels)
+    counts.update(["problems", processor])
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    kind, first, stop = sys.argv[1:]
+    for seed in range(int(first), int(stop)):
+        {"layers": layers, "schedules": schedules, "causal": causal}[kind](seed)
+    print(dict(sorted(counts.items())))

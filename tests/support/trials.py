@@ -1,0 +1,308 @@
+"""Seeded random layers that a named schedule can run, each with one thing that makes them hard."""
+
+import functools
+import math
+import random
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+from cases import UNPADDED, Case
+from quantized_cases import QuantizedCase
+from simulator import HOPPER
+from views import View
+
+from depthwise import arrays, dtypes, reference, runtimes
+from depthwise.engine import calls, gradient_calls, prepared, programs
+from depthwise.kernels import recipes_for
+from depthwise.problem import arguments, gradient_arguments
+from depthwise.problem.arguments import Spec
+from depthwise.target import CpuTarget, GpuTarget
+
+# What a schedule may be asked for. A "transposed" layer may have a multiplier, a bias and an activation; an
+# "input_gradient" sums the forward call's multiplier away.
+JOBS = ("forward", "input_gradient", "transposed", "weight_gradient")
+_SHARED_TWISTS = (
+    "plain",
+    "other_weight_order",
+    "float32_weights",
+    "channel_slice",
+    "unaligned",
+    "wide_image",
+    "long_filter",
+    "not_finite",
+    "64_bit_offsets",
+)
+TWISTS = dict.fromkeys(JOBS, (*_SHARED_TWISTS, "in_place", "rounded_weights")) | {
+    "weight_gradient": (*_SHARED_TWISTS, "large_batch"),
+    # The forward call in 8 bits.
+    "quantized": ("plain", "channel_slice", "unaligned", "wide_image", "long_filter", "64_bit_offsets", "in_place"),
+}
+TARGETS = {
+    "cpu": CpuTarget("x86_64", 32, 16, True, True, True),
+    "gles": GpuTarget(16, 128, 16384, 196608, arrays=4, narrow_stores=False, nested_barriers=False),
+    "opencl": replace(HOPPER, matrix_products=False, async_copy=False, dot_products=False),
+    "cuda": HOPPER,
+    "simulated": HOPPER,
+}
+# Keeps the reference and the simulated GPU quick.
+_MOST_PRODUCTS = 1_500_000
+
+
+def _axis(rng, sizes=(1, 4, 7, 8, 14, 16, 24, 33), filters=(1, 2, 3, 3, 3, 4, 5, 7, 9)):
+    taps, stride, dilation = rng.choice(filters), rng.choice([1, 1, 1, 2, 2, 3, 5]), rng.choice([1, 1, 1, 2, 3])
+    pads = tuple(rng.choice([0, taps // 2 * dilation, rng.randint(0, 12)]) for _ in range(2))
+    return max(rng.choice(sizes), (taps - 1) * dilation + 1 - sum(pads)), taps, stride, dilation, pads
+
+
+def random_case(rng, twist="plain", job="forward"):
+    if job == "quantized":
+        return QuantizedCase.like(random_case(rng, twist), rng)
+    layout = rng.choice(["NHWC", "NHWC", "NCHW", "NCHW", "NLC", "NCL"])
+    axes = [_axis(rng), _axis(rng)]
+    if twist == "wide_image":
+        axes = [_axis(rng, sizes=(2, 5, 9)), _axis(rng, sizes=(257, 600, 1031, 2500))]
+    if twist == "long_filter":
+        axes[1 if len(layout) == 3 else rng.randrange(2)] = _axis(rng, (14, 40, 100), (13, 31, 51, 70))
+    if len(layout) == 3:
+        axes[0] = (1, 1, 1, 1, (0, 0))
+    size, taps, stride, dilation, padding = zip(*axes, strict=True)
+    case = Case(
+        size,
+        rng.choice([1, 2, 3, 4, 8, 12, 17, 32]),
+        taps,
+        batch=rng.choice([1, 2, 5]),
+        multiplier=rng.choice([1, 1, 1, 1, 2, 3, 4, 9]),
+        stride=stride,
+        dilation=dilation,
+        padding=padding,
+        ceil_mode=rng.random() < 0.3,
+        layout=layout,
+        dtype=rng.choice(["float32", "float32", "float16", "bfloat16", "float64"]),
+        has_bias=rng.random() < 0.5,
+        activation=rng.choice([None, None, None, None, "relu", "relu6", "silu", "gelu"]),
+    )
+    if twist in ("float32_weights", "rounded_weights"):
+        case = replace(case, dtype=rng.choice(["float16", "bfloat16"]), weight_dtype="float32")
+    if twist == "in_place":
+        case = replace(case, taps=(1, 1), multiplier=1, stride=(1, 1), padding=UNPADDED)
+    if twist == "not_finite":
+        case = replace(case, batch=2, size=tuple(max(n, 12) if n > 1 else n for n in size))
+    if twist == "large_batch":
+        case = replace(case, batch=rng.choice([19, 64, 150]))
+    products = math.prod((*case.shape, *case.taps, case.multiplier))
+    return case if products <= _MOST_PRODUCTS else random_case(rng, twist)
+
+
+def layer_of(case, job="forward", twist="plain"):
+    if job == "quantized":
+        layer = layer_of(case)
+        return replace(layer, problem=case.folded(layer.problem).problem)
+    options = case.options | ({} if job in ("forward", "transposed") else {"activation": None})
+    options["ceil_mode"] &= job != "transposed"
+    order = ("stride", "padding", "dilation", "ceil_mode", "layout", "weight_layout", "activation")
+    settings = arguments.parse_settings(case.rank, *(options[name] for name in order), options.get("quant"))
+    outputs, weight_type = case.channels * case.multiplier, case.weight_dtype or case.dtype
+    x, w = Spec(case.shape, case.dtype), Spec((*case.taps[-case.rank :], outputs), weight_type)
+    bias = Spec((outputs,), "int32" if settings.quant else weight_type) if case.has_bias else None
+    layer = arguments.describe(settings, x, w, bias)
+    grad = Spec(layer.out_shape, case.dtype)
+    if job == "input_gradient":
+        layer = gradient_arguments.input_gradient(settings, grad, w, case.shape)
+    elif job == "transposed":
+        source = Spec(source_shape(case, job), case.dtype)
+        layer = gradient_arguments.transposed(settings, source, w, bias, (0, *case.output_padding)[-2:], None)
+    elif job == "weight_gradient":
+        layer = gradient_arguments.weight_gradient(settings, x, grad, w, bias and weight_type)
+    if twist == "rounded_weights":
+        layer = replace(layer, problem=replace(layer.problem, may_round_weights=True))
+    return layer
+
+
+def source_shape(case, job):
+    """The shape of the images that the job convolves."""
+    if job == "transposed":
+        return layer_of(replace(case, multiplier=1, ceil_mode=False)).out_shape
+    return layer_of(case).out_shape if job == "input_gradient" else case.shape
+
+
+def offered(problem, target, name):
+    kind = next(kind for kind in recipes_for(target, problem.is_weight_gradient) if kind.name == name)
+    if kind.refusal(problem, target):
+        return []
+    return list({each.schedule: each for each in kind.candidates(problem, target) if each.flaw() is None}.values())
+
+
+@functools.cache
+def _problems(job, twist):
+    rng = random.Random(0)
+    return [layer_of(random_case(rng, twist, job), job, twist).problem for _ in range(200)]
+
+
+@functools.cache
+def schedules(target, job="forward", twist="plain"):
+    """The names of the target's schedules that have a candidate for some such layer."""
+    names = [kind.name for kind in recipes_for(target, job == "weight_gradient")]
+    return [name for name in names if any(offered(problem, target, name) for problem in _problems(job, twist))]
+
+
+def pairs(device, job="forward"):
+    """Every schedule of a kind of device, with every twist that it can meet in this job."""
+    twists = [twist for twist in TWISTS[job] if (device, twist) != ("cpu", "64_bit_offsets")]
+    return sorted((name, twist) for twist in twists for name in schedules(TARGETS[device], job, twist))
+
+
+def needs_tensor_cores(name, job="forward"):
+    return name in schedules(HOPPER, job) and name not in schedules(replace(HOPPER, matrix_products=False), job)
+
+
+def skip_without_tensor_cores(target, name, job="forward"):
+    if not isinstance(target, CpuTarget) and not target.matrix_products and needs_tensor_cores(name, job):
+        pytest.skip("this GPU has no tensor cores that the schedule can use")
+    if not isinstance(target, CpuTarget) and not target.dot_products and name == "dots":
+        pytest.skip("this GPU has no dot-product instructions that the schedule can use")
+
+
+def cases_for(name, twist, target, rng, job="forward", has_float64=True):
+    """Random cases for which the schedule has a candidate."""
+    for _ in range(5000):
+        case = random_case(rng, twist, job)
+        is_supported = case.dtype != "float64" or has_float64
+        if is_supported and offered(layer_of(case, job, twist).problem, target, name):
+            yield case
+    pytest.fail(f"schedule {name!r} took no {job} layer with the twist {twist!r}")
+
+
+class NoCandidateError(Exception):
+    """The arrays lie in a way that the schedule does not take."""
+
+
+@contextmanager
+def forced(name, pick, where=lambda recipe: True):
+    """Calls that are not replayed get the candidate that `pick` takes from a schedule's. Yields those taken."""
+    taken = []
+
+    def choosing(compile_problem):
+        def choose(problem, runtime, schedule):
+            if not (recipes := list(filter(where, offered(problem, runtime.target, name)))):
+                raise NoCandidateError
+            taken.append(pick(recipes).schedule)
+            return compile_problem(problem, runtime, taken[-1])
+
+        return choose
+
+    compilers = {kind: choosing(getattr(programs, kind)) for kind in ("convolution", "weight_gradient")}
+    with mock.patch.multiple(programs, **compilers):
+        yield taken
+
+
+def cheapest(recipes):
+    return min(recipes, key=lambda recipe: recipe.cost())
+
+
+class _Trial:
+    """One call, with each array among values that would show if they were read or overwritten."""
+
+    def __init__(self, device, case, job, twist, rng):
+        self.device, self.case, self.job, self.twist, self.rng = device, case, job, twist, rng
+        self.layer, self.runtime = layer_of(case, job, twist), runtimes.get(device)
+        self.has_channels_first_weights = case.is_channels_last == (twist == "other_weight_order")
+
+    def place(self, values, filler, is_image=False):
+        shift = self.rng.choice([1, 2, 3, 4, 4]) if self.twist == "unaligned" else 0
+        spare = self.rng.choice([1, 3, 8, 16]) if self.twist == "channel_slice" and is_image else 0
+        return View(values, self.device, filler, shift, 1 if is_image and not self.case.is_channels_last else -1, spare)
+
+    def place_weights(self, w, filler):
+        """The view, and a tensor of it with the case's axes."""
+        view = self.place(np.moveaxis(w, -1, 0) if self.has_channels_first_weights else w, filler)
+        tensor = arrays.inspect(view.array, "w")
+        return view, tensor.with_axes([*range(1, w.ndim), 0]) if self.has_channels_first_weights else tensor
+
+    def spoil(self, values):
+        for value in (np.nan, np.inf, -np.inf) * 2:
+            values.flat[self.rng.randrange(values.size)] = value
+
+    def convolve(self, seed, taken):
+        case, job = self.case, self.job
+        x, w, bias = case.operands(seed)
+        if job != "forward":
+            x, bias = case.normal(source_shape(case, job), seed), bias if job == "transposed" else None
+        if self.twist == "not_finite":
+            self.spoil(x)
+        biases = None if bias is None else arrays.inspect(self.place(bias, np.nan).array, "bias")
+        is_in_place = self.twist == "in_place"
+        source = self.place(x, 77 if is_in_place else np.nan, is_image=True)
+        result = source if is_in_place else self.place(case.blank(self.layer.out_shape), 77, is_image=True)
+        call = calls.Call(self.layer, self.runtime, arrays.inspect(source.array, "x"))
+        call.run(result.array, (self.place_weights(w, np.nan)[1], biases))
+        assert not call.has_copied
+
+        def expected(w):
+            if job == "input_gradient":
+                return case.expected_input_gradient(x, w)
+            return (case.expected if job == "forward" else case.expected_transposed)(x, w, bias)
+
+        got, terms = result.read(), self.layer.problem.taps * self.layer.problem.fan_in
+        allowed = [w, w.astype(x.dtype)] if self.twist == "rounded_weights" else [w]
+        ratio = min(reference.error_ratio(got, expected(each), case.dtype, terms) for each in allowed)
+        assert ratio <= 1, f"{case} {taken[-1]}"
+
+    def convolve_quantized(self, seed, taken):
+        case = self.case
+        x, w, bias = case.operands()
+        source = self.place(x, 77, is_image=True)
+        result = source if self.twist == "in_place" else self.place(case.blank(self.layer.out_shape), 77, is_image=True)
+        call = calls.Call(self.layer, self.runtime, arrays.inspect(source.array, "x"))
+        call.run(result.array, prepared.place(case.folded(layer_of(case).problem), self.runtime))
+        assert not call.has_copied
+        case.check(result.read(), case.expected(x, w, bias), taken[-1])
+
+    def correlate(self, seed, taken):
+        case = self.case
+        (x, w, _), grad = case.operands(seed), case.normal(self.layer.out_shape, seed)
+        is_spoiled = np.zeros(w.shape[-1], bool)
+        if self.twist == "not_finite":
+            channel, filter = self.rng.randrange(case.channels), self.rng.randrange(w.shape[-1])
+            for images, index in ((x, channel), (grad, filter)):
+                self.spoil(images[..., index] if case.is_channels_last else images[:, index])
+            is_spoiled[channel * case.multiplier : (channel + 1) * case.multiplier] = is_spoiled[filter] = True
+        images = [arrays.inspect(self.place(each, np.nan, is_image=True).array, "x") for each in (x, grad)]
+        # The results are always new arrays, and so aligned.
+        self.twist = "plain"
+        blank = np.full(w.shape, np.nan, dtypes.NUMPY[case.weight_dtype or case.dtype])
+        (w_view, grad_w), bias_view = self.place_weights(blank, 77), self.place(blank.reshape(-1)[: w.shape[-1]], 77)
+        grad_bias = arrays.inspect(bias_view.array, "bias") if case.has_bias else None
+        has_no_copies = gradient_calls.GradientCall(self.layer, self.runtime, images[0]).run(
+            images[1], grad_w, grad_bias
+        )
+        assert has_no_copies
+
+        results = [np.moveaxis(w_view.read(), 0, -1) if self.has_channels_first_weights else w_view.read()]
+        results += [bias_view.read()] * case.has_bias
+        expected = case.expected_weight_gradients(x, grad)
+        for got, wanted in zip(results, expected, strict=False):
+            is_finite = np.isfinite(got.astype(np.float64))
+            assert not is_finite[~np.isfinite(wanted)].any(), f"{case} {taken[-1]}"
+            # Within its channel, a NaN may reach more taps than the reference's.
+            is_excused = is_spoiled & ~is_finite
+            got[is_excused] = wanted[is_excused] = 0
+        case.check_weight_gradients(results, expected, grad, taken[-1])
+
+
+def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
+    """Check one candidate that `where` accepts, reading every array where it lies: the cheapest for odd seeds."""
+    target, rng = runtimes.get(device).target, random.Random(f"{name} {twist} {seed} {job}")
+    skip_without_tensor_cores(target, name, job)
+    narrow = 0 if twist == "64_bit_offsets" else calls._NARROW_OFFSETS
+    with (
+        mock.patch.object(calls, "_NARROW_OFFSETS", narrow),
+        forced(name, cheapest if seed % 2 else rng.choice, where) as taken,
+    ):
+        for case in cases_for(name, twist, target, rng, job, "float64" in runtimes.get(device).device.dtypes):
+            trial = _Trial(device, case, job, twist, rng)
+            with suppress(NoCandidateError):
+                special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}
+                return special.get(job, trial.convolve)(seed, taken)
