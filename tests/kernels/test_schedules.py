@@ -199,4 +199,4 @@ def test_a_batch_too_large_for_the_caches(layout, stride):
 def test_planning_lists_no_band_that_is_far_too_large(monkeypatch):
     monkeypatch.setattr(stacked, "_band", lambda *axes: pytest.fail("a million terms would be listed"))
     case = Case((1200, 1), taps=(1199, 1), padding=((599, 599), (0, 0)), layout="NCHW", dtype="float16")
-    assert "too many products" in stacked.GpuStacked.refusal(trials.layer_of(case).problem, HOPPER)
+    assert "too many products" in stacked.GpuStacked.unsupported_reason(trials.layer_of(case).problem, HOPPER)

@@ -73,7 +73,7 @@ def test_the_table(name, changes, lanes, columns, has_image, span, group):
 def test_the_table_is_made_legal(most):
     problem = replace(layer_of(Case(channels=124)).problem, planned_as="Mali-G78")
     chosen = heuristics.choose(problem, replace(BOARD, max_group=most, largest_image=(16, 16)))
-    assert chosen.flaw() is None and chosen.group <= most and not chosen.weight_image
+    assert chosen.invalid_reason() is None and chosen.group <= most and not chosen.weight_image
 
 
 @pytest.mark.parametrize("name", [*MALIS, "Adreno 740", "intel", "amd"])

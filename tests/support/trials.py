@@ -130,9 +130,11 @@ def source_shape(case, job):
 
 def offered(problem, target, name):
     kind = next(kind for kind in recipes_for(target, problem.is_weight_gradient) if kind.name == name)
-    if kind.refusal(problem, target):
+    if kind.unsupported_reason(problem, target):
         return []
-    return list({each.schedule: each for each in kind.candidates(problem, target) if each.flaw() is None}.values())
+    return list(
+        {each.schedule: each for each in kind.candidates(problem, target) if each.invalid_reason() is None}.values()
+    )
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from depthwise.errors import DeviceError
 from depthwise.ir import Kernel
-from depthwise.kernels import Recipe, Schedule
+from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.printers import print_kernel
 from depthwise.problem.layer import Problem
 from depthwise.runtimes import Runtime, forks
@@ -34,7 +34,7 @@ class Written(NamedTuple):
         return self._replace(kernel=replace(self.kernel, body=[]))
 
 
-def write(recipe: Recipe[Any], language: Language, target: Target) -> Written:
+def write(recipe: TunableRecipe[Any], language: Language, target: Target) -> Written:
     """`target` is the device's own, where the recipe may have been planned as another."""
     # Recipes use `cached_property`, which before Python 3.12 holds one lock for a whole class.
     with forks.guard:
@@ -42,8 +42,10 @@ def write(recipe: Recipe[Any], language: Language, target: Target) -> Written:
     return Written(print_kernel(kernel, language, target), kernel, cycles)
 
 
-def choose_and_write(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> tuple[Recipe[Any], Written]:
-    def choose(schedule: Schedule | None) -> Recipe[Any]:
+def choose_and_write(
+    problem: Problem, runtime: Runtime, schedule: Schedule | None
+) -> tuple[TunableRecipe[Any], Written]:
+    def choose(schedule: Schedule | None) -> TunableRecipe[Any]:
         with forks.guard:
             return heuristics.choose(problem, runtime.target, schedule)
 

@@ -11,7 +11,7 @@ from depthwise.dtypes import DType
 from depthwise.engine import copies, programs, selection, shapes
 from depthwise.engine.replay import Replay
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.kernels import Recipe, Sizes
+from depthwise.kernels import Sizes, TunableRecipe
 from depthwise.problem.arguments import Layer, Shape
 from depthwise.problem.layer import FULL_ALIGNMENT, Access, Problem, WeightOrder
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
@@ -35,7 +35,7 @@ class Weights:
     def addresses(self) -> tuple[Address, Address]:
         return self.w.address, (self.bias or self.w).address
 
-    def for_recipe(self, recipe: Recipe[Any]) -> "Weights":
+    def for_recipe(self, recipe: TunableRecipe[Any]) -> "Weights":
         """The weights as a schedule wants them arranged."""
         return self
 

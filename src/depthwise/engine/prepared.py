@@ -9,7 +9,7 @@ from depthwise.arrays.device import tensor_in
 from depthwise.dtypes import HostArray
 from depthwise.engine import copies
 from depthwise.engine.calls import Weights
-from depthwise.kernels import Recipe
+from depthwise.kernels import TunableRecipe
 from depthwise.problem.folding import Folded
 from depthwise.runtimes import DeviceRuntime, Runtime
 
@@ -24,9 +24,9 @@ def placed(values: HostArray | None, runtime: Runtime) -> Tensor:
 @dataclass(frozen=True)
 class _Quantized(Weights):
     folded: Folded
-    arranged: dict[Recipe[Any], Weights] = field(default_factory=dict)
+    arranged: dict[TunableRecipe[Any], Weights] = field(default_factory=dict)
 
-    def for_recipe(self, recipe: Recipe[Any]) -> Weights:
+    def for_recipe(self, recipe: TunableRecipe[Any]) -> Weights:
         if recipe not in self.arranged:
             own = recipe.arrange(self.folded)
             if own is None:

@@ -11,7 +11,7 @@ from depthwise.engine import building, passes, pieces
 from depthwise.engine.building import Written
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.ir import Kernel
-from depthwise.kernels import GradientRecipe, Recipe, Schedule, Sizes
+from depthwise.kernels import GradientRecipe, Schedule, Sizes, TunableRecipe
 from depthwise.kernels.common import partial_sums
 from depthwise.kernels.portable.im2col import Im2col
 from depthwise.printers import print_kernel
@@ -35,7 +35,7 @@ class Convolution:
     """A problem's compiled kernel on one device."""
 
     runtime: Runtime
-    recipe: Recipe[Any]
+    recipe: TunableRecipe[Any]
     source: str
     program: Program
     group_size: int
@@ -144,7 +144,9 @@ def _for_piece(
     recipe = whole.recipe
     if problem == recipe.problem:
         return whole
-    return compiler(problem, whole.runtime, None if recipe.refusal(problem, recipe.target) else Schedule(recipe.name))
+    return compiler(
+        problem, whole.runtime, None if recipe.unsupported_reason(problem, recipe.target) else Schedule(recipe.name)
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -169,7 +171,7 @@ def check_type(problem: Problem, runtime: Runtime) -> None:
         raise ArgumentError(f"accumulate is float16, which {runtime.device} cannot do: {fault}; omit it")
 
 
-def link(recipe: Recipe[Any], runtime: Runtime, written: Written) -> Convolution | WeightGradient:
+def link(recipe: TunableRecipe[Any], runtime: Runtime, written: Written) -> Convolution | WeightGradient:
     """Every kernel of a schedule is made ready here, the tuner's candidates too."""
     source, kernel, cycles, binary = written
     program = runtime.load(binary, kernel) if binary else building.program(source, kernel, runtime)

@@ -13,7 +13,7 @@ from depthwise.runtimes.cpu import threads
 from depthwise.storage import blobs
 from depthwise.storage.fingerprint import FINGERPRINT
 
-# A smaller tensor stays in the second cache by itself, and is not worth the compiling of both ways.
+# A smaller tensor stays in the L2 cache by itself, and is not worth the compiling of both ways.
 _SMALLEST_BETWEEN = 128 * 1024
 _ROUNDS = 9
 # Beyond this, timing would take long and tell nothing: the tensor between them leaves every cache.

@@ -12,12 +12,12 @@ from depthwise.kernels.cpu.planes import CpuPlanes
 from depthwise.kernels.cpu.rows import CpuRows
 from depthwise.kernels.portable.gather import Gather
 from depthwise.kernels.portable.im2col import Im2col
-from depthwise.kernels.recipe import GradientRecipe, Recipe, Schedule, Sizes
+from depthwise.kernels.recipe import GradientRecipe, Schedule, Sizes, TunableRecipe
 from depthwise.target import CpuTarget, Target
 
-__all__ = ["GradientRecipe", "Recipe", "Schedule", "Sizes", "all_recipes", "recipes_for"]
+__all__ = ["GradientRecipe", "Schedule", "Sizes", "TunableRecipe", "all_recipes", "recipes_for"]
 
-_Kinds: TypeAlias = tuple[type[Recipe[Any]], ...]
+_Kinds: TypeAlias = tuple[type[TunableRecipe[Any]], ...]
 
 _CPU: _Kinds = (CpuChannels, CpuRows, CpuPlanes, CpuDirect, CpuDots, Gather, Im2col)
 _CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
@@ -36,6 +36,6 @@ def recipes_for(target: Target, is_weight_gradient: bool = False) -> _Kinds:
     return _for_gpus(is_weight_gradient)
 
 
-def all_recipes() -> Iterator[type[Recipe[Any]]]:
+def all_recipes() -> Iterator[type[TunableRecipe[Any]]]:
     yield from _CPU + _CPU_GRADIENTS
     yield from _for_gpus(False) + _for_gpus(True)

@@ -54,7 +54,7 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe(ABC, Generic[TargetT]):
+class TunableRecipe(ABC, Generic[TargetT]):
     """A schedule applied to a problem. A subclass's own fields are the schedule's options."""
 
     problem: Problem
@@ -70,7 +70,7 @@ class Recipe(ABC, Generic[TargetT]):
     takes_transposed: ClassVar[bool] = False
 
     @classmethod
-    def refusal(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
+    def unsupported_reason(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
         """Why no choice of options can serve this problem, if so."""
         if not (problem.is_plain or cls.takes_transposed):
             return NO_TRANSPOSED
@@ -79,10 +79,10 @@ class Recipe(ABC, Generic[TargetT]):
     @classmethod
     @abstractmethod
     def candidates(cls, problem: Problem, target: TargetT) -> Iterator[Self]:  # type: ignore[misc]
-        """The plausible choices of options. Those with a `flaw` are dropped afterwards."""
+        """The plausible choices of options. Those with a `invalid_reason` are dropped afterwards."""
 
     @abstractmethod
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         """Why these options are illegal, if so."""
 
     @abstractmethod
@@ -119,7 +119,7 @@ class Recipe(ABC, Generic[TargetT]):
         return Schedule(self.name, **{option: getattr(self, option) for option in self.option_names()})
 
 
-class GradientRecipe(Recipe[TargetT]):
+class GradientRecipe(TunableRecipe[TargetT]):
     """A schedule for the gradients of the weights and bias.
 
     The batch is split among groups or threads, each of which writes its own row of partial sums. How it
@@ -139,7 +139,7 @@ class GradientRecipe(Recipe[TargetT]):
         return not isinstance(self.target, GpuTarget) or self.target.arrays >= 5
 
 
-def group_flaw(threads: int, target: Target) -> str | None:
+def group_violation(threads: int, target: Target) -> str | None:
     if isinstance(target, GpuTarget) and threads > target.max_group:
         return f"a group has {threads} threads, and the device allows {target.max_group}"
     return None

@@ -65,7 +65,7 @@ def _rough(name: str, instruction: str) -> str:
 
 
 def _async_copy(size: int) -> str:
-    # Only the widest form may bypass the first cache.
+    # Only the widest form may bypass the L1 cache.
     ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [%0], [%1], {size}, %2;"
     return f"""{_INLINE} void copy_async_{size}(void* shared, const void* source, bool is_real) {{
   asm volatile("{ptx}" :: {_SHARED_ADDRESS}, "l"(source), "r"(is_real ? {size} : 0) : "memory");

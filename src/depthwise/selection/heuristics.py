@@ -5,24 +5,24 @@ from typing import Any
 
 from depthwise import families
 from depthwise.errors import ArgumentError
-from depthwise.kernels import Recipe, Schedule, recipes_for
+from depthwise.kernels import Schedule, TunableRecipe, recipes_for
 from depthwise.problem.layer import Problem
 from depthwise.target import CpuTarget, Target
 
 
-def candidates(problem: Problem, target: Target) -> list[Recipe[Any]]:
+def candidates(problem: Problem, target: Target) -> list[TunableRecipe[Any]]:
     """Every legal candidate of every schedule."""
     target = families.planned(target, problem.planned_as)
     offered = (
         recipe
         for kind in recipes_for(target, problem.is_weight_gradient)
-        if kind.refusal(problem, target) is None
+        if kind.unsupported_reason(problem, target) is None
         for recipe in kind.candidates(problem, target)
     )
-    return list({recipe.schedule: recipe for recipe in offered if recipe.flaw() is None}.values())
+    return list({recipe.schedule: recipe for recipe in offered if recipe.invalid_reason() is None}.values())
 
 
-def _tabled(problem: Problem, target: Target) -> Recipe[Any] | None:
+def _tabled(problem: Problem, target: Target) -> TunableRecipe[Any] | None:
     if isinstance(target, CpuTarget):
         return None
     from depthwise.selection import mali
@@ -30,7 +30,7 @@ def _tabled(problem: Problem, target: Target) -> Recipe[Any] | None:
     return mali.choose(problem, target)
 
 
-def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> Recipe[Any]:
+def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> TunableRecipe[Any]:
     target = families.planned(target, problem.planned_as)
     if schedule is None and (tabled := _tabled(problem, target)):
         return tabled
@@ -38,7 +38,7 @@ def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -
     return min(legal, key=lambda recipe: recipe.cost())
 
 
-def reason(recipe: Recipe[Any], asked: Schedule | None) -> str:
+def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:
     """Why `choose` gave this recipe."""
     if asked:
         return f"the lowest estimated cost within {asked!r}, as asked"
@@ -51,12 +51,12 @@ def reason(recipe: Recipe[Any], asked: Schedule | None) -> str:
     return f"{why}, planning as {recipe.problem.planned_as}" if recipe.problem.planned_as else why
 
 
-def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Recipe[Any]]:
+def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[TunableRecipe[Any]]:
     """One schedule's candidates, with the caller's options in place of theirs."""
     kinds = {kind.name: kind for kind in recipes_for(target, problem.is_weight_gradient)}
-    usable = ", ".join(name for name, kind in kinds.items() if kind.refusal(problem, target) is None)
+    usable = ", ".join(name for name, kind in kinds.items() if kind.unsupported_reason(problem, target) is None)
     kind = kinds.get(schedule.name)
-    reason = "this device has none of that name" if kind is None else kind.refusal(problem, target)
+    reason = "this device has none of that name" if kind is None else kind.unsupported_reason(problem, target)
     if kind is None or reason:
         raise ArgumentError(f"schedule is {schedule.name!r}, but {reason}; this layer can use {usable}")
     for option, value in schedule.options:
@@ -72,8 +72,8 @@ def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Reci
         offered = [kind(problem, target, **fixed)]
     else:
         offered = list(dict.fromkeys(replace(recipe, **fixed) for recipe in kind.candidates(problem, target)))
-    legal = [recipe for recipe in offered if recipe.flaw() is None]
+    legal = [recipe for recipe in offered if recipe.invalid_reason() is None]
     if not legal:
-        reason = offered[0].flaw() if offered else "none of its tiles fits"
+        reason = offered[0].invalid_reason() if offered else "none of its tiles fits"
         raise ArgumentError(f"schedule is {schedule!r}, which cannot run this layer: {reason}")
     return legal

@@ -23,7 +23,7 @@ def choose(problem: Problem, target: Target) -> GpuRegisters | None:
     group = span * min(places * widest // span, target.max_group // span)
     columns = min(_columns(problem, target.advice), problem.cols.nominal_outputs)
     tabled = GpuRegisters(problem, target, lanes, 1, columns, span, group, unroll=1, weight_image=int(has_image))
-    return next((each for each in (tabled, replace(tabled, unroll=0)) if each.flaw() is None), None)
+    return next((each for each in (tabled, replace(tabled, unroll=0)) if each.invalid_reason() is None), None)
 
 
 def _wants_image(problem: Problem, advice: TileAdvice) -> bool:

@@ -25,7 +25,7 @@ Kernel: TypeAlias = Convolution | WeightGradient
 
 # A larger batch is cut to about this many bytes, beyond which it ranks kernels no differently.
 _MOST_GPU_BYTES, _MOST_CPU_BYTES = 512 << 20, 48 << 20
-# A GPU's calls rotate over this much, to keep the data out of its second cache.
+# A GPU's calls rotate over this much, to keep the data out of its L2 cache.
 _ROTATED_BYTES, _MOST_ROTATED = 200 << 20, 24
 _FEWEST_GPU_CALLS = 6
 # Timed launches wait in the driver's queue, and more than it holds would wait for ever.

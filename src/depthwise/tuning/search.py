@@ -10,7 +10,7 @@ from typing import Any
 from depthwise.engine import building, programs
 from depthwise.engine.building import Written
 from depthwise.engine.selection import Request
-from depthwise.kernels import Recipe, Schedule
+from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.runtimes import forks
 from depthwise.selection import heuristics, results
 from depthwise.selection.efforts import Effort
@@ -67,8 +67,8 @@ def _search(request: Request, effort: Effort, within: Schedule | None, earlier: 
         kernel = programs.link(default, runtime, written)
         loaded.callback(kernel.program.discard)
         rig = Rig(request, kernel)
-        race: Race[Recipe[Any]] = Race(default, rig.timer(kernel))
-        sources: dict[Recipe[Any], Written] = {}
+        race: Race[TunableRecipe[Any]] = Race(default, rig.timer(kernel))
+        sources: dict[TunableRecipe[Any], Written] = {}
         with closing(workers.compile_all(rivals, runtime, lambda: seconds_left(_COMPILING))) as compiled:
             for recipe, written in compiled:
                 sources[recipe] = written

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
-from depthwise.kernels import Recipe, Schedule
+from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.selection import heuristics
 from depthwise.selection.efforts import Level
 
@@ -14,18 +14,21 @@ _GROUP_SIZES = (64, 256, 128, 32, 512)
 _LEEWAY = 2
 
 
-def _variants(recipe: Recipe[Any], groups: int) -> Iterator[Recipe[Any]]:
+def _variants(recipe: TunableRecipe[Any], groups: int) -> Iterator[TunableRecipe[Any]]:
     """Other work-group sizes, and each switch thrown."""
     changes: list[dict[str, Any]] = [
         {"group": size} for size in _GROUP_SIZES[:groups] if "group" in recipe.option_names()
     ]
     changes += [{switch: 1 - getattr(recipe, switch)} for switch in recipe.switches]
-    return (variant for change in changes if (variant := replace(recipe, **change)).flaw() is None)
+    return (variant for change in changes if (variant := replace(recipe, **change)).invalid_reason() is None)
 
 
 def shortlist(
-    default: Recipe[Any], level: Level, within: Schedule | None = None, champion: Recipe[Any] | None = None
-) -> list[Recipe[Any]]:
+    default: TunableRecipe[Any],
+    level: Level,
+    within: Schedule | None = None,
+    champion: TunableRecipe[Any] | None = None,
+) -> list[TunableRecipe[Any]]:
     """The default's rivals. With `within`, only those that agree with it.
 
     An earlier search's `champion` comes first, so that it is never replaced without a race.
@@ -34,9 +37,9 @@ def shortlist(
     offered = heuristics.candidates(default.problem, default.target)
     if within:
         offered = [replace(recipe, **fixed) for recipe in offered if recipe.name == within.name]
-    costs = {recipe: recipe.cost() for recipe in (default, *offered) if recipe.flaw() is None}
+    costs = {recipe: recipe.cost() for recipe in (default, *offered) if recipe.invalid_reason() is None}
     ranked, most = sorted(costs, key=costs.__getitem__), level.within * costs[default]
-    families: dict[str, list[Recipe[Any]]] = {}
+    families: dict[str, list[TunableRecipe[Any]]] = {}
     for recipe in ranked:
         families.setdefault(recipe.name, []).append(recipe)
     favourites = [family[0] for family in families.values() if costs[family[0]] <= _LEEWAY * most]

@@ -19,13 +19,13 @@ from typing import Any, TypeAlias
 
 from depthwise.engine import building
 from depthwise.engine.building import Written
-from depthwise.kernels import Recipe
+from depthwise.kernels import TunableRecipe
 from depthwise.runtimes import Runtime
 from depthwise.runtimes.cpu import threads
 from depthwise.storage.fingerprint import FINGERPRINT
 from depthwise.tuning.worker import IDLE_SECONDS
 
-_Answer: TypeAlias = tuple[Recipe[Any], Written]
+_Answer: TypeAlias = tuple[TunableRecipe[Any], Written]
 _BROKEN = (OSError, EOFError, ValueError, pickle.UnpicklingError)
 
 
@@ -49,7 +49,7 @@ class _Worker:
         assert self.process.stdout
         return pickle.load(self.process.stdout)
 
-    def compile(self, recipe: Recipe[Any], runtime: Runtime) -> Written | None:
+    def compile(self, recipe: TunableRecipe[Any], runtime: Runtime) -> Written | None:
         assert self.process.stdin
         job = (type(recipe), recipe.problem, recipe.target, dict(recipe.schedule.options))
         self.process.stdin.write(pickle.dumps((*job, runtime.language, runtime.target, runtime.compiler)))
@@ -58,7 +58,9 @@ class _Worker:
         self.last_used = monotonic()
         return written
 
-    def work(self, pending: deque[Recipe[Any]], runtime: Runtime, answers: "queue.SimpleQueue[_Answer | None]") -> None:
+    def work(
+        self, pending: deque[TunableRecipe[Any]], runtime: Runtime, answers: "queue.SimpleQueue[_Answer | None]"
+    ) -> None:
         """Ends its answers with None. A compiler that crashes takes one candidate and one worker with it."""
         try:
             # The library may have been upgraded since this process imported it.
@@ -113,7 +115,7 @@ def prepare(runtime: Runtime, jobs: int) -> list[_Worker]:
     return _workers[:count]
 
 
-def _take(pending: deque[Recipe[Any]], runtime: Runtime) -> _Answer | None:
+def _take(pending: deque[TunableRecipe[Any]], runtime: Runtime) -> _Answer | None:
     with suppress(Exception):  # there is none left, or it fails to build
         recipe = pending.popleft()
         return recipe, building.write(recipe, runtime.language, runtime.target)
@@ -121,7 +123,7 @@ def _take(pending: deque[Recipe[Any]], runtime: Runtime) -> _Answer | None:
 
 
 def compile_all(
-    recipes: Sequence[Recipe[Any]], runtime: Runtime, seconds_left: Callable[[], float]
+    recipes: Sequence[TunableRecipe[Any]], runtime: Runtime, seconds_left: Callable[[], float]
 ) -> Generator[_Answer, None, None]:
     """Those that compile in time, as they do. Once this is closed, no worker is still at work."""
     pending, team = deque(recipes), prepare(runtime, len(recipes))

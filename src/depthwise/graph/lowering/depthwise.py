@@ -13,7 +13,7 @@ from depthwise.graph.form import Node
 from depthwise.graph.lowering import dense
 from depthwise.graph.lowering.parameters import parameters
 from depthwise.graph.lowering.tasks import Context, DepthwiseTask, Operand, Task, readable
-from depthwise.kernels import Recipe
+from depthwise.kernels import TunableRecipe
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.cpu_pair import CpuPair, strips_of
 from depthwise.problem import arguments
@@ -22,7 +22,7 @@ from depthwise.problem.folding import fold
 from depthwise.selection import results
 from depthwise.selection.efforts import Effort
 
-# What lies between the two layers of a pair, at most: a share of the second cache.
+# What lies between the two layers of a pair, at most: a share of the L2 cache.
 _BETWEEN_BYTES = 48 * 1024
 
 
@@ -48,7 +48,7 @@ class DepthwiseLayer:
             tuning.tune(request, effort, None)
         self.problem = selection.settle(request, is_fixed or effort is not None)
 
-    def _operands(self, recipe: Recipe[Any]) -> list[Operand]:
+    def _operands(self, recipe: TunableRecipe[Any]) -> list[Operand]:
         arranged = self.weights.for_recipe(recipe)
         return [readable(self.node.inputs[0]), arranged.w, arranged.bias or arranged.w]
 
@@ -57,7 +57,7 @@ class DepthwiseLayer:
         return DepthwiseTask(kernel, self.sizes, [*self._operands(kernel.recipe), self.node.output])
 
     @cached_property
-    def recipe(self) -> Recipe[Any]:
+    def recipe(self) -> TunableRecipe[Any]:
         """That of `task`, found without compiling it."""
         if results.find(self.problem, self.context.runtime):
             return self.task().kernel.recipe

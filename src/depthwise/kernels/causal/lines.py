@@ -1,7 +1,7 @@
 """GPU, time innermost, narrow filters: a thread takes a few runs of one line, each one access long.
 
 Runs lie on the memory's aligned grid rather than the line's, so any length gets wide accesses. A thread
-loads the steps around its run too; its neighbours load them as well, so they come from the first cache.
+loads the steps around its run too; its neighbours load them as well, so they come from the L1 cache.
 """
 
 import math

@@ -39,7 +39,7 @@ _GROUP = 128
 # The taps that are unrolled in a filter's loop, and the taps whose gradients are summed together.
 _UNROLLED = 8
 _SUMMED_TOGETHER = 4
-# What a tile should fit in: a CPU's second cache with room to spare, or a quarter of a GPU unit's shared memory.
+# What a tile should fit in: a CPU's L2 cache with room to spare, or a quarter of a GPU unit's shared memory.
 _CPU_BYTES = 128 * 1024
 _GPU_BYTES = 56 * 1024
 

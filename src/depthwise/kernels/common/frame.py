@@ -8,7 +8,7 @@ from depthwise.activation import IDENTITY
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast, select
 from depthwise.kernels.common.activations import activate
 from depthwise.kernels.common.requantization import Ending, load_ending, requantize
-from depthwise.kernels.recipe import GradientRecipe, Recipe, Sizes
+from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
 from depthwise.target import CpuTarget
 
 
@@ -29,7 +29,7 @@ class LayerFrame(Builder):
     x: Pointer
     y: Pointer
 
-    def __init__(self, recipe: Recipe[Any], index: Scalar) -> None:
+    def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         problem = self.problem = recipe.problem
         name = f"depthwise_{'gradient_' * problem.is_weight_gradient}{recipe.name}"
         super().__init__(name, f"{problem}\n{recipe.schedule!r}", index)
@@ -86,7 +86,7 @@ class LayerFrame(Builder):
 class Frame(LayerFrame):
     """A convolution: a kernel of (x, w, bias, y, *Sizes)."""
 
-    def __init__(self, recipe: Recipe[Any], index: Scalar) -> None:
+    def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         super().__init__(recipe, index)
         problem = self.problem
         self.x = self.pointer("x", problem.dtype)
@@ -125,7 +125,7 @@ class Frame(LayerFrame):
 class GradientFrame(LayerFrame):
     """A weight gradient: a kernel of (x, y's gradient, partial sums, w's, bias's, *Sizes, splits)."""
 
-    def __init__(self, recipe: Recipe[Any], index: Scalar) -> None:
+    def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         super().__init__(recipe, index)
         problem = self.problem
         self.x, self.y = self.pointer("x", problem.dtype), self.pointer("grad_y", problem.dtype)

@@ -18,7 +18,7 @@ from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH, Rates, cycles
 from depthwise.kernels.cpu.channels_writer import UNROLLED_TAPS, Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases, Walk, generous_outputs, tile_lengths
-from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.layer import Axis, Problem
 from depthwise.target import CpuTarget
 
@@ -32,7 +32,7 @@ _TALL_TILE_TAPS = 25
 
 
 @dataclass(frozen=True)
-class CpuChannels(Recipe[CpuTarget]):
+class CpuChannels(TunableRecipe[CpuTarget]):
     lanes: int  # output channels in a vector
     columns: int  # outputs in a tile
     block: int  # channel vectors that are finished over the whole image before the next are begun
@@ -48,10 +48,10 @@ class CpuChannels(Recipe[CpuTarget]):
     takes_transposed = True
 
     @classmethod
-    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
         if problem.cols.spread > 1 and problem.cols.taps > UNROLLED_TAPS:
             return f"with a transposed stride, it takes filters up to {UNROLLED_TAPS} columns"
-        return super().refusal(problem, target)
+        return super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -68,7 +68,7 @@ class CpuChannels(Recipe[CpuTarget]):
             lengths = tile_lengths(across, largest) if largest > 0 else []
             for columns in lengths[: 3 if rows > 1 else 7 if problem.cols.outputs else 10]:
                 plain = cls(problem, target, lanes, columns, 1, 0, 0, rows)
-                if rows > 1 and plain.flaw():
+                if rows > 1 and plain.invalid_reason():
                     continue
                 blocks = {min(plain.vectors, 2**power) for power in range(6)}
                 for block in sorted({size for size in blocks if size * lanes >= fewest_channels} | {plain.vectors}):
@@ -114,7 +114,7 @@ class CpuChannels(Recipe[CpuTarget]):
 
     @cached_property
     def segment_tiles(self) -> int:
-        """A segment's rows of input are used again by the next output rows, so they should stay in the second cache."""
+        """A segment's rows of input are used again by the next output rows, so they should stay in the L2 cache."""
         problem, count = self.problem, self.phases.count
         pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
         fitting = _SECOND_CACHE_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
@@ -137,7 +137,7 @@ class CpuChannels(Recipe[CpuTarget]):
         vectors = self.stage_weights * self.problem.taps + (math.prod(self.staged_size) if self.strip else 0)
         return self.block * vectors * self.vector_bytes
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16, 32, 64) or self.columns > 32:
             return "lanes must be a power of two up to 64, and columns at most 32"
         if self.columns % self.problem.cols.spread or self.lanes < self.problem.fan_in:

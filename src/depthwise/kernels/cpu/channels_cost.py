@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from depthwise.kernels.cpu.channels import CpuChannels
 
 _PAGE = 4096
-# Tensors of this size in all no longer gain from the second cache.
+# Tensors of this size in all no longer gain from the L2 cache.
 SECOND_CACHE_REACH = 2**21
 _CYCLES_PER_TEST = 0.8
 
@@ -30,7 +30,7 @@ class Rates:
     tile: float = 0.0549
     block: float = 7.47
     miss: float = 1.8
-    crowding: float = 0.319  # how much fuller the first cache is than the data alone would make it
+    crowding: float = 0.319  # how much fuller the L1 cache is than the data alone would make it
     conflict: float = 4.04
     weight_conflict: float = 0.552
     store_conflict: float = 0.744
@@ -93,7 +93,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
 
 
 def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:
-    """What one vector's filter row loses to lines that have left the first cache."""
+    """What one vector's filter row loses to lines that have left the L1 cache."""
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
     places, height = min(inputs, cols.reach(recipe.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
     window = height * min(problem.cols.nominal_size, recipe.segment_tiles * recipe.columns * recipe.phases.count)

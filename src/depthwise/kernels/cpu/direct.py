@@ -23,7 +23,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.cpu.tiles import SUMS_IN_FLIGHT
-from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.recipe import Sizes, TunableRecipe
 from depthwise.problem.layer import Problem
 from depthwise.target import CpuTarget
 
@@ -32,7 +32,7 @@ _SEGMENT = 4096
 
 
 @dataclass(frozen=True)
-class CpuDirect(Recipe[CpuTarget]):
+class CpuDirect(TunableRecipe[CpuTarget]):
     lanes: int  # outputs in a vector
     vectors: int  # vectors in a tile
 
@@ -46,7 +46,7 @@ class CpuDirect(Recipe[CpuTarget]):
         for vectors in (1, 2, 4, 8):
             yield cls(problem, target, native, vectors)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.lanes not in (2, 4, 8, 16) or self.vectors not in (1, 2, 4, 8):
             return "lanes must be 2, 4, 8 or 16, and vectors 1, 2, 4 or 8"
         return None

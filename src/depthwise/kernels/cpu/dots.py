@@ -21,7 +21,7 @@ from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH
 from depthwise.kernels.cpu.dots_writer import Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
-from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.folding import HEADROOM, Folded, Row
 from depthwise.problem.layer import Problem
 from depthwise.target import CpuTarget
@@ -34,7 +34,7 @@ _PORTS = 3.5
 
 
 @dataclass(frozen=True)
-class CpuDots(Recipe[CpuTarget]):
+class CpuDots(TunableRecipe[CpuTarget]):
     lanes: int  # output channels in a vector
     depth: int  # taps to an instruction
     columns: int  # outputs in a tile
@@ -50,10 +50,10 @@ class CpuDots(Recipe[CpuTarget]):
     switches = ("unroll", "prefetch")
 
     @classmethod
-    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
         if not problem.scaling or problem.taps == 1 or problem.cols.taps > _LONGEST_ROW:
             return f"it is for 8-bit filters of more than one tap, and up to {_LONGEST_ROW} wide"
-        return super().refusal(problem, target)
+        return super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -152,7 +152,7 @@ class CpuDots(Recipe[CpuTarget]):
             for i in range(4)
         ]
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         problem = self.problem
         if self.lanes not in (4, 8, 16, 32, 64) or self.lanes > problem.filters or self.lanes % problem.multiplier:
             return "lanes must be a power of two from 4 to 64, at most the channels and a multiple of the multiplier"

@@ -27,7 +27,7 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         yield cls(problem, target, 256)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         return None
 
     def cost(self) -> float:

@@ -98,7 +98,7 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
     def parts(self) -> int:
         return ceil_div(self.vectors, self.block)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16) or self.lanes > self.problem.filters:
             return "lanes must be a power of two up to 16, and at most the output channels"
         if max(self.tap_rows * self.tap_columns * self.copies, self.columns, self.block) > 32:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from depthwise.kernels.cpu.planes import CpuPlanes
     from depthwise.kernels.cpu.rows import CpuRows
 
-# What a staged strip should take of the first cache, which also sees the input and output go by.
+# What a staged strip should take of the L1 cache, which also sees the input and output go by.
 STRIP_BYTES = 12288
 
 

@@ -15,7 +15,7 @@ from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.cpu.nchw_cost import Rates, planes_cycles
 from depthwise.kernels.cpu.planes_writer import Writer
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk
-from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.layer import Problem
 from depthwise.target import CpuTarget
 
@@ -24,7 +24,7 @@ _WIDEST_PLANE = 128
 
 
 @dataclass(frozen=True)
-class CpuPlanes(Recipe[CpuTarget]):
+class CpuPlanes(TunableRecipe[CpuTarget]):
     lanes: int  # planes in a vector
     columns: int  # outputs in a tile
     strip: int  # output rows in an item of work
@@ -34,7 +34,7 @@ class CpuPlanes(Recipe[CpuTarget]):
     layouts = ("NCHW",)
 
     @classmethod
-    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
         rows, cols = problem.rows, problem.cols
         is_small = rows.size and cols.size and max(cols.size, cols.nominal_outputs) <= _WIDEST_PLANE
         if problem.scaling or not is_small or problem.taps == 1 or cols.taps > _LONGEST_ROW:
@@ -42,7 +42,7 @@ class CpuPlanes(Recipe[CpuTarget]):
                 f"it is for floats in planes of a fixed size up to {_WIDEST_PLANE} wide, "
                 f"and filters of more than one tap and up to {_LONGEST_ROW} wide"
             )
-        return super().refusal(problem, target)
+        return super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -90,7 +90,7 @@ class CpuPlanes(Recipe[CpuTarget]):
     def walk(self) -> Walk:
         return Walk(self.problem.cols, self.columns, self.problem.cols.taps)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.lanes not in (2, 4, 8, 16, 32) or not 16 // self.itemsize <= self.lanes <= self.problem.filters:
             return "lanes must be a power of two up to 32 that fills 16 bytes, and at most the output channels"
         if self.columns > 32 or self.strip > self.problem.rows.nominal_outputs:

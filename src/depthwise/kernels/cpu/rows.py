@@ -17,7 +17,7 @@ from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.cpu.nchw_cost import STRIP_BYTES, Rates, rows_cycles
 from depthwise.kernels.cpu.rows_writer import Writer
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk, tile_lengths
-from depthwise.kernels.recipe import Recipe, Sizes, even_splits
+from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.layer import Axis, Problem
 from depthwise.target import CpuTarget
 
@@ -38,7 +38,7 @@ def _steps(cols: Axis) -> Axis:
 
 
 @dataclass(frozen=True)
-class CpuRows(Recipe[CpuTarget]):
+class CpuRows(TunableRecipe[CpuTarget]):
     lanes: int  # outputs in a vector
     rows: int  # a tile's rows
     vectors: int  # a tile's vectors in each row
@@ -48,16 +48,16 @@ class CpuRows(Recipe[CpuTarget]):
     prefetch: int  # fetch the next strip while computing this one
 
     name = "rows"
-    summary = "vectors along rows, in register tiles over strips staged in the first cache"
+    summary = "vectors along rows, in register tiles over strips staged in the L1 cache"
     layouts = ("NCHW",)
     switches = ("prefetch",)
     takes_transposed = True
 
     @classmethod
-    def refusal(cls, problem: Problem, target: CpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
         if max(problem.cols.stride, problem.cols.spread) > _LARGEST_STRIDE or problem.rows.taps > _TALLEST_FILTER:
             return f"it takes column strides up to {_LARGEST_STRIDE} and filters up to {_TALLEST_FILTER} rows"
-        return super().refusal(problem, target)
+        return super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -164,7 +164,7 @@ class CpuRows(Recipe[CpuTarget]):
         taps = self.problem.taps if self.is_unrolled else self.problem.rows.taps
         return Walk(self.problem.rows, self.rows, taps * self.vectors)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.lanes not in (2, 4, 8, 16) or self.sums > 32:
             return "lanes must be 2, 4, 8 or 16, and rows × vectors at most 32"
         if self.rows % self.problem.rows.spread or (self.is_unrolled and self.products > 6 * _UNROLLED_PRODUCTS):

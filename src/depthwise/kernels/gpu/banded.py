@@ -42,7 +42,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.common.windows import meets_tap, taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
-from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions, matrix_refusal
+from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions, no_tensor_cores_reason
 from depthwise.kernels.gpu.memory import Box, Copier, finished
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
@@ -67,8 +67,8 @@ class GpuBanded(GpuRecipe):
     any_size_penalty = 1.6
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        return matrix_refusal(problem, target, takes_any_size=True)
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
+        return no_tensor_cores_reason(problem, target, takes_any_size=True)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -132,9 +132,9 @@ class GpuBanded(GpuRecipe):
         table = 4 * self.table_channel * self.out_channels
         return shared_size(2 * self.staging.x_size) + shared_size(2 * self.staging.y_size) + shared_size(table)
 
-    def flaw(self) -> str | None:
-        if flaw := self.staging.flaw() or self.limit_flaw(self.shared_bytes):
-            return flaw
+    def invalid_reason(self) -> str | None:
+        if reason := self.staging.invalid_reason() or self.limit_violation(self.shared_bytes):
+            return reason
         if self.staging.x_box.passes + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
             return "its threads are too few for what they stage"
         return None

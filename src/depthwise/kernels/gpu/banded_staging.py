@@ -73,7 +73,7 @@ class Staging:
     def diagonals(self) -> list[int]:
         return sorted(set(self.band.values()))
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.blocks > 16 or self.images > 64 or self.in_blocks > _MOST_INPUT_BLOCKS or self.problem.cols.taps > 256:
             return f"a group may have at most 64 images, 16 blocks of outputs and {_MOST_INPUT_BLOCKS} of inputs"
         return None if self.band else "no window reaches the image"

@@ -98,13 +98,13 @@ class ChannelRecipe(GpuRecipe):
         pays = problem.weight_order == "channels" and problem.taps > 9 and self.span <= self.group
         return nbytes if pays and nbytes <= min(_STAGED_WEIGHT_BYTES, self.target.shared_bytes - 16) else 0
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         problem, multiplier = self.problem, self.problem.multiplier
         if self.filters > 16 or (self.lanes % multiplier and multiplier % self.lanes):
             return f"lanes must be at most 16, and a multiple or a divisor of the multiplier, {multiplier}"
         if problem.out_channels % (self.lanes * self.span):
             return f"lanes × span must divide the {problem.out_channels} output channels"
-        return self.limit_flaw(self.staged_bytes)
+        return self.limit_violation(self.staged_bytes)
 
     def work(self, sizes: Sizes) -> int:
         rows, cols = self.tilings
@@ -142,7 +142,7 @@ class ChannelRecipe(GpuRecipe):
         conversions = (size <= 2) * (3 - size) * (reads * self.inputs + outputs * lanes / 2) + (
             weight_size <= 2
         ) * weights * filters
-        # Neighbouring tiles of a group share their columns through the first cache.
+        # Neighbouring tiles of a group share their columns through the L1 cache.
         shared_columns = min(max(1, self.group / self.span), self.tilings[1].nominal_count)
         own = min(
             reads, reads / max(1, self.tilings[1].counts[0]) * self.columns * problem.cols.stride / problem.cols.spread
@@ -151,12 +151,12 @@ class ChannelRecipe(GpuRecipe):
         runs = [(places, along * self.inputs * size, problem.x_pitch), (outputs, along * lanes * size, problem.y_pitch)]
 
         def blocks(block: int) -> float:
-            """How many of them the group touches in the second cache."""
+            """How many of them the group touches in the L2 cache."""
             each = (count * blocks_per_run(run, math.gcd(run, pitch * size), block) for count, run, pitch in runs)
             return self.group / along * sum(each)
 
         weight_bytes: float = along * filters * problem.taps * weight_size
-        # The first cache keeps the weights from one group to the next, if they are few.
+        # The L1 cache keeps the weights from one group to the next, if they are few.
         weight_bytes *= min(1, problem.out_channels * problem.taps * weight_size / _CACHED_WEIGHT_BYTES)
         needed = 20 + words * (live * filters + min(self.tilings[1].counts[0], 16) * self.inputs)
         loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * filters * weight_size / 4

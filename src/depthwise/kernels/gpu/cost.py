@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
 from depthwise.kernels.common.frame import Frame, LayerFrame
-from depthwise.kernels.recipe import NO_TRANSPOSED, Recipe, Sizes, group_flaw
+from depthwise.kernels.recipe import NO_TRANSPOSED, Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
@@ -28,10 +28,10 @@ class Usage:
     arithmetic: float  # multiply-adds and conversions
     loads: float  # memory instructions
     overhead: float  # indices, guards and loops
-    cache_cycles: float  # passes through the first cache and shared memory
-    sectors: float  # of 32 bytes, to and from the second cache
+    cache_cycles: float  # passes through the L1 cache and shared memory
+    sectors: float  # of 32 bytes, to and from the L2 cache
     round_trips: float  # waits for memory that cannot overlap each other
-    requests: float = 0  # to the second cache; each is of up to a line
+    requests: float = 0  # to the L2 cache; each is of up to a line
     unrolled: float = 0  # instructions that a thread runs only once, and so must be fetched as it goes
     global_loads: float = 0  # those that the arithmetic waits for, rather than a barrier
     barriers: int = 0
@@ -95,7 +95,7 @@ class Estimate:
         return float(self.queued * (each + rates.interference * sum(limits[1:])) + rates.tail * alone + self.fixed)
 
 
-class GpuRecipe(Recipe[GpuTarget]):
+class GpuRecipe(TunableRecipe[GpuTarget]):
     # Measured: what a size-generic kernel loses beyond its estimate, as real sizes fill large tiles badly.
     any_size_penalty: ClassVar[float] = 1
 
@@ -110,9 +110,9 @@ class GpuRecipe(Recipe[GpuTarget]):
         rows, cols = self.problem.rows, self.problem.cols
         return Sizes(batch, 0, 0, rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs)
 
-    def limit_flaw(self, shared_bytes: int) -> str | None:
-        if flaw := group_flaw(self.group_size, self.target):
-            return flaw
+    def limit_violation(self, shared_bytes: int) -> str | None:
+        if reason := group_violation(self.group_size, self.target):
+            return reason
         if shared_bytes > self.target.shared_bytes:
             return f"a group needs {shared_bytes} bytes of shared memory, and may have {self.target.shared_bytes}"
         return None
@@ -178,7 +178,7 @@ def blocks_per_run(run: int, step: int, block: int) -> float:
     return (ceil_div(run, step) - 1) * step / block + 1
 
 
-def matrix_refusal(problem: Problem, target: GpuTarget, takes_any_size: bool = False) -> str | None:
+def no_tensor_cores_reason(problem: Problem, target: GpuTarget, takes_any_size: bool = False) -> str | None:
     """Why tensor cores cannot serve a problem, if so."""
     if not problem.is_plain:
         return NO_TRANSPOSED

@@ -1,4 +1,4 @@
-"""GPU, NCHW: tiles read straight from global memory, through the first cache. It takes any geometry."""
+"""GPU, NCHW: tiles read straight from global memory, through the L1 cache. It takes any geometry."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,8 +38,8 @@ class GpuDirect(PlaneRecipe):
     def alignments(self) -> tuple[int, int]:
         return self.problem.access.alignment, self.problem.access.alignment
 
-    def flaw(self) -> str | None:
-        return self.limit_flaw(0) or super().flaw()
+    def invalid_reason(self) -> str | None:
+        return self.limit_violation(0) or super().invalid_reason()
 
     def usage(self) -> Usage:
         problem, warps = self.problem, self.group / 32

@@ -34,10 +34,10 @@ class GpuDots(ChannelRecipe):
     takes_transposed = False
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
         if not (problem.scaling and target.dot_products and problem.cols.taps > 1):
             return "it is for 8-bit filters more than one tap wide, on a device with dot-product instructions"
-        return super().refusal(problem, target)
+        return super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -61,10 +61,10 @@ class GpuDots(ChannelRecipe):
         """One channel's, in a tile. Weights that need 16 bits take two instructions for each."""
         return self.rows * self.columns * self.problem.rows.taps * self.quads
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.dots * self.lanes > UNROLLED_PRODUCTS or max(self.rows, self.columns) > 32:
             return f"a tile may have at most 32 rows, 32 columns and {UNROLLED_PRODUCTS} dot products"
-        return super().flaw()
+        return super().invalid_reason()
 
     def usage(self) -> Usage:
         problem, (down, across) = self.problem, self.tilings

@@ -35,7 +35,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.frame import GradientFrame
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
-from depthwise.kernels.gpu.cost import Usage, matrix_refusal
+from depthwise.kernels.gpu.cost import Usage, no_tensor_cores_reason
 from depthwise.kernels.gpu.gradients import GpuGradientRecipe, each_turn, register_budget
 from depthwise.kernels.gpu.memory import Copier
 from depthwise.kernels.recipe import Sizes, even_splits
@@ -62,8 +62,8 @@ class GpuGradientBanded(GpuGradientRecipe):
     layouts = ("NHWC", "NCHW")
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        return matrix_refusal(replace(problem, weight_dtype=problem.dtype), target)
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
+        return no_tensor_cores_reason(replace(problem, weight_dtype=problem.dtype), target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -76,7 +76,7 @@ class GpuGradientBanded(GpuGradientRecipe):
         ):
             one = cls(problem, target, channels, images, rows, blocks, 1, 1, 1)
             is_full = images * rows >= 0.85 * one.tiles * TILE_ROWS and rows >= min(height, problem.rows.span)
-            if not is_full or not 4 <= one.out_channels * one.tiles * blocks <= 256 or one.stagings[0].flaw():
+            if not is_full or not 4 <= one.out_channels * one.tiles * blocks <= 256 or one.stagings[0].invalid_reason():
                 continue
             for warps, most in product((4, 8, 16), (48, 96)):
                 own, sharers = ceil_div(one.out_channels, warps), min(one.tiles, max(1, warps // one.out_channels))
@@ -138,9 +138,9 @@ class GpuGradientBanded(GpuGradientRecipe):
         staged = sum(shared_size(2 * staging.x_size) for staging in self.stagings)
         return staged + 4 * self.warps * len(self.diagonals) * BLOCK * BLOCK
 
-    def flaw(self) -> str | None:
-        if flaw := self.stagings[0].flaw() or self.limit_flaw(self.shared_bytes):
-            return flaw
+    def invalid_reason(self) -> str | None:
+        if reason := self.stagings[0].invalid_reason() or self.limit_violation(self.shared_bytes):
+            return reason
         if self.out_channels % self.own or self.sums > _MOST_SUMS:
             return f"own must divide a group's output channels, and a thread may keep at most {_MOST_SUMS} sums"
         passes = sum(staging.x_box.passes for staging in self.stagings)

@@ -47,10 +47,10 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
     layouts = ("NCHW",)
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
         if not target.nested_barriers:
             return "it needs a barrier inside a loop, which this device forbids"
-        return "it is for 2-D layers" if problem.cols.size is None else super().refusal(problem, target)
+        return "it is for 2-D layers" if problem.cols.size is None else super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -129,9 +129,9 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
         staged = 2 * self.images * sum(each.image_size for each in self.staged) * self.problem.itemsize
         return staged + self.reduction(self.owners, self.members).shared_bytes
 
-    def flaw(self) -> str | None:
-        if flaw := super().flaw() or self.limit_flaw(self.shared_bytes):
-            return flaw
+    def invalid_reason(self) -> str | None:
+        if reason := super().invalid_reason() or self.limit_violation(self.shared_bytes):
+            return reason
         passes = sum(each.box.passes for each in self.staged)
         return "its threads are too few for what they stage" if passes > _MOST_COPY_PASSES else None
 

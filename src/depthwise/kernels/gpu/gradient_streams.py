@@ -1,4 +1,4 @@
-"""GPU weight gradients whose tiles are read straight from global memory, through the first cache.
+"""GPU weight gradients whose tiles are read straight from global memory, through the L1 cache.
 
 A group serves `span` threads' worth of channels and one block of taps. The threads of each channel
 take neighbouring tiles, one each turn, and their sums are added at the end.
@@ -50,8 +50,8 @@ class _Streaming(TileGradientRecipe):
         assert isinstance(turns, int)
         return turns
 
-    def flaw(self) -> str | None:
-        return super().flaw() or self.limit_flaw(self.shared_bytes)
+    def invalid_reason(self) -> str | None:
+        return super().invalid_reason() or self.limit_violation(self.shared_bytes)
 
     def usage_of(self, loads: float, lines: float, fetched: float, run: float, overhead: float = 0) -> Usage:
         """From a thread's loads, the cache lines that its warp's touch, and the bytes, in runs, of its group's."""
@@ -75,7 +75,7 @@ class _Streaming(TileGradientRecipe):
         )
 
     def fetched_pixels(self) -> float:
-        """What a tile takes from the second cache, when its neighbours in the group share their columns."""
+        """What a tile takes from the L2 cache, when its neighbours in the group share their columns."""
         down, across = self.tilings
         own = min(across.counts[0], self.columns * self.problem.cols.stride)
         columns = own + (across.counts[0] - own) / min(self.members, across.nominal_count)
@@ -150,7 +150,7 @@ class GpuGradientRegisters(_Streaming):
     def width(self, count: int, pitch: int) -> int:
         return access_width(self.problem.itemsize, self.problem.access.alignment, count, pitch)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         multiplier = self.problem.multiplier
         if (
             self.lanes > 16
@@ -158,7 +158,7 @@ class GpuGradientRegisters(_Streaming):
             or self.problem.filters % self.lanes
         ):
             return f"lanes must be at most 16, divide the channels, and be a multiple or a divisor of {multiplier}"
-        return super().flaw()
+        return super().invalid_reason()
 
     def usage(self) -> Usage:
         problem, (down, across) = self.problem, self.tilings
@@ -225,9 +225,9 @@ class GpuGradientLines(_Streaming):
     layouts = ("NCHW",)
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
         is_line = problem.rows == UNIT_AXIS and problem.cols.size is None
-        return super().refusal(problem, target) if is_line else "it is for 1-D layers"
+        return super().unsupported_reason(problem, target) if is_line else "it is for 1-D layers"
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -245,10 +245,10 @@ class GpuGradientLines(_Streaming):
     def across(self, out_width: Int) -> Int:
         return ceil_div(out_width + (self.width - 1), self.columns)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.window > LONGEST_WINDOW or self.rows > 1:
             return f"a tile must be one row, whose window is at most {LONGEST_WINDOW} inputs long"
-        return super().flaw()
+        return super().invalid_reason()
 
     def usage(self) -> Usage:
         size = self.problem.itemsize

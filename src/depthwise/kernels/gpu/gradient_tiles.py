@@ -16,7 +16,7 @@ from depthwise.kernels.gpu.gradients import GpuGradientRecipe
 from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.planes import pieces, read_row
 from depthwise.kernels.gpu.reduction import Reduction
-from depthwise.kernels.gpu.tiles import Tiling, tile_sizes, tiling, unrolling_flaw
+from depthwise.kernels.gpu.tiles import Tiling, tile_sizes, tiling, unrolling_violation
 from depthwise.kernels.recipe import even_splits
 from depthwise.problem.layer import Problem
 
@@ -81,10 +81,10 @@ class TileGradientRecipe(GpuGradientRecipe):
         size = max(4, problem.itemsize)
         return Reduction(owners, members, problem.layout == "NHWC", self.sums, size, self.group_size, run)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.sums > _MOST_SUMS:
             return f"a thread would keep {self.sums} sums, and may keep {_MOST_SUMS}"
-        return unrolling_flaw(*self.tilings, self.filters, unroll=1)
+        return unrolling_violation(*self.tilings, self.filters, unroll=1)
 
     def plane_widths(self, alignment: int) -> tuple[int, int]:
         """In NCHW, the elements in a tile's loads of x, and of the gradient."""

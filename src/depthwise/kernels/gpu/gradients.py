@@ -72,7 +72,7 @@ class GpuGradientRecipe(GpuRecipe, GradientRecipe[GpuTarget]):
 
 @contextmanager
 def each_turn(k: GradientFrame, split: Int, turns: Int) -> Iterator[Int]:
-    """Neighbouring groups take neighbouring turns, so that they find each other's edges in the second cache."""
+    """Neighbouring groups take neighbouring turns, so that they find each other's edges in the L2 cache."""
     with k.loop("round", 0, ceil_div(turns - split, k.splits)) as round:
         yield k.let("turn", round * k.splits + split)
 

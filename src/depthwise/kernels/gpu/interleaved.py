@@ -38,7 +38,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.windows import meets_tap
-from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, matrix_refusal
+from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, no_tensor_cores_reason
 from depthwise.kernels.gpu.memory import Box, Copier, exact_sum, finished
 from depthwise.kernels.gpu.tiles import Tiling, tiling
 from depthwise.kernels.recipe import Sizes
@@ -69,8 +69,10 @@ class GpuInterleaved(GpuRecipe):
     any_size_penalty = 1.25
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        if reason := matrix_refusal(problem, target, takes_any_size=True) or super().refusal(problem, target):
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
+        if reason := no_tensor_cores_reason(problem, target, takes_any_size=True) or super().unsupported_reason(
+            problem, target
+        ):
             return reason
         if problem.multiplier > 1 or problem.rows.taps * _window_blocks(problem) > _MOST_WEIGHT_BLOCKS:
             return "it takes multiplier 1, and filters up to about 13×13"
@@ -131,11 +133,11 @@ class GpuInterleaved(GpuRecipe):
     def shared_bytes(self) -> int:
         return 2 * self.warps * self.strides[2]
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.images * self.pairs > _PAIRS or self.rows > 32:
             return f"images × pairs must be at most {_PAIRS}, and rows at most 32"
-        if flaw := self.limit_flaw(self.shared_bytes):
-            return flaw
+        if reason := self.limit_violation(self.shared_bytes):
+            return reason
         return "it stages too much" if sum(box.passes for box in self.boxes) > _MOST_PASSES else None
 
     def usage(self) -> Usage:

@@ -39,10 +39,10 @@ class GpuLines(GpuRecipe):
     layouts = ("NCHW",)
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
         if problem.is_elementwise:
             return "its loads reach into other threads' outputs, and a layer of one tap may run in place"
-        return super().refusal(problem, target) if problem.rows == UNIT_AXIS else "it is for 1-D layers"
+        return super().unsupported_reason(problem, target) if problem.rows == UNIT_AXIS else "it is for 1-D layers"
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -76,10 +76,10 @@ class GpuLines(GpuRecipe):
     def tiles(self, outputs: Int) -> Int:
         return ceil_div(outputs + (self.width - 1), self.columns)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.window > LONGEST_WINDOW:
             return f"a tile's window is {self.window} inputs long, and may be at most {LONGEST_WINDOW}"
-        return self.limit_flaw(0)
+        return self.limit_violation(0)
 
     def usage(self) -> Usage:
         problem, size, taps = self.problem, self.problem.itemsize, self.problem.taps

@@ -30,7 +30,7 @@ from depthwise.kernels.gpu.tiles import (
     straight_products,
     tile_sizes,
     tiling,
-    unrolling_flaw,
+    unrolling_violation,
 )
 from depthwise.problem.layer import Problem
 
@@ -104,8 +104,8 @@ class PlaneRecipe(GpuRecipe):
     def straight_products(self) -> int:
         return straight_products(*self.tilings, self.unroll) * self.problem.fan_in
 
-    def flaw(self) -> str | None:
-        return unrolling_flaw(*self.tilings, self.problem.fan_in, self.unroll)
+    def invalid_reason(self) -> str | None:
+        return unrolling_violation(*self.tilings, self.problem.fan_in, self.unroll)
 
     def warp_addresses(self, down: int) -> tuple[list[int], list[int], list[int]]:
         """For the threads of a first warp: the byte offsets of their inputs and outputs, and their channels."""

@@ -15,7 +15,7 @@ from depthwise.kernels.common.textures import TEXEL, image_obstacle, image_size
 from depthwise.kernels.gpu.channels import ChannelRecipe, ChannelWriter, lane_choices, span_choices
 from depthwise.kernels.gpu.cost import Usage
 from depthwise.kernels.gpu.memory import widened
-from depthwise.kernels.gpu.tiles import Moved, Row, TileCounts, straight_products, tile_sizes, unrolling_flaw
+from depthwise.kernels.gpu.tiles import Moved, Row, TileCounts, straight_products, tile_sizes, unrolling_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
@@ -72,7 +72,7 @@ class GpuRegisters(ChannelRecipe):
         lanes = TEXEL * multiplier if self.input_image else for_weights
         return f"; try lanes={lanes}, span=1" if lanes <= 16 else f", which a multiplier of {multiplier} rules out"
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         uses = ((self.weight_image, "weights", self.filters), (self.input_image, "input", self.inputs))
         # What no tile can mend comes first.
         for is_image, tensor, _ in uses:
@@ -81,7 +81,7 @@ class GpuRegisters(ChannelRecipe):
         for is_image, tensor, count in uses:
             if is_image and count % TEXEL:
                 return f"with the {tensor} in an image, a thread must read its channels in fours{self.texel_hint}"
-        return super().flaw() or unrolling_flaw(*self.tilings, self.filters, self.unroll)
+        return super().invalid_reason() or unrolling_violation(*self.tilings, self.filters, self.unroll)
 
     @property
     def largest_batch(self) -> float:

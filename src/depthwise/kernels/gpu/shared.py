@@ -50,10 +50,10 @@ class GpuShared(PlaneRecipe, InStrips):
     switches = ("unroll", "stage_output")
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
         if problem.cols.size is None or problem.rows.size is None:
             return "it is for 2-D layers"
-        return super().refusal(problem, target)
+        return super().unsupported_reason(problem, target)
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -128,13 +128,13 @@ class GpuShared(PlaneRecipe, InStrips):
             ceil_div(count, width * self.group_size) for count, width in zip(self.staged, self.copy_widths, strict=True)
         ]
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.strips > 1 and (
             self.planes * self.problem.fan_in > 1 or (self.stage_output and self.problem.multiplier > 1)
         ):
             return "a strip must be of one plane, and can stage its output only with multiplier 1"
-        if flaw := self.limit_flaw(self.shared_bytes) or super().flaw():
-            return flaw
+        if reason := self.limit_violation(self.shared_bytes) or super().invalid_reason():
+            return reason
         return "its threads are too few for what they stage" if sum(self.copy_passes) > _MOST_COPY_PASSES else None
 
     def usage(self) -> Usage:

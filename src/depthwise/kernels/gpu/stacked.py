@@ -38,7 +38,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.frame import Image
 from depthwise.kernels.common.windows import meets_tap
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS
-from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, matrix_refusal
+from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, no_tensor_cores_reason
 from depthwise.kernels.gpu.memory import Box, Copier, access_width, exact_sum, finished
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Axis, Problem
@@ -120,8 +120,8 @@ class GpuStacked(GpuRecipe):
     layouts = ("NCHW",)
 
     @classmethod
-    def refusal(cls, problem: Problem, target: GpuTarget) -> str | None:
-        if reason := matrix_refusal(problem, target) or super().refusal(problem, target):
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
+        if reason := no_tensor_cores_reason(problem, target) or super().unsupported_reason(problem, target):
             return reason
         rows, cols = problem.rows, problem.cols
         if max(rows.nominal_size * cols.nominal_size, rows.nominal_outputs * cols.nominal_outputs) > _LARGEST_PLANE:
@@ -171,9 +171,9 @@ class GpuStacked(GpuRecipe):
     def shared_bytes(self) -> int:
         return sum(2 * TILE_ROWS * each.image for each in self.staged[self.overwrites :])
 
-    def flaw(self) -> str | None:
-        if flaw := self.limit_flaw(self.shared_bytes):
-            return flaw
+    def invalid_reason(self) -> str | None:
+        if reason := self.limit_violation(self.shared_bytes):
+            return reason
         if (self.band.registers + 25) * self.group_size > self.target.registers_per_unit:
             return "a group would need more registers than a unit has"
         return "it stages too much" if sum(each.box.passes for each in self.staged) > _MOST_PASSES else None

@@ -262,7 +262,7 @@ def straight_products(rows: Tiling, cols: Tiling, unroll: int) -> int:
     return across * (rows.counts[2] if unroll else 1)
 
 
-def unrolling_flaw(rows: Tiling, cols: Tiling, channels: int, unroll: int) -> str | None:
+def unrolling_violation(rows: Tiling, cols: Tiling, channels: int, unroll: int) -> str | None:
     if cols.tile * channels > 128 or rows.tile > 32:
         return "a tile may have at most 32 rows, and 128 sums in each"
     if rows.tile % rows.axis.spread or cols.tile % cols.axis.spread:

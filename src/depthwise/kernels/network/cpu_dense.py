@@ -19,7 +19,7 @@ from depthwise.kernels.network.dense import Dense, DenseLayer
 from depthwise.problem.folding import HEADROOM, Folded, Row
 from depthwise.target import CpuTarget
 
-# A block's input and output should stay in the first cache while every panel passes over them.
+# A block's input and output should stay in the L1 cache while every panel passes over them.
 _BLOCK_BYTES = 20 * 1024
 # Unless the weights are so many that fetching them again for each block would cost more.
 _CACHED_WEIGHTS = 128 * 1024

@@ -11,7 +11,7 @@ from depthwise.kernels.cpu.channels import CpuChannels
 from depthwise.kernels.cpu.dots import CpuDots
 from depthwise.kernels.network.base import Operation, Writer
 from depthwise.kernels.network.cpu_dense import CpuDense
-from depthwise.kernels.recipe import Recipe, Sizes
+from depthwise.kernels.recipe import Sizes, TunableRecipe
 from depthwise.target import CpuTarget
 
 
@@ -23,7 +23,7 @@ class Strips(NamedTuple):
     items: int
 
 
-def strips_of(recipe: Recipe[Any], sizes: Sizes) -> Strips | None:
+def strips_of(recipe: TunableRecipe[Any], sizes: Sizes) -> Strips | None:
     """None if its items are not strips of adjacent rows."""
     items = recipe.work(sizes._replace(batch=1))
     if isinstance(recipe, CpuChannels) and recipe.row_phases == 1:
@@ -37,7 +37,7 @@ def strips_of(recipe: Recipe[Any], sizes: Sizes) -> Strips | None:
 class CpuPair(Operation[CpuTarget]):
     """A kernel of (x, the depthwise weights and bias, the pointwise weights and bias, skip, y)."""
 
-    depthwise: Recipe[Any]
+    depthwise: TunableRecipe[Any]
     sizes: Sizes  # of one image
     pointwise: CpuDense
     strips: int  # of the depthwise layer's, in an item

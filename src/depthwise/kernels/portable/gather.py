@@ -10,13 +10,13 @@ from typing import Self
 from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Int, Kernel, cast, ceil_div, multiply_add
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.windows import each_tap
-from depthwise.kernels.recipe import Recipe, Sizes, group_flaw
+from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget, Target
 
 
 @dataclass(frozen=True)
-class Gather(Recipe[Target]):
+class Gather(TunableRecipe[Target]):
     group: int  # outputs for a GPU group, or in an item of a CPU's work
 
     name = "gather"
@@ -25,15 +25,15 @@ class Gather(Recipe[Target]):
     takes_transposed = True
 
     @classmethod
-    def refusal(cls, problem: Problem, target: Target) -> str | None:
+    def unsupported_reason(cls, problem: Problem, target: Target) -> str | None:
         return "it is for transposed layers with a stride or a multiplier" if problem.is_plain else None
 
     @classmethod
     def candidates(cls, problem: Problem, target: Target) -> Iterator[Self]:
         yield cls(problem, target, min(128, target.max_group) if isinstance(target, GpuTarget) else 256)
 
-    def flaw(self) -> str | None:
-        return group_flaw(self.group, self.target)
+    def invalid_reason(self) -> str | None:
+        return group_violation(self.group, self.target)
 
     def cost(self) -> float:
         instructions = 8 * self.problem.products_per_image + 120 * self.problem.outputs_per_image

@@ -31,7 +31,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.frame import Frame
-from depthwise.kernels.recipe import Recipe, Sizes, group_flaw
+from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget, Target
 
@@ -57,7 +57,7 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Im2col(Recipe[Target]):
+class Im2col(TunableRecipe[Target]):
     filters: int  # output channels that are taken at a time
     positions: int  # and outputs of each
     group: int  # elements for a GPU group, or in an item of a CPU's work
@@ -88,9 +88,9 @@ class Im2col(Recipe[Target]):
     def scratch_bytes(self) -> int:
         return self.scratch_elements * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
 
-    def flaw(self) -> str | None:
-        if flaw := group_flaw(self.group, self.target):
-            return flaw
+    def invalid_reason(self) -> str | None:
+        if reason := group_violation(self.group, self.target):
+            return reason
         if self.scratch_bytes > SCRATCH_BYTES:
             return f"it needs {self.scratch_bytes} bytes of scratch memory, and may have {SCRATCH_BYTES}"
         return None
