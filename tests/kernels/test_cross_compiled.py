@@ -9,6 +9,7 @@ import shutil
 from dataclasses import replace
 
 import emulator
+import numpy as np
 import pytest
 import trials
 from cases import LAYOUTS, Case
@@ -106,6 +107,12 @@ def test_dots_with_dotprod(arm, twist, seed):
 def test_default_choice_on_arm_has_the_instruction_meant(arm, case, instruction):
     case.verify("cpu")
     assert re.search(rf"\s{instruction}\s+v", arm.assemblies[-1])
+
+
+@pytest.mark.parametrize("arm", ["cortex-a53"], indirect=True)
+def test_subnormal_numbers_are_kept_on_arm_though_the_threads_flush_them(arm):
+    x, w = np.full((1, 8, 8, 4), 2.0**-70, np.float32), np.full((3, 3, 4), 2.0**-70, np.float32)
+    assert (dw.conv2d(x, w) == np.float32(9 * 2.0**-140)).all()
 
 
 _NETWORK_SAMPLE = ("pointwise-int8-0", "dense-float32-1", "planar-uint8-0", "softmax-float16-1", "arithmetic-int8-0")

@@ -1,5 +1,6 @@
 """The CPU's native threads, and calls from several Python threads and forked processes."""
 
+import ctypes.util
 import os
 import sys
 import threading
@@ -12,7 +13,7 @@ from cases import Case
 from processes import run_python
 
 import depthwise as dw
-from depthwise.runtimes.cpu import threads
+from depthwise.runtimes.cpu import quota, threads
 
 LARGE = Case((56, 57), channels=32, batch=3)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs affinity, fork and /proc")
@@ -22,6 +23,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs affini
 def eight_cores(monkeypatch):
     """Lets the pool have more threads than this machine may have cores."""
     monkeypatch.setattr(threads, "allowed_cores", lambda: set(range(8)))
+    monkeypatch.setattr(quota, "cores", lambda: None)
     monkeypatch.delenv("DEPTHWISE_NUM_THREADS", raising=False)
 
 
@@ -268,3 +270,74 @@ def test_depthwise_torch_works_on_pytorchs_threads_and_survives_a_fork():
         print(os.waitpid(child, 0)[1])
     """
     assert run_python(code) == "[3, 2, 4] 1 1 0"
+
+
+@linux_only
+@pytest.mark.parametrize("childs_threads", [pytest.param(1, marks=pytest.mark.full), 2])
+def test_a_forked_child_may_be_the_first_to_import(childs_threads):
+    pytest.importorskip("torch")
+    code = f"""
+        import os, signal
+        import torch
+        torch.set_num_threads(2)
+        x, w = torch.ones(4, 32, 56, 56), torch.ones(32, 1, 3, 3)
+        x.exp()  # OpenMP's threads start
+        if not (child := os.fork()):
+            signal.alarm(60)
+            torch.set_num_threads({childs_threads})
+            import depthwise.torch as dwt
+            os._exit(int((dwt.conv2d(x, w).numpy() != 9).any()))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code, DEPTHWISE_NUM_THREADS="2") == "0"
+
+
+@linux_only
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["iomp5", "omp"])
+def test_a_preloaded_openmp_lends_its_threads(name):
+    pytest.importorskip("torch")
+    if not (library := ctypes.util.find_library(name)):
+        pytest.skip(f"lib{name} is not installed")
+    code = """
+        import os
+        import torch
+        import depthwise.torch as dwt
+        torch.set_num_threads(2)
+        x, w = torch.ones(4, 32, 56, 56), torch.ones(32, 1, 3, 3)
+        x.exp()  # OpenMP's threads start
+        before = set(os.listdir("/proc/self/task"))
+        print(dwt.conv2d(x, w).unique().item(), len(set(os.listdir("/proc/self/task")) - before))
+    """
+    assert run_python(code, LD_PRELOAD=library) == "9.0 0"
+
+
+def test_no_threads_floating_point_mode_reaches_a_result():
+    pytest.importorskip("torch")
+    code = """
+        import numpy as np, torch
+        import depthwise as dw
+        import depthwise.torch as dwt
+        from depthwise.runtimes.cpu import threads
+        threads.allowed_cores = lambda: range(8)
+        x, w = np.full((2, 32, 56, 56), 2.0**-70, np.float32), np.full((32, 1, 3, 3), 2.0**-70, np.float32)
+        graph = dw.Graph()
+        graph.output(graph.apply("conv2d", graph.input((2, 56, 56, 32)), w.transpose(2, 3, 1, 0)))
+        plan, model = dw.plan(x, w, layout="NCHW"), dw.Model(graph)
+        calls = [
+            lambda: plan(x),
+            lambda: model(x.reshape(2, 56, 56, 32))[0],
+            lambda: dwt.conv2d(torch.from_numpy(x), torch.from_numpy(w)).numpy(),
+        ]
+        found = set()
+        # The first mode is the one that the workers inherit.
+        for flushes in (True, False, True):
+            torch.set_flush_denormal(flushes)
+            for count in (3, 1):
+                dw.set_num_threads(count)
+                for call in calls * 3:
+                    found |= set(np.unique(call().view(np.int32)).tolist())
+                    assert ((x[0, 0, 0] * x[0, 0, 0]).view(np.int32) == 0).all() == flushes
+        print(*found)
+    """
+    assert run_python(code) == str(9 * 2 ** (149 - 140))

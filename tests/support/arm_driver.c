@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 enum { THREADS = 3, POOL_WORDS = 16, THREAD_WORDS = 32, JOB_WORDS = 4, MOST_ARGUMENTS = 32, SPINS = 50 };
+enum { ODD_MODE = 1 << 24 | 3 << 22 };
 
 void kernel(int64_t begin, int64_t end, void *arguments);
 void run(void *pool, void *job);
@@ -32,6 +33,8 @@ int main(int argc, char **argv) {
         job[JOB_WORDS + i] = words[3 + i] + (i < words[1] ? (int64_t)words : 0);
     }
 
+    // Flushing to zero and rounding towards zero, which the workers inherit, must reach no kernel.
+    __builtin_aarch64_set_fpcr(ODD_MODE);
     pool[1] = (int64_t)sleep_on, pool[2] = (int64_t)sem_post, pool[3] = (int64_t)sched_yield, pool[4] = SPINS;
     for (int i = 1; i < THREADS; i++) {
         int64_t *record = pool + POOL_WORDS + THREAD_WORDS * i;
@@ -40,5 +43,5 @@ int main(int argc, char **argv) {
         if (sem_init(&locks[i], 0, 0) || pthread_create(&thread, 0, serve, record)) return 1;
     }
     run(pool, job);
-    return 0;
+    return __builtin_aarch64_get_fpcr() != ODD_MODE;
 }

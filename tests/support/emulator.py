@@ -26,10 +26,8 @@ def compiled(source, triple, cpu, features=""):
 
 
 def compiled_pool():
-    """llvmlite can parse only the host's inline assembly, so the spin hint becomes the intrinsic that stands for it."""
-    source = Path(pool.__file__).with_name("pool.ll").read_text()
-    source = source.replace('asm sideeffect "PAUSE", ""()', "@llvm.aarch64.isb(i32 15)")
-    return compiled(source + "\ndeclare void @llvm.aarch64.isb(i32)\n", ARM, "cortex-a53")
+    source, own_part = (Path(pool.__file__).with_name(name).read_text() for name in ("pool.ll", "aarch64.ll"))
+    return compiled(source.replace("ARCHITECTURE", own_part), ARM, "cortex-a53")
 
 
 def build_driver(folder):

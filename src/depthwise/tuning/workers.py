@@ -108,7 +108,7 @@ def prepare(runtime: Runtime, jobs: int) -> list[_Worker]:
     compiler = runtime.compiler
     if compiler is None or not sys.executable or getattr(sys, "frozen", False):
         return []
-    count = min(jobs, compiler.most_processes, len(threads.allowed_cores()))
+    count = min(jobs, compiler.most_processes, threads.usable_cores())
     with suppress(OSError):
         while len(_workers) < count:
             _workers.append(_Worker())

@@ -1,7 +1,5 @@
 """The CPU back end: LLVM's machine code, run without the GIL on the caller's thread and the pool."""
 
-import ctypes
-import functools
 import struct
 from collections.abc import Callable, Sequence
 
@@ -53,7 +51,7 @@ class _CpuProgram(Program):
         return launch
 
     def divide(self, work: int, cycles: float, team: Team | None) -> tuple[Callable[[bytes], object], bytes]:
-        """What runs a job, and the job's header if that is the pool."""
+        """What runs a job, and the job's header."""
         most = threads.count_beside(team.size) if team else threads.get_num_threads()
         wanted = min(most, work, int(cycles // CYCLES_PER_THREAD))
         if wanted > 1:
@@ -64,7 +62,7 @@ class _CpuProgram(Program):
                 run, count = pool.reserve(wanted)
             if count > 1:
                 return run, self.header(work, cycles, count)
-        return functools.partial(jit.FUNCTION(self.entry), ctypes.c_int64(0), ctypes.c_int64(work)), b""
+        return pool.alone(), self.header(work, cycles, 1)
 
     def header(self, work: int, cycles: float, count: int) -> bytes:
         chunks = count * max(1, min(_CHUNKS_PER_THREAD, int(cycles / count // _CYCLES_PER_CHUNK)))

@@ -3,7 +3,12 @@
 import ctypes
 import functools
 import os
+import sys
+from pathlib import Path
 from typing import NamedTuple
+
+# Linux's flag of a process that was forked and has not called exec since.
+_PF_FORKNOEXEC = 0x40
 
 
 class Team(NamedTuple):
@@ -13,23 +18,39 @@ class Team(NamedTuple):
     openmp: tuple[int, int] | None
 
 
-_is_forked = False
-
-
 @functools.lru_cache(maxsize=64)
 def team(size: int, library: str) -> Team:
     """The threads of a shared library that is already loaded."""
+    # In a forked child, GNU OpenMP would wait for ever for its parent's threads.
+    if size == 1 or _is_forked or not (linked := _openmp_of(library)):
+        return Team(size, None)
+    # Linux binds the library's calls to the global scope first, where LD_PRELOAD puts Intel's or LLVM's OpenMP.
+    return Team(size, (sys.platform == "linux" and _openmp_of(None)) or linked)
+
+
+def _openmp_of(library: str | None) -> tuple[int, int] | None:
     try:
         loaded = ctypes.CDLL(library)
         functions = (loaded.GOMP_parallel, loaded.omp_get_thread_num)
     except (OSError, AttributeError):
-        return Team(size, None)
+        return None
     parallel, thread_number = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
-    return Team(size, None if _is_forked else (parallel, thread_number))
+    return parallel, thread_number
+
+
+def _was_forked_before_import() -> bool:
+    try:
+        # The flags are the seventh field after the program's name, which may hold any character.
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _PF_FORKNOEXEC)
+
+
+_is_forked = _was_forked_before_import()
 
 
 def _forget() -> None:
-    """In a forked child, GNU OpenMP would wait for ever for its parent's threads."""
     global _is_forked
     _is_forked = True
     team.cache_clear()

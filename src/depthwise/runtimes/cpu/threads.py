@@ -1,5 +1,6 @@
 """How many threads the CPU back end uses."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from numbers import Integral
 from pathlib import Path
 
 from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.runtimes.cpu import quota
 
 MAX_THREADS = 256
 _VARIABLE = "DEPTHWISE_NUM_THREADS"
@@ -20,6 +22,16 @@ def allowed_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+@functools.cache
+def _quota() -> int:
+    return quota.cores() or MAX_THREADS
+
+
+def usable_cores() -> int:
+    """How many cores the process can keep busy, within its affinity and its container's quota."""
+    return min(len(allowed_cores()), _quota())
 
 
 def _big_cores(cores: set[int], topology: Path = Path("/sys/devices/system/cpu")) -> int:
@@ -43,7 +55,7 @@ def _from_environment() -> int | None:
 def get_num_threads() -> int:
     """The most threads that one CPU call uses: never more than the cores that the process may run on."""
     cores = allowed_cores()
-    return min(_requested or _from_environment() or _big_cores(cores), len(cores), MAX_THREADS)
+    return min(_requested or _from_environment() or min(_big_cores(cores), _quota()), len(cores), MAX_THREADS)
 
 
 def count_beside(others: int) -> int:
@@ -77,6 +89,7 @@ def num_threads(count: int | None) -> Iterator[None]:
 def _renew() -> None:
     global epoch
     epoch = object()
+    _quota.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

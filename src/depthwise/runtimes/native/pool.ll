@@ -1,7 +1,10 @@
-; The thread pool. PAUSE stands for the architecture's spin hint.
+; The thread pool. The architecture's own file is put in at the end, and defines @pause and @compute.
 ;
 ; Each thread owns a share of a job's work, so that it meets the same data at every call. It claims
 ; that share in chunks, then helps with the others'. Thread 0 is the caller.
+;
+; Every kernel is called through @compute, so that no result depends on the floating-point mode of the
+; thread that ran it: subnormal numbers are kept, and rounding is to nearest.
 
 %Job = type { ptr, i64, i64, i64 }            ; kernel, work, threads, chunk; then the kernel's arguments
 %Pool = type { i64, ptr, ptr, ptr, i64, [11 x i64], [0 x %Thread] }  ; busy, sleep, wake, yield, spins
@@ -38,7 +41,7 @@ compute:
   %full = add i64 %begin, %chunk
   %fits = icmp slt i64 %full, %stop
   %end = select i1 %fits, i64 %full, i64 %stop
-  call void %kernel(i64 %begin, i64 %end, ptr %arguments)
+  call void @compute(ptr %kernel, i64 %begin, i64 %end, ptr %arguments)
   br label %look
 exhausted:
   %visited.next = add i64 %visited, 1
@@ -71,7 +74,7 @@ spin:
   %asked = icmp eq i64 %state, 1
   br i1 %asked, label %accept, label %idle
 idle:
-  call void asm sideeffect "PAUSE", ""()
+  call void @pause()
   %spun.next = add i64 %spun, 1
   %patient = icmp slt i64 %spun.next, %spins
   br i1 %patient, label %spin, label %tire
@@ -93,6 +96,16 @@ help:
   br label %spin
 }
 
+; Does all of a job's work on the calling thread.
+define void @run_alone(ptr %job) nounwind {
+  %fields = load %Job, ptr %job, align 1
+  %kernel = extractvalue %Job %fields, 0
+  %work = extractvalue %Job %fields, 1
+  %arguments = getelementptr %Job, ptr %job, i64 1
+  call void @compute(ptr %kernel, i64 0, i64 %work, ptr %arguments)
+  ret void
+}
+
 ; Takes the pool and shares the work out. If another caller has the pool, does all the work and returns false.
 define private i1 @begin(ptr %pool, ptr %job) nounwind {
 entry:
@@ -104,9 +117,7 @@ entry:
   %taken = extractvalue { i64, i1 } %taking, 1
   br i1 %taken, label %share, label %alone
 alone:
-  %kernel = load ptr, ptr %job, align 1
-  %arguments = getelementptr %Job, ptr %job, i64 1
-  call void %kernel(i64 0, i64 %work, ptr %arguments)
+  call void @run_alone(ptr %job)
   ret i1 false
 share:
   %owner = phi i64 [0, %entry], [%owner.next, %share]
@@ -163,7 +174,7 @@ wait:
   %helping = icmp eq i64 %state, 2
   br i1 %helping, label %pause, label %finished
 pause:
-  call void asm sideeffect "PAUSE", ""()
+  call void @pause()
   %waited.next = add i64 %waited, 1
   %patient = icmp slt i64 %waited.next, 2000
   br i1 %patient, label %wait, label %yield
@@ -240,11 +251,10 @@ shared:
   call void @run(ptr %pool, ptr %job)
   br label %look
 alone:
-  %kernel = extractvalue %Job %fields, 0
-  %work = extractvalue %Job %fields, 1
-  %arguments = getelementptr %Job, ptr %job, i64 1
-  call void %kernel(i64 0, i64 %work, ptr %arguments)
+  call void @run_alone(ptr %job)
   br label %look
 done:
   ret void
 }
+
+ARCHITECTURE

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from depthwise.runtimes.cpu.threads import MAX_THREADS
 from depthwise.runtimes.native import cpython, jit, loader
@@ -20,7 +21,14 @@ _ALIGNMENT = 128
 
 @functools.cache
 def _code() -> jit.Code:
-    return loader.code("pool.ll", '"PAUSE"', '"pause"' if jit.host_target().architecture == "x86_64" else '"isb"')
+    own_part = Path(__file__).with_name(f"{jit.host_target().architecture}.ll")
+    return loader.code("pool.ll", "ARCHITECTURE", own_part.read_text())
+
+
+@functools.cache
+def alone() -> Callable[[bytes], None]:
+    """A function that runs a job on the calling thread."""
+    return jit.FUNCTION(_code().address("run_alone"))
 
 
 class _Pool:
