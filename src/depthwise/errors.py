@@ -21,5 +21,16 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """An allocation failed. The device can still be used."""
 
 
+class GroupTooLargeError(DeviceError):
+    """A driver runs a compiled kernel only in groups of at most `limit` threads, and the kernel needs more."""
+
+    def __init__(self, message: str, limit: int) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (str(self), self.limit)
+
+
 class ModelError(ArgumentError):
     """A model is damaged, inconsistent, too large, or has operators that cannot be run."""

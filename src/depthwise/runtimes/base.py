@@ -1,5 +1,6 @@
 """The interface of a back end: compile, launch and, on a device with its own memory, allocate and copy."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -148,6 +149,9 @@ class Memory:
 
 class DeviceRuntime(Runtime):
     """A back end whose arrays live apart from the host's."""
+
+    # In bytes. Asking for more at once is an `OutOfMemoryError`.
+    largest_allocation: float = math.inf
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: Stream) -> Memory:

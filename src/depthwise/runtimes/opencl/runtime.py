@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from depthwise import families
 from depthwise.dtypes import DATA, HostArray
-from depthwise.errors import DeviceError, OutOfMemoryError
+from depthwise.errors import DeviceError, GroupTooLargeError, OutOfMemoryError
 from depthwise.ir import Kernel, Type
 from depthwise.runtimes import exits, forks, interrupts
 from depthwise.runtimes.base import (
@@ -138,6 +138,14 @@ class _OpenClProgram(Program):
         with translated("compile a kernel"):
             self.built, self.name = _Driver(runtime).build(code, kernel), kernel.name
             self.kernel = cl.Kernel(self.built, self.name)
+            # A kernel that needs many registers may get smaller groups than its device allows, as on Mali.
+            limit = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, runtime.handle)
+        if self.group_size > limit:
+            raise GroupTooLargeError(
+                f"a kernel has groups of {self.group_size} threads, and {runtime.device} runs it with at most {limit}; "
+                "give a schedule with smaller groups",
+                limit,
+            )
         # Arguments are state of the kernel object, so setting them and launching must be one step.
         self.lock = threading.Lock()
         forks.never_freed_in_children(self)
@@ -204,6 +212,7 @@ class OpenClRuntime(DeviceRuntime):
             is_gpu=not handle.type & cl.device_type.CPU,
         )
         self.is_unified = bool(handle.host_unified_memory)
+        self.largest_allocation = handle.max_mem_alloc_size
         limits = GpuTarget(
             units=handle.max_compute_units,
             max_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 256),
@@ -284,7 +293,16 @@ class OpenClRuntime(DeviceRuntime):
             return 0, buffer.get_host_array((1,), np.uint8).ctypes.data + offset
         return buffer.int_ptr, offset
 
+    def check_allocation(self, nbytes: int) -> None:
+        # Some drivers make a larger buffer, and fail only when it is used.
+        if nbytes > self.largest_allocation:
+            raise OutOfMemoryError(
+                f"an array needs {nbytes} bytes of memory, and {self.device} allocates at most "
+                f"{self.largest_allocation} at once; use a smaller batch or image"
+            )
+
     def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        self.check_allocation(nbytes)
         # Memory that the driver allocates for the host is the GPU's too, where they share one.
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * self.is_unified
         with translated(f"allocate {nbytes} bytes on {self.device}"):
@@ -293,6 +311,7 @@ class OpenClRuntime(DeviceRuntime):
     def upload(self, data: HostArray, stream: Stream, kind: type[cl.Buffer] = _OwnBuffer) -> Memory:
         if not data.size:
             return self.allocate(0, None)
+        self.check_allocation(data.nbytes)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR | cl.mem_flags.ALLOC_HOST_PTR * self.is_unified
         with translated(f"copy {data.nbytes} bytes to {self.device}"):
             return _Buffer(kind(self.context, flags, hostbuf=data.reshape(-1).view(np.uint8)))
