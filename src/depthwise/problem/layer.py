@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import ITEMSIZE, DType
+from depthwise.problem.operands import Operand
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
 # "taps" is (KH, KW, C·M) in memory, and "channels" is (C·M, KH, KW).
@@ -174,6 +175,17 @@ class Problem:
     sums_halves: bool = False
     # The name of a GPU whose choices are to be made, in place of the device's own.
     planned_as: str | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """List the arrays of a call: first those that are read, and then those that are written."""
+        x, is_gradient = Operand("x", self.dtype, "input"), self.is_weight_gradient
+        prefix = "grad_" * is_gradient
+        weights = [Operand(f"{prefix}w", self.weight_dtype, "weights", is_gradient)]
+        if self.bias_dtype:
+            weights.append(Operand(f"{prefix}bias", self.bias_dtype, "output_channels", is_gradient))
+        y = Operand(f"{prefix}y", self.dtype, "output", not is_gradient)
+        return (x, y, *weights) if is_gradient else (x, *weights, y)
 
     @property
     def filters(self) -> int:
