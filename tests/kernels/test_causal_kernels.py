@@ -136,6 +136,7 @@ class Case:
     silu: bool = True
     ids: bool = False
     states: bool = False
+    long_ids: bool = False
 
     def __str__(self):
         return "-".join(name if value is True else str(value) for name, value in vars(self).items() if value)
@@ -155,6 +156,8 @@ def check(case, place):
     if case.ids:
         ids = (torch.rand(batch, length, generator=generator) < 0.15).cumsum(1).to(place, torch.int32)
         ids[ids % 4 == 3] = -1
+        if case.long_ids:  # they differ only in their upper halves, and their lower halves look negative
+            ids = ids.long() * 2**32 + 2**31
         x.masked_fill_(ids[:, None] < 0, torch.nan)
     x, initial = laid_out(x, case.layout), laid_out(initial, "channels")
     leaves = [each.requires_grad_() for each in (x, w, bias, initial)]
@@ -179,6 +182,9 @@ EDGES = [
     Case((3, 5, 37), 4, "lines", "bfloat16", ids=True, states=True),
     Case((2, 3, 40), 7, "mamba", "float32", ids=True, states=True),
     Case((2, 136, 37), 4, "channels_slice", "bfloat16", "bfloat16", ids=True, states=True),
+    Case((2, 3, 40), 4, "lines", "bfloat16", ids=True, states=True, long_ids=True),
+    Case((2, 8, 21), 4, "channels", ids=True, long_ids=True),
+    Case((1, 3, 50), 9, "lines", ids=True, long_ids=True),
     Case((2, 6, 2), 8, "channels", "float64", "float64", states=True),
     Case((2, 3, 1), 5, "lines", "float16", states=True),
     Case((3, 7, 19), 1, "channels", bias=False, silu=False, states=True),
@@ -195,7 +201,7 @@ def drawn_cases(count):
     for _ in range(count):
         shape = (rng.randint(1, 4), rng.choice([1, 2, 7, 8, 24, 130]), rng.choice([1, 2, 3, 8, 15, 64, 131, 520]))
         width, layout = rng.choice([1, 2, 3, 4, 4, 4, 5, 8, 9, 16, 31, 200]), rng.choice(LAYOUTS)
-        switches = [rng.random() < 0.5 for _ in range(4)]
+        switches = [rng.random() < 0.5 for _ in range(5)]
         yield Case(shape, width, layout, *rng.choices(types, k=2), rng.choice([layout, rng.choice(LAYOUTS)]), *switches)
 
 

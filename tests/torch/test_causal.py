@@ -281,7 +281,7 @@ def test_bad_arguments(name, value, error, message):
         ("conv_state", torch.ones(2, 3, 2), dw.ArgumentError, "state_len >= width - 1 = 3"),
         ("conv_state", torch.ones(5, 3, 3), dw.ArgumentError, "conv_state has 5 entries"),
         ("conv_state", torch.ones(3, 3).expand(2, 3, 3), dw.ArgumentError, "conv_state is broadcast"),
-        ("conv_state", torch.ones(2, 3, 3, requires_grad=True), dw.ArgumentError, "conv_state.detach()"),
+        ("conv_state_indices", torch.tensor([1, 1]), dw.ArgumentError, "names entry 1 for both rows 0 and 1"),
         ("cache_seqlens", torch.ones(2), dw.ArgumentTypeError, "cache_seqlens has type torch.float32"),
         ("conv_state_indices", torch.arange(3), dw.ArgumentError, "conv_state_indices has shape (3,)"),
     ],

@@ -4,9 +4,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays.host import host_tensor
+from depthwise.arrays.pytorch_storage import has_memory, resolved
 from depthwise.arrays.tensor import QuickKind, Tensor, numpy_view
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
@@ -34,6 +36,15 @@ def new_tensor(like: torch.Tensor, shape: Shape, **options: Any) -> torch.Tensor
         raise OutOfMemoryError(f"{like.device} has no memory for an array of shape {shape}: {error}") from error
 
 
+def _refuse_gradient(array: torch.Tensor, name: str) -> None:
+    is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+    if is_dual or (array.requires_grad and torch.is_grad_enabled()):
+        raise ArgumentError(
+            f"{name} requires a gradient, which this call would drop; use depthwise.torch to keep it, or give "
+            f"a tensor from detach(){'' if is_dual else ', or call under torch.no_grad()'}"
+        )
+
+
 class _Torch(QuickKind):
     is_watched = True
 
@@ -47,17 +58,10 @@ class _Torch(QuickKind):
             raise dtypes.unsupported(name, array.dtype)
         if not (array.is_cuda or array.is_cpu) or (array.is_cuda and torch.version.hip):
             raise ArgumentError(f"{name} is on {array.device}; move it to the CPU or an NVIDIA GPU")
-        dtype = _NAMES[array.dtype]
-        try:
-            plain = array.resolve_neg()
-            strides = tuple(step * dtypes.ITEMSIZE[dtype] for step in plain.stride())
-            address, shape = plain.data_ptr(), tuple(plain.shape)
-            if not address and plain.numel():
-                raise RuntimeError("it has no storage")
-        except RuntimeError as error:
-            raise ArgumentTypeError(f"{name} is no plain dense tensor ({error}); make it one first") from error
-        # Writing behind autograd's back would give wrong gradients.
-        writable = plain is array and not array.requires_grad
+        dtype, plain = _NAMES[array.dtype], resolved(array, name)
+        _refuse_gradient(plain, name)
+        strides = tuple(step * dtypes.ITEMSIZE[dtype] for step in plain.stride())
+        address, shape, writable = plain.data_ptr(), tuple(plain.shape), plain is array
         if array.is_cuda:
             runtime, stream = runtimes.get(f"cuda:{array.get_device()}"), self.current_stream(array)
             return Tensor(self, array, runtime, address, shape, strides, dtype, writable, stream, owner=plain)
@@ -75,11 +79,13 @@ class _Torch(QuickKind):
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
         try:
-            facts = (array.shape, array.stride(), array.dtype, array.device, array.requires_grad, array.is_neg())
-            address = array.data_ptr()
-            return (facts, address and address % FULL_ALIGNMENT + 1), address
-        except RuntimeError:  # left for `inspect` to explain
-            return object(), 0
+            if has_memory(array) and forward_ad._current_level < 0:
+                address, needs_gradient = array.data_ptr(), array.requires_grad and torch.is_grad_enabled()
+                facts = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+                return (facts, needs_gradient, address % FULL_ALIGNMENT), address
+        except RuntimeError:  # it has no strides
+            pass
+        return object(), 0  # left for `inspect` to resolve or explain
 
     def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
         array = new_tensor(like, shape)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from depthwise.dtypes import ITEMSIZE
 from depthwise.engine.programs import bind_partial_sums, compile_kernel
 from depthwise.errors import ArgumentError
+from depthwise.ir import Scalar
 from depthwise.kernels.causal.frame import Causal, CausalRecipe, CausalSizes, Filter
 from depthwise.kernels.causal.lines import CausalLines
 from depthwise.kernels.causal.staged import CausalStaged
@@ -45,7 +46,7 @@ def bind(
     shape: Sequence[int],
     is_channels_last: bool,
     views: Sequence[View],
-    has_ids: bool,
+    id_type: Scalar | None,
     initial_strides: Sequence[int] | None,
 ) -> Pass:
     """`views` are x and y; or x, its gradient and y's. Each has a stride of 1 along the innermost axis."""
@@ -73,7 +74,7 @@ def bind(
         filter,
         is_backward=len(views) == 3,
         is_channels_last=is_channels_last,
-        has_ids=has_ids,
+        id_type=id_type,
         has_initial=initial_strides is not None and filter.width > 1,
         access=access,
         is_ragged=is_ragged,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from depthwise.arrays.pytorch_storage import refuse_freed
 from depthwise.torch.geometry import Signature, dense, is_walkable, strides_of
 
 
@@ -19,6 +20,7 @@ def gradients(
     operations: Operations, call: Signature, x: Any, w: Any, grad: torch.Tensor, wanted: Sequence[bool]
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """Those of x, the weights and the bias. Only x's reads `w`, and only the weights' reads `x`."""
+    refuse_freed(input=x, weight=w, grad=grad)
     geometry, form = call.geometry, call.weights
     grad_x = grad_w = grad_bias = None
     if wanted[0] and wanted[1] and not is_walkable(grad, geometry.channels_last):

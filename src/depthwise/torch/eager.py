@@ -10,15 +10,18 @@ from typing import Any, TypeAlias
 import torch
 from torch._C import _is_any_autocast_enabled
 
+from depthwise.arrays.pytorch_storage import has_memory, holds, span
 from depthwise.engine import selection
 from depthwise.engine.replay import table
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.torch import autograd, derivatives, launches
 from depthwise.torch.geometry import Signature, is_walkable
 from depthwise.torch.launches import facts
-from depthwise.torch.modes import PLAIN, has_address, is_watched
+from depthwise.torch.modes import PLAIN, is_watched
 
 _LAUNCHES = derivatives.Operations(launches.convolution, launches.weight_gradient)
+# Gives x the kernel's type and memory format. Autograd sees this, so the backward pass reads the same copy.
+Prepare: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 _Gradients: TypeAlias = tuple[launches.WeightGradient, launches.Convolution]
 
 
@@ -26,7 +29,8 @@ _Gradients: TypeAlias = tuple[launches.WeightGradient, launches.Convolution]
 class _Plan:
     convolution: launches.Convolution
     call: Signature
-    cast: torch.dtype | None  # what autocast makes of x
+    prepare: Prepare | None
+    spans: tuple[int, int, int]  # of x, the weights and the bias, as they are given
     gradients: dict[Hashable, _Gradients | None]
 
 
@@ -45,8 +49,6 @@ def key_of(options: Hashable, x: Any, w: Any, bias: Any) -> Hashable:
     # Written out, since a function call for each tensor would show in the time of the whole.
     try:
         x_at, w_at, bias_at = x.data_ptr(), w.data_ptr(), bias is None or bias.data_ptr()
-        if not (x_at and w_at and bias_at):  # meta, empty or freed
-            return None
         return (
             options,
             _is_any_autocast_enabled() and autocast_type(x),
@@ -60,23 +62,27 @@ def key_of(options: Hashable, x: Any, w: Any, bias: Any) -> Hashable:
 
 
 def repeat(key: Hashable, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-    """The result, if a call with this key has been planned."""
+    """The result, if a call with this key has been planned and the tensors have memory."""
     plan = _plans.get(key)
     if plan is None:
         return None
-    if plan.cast:
-        x = x.to(plan.cast)
+    x_span, w_span, bias_span = plan.spans
+    if not (holds(x, x_span) and holds(w, w_span) and holds(bias, bias_span)):
+        return None
+    if plan.prepare:
+        x = plan.prepare(x)
     if torch.is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
         return _record(x, w, bias, plan)
     return plan.convolution.run(x, w, bias)
 
 
 def start(
-    key: Hashable, call: Signature, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+    key: Hashable, call: Signature, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, prepare: Prepare | None
 ) -> torch.Tensor:
-    """Plan a call in which x is converted to `dtype`, and make it."""
-    cast, x = None if x.dtype == dtype else dtype, x.to(dtype)
-    plan = _Plan(launches.Convolution(call.is_transposed, x, w, bias, call.y_shape, call.geometry), call, cast, {})
+    """Plan a call on tensors that have memory, and make it."""
+    spans, x = (span(x), span(w), span(bias)), prepare(x) if prepare else x
+    convolution = launches.Convolution(call.is_transposed, x, w, bias, call.y_shape, call.geometry)
+    plan = _Plan(convolution, call, prepare, spans, {})
     y = _record(x, w, bias, plan)
     if selection.tuners and y.requires_grad:
         # The backward pass will come when tuning is over, so its kernels are met now.
@@ -98,7 +104,9 @@ class DepthwiseConvolution(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, w), wanted, plan = ctx.saved_tensors, ctx.needs_input_grad, ctx.plan
         is_plain = type(grad) in PLAIN and type(x) in PLAIN and type(w) in PLAIN
-        if is_watched() or torch.is_grad_enabled() or not (is_plain and has_address(grad)):
+        is_direct = is_plain and not is_watched() and not torch.is_grad_enabled()
+        # A batched gradient has no memory, nor has the zero that autograd passes back from functions such as `sgn`.
+        if not (is_direct and has_memory(grad) and has_memory(x) and has_memory(w)):
             return *derivatives.gradients(autograd.OPERATIONS, plan.call, x, w, grad, wanted), None
         # Hooks on saved tensors may have moved x and the weights since the forward pass.
         key = (wanted, facts(grad), x is None or facts(x), w is None or facts(w))

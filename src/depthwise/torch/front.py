@@ -3,12 +3,14 @@
 `torch.compile` traces this file, so sizes may be symbolic, and what needs their values is left to `layers`.
 """
 
+import functools
 import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
+from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import arguments
 from depthwise.torch import autograd, eager
@@ -72,12 +74,11 @@ def first_call(key: Hashable, x: Any, w: Any, bias: Any, options: Options) -> to
 
     dtype = low if low is not None and x.is_floating_point() and x.dtype != torch.float64 else x.dtype
     geometry = Geometry(stride, padding, dilation, is_channels_last(x, channels), low is not None)
-    if key is None:
-        return autograd.convolution(
-            options.is_transposed, x if x.dtype == dtype else x.to(dtype), w, bias, shape, geometry
-        )
+    prepare = None if x.dtype == dtype else functools.partial(torch.Tensor.to, dtype=dtype)
+    if key is None or not (x.numel() and has_memory(x) and has_memory(w) and has_memory(bias)):
+        return autograd.convolution(options.is_transposed, prepare(x) if prepare else x, w, bias, shape, geometry)
     call = Signature(options.is_transposed, tuple(x.shape), shape, WeightForm.of(w, bias), geometry)
-    return eager.start(key, call, x, w, bias, dtype)
+    return eager.start(key, call, x, w, bias, prepare)
 
 
 def _check_tensors(x: Any, w: Any, bias: Any, rank: int) -> None:
@@ -92,6 +93,7 @@ def _check_tensors(x: Any, w: Any, bias: Any, rank: int) -> None:
         raise ArgumentTypeError(
             "input is being traced by torch.jit.trace; use torch.export, or trace torch.nn.functional's convolution"
         )
+    refuse_freed(input=x, weight=w, bias=bias)
     if x.ndim not in (rank + 1, rank + 2):
         raise ArgumentError(
             f"input has shape {tuple(x.shape)}; it must have {rank + 2} axes, or {rank + 1} without the batch"

@@ -7,6 +7,7 @@ import torch
 
 from depthwise import arrays
 from depthwise.arrays import Tensor
+from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
 from depthwise.engine.calls import Call
 from depthwise.engine.gradient_calls import GradientCall, GradientLaunch
 from depthwise.engine.replay import table
@@ -27,7 +28,7 @@ def remember(known: dict[Hashable, _Value], key: Hashable, value: _Value) -> _Va
 
 
 def facts(tensor: torch.Tensor) -> Hashable:
-    """All that a bound launch assumes of a tensor."""
+    """All that a bound launch assumes of a tensor, apart from its having memory, which each call must check."""
     at = tensor.data_ptr()
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg(), at and at % FULL_ALIGNMENT + 1
 
@@ -138,6 +139,8 @@ _known: dict[Hashable, Any] = table()
 def convolution(
     is_transposed: bool, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, shape: Sizes, geometry: Geometry
 ) -> torch.Tensor:
+    if not (has_memory(x) and has_memory(w) and has_memory(bias)):
+        refuse_freed(input=x, weight=w, bias=bias)
     key = (is_transposed, shape, geometry, facts(x), facts(w), bias is None or facts(bias))
     known: Convolution | None = _known.get(key)
     if known is None:
@@ -148,6 +151,8 @@ def convolution(
 def weight_gradient(
     x: torch.Tensor, grad: torch.Tensor, form: WeightForm, geometry: Geometry
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if not (has_memory(x) and has_memory(grad)):
+        refuse_freed(input=x, grad=grad)
     key = (form, geometry, facts(x), facts(grad))
     known: WeightGradient | None = _known.get(key)
     if known is None:

@@ -4,7 +4,6 @@ import torch
 from torch._C import (
     _are_functorch_transforms_active,
     _get_tracing_state,
-    _has_storage,
     _is_torch_function_mode_enabled,
     _len_torch_dispatch_stack,
 )
@@ -40,8 +39,3 @@ def is_intercepted(*tensors: object) -> bool:
         if type(tensor) not in PLAIN:
             return True
     return not isinstance(tensors[0], torch.Tensor) or tensors[0].is_meta
-
-
-def has_address(grad: torch.Tensor) -> bool:
-    """A batched gradient has none, nor has the zero that autograd passes back from functions such as `sgn`."""
-    return _has_storage(grad) and grad.data_ptr() != 0

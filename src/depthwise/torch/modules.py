@@ -9,6 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
 from depthwise import dtypes, tuning
+from depthwise.arrays.pytorch_storage import FreedStorageError, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.selection.efforts import Effort
 from depthwise.torch import eager, front
@@ -58,6 +59,8 @@ def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) 
             return front.first_call(key, x, w, bias, named)
         with tuning.tuning(Effort(*effort)):
             return front.first_call(key, x, w, bias, named)
+    except FreedStorageError:  # PyTorch might crash
+        raise
     except (ArgumentError, ArgumentTypeError):  # the module's callers expect PyTorch's error, a RuntimeError
         return None
 
@@ -87,6 +90,7 @@ def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor 
         )
     if not _suits(x):
         return None
+    refuse_freed(input=x)
     padded = nn.functional.pad(x, module._reversed_padding_repeated_twice, mode=module.padding_mode)
     return _convolve(module, (False, rank, module.stride, 0, module.dilation, module.groups), padded, w, bias)
 

@@ -70,13 +70,21 @@ class Causal:
     filter: Filter
     is_backward: bool
     is_channels_last: bool
-    has_ids: bool
+    id_type: Scalar | None
     has_initial: bool
     # The most elements of an access along the innermost axis that is aligned in every tensor at once.
     access: int
     # Whether lines begin or end between such accesses.
     is_ragged: bool
     index: Scalar
+
+    @property
+    def has_ids(self) -> bool:
+        return self.id_type is not None
+
+    @property
+    def id_bytes(self) -> int:
+        return 8 if self.id_type == "int64" else 4
 
 
 class CausalSizes(NamedTuple):
@@ -194,7 +202,7 @@ class CausalFrame(FilterBuilder):
         super().__init__(f"{recipe.name}_{direction}", f"{problem}\n{options}", problem.index, filter, recipe.target)
         self.x, self.w = self.pointer("x", filter.dtype), self.pointer("w", filter.weight_dtype)
         self.bias = self.pointer("bias", filter.bias_dtype or filter.dtype)
-        self.ids, self.initial = self.pointer("ids", "int32"), self.pointer("initial", filter.dtype)
+        self.ids, self.initial = self.pointer("ids", problem.id_type or "int32"), self.pointer("initial", filter.dtype)
         self.out = self.pointer("dx" if problem.is_backward else "y", filter.dtype, writable=True)
         if problem.is_backward:
             self.dy = self.pointer("dy", filter.dtype)

@@ -184,7 +184,8 @@ class CausalLines(CausalRecipe[GpuTarget]):
         if not self.problem.has_ids:
             return {}
         ids: dict[int, Expr] = {}
-        for at, lanes in self.pieces(before, after, 1 if self.problem.is_ragged else min(self.access, 4)).items():
+        access = 1 if self.problem.is_ragged else min(self.access, 16 // self.problem.id_bytes)
+        for at, lanes in self.pieces(before, after, access).items():
             piece = k.id_at(image, t + at, lanes)
             is_early = at < self.lead and t + at < 0
             ids |= {at + i: k.let("id", select(is_early, lane(piece, 0), lane(piece, i))) for i in range(lanes)}

@@ -113,7 +113,8 @@ class CausalStaged(CausalRecipe[Target]):
 
     @property
     def nbytes(self) -> int:
-        return sum(count * ITEMSIZE[self.problem.filter.accumulator] + 16 for count in self.arrays().values())
+        id_bytes, size = self.problem.id_bytes, ITEMSIZE[self.problem.filter.accumulator]
+        return sum(count * (id_bytes if name == "ids" else size) + 16 for name, count in self.arrays().items())
 
     @property
     def lead(self) -> int:
@@ -154,7 +155,7 @@ class _Item:
         # Whether a vector's lanes are steps, rather than channels.
         self.is_along_time = not k.problem.is_channels_last
         self.staged = {
-            name: self.allocate(name, "int32" if name == "ids" else k.filter.accumulator, count)
+            name: self.allocate(name, k.ids.scalar if name == "ids" else k.filter.accumulator, count)
             for name, count in recipe.arrays().items()
             if count
         }

@@ -1,16 +1,18 @@
-"""Checks the causal convolution's arguments. It reads no data, so it also runs while a model is traced."""
+"""Checks the causal convolution's arguments. No tensor's data is read here, so a model may be being traced."""
 
 from typing import Any
 
 import torch
 
 from depthwise import dtypes
+from depthwise.arrays.pytorch_storage import refuse_freed
 from depthwise.dtypes import DType
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.ir import Scalar
 
 FLOATS: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.FLOATS}
 INTEGERS: dict[torch.dtype, Scalar] = {torch.int32: "int32", torch.int64: "int64"}
+UPDATE_NAMES = ("x", "conv_state", "weight", "bias", "cache_seqlens", "conv_state_indices")
 
 
 def has_silu(activation: object) -> bool:
@@ -79,6 +81,11 @@ def check_convolution(
         _check_optional("final_states_out", final_states_out, FLOATS, x, axes, shape)
         if final_states_out is not None:
             _check_writable("final_states_out", final_states_out)
+            refuse_freed(final_states_out=final_states_out)
+
+
+def check_storage(x: Any, weight: Any, bias: Any, seq_idx: Any, initial_states: Any) -> None:
+    refuse_freed(x=x, weight=weight, bias=bias, seq_idx=seq_idx, initial_states=initial_states)
 
 
 def check_update(x: Any, conv_state: Any, weight: Any, bias: Any, cache_seqlens: Any, conv_state_indices: Any) -> None:
@@ -101,8 +108,24 @@ def check_update(x: Any, conv_state: Any, weight: Any, bias: Any, cache_seqlens:
     _check_writable("conv_state", conv_state)
     _check_optional("cache_seqlens", cache_seqlens, INTEGERS, x, "(batch,)", (batch,))
     _check_optional("conv_state_indices", conv_state_indices, INTEGERS, x, "(batch,)", (batch,))
+    tensors = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices)
+    refuse_freed(**dict(zip(UPDATE_NAMES, tensors, strict=True)))
+
+
+def check_distinct(indices: list[int], entries: int) -> None:
+    """Rows whose index is out of range touch no state, so they may share it."""
+    if len(set(indices)) == len(indices):
+        return
+    rows: dict[int, int] = {}
+    for row, entry in enumerate(indices):
+        if 0 <= entry < entries and rows.setdefault(entry, row) != row:
+            raise ArgumentError(
+                f"conv_state_indices names entry {entry} for both rows {rows[entry]} and {row}; "
+                "give each row its own entry, or -1 for a row that is padding"
+            )
 
 
 def check_gradients(dy: Any, dfinal: Any, x: torch.Tensor, weight: torch.Tensor) -> None:
     _check_optional("dy", dy, FLOATS, x, "x's shape", tuple(x.shape))
     _check_optional("dfinal", dfinal, FLOATS, x, "(batch, dim, width - 1)", (*x.shape[:2], weight.shape[1] - 1))
+    refuse_freed(dy=dy, dfinal=dfinal)

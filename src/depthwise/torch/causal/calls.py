@@ -1,5 +1,6 @@
 """Runs the causal kernels on real tensors, unseen by autograd. A launch is remembered by how its tensors lie."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from depthwise import runtimes
+from depthwise.arrays.pytorch_storage import holds, resolved, span
 from depthwise.engine import causal
 from depthwise.errors import ArgumentError
 from depthwise.kernels.causal.frame import Filter
@@ -33,21 +35,13 @@ class _UpdatePlan(NamedTuple):
     strides: tuple[int, ...]
     stream: Callable[[], Stream]
     launch: Launch
-    # The bytes from each tensor's first element to past its last.
-    x_bytes: int
-    state_bytes: int
+    spans: tuple[int, ...]  # of each tensor, in the order of the arguments
 
 
 def _runtime(x: Tensor) -> runtimes.Runtime:
     if not (x.is_cuda or x.is_cpu) or (x.is_cuda and torch.version.hip):
         raise ArgumentError(f"x is on {x.device}; move it to the CPU or an NVIDIA GPU")
     return runtimes.get(f"cuda:{x.get_device()}" if x.is_cuda else "cpu")
-
-
-def _refuse_freed(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.numel() and not tensor.data_ptr():
-            raise ArgumentError(f"{name} has no memory, as after its storage is freed; give a tensor that holds values")
 
 
 def _filter(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Filter:
@@ -113,7 +107,7 @@ def _walkable(tensor: Tensor, x: Tensor, inner: int) -> Tensor:
 
 
 class _Inputs:
-    """The arguments of a forward or backward pass, as the kernels take them. They must have been checked."""
+    """The arguments of a forward or backward pass, as the kernels take them. They are checked, and have memory."""
 
     __slots__ = ("addresses", "bias", "ids", "initial", "inner", "key", "silu", "weight", "x")
 
@@ -124,7 +118,7 @@ class _Inputs:
         self.x = x = _walkable(x, x, self.inner)
         self.weight = weight = _parameter(weight, x)
         self.bias = bias = None if bias is None else _parameter(bias, x)
-        self.ids = ids = None if ids is None else _dense(_as(ids, torch.int32))
+        self.ids = ids = None if ids is None else _dense(ids)
         self.initial = initial = None if initial is None else _as(initial, x.dtype).resolve_neg()
         self.silu, address = silu, x.data_ptr()
         self.addresses = (
@@ -134,12 +128,10 @@ class _Inputs:
             address if ids is None else ids.data_ptr(),
             address if initial is None or not initial.numel() else initial.data_ptr(),
         )
-        if 0 in self.addresses:
-            _refuse_freed(x=x, weight=weight, bias=bias, seq_idx=ids, initial_states=initial)
         self.key = (
             (x.shape, x.stride(), x.dtype, x.device, address % FULL_ALIGNMENT, self.inner),
             (weight.shape, weight.dtype, bias is None or bias.dtype, silu),
-            (ids is None, initial is None or initial.stride()),
+            (ids is None or ids.dtype, initial is None or initial.stride()),
         )
 
     def plan(self, strides: tuple[int, ...], dy: Tensor | None) -> _Plan:
@@ -147,7 +139,8 @@ class _Inputs:
         views = [causal.View(x.stride(), x.data_ptr()), causal.View(strides, 0)]
         views += [] if dy is None else [causal.View(dy.stride(), dy.data_ptr())]
         initial = None if self.initial is None else self.initial.stride()
-        launch, parts = causal.bind(runtime, filter, x.shape, self.inner == 1, views, self.ids is not None, initial)
+        id_type = None if self.ids is None else INTEGERS[self.ids.dtype]
+        launch, parts = causal.bind(runtime, filter, x.shape, self.inner == 1, views, id_type, initial)
         add_partials = None if dy is None else causal.bind_totals(runtime, filter, x.shape[1], parts)
         return _Plan(strides, streams.source(x.device), launch, parts * x.shape[1] * (filter.width + 1), add_partials)
 
@@ -175,8 +168,7 @@ def backward(
         return new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(dim), dinitial
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
     dy = _walkable(_as(dy, x.dtype), x, inputs.inner)
-    if not (dy_at := dy.data_ptr()):
-        _refuse_freed(dy=dy)
+    dy_at = dy.data_ptr()
     key = (inputs.key, dy.stride(), dy_at % FULL_ALIGNMENT)
     plan = _remembered.get(key) or remember(_remembered, key, inputs.plan(result_strides(x), dy))
     dx, dweight = x.new_empty_strided(x.shape, plan.strides), inputs.weight.new_empty((dim, width))
@@ -192,11 +184,6 @@ def backward(
 
 def _facts(tensor: Tensor | None) -> Hashable:
     return tensor is None or (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg())
-
-
-def _extent(tensor: Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _plan_update(
@@ -221,7 +208,8 @@ def _plan_update(
     steps = [*(*x.stride(), 0)[:3], *state.stride(), *(*strides, 0)[:3], *weight.stride()]
     steps += [0 if vector is None else vector.stride(0) for vector in (bias, positions, indices)]
     launch = causal.bind_update(_runtime(x), problem, batch, UpdateSizes(dim, length, state.shape[0], *steps))
-    return _UpdatePlan(strides, streams.source(x.device), launch, _extent(x), _extent(state))
+    spans = tuple(map(span, (x, state, weight, bias, positions, indices)))
+    return _UpdatePlan(strides, streams.source(x.device), launch, spans)
 
 
 def update(
@@ -239,29 +227,32 @@ def update(
     except RuntimeError:  # a tensor has no strides, which the check explains
         key = None
     plan: _UpdatePlan | None = _remembered.get(key)
-    if plan is None:
-        arguments.check_update(x, state, weight, bias, positions, indices)
-        for name, tensor in (("x", x), ("conv_state", state), ("weight", weight), ("bias", bias)):
-            if tensor is not None and tensor.is_neg():
-                raise ArgumentError(f"{name} is a lazily negated view; give {name}.resolve_neg()")
+    tensors = (x, state, weight, bias, positions, indices)
+    if plan is None or not all(map(holds, tensors, plan.spans)):
+        arguments.check_update(*tensors)
         if not x.numel():
             return new_result(x)
-        plan = remember(_remembered, key, _plan_update(x, state, weight, bias, positions, indices, silu))
-    address, kept = x.data_ptr(), state.data_ptr()
-    if address < kept + plan.state_bytes and kept < address + plan.x_bytes:  # x might change before it is read
+        named = zip(arguments.UPDATE_NAMES, tensors, strict=True)
+        plain: list[Any] = [None if tensor is None else resolved(tensor, name) for name, tensor in named]
+        if any(map(operator.is_not, plain, tensors)):
+            y = update(*plain, silu=silu)  # type: ignore[misc]
+            if plain[1] is not state:
+                state.detach().copy_(plain[1])
+            return y
+        plan = remember(_remembered, key, _plan_update(*tensors, silu))
+    if indices is not None and indices.is_cpu:  # reading a GPU's would wait for it
+        arguments.check_distinct(indices.tolist(), state.shape[0])
+    address, kept, x_bytes, state_bytes = x.data_ptr(), state.data_ptr(), plan.spans[0], plan.spans[1]
+    if address < kept + state_bytes and kept < address + x_bytes:  # x might change before it is read
         return update(x.clone(), state, weight, bias, positions, indices, silu)
     addresses = (
         address,
         weight.data_ptr(),
         address if bias is None else bias.data_ptr(),
-        kept if plan.state_bytes else address,
+        kept if state_bytes else address,
         address if positions is None else positions.data_ptr(),
         address if indices is None else indices.data_ptr(),
     )
-    if 0 in addresses:
-        _refuse_freed(
-            x=x, weight=weight, bias=bias, conv_state=state, cache_seqlens=positions, conv_state_indices=indices
-        )
     y = x.new_empty_strided(x.shape, plan.strides)
     plan.launch(plan.stream(), *addresses, y.data_ptr())
     return y

@@ -53,5 +53,5 @@ def state_history(state: Tensor, positions: Tensor | None, indices: Tensor | Non
         state = state[indices.clamp(0, state.shape[0] - 1)]
     if positions is None or not history:
         return state[..., state.shape[2] - history :].clone()
-    slots = (positions[:, None] + torch.arange(-history, 0, device=state.device)) % state.shape[2]
+    slots = (positions[:, None] % state.shape[2] + torch.arange(-history, 0, device=state.device)) % state.shape[2]
     return state.gather(2, slots[:, None].expand(-1, state.shape[1], -1))

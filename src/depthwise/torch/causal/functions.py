@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from depthwise.errors import ArgumentError
+from depthwise.arrays.pytorch_storage import has_memory
 from depthwise.torch.causal import arguments, calls, composite, operators
 from depthwise.torch.modes import is_intercepted, is_transformed
 
@@ -29,6 +29,11 @@ def causal_conv1d_fn(
     silu, wants_final = arguments.has_silu(activation), bool(return_final_states)
     out = final_states_out if wants_final else None
     arguments.check_convolution(x, weight, bias, seq_idx, initial_states, out)
+    tensors = (x, weight, bias, seq_idx, initial_states)
+    # The operator's dispatch unwraps what `torch.func` has left behind, and gives memory to zeros that have none.
+    is_direct = not is_intercepted(*tensors) and all(map(has_memory, tensors))
+    if not is_direct:
+        arguments.check_storage(*tensors)
     needs_gradients = _needs_gradients(x, weight, bias, initial_states)
     if needs_gradients and out is not None and initial_states is not None:
         initial_states = initial_states.clone()  # the backward pass reads them, and `out` may be the same memory
@@ -38,7 +43,7 @@ def causal_conv1d_fn(
     if is_transformed():
         y = composite.convolution(*inputs)
         final = composite.final_states(x, seq_idx, initial_states, weight.shape[1] - 1).clone() if wants_final else None
-    elif is_intercepted(*inputs[:5]):
+    elif not is_direct:
         y, final = operators.convolution(*inputs, wants_final)
     elif needs_gradients:
         y, final = operators.record(*inputs, wants_final)
@@ -46,7 +51,12 @@ def causal_conv1d_fn(
         y, final = operators.run(*inputs, wants_final)
     if final is None or not wants_final:
         return y
-    return y, final if out is None else out.copy_(final)
+    if out is None:
+        return y, final
+    # As in the package, a buffer does not join the graph. One that is already in it must have its history replaced.
+    if out.is_leaf and (final.requires_grad or out.requires_grad):
+        out = out.detach()
+    return y, out.copy_(final)
 
 
 def causal_conv1d_update(
@@ -64,18 +74,25 @@ def causal_conv1d_update(
     weight: (dim, width). bias: (dim,). activation: None, "silu" or "swish".
     cache_seqlens: (batch,); makes the state a ring, which x enters at `cache_seqlens % state_len`.
     conv_state_indices: (batch,), each row's own entry of a larger `conv_state`. A row whose index is out of
-        range, such as -1, gives zeros and changes no state.
+        range, such as -1, gives zeros and changes no state. No entry may be named twice.
     """
     silu = arguments.has_silu(activation)
+    if isinstance(conv_state, Tensor) and conv_state.requires_grad:
+        conv_state = conv_state.detach()
     inputs = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices)
     is_plain = not is_intercepted(*inputs) and conv_state is not None and weight is not None
-    if is_plain and not _needs_gradients(x, weight, bias, conv_state) and not is_transformed():
+    if is_plain and not _needs_gradients(x, weight, bias, None) and not is_transformed():
         y = calls.update(*inputs, silu)
         if not conv_state.is_inference():
             torch.autograd.graph.increment_version(conv_state)
         return y
     arguments.check_update(*inputs)
-    if _needs_gradients(x, weight, bias, conv_state) or is_transformed():
+    if not torch.compiler.is_compiling() and conv_state.is_neg():  # PyTorch resolves only what an operator reads
+        state = conv_state.resolve_neg()
+        y = causal_conv1d_update(x, state, weight, bias, activation, cache_seqlens, conv_state_indices)
+        conv_state.copy_(state)
+        return y
+    if _needs_gradients(x, weight, bias, None) or is_transformed():
         return _differentiable_update(*inputs, activation)
     result: Tensor = operators.update(*inputs, silu)
     return result
@@ -91,11 +108,6 @@ def _differentiable_update(
     activation: str | None,
 ) -> Tensor:
     """The state is a constant to autograd, so the result is that of a chunk with initial states."""
-    if state.requires_grad:
-        raise ArgumentError(
-            "conv_state requires a gradient, which its update in place would lose; give conv_state.detach(), "
-            "or use causal_conv1d_fn with initial_states and return_final_states"
-        )
     chunk, ids = x if x.ndim == 3 else x[..., None], None
     if indices is not None:
         is_real = (indices >= 0) & (indices < state.shape[0])

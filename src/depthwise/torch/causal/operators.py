@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
 from depthwise.torch.causal import arguments, calls, composite
-from depthwise.torch.modes import has_address, is_intercepted
+from depthwise.torch.modes import is_intercepted
 
 
 def _final_states(x: Tensor, ids: Tensor | None, initial: Tensor | None, history: int) -> Tensor:
@@ -60,6 +61,7 @@ def convolution(
     wants_final: bool,
 ) -> tuple[Tensor, Tensor]:
     arguments.check_convolution(x, weight, bias, ids, initial)
+    arguments.check_storage(x, weight, bias, ids, initial)
     y, final = run(x, weight, bias, ids, initial, silu, wants_final)
     return y, x.new_empty(0) if final is None else final
 
@@ -89,6 +91,7 @@ def convolution_backward(
     silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     arguments.check_convolution(x, weight, bias, ids, initial)
+    arguments.check_storage(x, weight, bias, ids, initial)
     arguments.check_gradients(dy, dfinal, x, weight)
     dx, dweight, dbias, dinitial = _run_backward(dy, dfinal, x, weight, bias, ids, initial, silu)
     return dx, dweight, dbias, x.new_empty(0) if dinitial is None else dinitial
@@ -145,9 +148,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.silu, ctx.wants_final = inputs[5:]
 
 
-def _composite_gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+def _composite_gradients(
+    ctx: Any, saved: tuple[Any, ...], dy: Tensor, dfinal: Tensor | None
+) -> tuple[Tensor | None, ...]:
     # Without fresh views, an input that was made from another would add to that one's gradient here too.
-    inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+    inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved]
     x, weight, bias, ids, initial = inputs
     outputs, gradients = [composite.convolution(x, weight, bias, ids, initial, ctx.silu)], [dy]
     if dfinal is not None and (final := composite.final_states(x, ids, initial, dfinal.shape[2])).requires_grad:
@@ -160,10 +165,13 @@ def _composite_gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[T
 
 def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
     dfinal = dfinal if ctx.wants_final else None
-    if torch.is_grad_enabled():
-        return _composite_gradients(ctx, dy, dfinal)
     x, weight, bias, ids, initial = saved = ctx.saved_tensors
-    is_direct = not is_intercepted(dy, dfinal, *saved) and has_address(dy) and (dfinal is None or has_address(dfinal))
+    is_direct = not is_intercepted(dy, dfinal, *saved) and all(map(has_memory, (dy, dfinal, *saved)))
+    if not is_direct:
+        arguments.check_storage(*saved)
+        refuse_freed(dy=dy, dfinal=dfinal)
+    if torch.is_grad_enabled():
+        return _composite_gradients(ctx, saved, dy, dfinal)
     backward: Callable[..., Any] = _run_backward if is_direct else convolution_backward
     dx, dweight, dbias, dinitial = backward(dy, dfinal, x, weight, bias, ids, initial, ctx.silu)
     return dx, dweight, None if bias is None else dbias, None, None if initial is None else dinitial, None, None
