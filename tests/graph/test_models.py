@@ -163,8 +163,7 @@ def test_each_quantized_operator_given_the_references_inputs(device, case):
         for node in nodes:
             add_node(graph, replace(node, inputs=[own.get(each, each) for each in node.inputs]))
         graph.output(value)
-        steps = nodes[-1].operator in ("softmax", "resize")
-        assert_agree(dw.Model(graph, device)(*given.values()), [interpreter.get_tensor(indices[name])], steps)
+        assert_agree(dw.Model(graph, device)(*given.values()), [interpreter.get_tensor(indices[name])])
         checked += 1
     assert checked == sum(MODELS[case]["ops"].values())
 

@@ -14,7 +14,7 @@ from depthwise.graph import formats, tables
 @on_devices("name", {name: name for name in tflite_cases.NAMES}, cpu=120, opencl=8, gles=20, cuda=60)
 def test_operator(device, name, tmp_path):
     case = tflite_cases.build(name)
-    check(case, case.values, tmp_path, device, case.steps)
+    check(case, case.values, tmp_path, device)
 
 
 _SCALED = {f"{name}-{turn}": (name, turn) for name in tflite_cases.NAMES if "int8" in name for turn in range(1, 4)}
@@ -23,7 +23,7 @@ _SCALED = {f"{name}-{turn}": (name, turn) for name in tflite_cases.NAMES if "int
 @on_devices("entry", _SCALED, cpu=20)
 def test_operator_with_other_scales(device, entry, tmp_path):
     case = tflite_cases.build(*entry)
-    check(case, case.values, tmp_path, device, case.steps)
+    check(case, case.values, tmp_path, device)
 
 
 _TABLED = ("RELU", "HARD_SWISH", "ELU", "ABS", "EXP", "LEAKY_RELU", "LOGISTIC", "TANH", "GELU", "QUANTIZE-")

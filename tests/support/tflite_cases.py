@@ -15,12 +15,12 @@ _SIMPLE_FACTORS = (0.5, 0.625, 1, 1.25, 2, 2.5, 25 / 128, 25 / 32, 150 / 255)
 
 
 class Case(Net):
-    """A model whose tensors have one type, with inputs for it. `steps` is how far 8-bit results may be off."""
+    """A model whose tensors have one type, with inputs for it."""
 
     def __init__(self, dtype, seed, has_ties):
         super().__init__()
         self.has_ties = has_ties
-        self.dtype, self.random, self.values, self.steps = dtype, np.random.default_rng(seed), [], 0
+        self.dtype, self.random, self.values = dtype, np.random.default_rng(seed), []
         self.is_float = dtype == "float32"
 
     def scaled(self, scale=0.04, dtype=None):
@@ -139,7 +139,6 @@ def _square_root(c, name="SQRT"):
 
 
 def _log_softmax(c):
-    c.steps = 1
     c.y("LOG_SOFTMAX", [c.x((3, 37))], stored_as=c.fixed(1 / 16, 255))
 
 
@@ -149,7 +148,6 @@ def _reduce(c, name, axes, keeps=False, scale=None):
 
 
 def softmax(c, shape=(3, 37), beta=1.0, x=None):
-    c.steps = 1
     return c.y("SOFTMAX", [c.x(shape) if x is None else x], "Softmax", c.fixed(1 / 256, 0), beta=beta)
 
 
@@ -158,7 +156,6 @@ def _arg_max(c, axis, dtype):
 
 
 def _resize(c, name, kind, size, **fields):
-    c.steps = int(name == "RESIZE_BILINEAR")
     c.move(name, [c.x(), c.constant(size)], kind, **fields)
 
 

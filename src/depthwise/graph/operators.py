@@ -156,7 +156,10 @@ OPERATORS: dict[str, Operator] = {
             "scales": (_reals, None),
             "mode": (_choice("linear", "nearest"), "linear"),
             "coordinates": (_COORDINATES, "half_pixel"),
-            "nearest": (_choice("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"), "floor"),
+            "nearest": (
+                _choice("floor", "ceil", "ceil_if_shrinking", "round_prefer_floor", "round_prefer_ceil"),
+                "floor",
+            ),
         },
     ),
     # To the node's own dtype and quantization, from floats or from another quantization.

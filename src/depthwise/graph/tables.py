@@ -103,9 +103,9 @@ def _hard_swish(centred: HostArray, source: np.float32, target: np.float32) -> H
         # The last doubling comes after the product, so that only it saturates visibly.
         gate = saturated(2 * times(saturated(fine << to_gate.exponent - 1), to_gate))
     else:
-        gate = _halved(times(fine, to_gate), -to_gate.exponent)
+        gate = halved(times(fine, to_gate), -to_gate.exponent)
     product = ((gate + 2**15) >> 1) * times(fine, to_output)
-    return _halved(np.sign(product) * (np.abs(product) >> 15), -to_output.exponent)
+    return halved(np.sign(product) * (np.abs(product) >> 15), -to_output.exponent)
 
 
 def _ratio(ratio: float | np.float32) -> Ratio:
@@ -116,10 +116,10 @@ def _rescaled(values: HostArray, ratio: float | np.float32) -> HostArray:
     """With TFLite's two roundings."""
     multiplier, exponent = _ratio(ratio)
     product = (values << max(exponent, 0)) * (-multiplier if ratio < 0 else multiplier)
-    return _halved((product + 2**30) >> 31, max(-exponent, 0))
+    return halved((product + 2**30) >> 31, max(-exponent, 0))
 
 
-def _halved(values: HostArray, times: int) -> HostArray:
+def halved(values: HostArray, times: int) -> HostArray:
     """Ties go away from zero."""
     return np.asarray(np.sign(values) * (((2 * np.abs(values) >> times) + 1) >> 1))
 

@@ -138,9 +138,8 @@ def _resized(call: Call, key: str, target: Value, **attributes: Any) -> Value:
 def _upsample(call: Call) -> Value:
     listed = call.numbers("scales")
     scales = call[1] if listed is None else call.tensors.graph.constant(np.array(listed, np.float32))
-    known = call.tensors.known(scales)
-    shrinks = known is not None and bool((known < 1).any())
-    return _resized(call, "scales", scales, coordinates="asymmetric", nearest="ceil" if shrinks else "floor")
+    # These operator sets do not say how to round, so ONNX Runtime's way is followed.
+    return _resized(call, "scales", scales, coordinates="asymmetric", nearest="ceil_if_shrinking")
 
 
 def _resize(call: Call) -> Value:

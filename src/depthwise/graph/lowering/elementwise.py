@@ -45,11 +45,12 @@ def _ratios(operator: str, a: Stored, b: Stored, y: Stored) -> tuple[Ratio, ...]
 def lower(node: Node, context: Context) -> Iterator[Task]:
     inputs, y, ending = list(map(readable, node.inputs)), node.output, result(node, context.rounding)
     is_binary = node.operator in ARITHMETIC
-    if not is_binary and inputs[0].quantization and y.quantization:
+    wraps = node.operator == "cast" and not (inputs[0].is_float or y.is_float)
+    if not (is_binary or wraps) and inputs[0].quantization and y.quantization:
         yield from moves.lower(node, context)
         return
     kinds = tuple(map(stored, inputs))
-    function = node.operator if is_binary or node.operator in FUNCTIONS else "copy"
+    function = node.operator if is_binary or node.operator in FUNCTIONS else "wrap" if wraps else "copy"
     if node.operator == "quantize":
         function = context.rounding
     is_integer = is_binary and _in_integers(context, inputs, y, ending)

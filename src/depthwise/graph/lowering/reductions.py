@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from depthwise import dtypes
 from depthwise.graph.form import Node
+from depthwise.graph.lowering import softmax
 from depthwise.graph.lowering.tasks import Context, Task, readable, result, stored
-from depthwise.kernels.network.lines import ArgMax, Lines, Reduce, Softmax
+from depthwise.kernels.network.lines import ArgMax, Lines, Reduce
 from depthwise.kernels.network.pool import Pool
 from depthwise.kernels.network.totals import Total
 from depthwise.problem.folding import Ratio
@@ -25,11 +26,12 @@ def lower_lines(node: Node, context: Context) -> Iterator[Task]:
     count, width = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
     length = x.size // (count * width)
     common = target, length, width, Lines.parts_for(target, count, length, width), stored(x)
+    if node.operator == "softmax":
+        yield softmax.task(node, context, x, count, common)
+        return
     operation: Lines
     if node.operator == "arg_max":
         operation = ArgMax(*common, dtypes.parse(y.dtype, "y"), node["takes_last"])
-    elif node.operator == "softmax":
-        operation = Softmax(*common, node["beta"], node["log"], result(node, context.rounding))
     else:
         ratio = None
         if context.rounding == "tflite" and x.quantization and y.quantization and node.operator != "max":

@@ -5,11 +5,12 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from depthwise.ir import Expr, Kernel, broadcast, is_nan, maximum, minimum, select
+from depthwise.ir import Expr, Kernel, broadcast, cast, is_nan, minimum, select
 from depthwise.kernels.common.elementary import Decay, polynomial, precision, times_normal_tail
 from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
+from depthwise.kernels.network.totals import greater
 from depthwise.problem.folding import Ratio
 
 # The bits that TFLite gives the terms of a sum below their units.
@@ -39,7 +40,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
-    "maximum": lambda a, b: select(is_nan(b), b, maximum(a, b)),
+    "maximum": greater,
     "minimum": lambda a, b: select(is_nan(b), b, minimum(a, b)),
     "prelu": lambda x, slope: select(x < 0.0, x * slope, x),
 }
@@ -49,7 +50,8 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 class Elementwise(Mapped):
     """A kernel of (*inputs, y). An input's stride along the last axis is 1, or 0 to broadcast it."""
 
-    # One of `_UNARY` or `_BINARY`; "copy"; or "tflite" or "onnx", to quantize with that rounding.
+    # One of `_UNARY` or `_BINARY`; "copy"; "wrap", to keep an integer's low bits; or "tflite" or "onnx", to quantize
+    # with that rounding.
     function: str
     inputs: tuple[Stored, ...]
     strides: tuple[tuple[int, ...], ...]
@@ -76,7 +78,10 @@ class Elementwise(Mapped):
             for source, stored, steps in zip(sources, self.inputs, self.strides, strict=True):
                 loaded = k.load(f"{source.name}_in", source, offset_of(place, steps), lanes if steps[-1] else 1)
                 values.append(k.let("term", broadcast(stored.widened(k, loaded), lanes)))
-            result = self.in_integers(k, *values) if self.ratios else self.in_floats(k, values)
+            if self.function == "wrap":
+                result = cast(values[0], self.result.stored.dtype)
+            else:
+                result = self.in_integers(k, *values) if self.ratios else self.in_floats(k, values)
             k.store(y, offset_of(place, dense_steps(self.shape)), result)
         return k.kernel
 

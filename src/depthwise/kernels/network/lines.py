@@ -23,6 +23,7 @@ from depthwise.ir import (
     cast,
     ceil_div,
     iota,
+    is_nan,
     lane,
     maximum,
     minimum,
@@ -34,7 +35,7 @@ from depthwise.kernels.common.elementary import Decay, log_one_plus, precision
 from depthwise.kernels.network import split_reduction
 from depthwise.kernels.network.base import GPU_LANES, Operation, Writer, cpu_vectors
 from depthwise.kernels.network.storage import Result, Stored
-from depthwise.kernels.network.totals import Total
+from depthwise.kernels.network.totals import Total, greater
 from depthwise.target import CpuTarget, GpuTarget, Target
 
 Combine: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -47,7 +48,7 @@ _SHORTEST_RUN = 128
 
 
 @dataclass(frozen=True)
-class _Line:
+class Line:
     """The elements of `lanes` adjacent columns. With just one column, a CPU's vectors run along it instead."""
 
     k: Writer
@@ -159,26 +160,26 @@ class Lines(Operation[Target]):
     def cycles(self, count: int) -> float:
         return count * (self.length * self.width / 2 + 10)
 
-    def each_line(self, k: Writer, source: Pointer) -> Iterator[_Line]:
+    def each_line(self, k: Writer, source: Pointer) -> Iterator[Line]:
         if not k.on_cpu:
             lanes = math.gcd(GPU_LANES, self.width)
             team = split_reduction.Crew(k, k.count * (self.width // lanes), self.parts)
             vector, outer = k.unflatten(team.item, vector=self.width // lanes)
-            yield _Line(k, self, source, outer, vector * lanes, lanes, team)
+            yield Line(k, self, source, outer, vector * lanes, lanes, team)
             return
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             block, chunk = k.unflatten(item, block=self._blocks)
             first, whole = k.let("first", chunk * self._chunk), self.width - self.width % _CPU_COLUMNS
             with k.loop("outer", first, minimum(first + self._chunk, k.count)) as outer:
                 if whole:
-                    yield _Line(k, self, source, outer, block * _CPU_COLUMNS, _CPU_COLUMNS)
+                    yield Line(k, self, source, outer, block * _CPU_COLUMNS, _CPU_COLUMNS)
                 with k.when(block >= self._blocks - 1):
                     for column, lanes in cpu_vectors(k, self.width - whole, _CPU_COLUMNS):
-                        yield _Line(k, self, source, outer, whole + column, lanes)
+                        yield Line(k, self, source, outer, whole + column, lanes)
 
-    def greatest(self, line: _Line) -> Expr:
+    def greatest(self, line: Line) -> Expr:
         initial = Const(-math.inf, Type("float32")) if self.x.is_float else Const(-256, Type("int32"))
-        return line.k.let("greatest", line.fold(initial, lambda value, _: value, maximum, True))
+        return line.k.let("greatest", line.fold(initial, lambda value, _: value, greater, True))
 
 
 @dataclass(frozen=True)
@@ -221,8 +222,8 @@ class ArgMax(Lines):
                 k.store(y, line.result_index, cast(index, self.dtype), line.guard)
         return k.kernel
 
-    def best_rank(self, line: _Line) -> Expr:
-        """Of equal values, the one whose index ranks highest wins."""
+    def best_rank(self, line: Line) -> Expr:
+        """Of equal values, the one whose index ranks highest wins. As in NumPy, a NaN is greater than any number."""
 
         def rank(index: Expr) -> Expr:
             return index if self.takes_last else self.length - 1 - index
@@ -232,7 +233,14 @@ class ArgMax(Lines):
             keys = line.fold(lowest, lambda value, index: (value << _INDEX_BITS) + rank(index), maximum, True)
             return keys & (1 << _INDEX_BITS) - 1
         top = self.greatest(line)
-        return line.fold(lowest, lambda value, index: select(value < top, lowest, rank(index)), maximum, True)
+
+        def candidate(value: Expr, index: Expr) -> Expr:
+            ranked = select(value < top, lowest, rank(index))
+            if not self.x.is_float:
+                return ranked
+            return select(is_nan(value), rank(index), select(is_nan(top), lowest, ranked))
+
+        return line.fold(lowest, candidate, maximum, True)
 
 
 def _log(k: Writer, x: Expr) -> Expr:
@@ -262,7 +270,7 @@ class Softmax(Lines):
             self.normalise(k, line, y)
         return k.kernel
 
-    def normalise(self, k: Writer, line: _Line, y: Pointer) -> None:
+    def normalise(self, k: Writer, line: Line, y: Pointer) -> None:
         top = self.greatest(line)
 
         def gap(value: Expr) -> Expr:

@@ -1,13 +1,19 @@
 """Bilinear and nearest resizing of NHWC images. A table, made at load, says which inputs each output reads."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
-from depthwise.ir import Expr, Int, Kernel, Pointer, bitcast, cast, multiply_add
+from depthwise.ir import Expr, Kernel, Pointer, bitcast, cast, multiply_add, select
+from depthwise.kernels.common.requantization import nearest
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
 
-# For each output row and then each column: the offsets of two inputs, and the second's float32 weight.
+# For each output row and then each column: the offsets of two inputs, and the second's weight.
 ENTRY = 3
+# The last two are bilinear too, and round as TFLite's reference kernels do for int8 and for uint8.
+Method: TypeAlias = Literal["nearest", "linear", "fixed_point", "four_products"]
+# Weights are float32, but in fixed point they are integers with this many bits below the point.
+WEIGHT_BITS = 10
 
 
 @dataclass(frozen=True)
@@ -15,14 +21,14 @@ class Resize(Mapped):
     """A kernel of (x, table, y), whose shape is that of one image of y."""
 
     image: int  # the elements in one of x
-    is_linear: bool
+    method: Method
     x: Stored
     result: Result
 
     name = "resize"
 
     def cycles(self, count: int) -> float:
-        return super().cycles(count) * (3 if self.is_linear else 1)
+        return super().cycles(count) * (1 if self.method == "nearest" else 3)
 
     def build(self) -> Kernel:
         k = Writer(self)
@@ -36,19 +42,48 @@ class Resize(Mapped):
         return k.kernel
 
     def sample(self, k: Writer, x: Pointer, rows: Pointer, cols: Pointer, lanes: int) -> Expr:
-        sides = range(1 + self.is_linear)
+        sides = range(1 if self.method == "nearest" else 2)
         above, beside = ([k.load("offset", each, side) for side in sides] for each in (rows, cols))
-        if not self.is_linear:
-            value = k.load("pixel", x, above[0] + beside[0], lanes)
-            is_copy = self.result == Result(self.x)
-            return value if is_copy else self.result.of_real(k, self.x.real(k, self.x.widened(k, value)))
+        pixels = [[k.load("pixel", x, row + column, lanes) for column in beside] for row in above]
+        if self.method == "nearest" and self.result == Result(self.x):
+            return pixels[0][0]
+        pixels = [[self.x.widened(k, each) for each in row] for row in pixels]
+        if self.method == "nearest":
+            return self.result.of_real(k, self.x.real(k, pixels[0][0]))
+        down, across = (k.load("weight_bits", each, 2) for each in (rows, cols))
+        if self.method == "fixed_point":
+            return self.result.of_steps(k, _in_fixed_point(k, pixels, down, across))
+        pixels = [[k.let("pixel", cast(each, "float32")) for each in row] for row in pixels]
+        down, across = (k.let("weight", bitcast(each, "float32")) for each in (down, across))
+        if self.method == "four_products":
+            return self.result.of_steps(k, _by_four_products(k, pixels, down, across))
 
-        def between(ends: list[Expr], entry: Pointer) -> Expr:
-            weight = k.let("weight", bitcast(k.load("weight_bits", entry, 2), "float32"))
+        def between(ends: list[Expr], weight: Expr) -> Expr:
             return k.let("blend", multiply_add(k.let("rise", ends[1] - ends[0]), weight, ends[0]))
 
-        def pixel(index: Int) -> Expr:
-            return k.let("pixel", cast(self.x.widened(k, k.load("pixel", x, index, lanes)), "float32"))
-
-        value = between([between([pixel(row + column) for column in beside], cols) for row in above], rows)
+        value = between([between(row, across) for row in pixels], down)
         return self.result.of_real(k, value if self.x.is_float else (value - float(self.x.zero)) * self.x.scale)
+
+
+def _in_fixed_point(k: Writer, pixels: list[list[Expr]], down: Expr, across: Expr) -> Expr:
+    """The blend is exact, and its ties go away from zero."""
+
+    def between(ends: list[Expr], weight: Expr) -> Expr:
+        return k.let("blend", (ends[0] << WEIGHT_BITS) + (ends[1] - ends[0]) * weight)
+
+    total = between([between(row, across) for row in pixels], down)
+    return (total + (total >> 31) + (1 << 2 * WEIGHT_BITS - 1)) >> 2 * WEIGHT_BITS
+
+
+def _by_four_products(k: Writer, pixels: list[list[Expr]], down: Expr, across: Expr) -> Expr:
+    """Each float32 product and sum is rounded by itself and in this order, which decides results near a tie."""
+    heights, widths = ([k.let("rest", 1.0 - weight), weight] for weight in (down, across))
+    total, *others = (
+        k.let("term", k.let("weighted", pixels[row][column] * heights[row]) * widths[column])
+        for column in range(2)
+        for row in range(2)
+    )
+    for term in (*others, 0.5):
+        total = k.let("total", total + term)
+    whole = k.let("whole", nearest(k, total))
+    return select(total < cast(whole, "float32"), whole - 1, whole)

@@ -3,11 +3,16 @@
 import math
 from typing import NamedTuple
 
-from depthwise.ir import Const, Expr, Int, Type, as_expr, cast, maximum, select
+from depthwise.ir import Const, Expr, Int, Type, as_expr, cast, is_nan, maximum, select
 from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Writer
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.problem.folding import Ratio
+
+
+def greater(a: Expr, b: Expr) -> Expr:
+    """The maximum, which is a NaN if either value is."""
+    return select(is_nan(b), b, maximum(a, b)) if b.type.is_float else maximum(a, b)
 
 
 class Total(NamedTuple):
@@ -23,7 +28,7 @@ class Total(NamedTuple):
         return Const(least if self.kind == "max" else 0, Type("float32" if self.x.is_float else "int32", lanes))
 
     def combine(self, total: Expr, term: Expr) -> Expr:
-        return maximum(total, term) if self.kind == "max" else total + term
+        return greater(total, term) if self.kind == "max" else total + term
 
     def finish(self, k: Writer, total: Expr, terms: Int, divisor: Int) -> Expr:
         """A mean's `divisor` may count padding, which `terms` does not."""
