@@ -3,7 +3,6 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +14,8 @@ from processes import run_python
 import depthwise as dw
 from depthwise import runtimes
 from depthwise.engine import building
-from depthwise.problem.layer import Problem
 from depthwise.runtimes.native import jit
-from depthwise.selection import entries, results
+from depthwise.selection import results
 from depthwise.storage import blobs, files, fingerprint
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -248,18 +246,6 @@ def test_what_a_killed_writer_left_is_swept_up(own_cache):
     os.utime(old, (0, 0))
     dw.import_tuning(SAMPLE)
     assert new.exists() and not old.exists()
-
-
-def test_a_new_field_with_a_default_leaves_keys_as_they_are():
-    @dataclass(frozen=True)
-    class Later(Problem):
-        novelty: bool = False
-
-    problem, device = trials.layer_of(SAMPLED).problem, runtimes.get("cpu").device
-    later = Later(**vars(problem))
-    assert (
-        entries.key(later, device) == entries.key(problem, device) != entries.key(replace(later, novelty=True), device)
-    )
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,18 @@
 
 import json
 import math
-from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from depthwise.activation import Activation
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Schedule, all_recipes
-from depthwise.problem.layer import Problem, Scaling
+from depthwise.problem.layer import Access, Axis, Problem
 from depthwise.runtimes import Device
 from depthwise.selection.efforts import LEVELS, Effort
 
 Json: TypeAlias = dict[str, Any]
 
 FORMAT, VERSION = "depthwise-tuning", 1
-# How an 8-bit layer's sums are scaled follows from its weights' values, and hardly changes which schedule is fastest.
-_NO_PART_OF_KEY = {"Scaling": tuple(field.name for field in fields(Scaling))}
 
 
 class NewerFormatError(ArgumentError):
@@ -40,24 +37,67 @@ class Result(NamedTuple):
         return self.default_us / self.best_us
 
 
-def _named(value: Any) -> Any:
-    """Fields that have their defaults are left out, so that a new one leaves older keys as they are."""
-    if isinstance(value, Activation):
-        return {"name": value.name} | {
-            key: each if math.isfinite(each) else str(each) for key, each in value.parameters
-        }
-    if not is_dataclass(value):
-        return value
+def _unless_default(**values: tuple[Any, Any]) -> Json:
+    """Keep each value that differs from the default beside it. So a new field leaves older keys as they are."""
+    return {name: value for name, (value, default) in values.items() if value != default}
+
+
+def _axis_key(axis: Axis) -> Json:
+    return {"size": axis.size, "outputs": axis.outputs} | _unless_default(
+        taps=(axis.taps, 1),
+        stride=(axis.stride, 1),
+        dilation=(axis.dilation, 1),
+        pad=(axis.pad, 0),
+        spread=(axis.spread, 1),
+        typical=(axis.typical, 1024),
+    )
+
+
+def _access_key(access: Access) -> Json:
+    return _unless_default(
+        x_pitch=(access.x_pitch, None),
+        y_pitch=(access.y_pitch, None),
+        alignment=(access.alignment, 16),
+        weight_alignment=(access.weight_alignment, 16),
+        wide=(access.wide, False),
+    )
+
+
+def _activation_key(activation: Activation) -> Json:
+    # JSON has no infinite numbers.
+    parameters = {name: each if math.isfinite(each) else str(each) for name, each in activation.parameters}
+    return {"name": activation.name, **parameters}
+
+
+def _problem_key(problem: Problem) -> Json:
+    """Spell a problem as format 1 does. These names and defaults are stored in users' files, and never change."""
     return {
-        field.name: _named(getattr(value, field.name))
-        for field in fields(value)
-        if field.name not in _NO_PART_OF_KEY.get(type(value).__name__, ())
-        and (field.default is MISSING or getattr(value, field.name) != field.default)
-    }
+        "layout": problem.layout,
+        "dtype": problem.dtype,
+        "channels": problem.channels,
+        "multiplier": problem.multiplier,
+        "rows": _axis_key(problem.rows),
+        "cols": _axis_key(problem.cols),
+        "weight_dtype": problem.weight_dtype,
+        "weight_order": problem.weight_order,
+    } | _unless_default(
+        bias_dtype=(problem.bias_dtype, None),
+        activation=(_activation_key(problem.activation), {"name": "identity"}),
+        access=(_access_key(problem.access), {}),
+        fan_in=(problem.fan_in, 1),
+        is_flipped=(problem.is_flipped, False),
+        may_round_weights=(problem.may_round_weights, False),
+        is_weight_gradient=(problem.is_weight_gradient, False),
+        # How 8-bit sums are scaled follows from the weights' values, and hardly changes which schedule is fastest.
+        scaling=({} if problem.scaling else None, None),
+        sums_halves=(problem.sums_halves, False),
+        planned_as=(problem.planned_as, None),
+    )
 
 
 def key(problem: Problem, device: Device) -> Json:
-    return {"device": {"backend": device.backend, "name": device.description}, "problem": _named(problem)}
+    """Return the part of an entry by which it is found."""
+    return {"device": {"backend": device.backend, "name": device.description}, "problem": _problem_key(problem)}
 
 
 def key_of(entry: Json) -> Json:

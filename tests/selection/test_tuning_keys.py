@@ -1,0 +1,119 @@
+"""The key under which a tuning result is stored, which must tell problems apart and never change its spelling."""
+
+import json
+import math
+import typing
+from dataclasses import fields, is_dataclass, replace
+
+import pytest
+
+from depthwise import Activation
+from depthwise.problem.layer import Access, Axis, Problem, Scaling
+from depthwise.runtimes import Device
+from depthwise.selection import entries
+
+DEVICE = Device("cuda", 0, "a GPU", ("float32",), True)
+PLAIN = Problem("NHWC", "float32", 8, 1, Axis(9, 9), Axis(None, None), "float32", "taps")
+SCALING = Scaling(0, 0, -128, 127, "narrow")
+# For every field of Problem and of the records inside it, a value that PLAIN and SCALING do not have.
+OTHER_VALUES = {
+    Problem: {
+        "layout": "NCHW",
+        "dtype": "float16",
+        "channels": 12,
+        "multiplier": 2,
+        "rows": Axis(5, 4),
+        "cols": Axis(7, 6),
+        "weight_dtype": "bfloat16",
+        "weight_order": "channels",
+        "bias_dtype": "float64",
+        "activation": Activation("clamp", lower=-math.inf, upper=6),
+        "access": Access(wide=True),
+        "fan_in": 3,
+        "is_flipped": True,
+        "may_round_weights": True,
+        "is_weight_gradient": True,
+        "scaling": SCALING,
+        "sums_halves": True,
+        "planned_as": "Mali-G78",
+    },
+    Axis: {"size": 20, "outputs": 21, "taps": 3, "stride": 2, "dilation": 4, "pad": -1, "spread": 5, "typical": 41},
+    Access: {"x_pitch": 24, "y_pitch": 32, "alignment": 4, "weight_alignment": 8, "wide": True},
+    Scaling: {
+        "input_zero": 1,
+        "output_zero": 2,
+        "lower": 0,
+        "upper": 6,
+        "method": "wide",
+        "has_large_ratio": True,
+        "has_lookup": True,
+    },
+    Activation: {"name": "relu", "parameters": (("slope", 0.5),)},
+}
+
+
+def key_of(problem):
+    return entries.key(problem, DEVICE)["problem"]
+
+
+def records_in(annotation):
+    """Yield every dataclass that a value of this type may hold, at any depth."""
+    inner = typing.get_args(annotation)
+    if is_dataclass(annotation):
+        yield annotation
+        hints = typing.get_type_hints(annotation)
+        inner = [hints[field.name] for field in fields(annotation)]
+    for each in inner:
+        yield from records_in(each)
+
+
+def changed(record, name):
+    """Return a copy of the record in which one field has its other value."""
+    copy = object.__new__(type(record))
+    vars(copy).update(vars(record) | {name: OTHER_VALUES[type(record)][name]})
+    return copy
+
+
+def test_every_field_is_accounted_for():
+    """If this fails, spell the new field in selection/entries.py, omitted at its default, and list it above."""
+    found = {record: {field.name for field in fields(record)} for record in records_in(Problem)}
+    assert found == {record: set(values) for record, values in OTHER_VALUES.items()}
+
+
+@pytest.mark.parametrize("name", OTHER_VALUES[Problem])
+def test_each_field_of_a_problem_changes_the_key(name):
+    assert key_of(changed(PLAIN, name)) != key_of(PLAIN)
+
+
+@pytest.mark.parametrize("place", ["rows", "cols", "access", "activation"])
+def test_each_field_of_an_inner_record_changes_the_key(place):
+    record = getattr(PLAIN, place)
+    for name in OTHER_VALUES[type(record)]:
+        assert key_of(replace(PLAIN, **{place: changed(record, name)})) != key_of(PLAIN), name
+
+
+def test_how_sums_are_scaled_is_no_part_of_the_key():
+    scalings = [SCALING, *(changed(SCALING, name) for name in OTHER_VALUES[Scaling])]
+    assert all(key_of(replace(PLAIN, scaling=each)) == key_of(PLAIN) | {"scaling": {}} for each in scalings)
+
+
+def test_defaults_are_left_out():
+    assert json.dumps(entries.key(PLAIN, DEVICE)) == (
+        '{"device": {"backend": "cuda", "name": "a GPU"}, "problem": {"layout": "NHWC", "dtype": "float32", '
+        '"channels": 8, "multiplier": 1, "rows": {"size": 9, "outputs": 9}, "cols": {"size": null, "outputs": null}, '
+        '"weight_dtype": "float32", "weight_order": "taps"}}'
+    )
+
+
+def test_every_name_of_format_1():
+    inner = {"rows": Axis(**OTHER_VALUES[Axis]), "access": Access(**OTHER_VALUES[Access])}
+    # Keys are found by a hash of their text, in which 6.0 is not 6 and true is not 1.
+    assert json.dumps(key_of(Problem(**OTHER_VALUES[Problem] | inner))) == (
+        '{"layout": "NCHW", "dtype": "float16", "channels": 12, "multiplier": 2, "rows": {"size": 20, "outputs": 21, '
+        '"taps": 3, "stride": 2, "dilation": 4, "pad": -1, "spread": 5, "typical": 41}, "cols": {"size": 7, '
+        '"outputs": 6}, "weight_dtype": "bfloat16", "weight_order": "channels", "bias_dtype": "float64", '
+        '"activation": {"name": "clamp", "lower": "-inf", "upper": 6.0}, "access": {"x_pitch": 24, "y_pitch": 32, '
+        '"alignment": 4, "weight_alignment": 8, "wide": true}, "fan_in": 3, "is_flipped": true, '
+        '"may_round_weights": true, "is_weight_gradient": true, "scaling": {}, "sums_halves": true, '
+        '"planned_as": "Mali-G78"}'
+    )
