@@ -39,7 +39,7 @@ def read(paths, target, layout):
         with open(path) as lines:
             for line in map(json.loads, lines):
                 case = Case(*line["case"])
-                kinds = {kind.name: kind for kind in recipes_for(target, case.problem.is_weight_gradient)}
+                kinds = {kind.name: kind for kind in recipes_for(target, case.problem.computes)}
                 recipe = kinds[line["schedule"]](case.problem, target, **line["options"])
                 if isinstance(recipe, cost.GpuRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))

@@ -42,7 +42,7 @@ def many_sizes(device, dtype, layout, stride):
 
 def slowdown(runtime, case):
     problem, sizes = case.problem, case.sizes
-    make = programs.weight_gradient if problem.is_weight_gradient else programs.convolution
+    make = programs.weight_gradient if problem.computes == "weight_gradient" else programs.convolution
     generic = shapes.generic(problem, runtime, sizes.out_height, sizes.out_width)
     kernels = [make(each, runtime, None) for each in (problem, generic)]
     rig = Rig(Request(problem, runtime, sizes, None, folded(problem) if problem.scaling else None), kernels[0])

@@ -46,7 +46,7 @@ def compile_for_cuda(capability, job):
 
 def bind(runtime, recipe, program, sizes, allocate):
     """A function of (stream, x, w, y) that runs the recipe. A weight gradient writes w."""
-    if not recipe.problem.is_weight_gradient:
+    if recipe.problem.computes == "output":
         launch = program.bind(recipe.work(sizes), sizes, 0)
         if recipe.problem.scaling:
             weights = prepared.place(folded(recipe.problem), runtime).for_recipe(recipe)
@@ -74,7 +74,7 @@ def sweep_cuda(runtime, pool, jobs):
         x = randn(min(copies, 24), case.batch * sizes.x_image, dtype=dtype)
         y = randn(len(x), case.batch * sizes.y_image, dtype=dtype)
         w = randn(problem.taps * problem.filters, dtype=dtype) / problem.taps**0.5
-        result, expected = w if problem.is_weight_gradient else y[0], None
+        result, expected = w if problem.computes == "weight_gradient" else y[0], None
         for (_, recipe), image, kernel in results:
             program = runtime.load(image, kernel)
             launch = bind(runtime, recipe, program, sizes, allocate)

@@ -75,7 +75,7 @@ class Case(NamedTuple):
         if self.role == "input":
             channels = {"channels": layer.out_channels, "multiplier": 1, "fan_in": layer.multiplier}
             return replace(forward, rows=rows.transposed(), cols=cols.transposed(), is_flipped=True, **channels)
-        return replace(forward, is_weight_gradient=self.role == "weights")
+        return replace(forward, computes="weight_gradient" if self.role == "weights" else "output")
 
     @property
     def sizes(self):

@@ -48,7 +48,7 @@ def test_many_sizes_take_few_kernels_in_each_pass(device, layout, count, compile
         case.check_input_gradient(grad_x, case.expected_input_gradient(y, w))
         grads = case.weight_gradient(x, y, w.shape, bias=True, padding="same", device=device)
         case.check_weight_gradients(grads, case.expected_weight_gradients(x, y), y)
-    passes = [(problem.is_flipped, problem.is_weight_gradient) for problem in compiled]
+    passes = [(problem.is_flipped, problem.computes == "weight_gradient") for problem in compiled]
     assert len(set(passes)) == 3 and max(map(passes.count, passes)) <= 8
 
 

@@ -37,7 +37,7 @@ def test_every_schedule(first, stop):
     ran = {tuple(key.split()) for key in _counts("schedules", first, stop)}
     for job in sweeps.JOBS:
         assert {(job, name) for name in trials.schedules(trials.TARGETS["cpu"], job)} <= ran
-    kinds = (*recipes_for(trials.TARGETS["cpu"]), *recipes_for(trials.TARGETS["cpu"], is_weight_gradient=True))
+    kinds = (*recipes_for(trials.TARGETS["cpu"]), *recipes_for(trials.TARGETS["cpu"], "weight_gradient"))
     assert {kind.name for kind in kinds} <= {key[-1] for key in ran}
 
 

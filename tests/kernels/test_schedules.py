@@ -81,12 +81,12 @@ def test_schedule_for_gradients(device, job, name, twist, seed):
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
-@pytest.mark.parametrize("is_weight_gradient", [False, True])
-def test_no_schedule_or_twist_is_left_out(device, is_weight_gradient):
-    jobs = [job for job in trials.JOBS if (job == "weight_gradient") == is_weight_gradient]
+@pytest.mark.parametrize("computes", ["output", "weight_gradient"])
+def test_no_schedule_or_twist_is_left_out(device, computes):
+    jobs = [job for job in trials.JOBS if (job == "weight_gradient") == (computes == "weight_gradient")]
     tried = {pair for job in jobs for pair in trials.pairs(device, job)}
     quantized = set(trials.pairs(device, "quantized"))
-    for kind in recipes_for(trials.TARGETS[device], is_weight_gradient):
+    for kind in recipes_for(trials.TARGETS[device], computes):
         usual = {(kind.name, twist) for twist in ("plain", "channel_slice", "unaligned")}
         assert usual <= quantized if kind.name == "dots" else {*usual, (kind.name, "not_finite")} <= tried
     for job in (*jobs, "quantized"):

@@ -4,10 +4,12 @@ import json
 import math
 import typing
 from dataclasses import fields, is_dataclass, replace
+from itertools import product
 
 import pytest
 
 from depthwise import Activation
+from depthwise.problem.fused import Activate, ScaleShift
 from depthwise.problem.layer import Access, Axis, Problem, Scaling
 from depthwise.runtimes import Device
 from depthwise.selection import entries
@@ -27,12 +29,13 @@ OTHER_VALUES = {
         "weight_dtype": "bfloat16",
         "weight_order": "channels",
         "bias_dtype": "float64",
-        "activation": Activation("clamp", lower=-math.inf, upper=6),
+        "epilogue": (Activate(Activation("clamp", lower=-math.inf, upper=6)),),
+        "prologue": (ScaleShift(), Activate(Activation("leaky_relu"))),
         "access": Access(wide=True),
         "fan_in": 3,
         "is_flipped": True,
         "may_round_weights": True,
-        "is_weight_gradient": True,
+        "computes": "weight_gradient",
         "scaling": SCALING,
         "sums_halves": True,
         "planned_as": "Mali-G78",
@@ -48,7 +51,6 @@ OTHER_VALUES = {
         "has_large_ratio": True,
         "has_lookup": True,
     },
-    Activation: {"name": "relu", "parameters": (("slope", 0.5),)},
 }
 
 
@@ -85,11 +87,18 @@ def test_each_field_of_a_problem_changes_the_key(name):
     assert key_of(changed(PLAIN, name)) != key_of(PLAIN)
 
 
-@pytest.mark.parametrize("place", ["rows", "cols", "access", "activation"])
+@pytest.mark.parametrize("place", ["rows", "cols", "access"])
 def test_each_field_of_an_inner_record_changes_the_key(place):
     record = getattr(PLAIN, place)
     for name in OTHER_VALUES[type(record)]:
         assert key_of(replace(PLAIN, **{place: changed(record, name)})) != key_of(PLAIN), name
+
+
+def test_each_chain_of_fused_operations_has_a_key_of_its_own():
+    ops = [ScaleShift(), *(Activate(Activation("leaky_relu", slope=slope)) for slope in (0.1, 0.5))]
+    chains = [(), *product(ops), *product(ops, ops)]
+    problems = [replace(PLAIN, prologue=before, epilogue=after) for before, after in product(chains, chains)]
+    assert len({json.dumps(key_of(problem)) for problem in problems}) == len(problems)
 
 
 def test_how_sums_are_scaled_is_no_part_of_the_key():
@@ -112,7 +121,9 @@ def test_every_name_of_format_1():
         '{"layout": "NCHW", "dtype": "float16", "channels": 12, "multiplier": 2, "rows": {"size": 20, "outputs": 21, '
         '"taps": 3, "stride": 2, "dilation": 4, "pad": -1, "spread": 5, "typical": 41}, "cols": {"size": 7, '
         '"outputs": 6}, "weight_dtype": "bfloat16", "weight_order": "channels", "bias_dtype": "float64", '
-        '"activation": {"name": "clamp", "lower": "-inf", "upper": 6.0}, "access": {"x_pitch": 24, "y_pitch": 32, '
+        '"activation": {"name": "clamp", "lower": "-inf", "upper": 6.0}, '
+        """"prologue": ["ScaleShift()", "Activation('leaky_relu', slope=0.01)"], """
+        '"access": {"x_pitch": 24, "y_pitch": 32, '
         '"alignment": 4, "weight_alignment": 8, "wide": true}, "fan_in": 3, "is_flipped": true, '
         '"may_round_weights": true, "is_weight_gradient": true, "scaling": {}, "sums_halves": true, '
         '"planned_as": "Mali-G78"}'

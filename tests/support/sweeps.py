@@ -107,7 +107,7 @@ class Layer:
 
     def run(self, recipe, end=None):
         """Check a candidate's results against the reference."""
-        compiler = programs.weight_gradient if self.problem.is_weight_gradient else programs.convolution
+        compiler = programs.weight_gradient if self.problem.computes == "weight_gradient" else programs.convolution
         self._call(lambda problem, runtime, _: compiler(problem, runtime, recipe.schedule), end, recipe.schedule)
 
     def _call(self, compiler, end, note):

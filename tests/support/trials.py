@@ -129,7 +129,7 @@ def source_shape(case, job):
 
 
 def offered(problem, target, name):
-    kind = next(kind for kind in recipes_for(target, problem.is_weight_gradient) if kind.name == name)
+    kind = next(kind for kind in recipes_for(target, problem.computes) if kind.name == name)
     if kind.unsupported_reason(problem, target):
         return []
     return list(
@@ -146,7 +146,7 @@ def _problems(job, twist):
 @functools.cache
 def schedules(target, job="forward", twist="plain"):
     """The names of the target's schedules that have a candidate for some such layer."""
-    names = [kind.name for kind in recipes_for(target, job == "weight_gradient")]
+    names = [kind.name for kind in recipes_for(target, job if job == "weight_gradient" else "output")]
     return [name for name in names if any(offered(problem, target, name) for problem in _problems(job, twist))]
 
 

@@ -48,7 +48,7 @@ def _images_at_once(problem: Problem, sizes: Sizes, most: int) -> int:
 def _check_geometry(problem: Problem, sizes: Sizes, target: Target) -> None:
     check_size("the filter", problem.filters * problem.taps * ITEMSIZE[problem.weight_dtype], target)
     terms, turns = problem.taps * problem.fan_in, target.loop_turns if isinstance(target, GpuTarget) else None
-    if turns and terms > turns and not problem.is_weight_gradient:
+    if turns and terms > turns and problem.computes == "output":
         raise ArgumentError(f"each output sums {terms} taps, and this device's loops allow {turns}; use another device")
     for axis, outputs in ((problem.rows, sizes.out_height), (problem.cols, sizes.out_width)):
         # Finding a transposed layer's first tap multiplies two numbers below its stride, unless its dilation is 1.
@@ -122,7 +122,7 @@ def _strips(problem: Problem, sizes: Sizes, most: int) -> Iterator[Piece]:
 
 def _planes(problem: Problem, sizes: Sizes, most: int) -> Iterator[Piece]:
     """An NCHW image by channels, if their weights lie together and they have no table."""
-    if problem.weight_order != "channels" or problem.scaling or problem.is_weight_gradient:
+    if problem.weight_order != "channels" or problem.scaling or problem.computes == "weight_gradient":
         return
     runs = problem.channels // problem.fan_in
     x_step, y_step = (nbytes // runs for nbytes in _image_bytes(problem, sizes))

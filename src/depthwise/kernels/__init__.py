@@ -13,6 +13,7 @@ from depthwise.kernels.cpu.rows import CpuRows
 from depthwise.kernels.portable.gather import Gather
 from depthwise.kernels.portable.im2col import Im2col
 from depthwise.kernels.recipe import GradientRecipe, Schedule, Sizes, TunableRecipe
+from depthwise.problem.layer import Computes
 from depthwise.target import CpuTarget, Target
 
 __all__ = ["GradientRecipe", "Schedule", "Sizes", "TunableRecipe", "all_recipes", "recipes_for"]
@@ -23,19 +24,19 @@ _CPU: _Kinds = (CpuChannels, CpuRows, CpuPlanes, CpuDirect, CpuDots, Gather, Im2
 _CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
 
 
-def _for_gpus(is_weight_gradient: bool) -> _Kinds:
-    """Importing them takes a fifth of a start-up on the CPU."""
+def _for_gpus(computes: Computes) -> _Kinds:
+    """Import the GPU schedules only when they are needed, since that takes a fifth of a start-up on the CPU."""
     from depthwise.kernels.gpu import schedules
 
-    return schedules.GRADIENTS if is_weight_gradient else schedules.CONVOLUTIONS
+    return schedules.CONVOLUTIONS if computes == "output" else schedules.GRADIENTS
 
 
-def recipes_for(target: Target, is_weight_gradient: bool = False) -> _Kinds:
+def recipes_for(target: Target, computes: Computes = "output") -> _Kinds:
     if isinstance(target, CpuTarget):
-        return _CPU_GRADIENTS if is_weight_gradient else _CPU
-    return _for_gpus(is_weight_gradient)
+        return _CPU if computes == "output" else _CPU_GRADIENTS
+    return _for_gpus(computes)
 
 
 def all_recipes() -> Iterator[type[TunableRecipe[Any]]]:
     yield from _CPU + _CPU_GRADIENTS
-    yield from _for_gpus(False) + _for_gpus(True)
+    yield from _for_gpus("output") + _for_gpus("weight_gradient")

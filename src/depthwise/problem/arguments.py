@@ -15,6 +15,7 @@ from depthwise.activation import Activation
 from depthwise.dtypes import FLOATS, QUANTIZED, DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import weight_forms
+from depthwise.problem.fused import chain_of
 from depthwise.problem.layer import Axis, Layout, Problem
 from depthwise.problem.weight_forms import Reading
 from depthwise.quant import Quant
@@ -327,7 +328,7 @@ def assemble(
         w.dtype,
         "taps" if settings.layout == "NHWC" else "channels",
         bias.dtype if bias else None,
-        settings.activation,
+        chain_of(settings.activation),
         fan_in=fan_in,
         sums_halves=settings.accumulate == "float16",
         planned_as=settings.plan_as,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from depthwise import dtypes, reference
-from depthwise.activation import IDENTITY
 from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentError
+from depthwise.problem.fused import lone_activation
 from depthwise.problem.layer import Problem, Scaling
 from depthwise.quant import Quant, quantized
 
@@ -89,13 +89,14 @@ def fold(problem: Problem, quant: Quant, w: HostArray, bias: HostArray | None, r
     else:
         scaling = _fixed_point(problem, scaling, weights, rows, *_ratios(quant, problem.filters))
     weight_dtype: dtypes.DType = "int8" if weights.min() >= -128 and weights.max() < 128 else "int16"
-    problem = replace(problem, weight_dtype=weight_dtype, bias_dtype="int32", activation=IDENTITY, scaling=scaling)
+    problem = replace(problem, weight_dtype=weight_dtype, bias_dtype="int32", epilogue=(), scaling=scaling)
     return Folded(problem, weights, rows, lookup)
 
 
 def _activation(problem: Problem, quant: Quant) -> tuple[int, int, HostArray]:
     """The bounds of scaled sums, and the table that they then index, if any."""
-    activation, dtype, (scale, zero) = problem.activation, problem.dtype, quant.output
+    activation, dtype, (scale, zero) = lone_activation(problem.epilogue), problem.dtype, quant.output
+    assert activation and not problem.prologue
     least, greatest = dtypes.limits(dtype)
     if scale is None and (activation.name not in ("identity", "relu") or quant.pre_activation):
         raise ArgumentError(f"activation is {activation!r}, which needs quant's output scale; give it, or bounds")

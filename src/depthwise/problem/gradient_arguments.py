@@ -66,7 +66,7 @@ def weight_gradient(settings: Settings, x: Spec, grad: Spec, w: Spec, bias_dtype
             raise ArgumentTypeError(f"dtype is {dtype} and x has {x.dtype}; ask for {' or '.join(allowed)}")
     layer = arguments.describe(settings, x, w, None)
     _check_gradient(layer, grad)
-    return replace(layer, problem=replace(layer.problem, bias_dtype=bias_dtype, is_weight_gradient=True))
+    return replace(layer, problem=replace(layer.problem, bias_dtype=bias_dtype, computes="weight_gradient"))
 
 
 def parse_groups(groups: Any) -> int | None:

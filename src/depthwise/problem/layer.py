@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import ITEMSIZE, DType
+from depthwise.problem.fused import Chain, with_operands
 from depthwise.problem.operands import Operand
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
 # "taps" is (KH, KW, C·M) in memory, and "channels" is (C·M, KH, KW).
 WeightOrder: TypeAlias = Literal["taps", "channels"]
+# A kernel computes y from x, or the gradients of the weights and the bias from x and y's gradient.
+Computes: TypeAlias = Literal["output", "weight_gradient"]
 
 # The widest access that any kernel makes needs this many bytes of alignment.
 FULL_ALIGNMENT = 16
@@ -160,7 +162,10 @@ class Problem:
     weight_dtype: DType
     weight_order: WeightOrder
     bias_dtype: DType | None = None
-    activation: Activation = IDENTITY
+    # These apply to each finished sum, before it is rounded to the data's type.
+    epilogue: Chain = ()
+    # These apply to x. Their result is rounded to the data's type, and the padding around it is zero.
+    prologue: Chain = ()
     access: Access = Access()
     # Adjacent input channels that are summed into one output channel: what a multiplier is to its input's gradient.
     fan_in: int = 1
@@ -168,8 +173,7 @@ class Problem:
     is_flipped: bool = False
     # float32 weights beside 16-bit data may be rounded to its type, as tensor cores need.
     may_round_weights: bool = False
-    # The kernel reads x and y's gradient, and writes the gradients of the weights and, if there is one, the bias.
-    is_weight_gradient: bool = False
+    computes: Computes = "output"
     scaling: Scaling | None = None
     # float16 data is multiplied and summed in float16.
     sums_halves: bool = False
@@ -179,13 +183,15 @@ class Problem:
     @property
     def operands(self) -> tuple[Operand, ...]:
         """List the arrays of a call: first those that are read, and then those that are written."""
-        x, is_gradient = Operand("x", self.dtype, "input"), self.is_weight_gradient
+        x, is_gradient = Operand("x", self.dtype, "input"), self.computes == "weight_gradient"
         prefix = "grad_" * is_gradient
         weights = [Operand(f"{prefix}w", self.weight_dtype, "weights", is_gradient)]
         if self.bias_dtype:
             weights.append(Operand(f"{prefix}bias", self.bias_dtype, "output_channels", is_gradient))
         y = Operand(f"{prefix}y", self.dtype, "output", not is_gradient)
-        return (x, y, *weights) if is_gradient else (x, *weights, y)
+        steps = with_operands(self.prologue, "input", self.dtype) + with_operands(self.epilogue, "output", self.dtype)
+        fused = [operand for _, operands in steps for operand in operands]
+        return (x, y, *fused, *weights) if is_gradient else (x, *weights, *fused, y)
 
     @property
     def filters(self) -> int:
@@ -245,11 +251,13 @@ class Problem:
 
     def __str__(self) -> str:
         bias = f"{self.bias_dtype} bias" if self.bias_dtype else "no bias"
-        kind = "weight gradient of " * self.is_weight_gradient + "transposed " * self.is_flipped
+        kind = "weight gradient of " * (self.computes == "weight_gradient") + "transposed " * self.is_flipped
         fan = f"multiplier {self.multiplier}" if self.fan_in == 1 else f"summed in groups of {self.fan_in}"
+        before = "".join(f"{op} on the input, " for op in self.prologue)
+        after = ", ".join(map(str, self.epilogue)) or "no activation"
         return (
             f"{kind}{self.layout} {self.dtype}, {self.channels} channels, {fan}\n"
             f"rows: {self.rows}\ncolumns: {self.cols}\n"
             f"{self.weight_dtype} weights with {self.weight_order} outermost, {bias}, "
-            f"{self.scaling or self.activation!r}{', summed in float16' * self.sums_halves}"
+            f"{before}{self.scaling or after}{', summed in float16' * self.sums_halves}"
         )

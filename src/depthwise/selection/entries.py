@@ -4,9 +4,10 @@ import json
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-from depthwise.activation import Activation
+from depthwise.activation import IDENTITY, Activation
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Schedule, all_recipes
+from depthwise.problem.fused import Chain, lone_activation
 from depthwise.problem.layer import Access, Axis, Problem
 from depthwise.runtimes import Device
 from depthwise.selection.efforts import LEVELS, Effort
@@ -69,8 +70,13 @@ def _activation_key(activation: Activation) -> Json:
     return {"name": activation.name, **parameters}
 
 
+def _chain_key(chain: Chain) -> list[str]:
+    return [str(op) for op in chain]
+
+
 def _problem_key(problem: Problem) -> Json:
     """Spell a problem as format 1 does. These names and defaults are stored in users' files, and never change."""
+    lone = lone_activation(problem.epilogue)
     return {
         "layout": problem.layout,
         "dtype": problem.dtype,
@@ -82,12 +88,14 @@ def _problem_key(problem: Problem) -> Json:
         "weight_order": problem.weight_order,
     } | _unless_default(
         bias_dtype=(problem.bias_dtype, None),
-        activation=(_activation_key(problem.activation), {"name": "identity"}),
+        activation=(_activation_key(lone or IDENTITY), {"name": "identity"}),
+        prologue=(_chain_key(problem.prologue), []),
+        epilogue=([] if lone else _chain_key(problem.epilogue), []),
         access=(_access_key(problem.access), {}),
         fan_in=(problem.fan_in, 1),
         is_flipped=(problem.is_flipped, False),
         may_round_weights=(problem.may_round_weights, False),
-        is_weight_gradient=(problem.is_weight_gradient, False),
+        is_weight_gradient=(problem.computes == "weight_gradient", False),
         # How 8-bit sums are scaled follows from the weights' values, and hardly changes which schedule is fastest.
         scaling=({} if problem.scaling else None, None),
         sums_halves=(problem.sums_halves, False),

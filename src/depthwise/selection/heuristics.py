@@ -15,7 +15,7 @@ def candidates(problem: Problem, target: Target) -> list[TunableRecipe[Any]]:
     target = families.planned(target, problem.planned_as)
     offered = (
         recipe
-        for kind in recipes_for(target, problem.is_weight_gradient)
+        for kind in recipes_for(target, problem.computes)
         if kind.unsupported_reason(problem, target) is None
         for recipe in kind.candidates(problem, target)
     )
@@ -53,7 +53,7 @@ def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:
 
 def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[TunableRecipe[Any]]:
     """One schedule's candidates, with the caller's options in place of theirs."""
-    kinds = {kind.name: kind for kind in recipes_for(target, problem.is_weight_gradient)}
+    kinds = {kind.name: kind for kind in recipes_for(target, problem.computes)}
     usable = ", ".join(name for name, kind in kinds.items() if kind.unsupported_reason(problem, target) is None)
     kind = kinds.get(schedule.name)
     reason = "this device has none of that name" if kind is None else kind.unsupported_reason(problem, target)

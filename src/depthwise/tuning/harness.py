@@ -78,7 +78,7 @@ class Rig:
         turns = min(_MOST_ROTATED, ceil_div(_ROTATED_BYTES, self.batch * image_bytes)) if is_gpu else 1
         x = _values(self.batch * x_image, problem.dtype, 0)
         self.inputs = [self._place(x) for _ in range(turns)]
-        if problem.is_weight_gradient:
+        if problem.computes == "weight_gradient":
             y = _values(self.batch * y_image, problem.dtype, 1)
             self.outputs = [self._place(y) for _ in range(turns)]
         else:
@@ -122,7 +122,7 @@ class Rig:
 
     def _results(self, kernel: Kernel) -> list[HostArray]:
         problem, batch = self.problem, min(self.batch, _CHECKED_IMAGES)
-        if problem.is_weight_gradient:
+        if problem.computes == "weight_gradient":
             w = self._blank(problem.filters * problem.taps, problem.weight_dtype)
             bias = self._blank(problem.filters, problem.bias_dtype) if problem.bias_dtype else None
             written, weights, y = [w, bias] if bias else [w], Weights(w, bias, problem.weight_order), self.outputs[0]

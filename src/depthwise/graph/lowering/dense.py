@@ -16,6 +16,7 @@ from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.dense import Dense, DenseLayer
 from depthwise.kernels.network.gpu_dense import GpuDense
 from depthwise.problem.folding import fold
+from depthwise.problem.fused import chain_of
 from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
 from depthwise.target import CpuTarget
 
@@ -40,7 +41,16 @@ def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task
     if quant:
         terms = Axis(layer.terms, 1, layer.terms)
         as_depthwise = Problem(
-            "NHWC", dtype, filters, 1, UNIT_AXIS, terms, dtypes.parse(w.dtype, "w"), "taps", "int32", layer.activation
+            "NHWC",
+            dtype,
+            filters,
+            1,
+            UNIT_AXIS,
+            terms,
+            dtypes.parse(w.dtype, "w"),
+            "taps",
+            "int32",
+            chain_of(layer.activation),
         )
         folded = fold(as_depthwise, quant, w.reshape(1, -1, filters), bias, node.operator == "fully_connected")
         layer = replace(

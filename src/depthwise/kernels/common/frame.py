@@ -9,6 +9,7 @@ from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type,
 from depthwise.kernels.common.activations import activate
 from depthwise.kernels.common.requantization import Ending, load_ending, requantize
 from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
+from depthwise.problem.fused import lone_activation
 from depthwise.target import CpuTarget
 
 
@@ -31,7 +32,7 @@ class LayerFrame(Builder):
 
     def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         problem = self.problem = recipe.problem
-        name = f"depthwise_{'gradient_' * problem.is_weight_gradient}{recipe.name}"
+        name = f"depthwise_{'gradient_' * (problem.computes == 'weight_gradient')}{recipe.name}"
         super().__init__(name, f"{problem}\n{recipe.schedule!r}", index)
         self.accumulator: Scalar = "float16" if problem.sums_halves else dtypes.accumulator(problem.dtype)
         self.kernel.fuses = isinstance(recipe.target, CpuTarget) or recipe.target.fuses
@@ -117,9 +118,9 @@ class Frame(LayerFrame):
 
     def activated(self, total: Expr) -> Expr:
         """Activations are computed in float32 at least."""
-        if total.type.is_half and self.problem.activation != IDENTITY:
+        if total.type.is_half and self.problem.epilogue:
             total = self.let("total", cast(total, "float32"))
-        return activate(self, self.problem.activation, total)
+        return activate(self, lone_activation(self.problem.epilogue) or IDENTITY, total)
 
 
 class GradientFrame(LayerFrame):

@@ -9,6 +9,7 @@ from typing import ClassVar, TypeVar
 from depthwise.ir import ceil_div
 from depthwise.kernels.common.frame import Frame, LayerFrame
 from depthwise.kernels.recipe import NO_TRANSPOSED, Sizes, TunableRecipe, group_violation
+from depthwise.problem.fused import chain_cost
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
@@ -222,9 +223,6 @@ def blocks_touched(addresses: Iterable[int], block: int) -> int:
 
 def finishing_instructions(problem: Problem) -> int:
     """Roughly what an activation, or requantizing, adds to each output."""
-    name = problem.activation.name
     if problem.scaling:
         return (24 if problem.scaling.method == "wide" else 10) + 6 * problem.scaling.has_lookup
-    if name in ("softplus", "elu", "sigmoid", "tanh", "silu"):
-        return 28
-    return {"identity": 0, "gelu": 56, "gelu_tanh": 44}.get(name, 3)
+    return chain_cost(problem.epilogue)
