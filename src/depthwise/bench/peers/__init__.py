@@ -11,6 +11,13 @@ from depthwise.bench.workload import Workload
 XNNPACK, PYTORCH, ONNX_RUNTIME = "XNNPACK", "PyTorch", "ONNX Runtime"
 _MODULES = {XNNPACK: "litert", PYTORCH: "pytorch", ONNX_RUNTIME: "onnx_runtime"}
 NAMES = tuple(_MODULES)
+# What pip must install for each module of this package.
+_PACKAGES = {
+    "litert": "ai-edge-litert tflite",
+    "onnx_runtime": "onnxruntime onnx",
+    "pytorch": "torch",
+    "pytorch_backward": "torch",
+}
 
 
 class UnavailableError(Exception):
@@ -48,6 +55,7 @@ def load(module: str) -> ModuleType:
     try:
         return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
-        raise UnavailableError(f'{error.name} is not installed: pip install "depthwise[peers]"') from None
+        missing = str(error.name).partition(".")[0]
+        raise UnavailableError(f"{missing} is not installed: pip install {_PACKAGES[module]}") from None
     except (ImportError, OSError) as error:
         raise UnavailableError(f"it fails to load: {first_line(error)}") from None
