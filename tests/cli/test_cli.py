@@ -1,6 +1,7 @@
 """The `depthwise` command, as a user meets it."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -87,6 +88,15 @@ def test_check_does_not_blame_the_device_for_a_bad_setting(command, monkeypatch)
 def test_customary_options(command, arguments, expected):
     status, out, _ = command(*arguments)
     assert status == 0 and expected in out
+
+
+@pytest.mark.parametrize("arguments", [["cache"], ["--help"]], ids=["print", "rich"])
+def test_closed_pipe_ends_quietly(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "depthwise", *arguments], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_bench_prints_a_table(command):

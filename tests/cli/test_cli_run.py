@@ -57,6 +57,7 @@ def given(run):
         ("float32", ["--mean", "127.5", "--std", "127.5"], PIXELS / 127.5 - 1),
         ("float32", ["--mean", "1,2,3"], PIXELS - np.array([1, 2, 3])),
         ("float32", ["--std", "1,2,4"], PIXELS / np.array([1, 2, 4])),
+        ("float32", ["--mean", "0", "--std", "1"], PIXELS),
         ("uint8", [], PIXELS),
         ("int8", [], PIXELS - 128.0),
         ("int8", ["--raw"], PIXELS.view(np.int8)),
@@ -104,19 +105,56 @@ def test_top_classes_have_labels_and_real_scores(run, echo, tmp_path, text):
     np.save("x.npy", np.int8([[5, 3, 7]]))
     status, out, err = run(echo((1, 3), "int8", (0.25, 3)), "x.npy", "--labels", "labels.txt", "--top", "2")
     assert (status, err) == (0, "")
-    assert [" ".join(line.split()) for line in out.splitlines()] == [
-        "t2: int8 1×3",
-        "2 1.0000 sea lion",
-        "0 0.5000 cat",
-    ]
+    assert words(out) == ["t2: int8 1×3", "2 1.0000 sea lion", "0 0.5000 cat"]
 
 
-def test_labels_of_another_count_are_noted(run, echo, tmp_path):
+def words(out):
+    return [" ".join(line.split()) for line in out.splitlines()]
+
+
+@pytest.mark.parametrize("has_arg_max", [False, True])
+def test_labels_must_be_as_many_as_the_classes(run, tmp_path, has_arg_max):
+    net = onnx_models.Net()
+    scores = net.add("Neg", net.input((1, 3)))
+    if has_arg_max:
+        net.add("Cast", net.add("ArgMax", scores, axis=-1), to=6)
+    np.save("x.npy", [[1, 0, 1]])
+    arguments = net.save(tmp_path), "x.npy", "--labels", "labels.txt"
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    assert_refused(run(*arguments), "labels.txt: there are 2 labels for 3 classes")
     (tmp_path / "labels.txt").write_text("background\ncat\ndog\n")
-    np.save("x.npy", [[0, 1], [1, 0]])
-    status, out, err = run(echo((2, 2)), "x.npy", "--labels", "labels.txt")
-    assert (status, err) == (0, "note: there are 3 labels for 2 classes\n")
-    assert "row 1" in out
+    assert words(run(*arguments)[1])[1] == ("1 100.0% cat" if has_arg_max else "1 0.0000 cat")
+
+
+def test_labels_name_only_the_output_that_they_fit(run, tmp_path):
+    net = onnx_models.Net()
+    x = net.input((1, 2))
+    net.outputs = [net.add("Concat", x, x, axis=1), net.add("Neg", x)]
+    np.save("x.npy", [[1, 2]])
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    _, out, _ = run(net.save(tmp_path), "x.npy", "--labels", "labels.txt", "--top", "1")
+    assert words(out)[1::2] == ["1 2.0000", "0 -1.0000 cat"]
+
+
+def test_anchors_are_not_taken_for_a_batch(run, tmp_path):
+    net = onnx_models.Net()
+    net.add("Reshape", net.input((1, 2, 3, 3)), [9, 2])
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    status, out, err = run(net.save(tmp_path), "image.png", "--labels", "labels.txt")
+    assert (status, out) == (0, "y0_0: float32 9×2, from 0 to 1\n")
+    assert "labels.txt was not used" in err
+
+
+def test_a_batch_prints_its_first_rows(run, echo):
+    np.save("x.npy", np.eye(500, 2))
+    lines = words(run(echo((500, 2)), "x.npy")[1])
+    assert lines[4:6] == ["row 1", "1 1.0000"]
+    assert lines[121:] == ["and 460 more rows, which --output saves"]
+
+
+def test_scores_with_a_nan_have_no_best_class(run, echo):
+    np.save("x.npy", [[np.nan, 1]])
+    assert run(echo((1, 2)), "x.npy")[1] == "t2: float32 1×2, of which 1 are NaN\n"
 
 
 def two_outputs(folder, names):
@@ -131,8 +169,7 @@ def two_outputs(folder, names):
 
 def test_maps_of_classes_and_other_tensors_are_described(run, tmp_path):
     _, out, _ = run(*two_outputs(tmp_path, ["classes", "negated"]), "--raw")
-    lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert lines == ["classes: int64 1×2×3×1", "0 50.0%", "2 50.0%", "negated: float32 1×2×3×3, from -255 to 0"]
+    assert words(out) == ["classes: int64 1×2×3×1", "0 50.0%", "2 50.0%", "negated: float32 1×2×3×3, from -255 to 0"]
 
 
 @pytest.mark.parametrize(
@@ -197,6 +234,9 @@ def test_summary_needs_no_input_and_times_add_to_it(run, tmp_path):
         (["image.png", "--mean", "grey"], "--mean is 'grey'"),
         (["image.png", "--std", "nan"], "--std is 'nan'"),
         (["image.png", "--std", "1,0,1"], "divided by 0"),
+        (["image.png", "--mean", "0.4,0.5,0.6", "--std", "0.2"], "give --mean 102,127.5,153 --std 51\n"),
+        (["image.png", "--mean", "0.5"], "give --mean 127.5 --std 255\n"),
+        (["image.png", "--mean", "128", "--std", "0.5"], "give --std 127.5\n"),
         (["image.png", "--raw", "--mean", "1"], "does not go with"),
         (["image.png", "--top", "0"], "--top is 0"),
         (["image.png", "--labels", "absent.txt"], "cannot be read"),
@@ -222,7 +262,9 @@ def test_image_for_an_input_that_is_none_gets_one_line(run, echo):
 
 def test_missing_pillow_says_how_to_install_it(run, echo, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    assert_refused(run(echo((1, 2, 3, 3)), "image.png"), 'pip install "depthwise[models]"')
+    monkeypatch.delitem(sys.modules, "depthwise.cli.images", raising=False)
+    monkeypatch.delattr("depthwise.cli.images", raising=False)
+    assert_refused(run(echo((1, 2, 3, 3)), "image.png"), "pip install pillow")
 
 
 @pytest.mark.parametrize(

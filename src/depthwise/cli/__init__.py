@@ -1,5 +1,7 @@
 """The `depthwise` command."""
 
+import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -12,6 +14,8 @@ from depthwise.errors import Error
 
 # 1 is a wrong result, and 2 is also what Typer gives to a bad option.
 _CANNOT_RUN = 2
+# What a shell reports of a program that SIGPIPE ended.
+_CLOSED_PIPE = 141
 
 app = typer.Typer(
     help="Fast depthwise convolution for CPUs and GPUs.",
@@ -45,8 +49,24 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has the locale's encoding, which may lack "µ"
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        _run(arguments)
+    except (BrokenPipeError, SystemExit) as stop:
+        # Typer and Rich answer a closed pipe by exiting with 1, which here would mean a wrong result.
+        if not any(isinstance(each, BrokenPipeError) for each in (stop, stop.__context__)):
+            raise
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_CLOSED_PIPE)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     try:
         app(arguments, prog_name="depthwise")
     except (Error, MemoryError) as error:
         print(f"error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         sys.exit(_CANNOT_RUN)
+    finally:
+        print(end="", flush=True)

@@ -1,7 +1,6 @@
 """Turns images and .npy files into a model's inputs."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from depthwise.graph.formats import files
 from depthwise.graph.model import TensorInfo
 from depthwise.graph.values import Quantization
 
-_MODES: dict[int | None, str] = {1: "L", 3: "RGB"}
+_CHANNELS = {1, 3}
 
 
 class _Input(NamedTuple):
@@ -44,7 +43,28 @@ class Scaling:
             raise ArgumentError(f"--std is {std}; pixels cannot be divided by 0")
         if is_raw and (scaling.mean or scaling.std):
             raise ArgumentError("--raw leaves the pixels as they are, so it does not go with --mean or --std")
+        scaling._check_units()
         return scaling
+
+    def _check_units(self) -> None:
+        """Most recipes give both for pixels from 0 to 1, and would make the inputs 255 times too large."""
+        are_fractions = {
+            "--mean": any(0 < abs(each) < 1 for each in self.mean) and max(map(abs, self.mean)) <= 1,
+            "--std": any(abs(each) < 1 for each in self.std),
+        }
+        if any(are_fractions.values()):
+            scaled = {"--mean": self.mean, "--std": self.std or (1,)}
+            is_whole_recipe = all(abs(each) <= 1 for each in (*self.mean, *self.std))
+            advice = " ".join(
+                f"{option} {','.join(f'{each * 255:g}' for each in values)}"
+                for option, values in scaled.items()
+                if values and (is_whole_recipe or are_fractions[option])
+            )
+            options = " and ".join(option for option, is_small in are_fractions.items() if is_small)
+            raise ArgumentError(
+                f"the values of {options} are below 1, and pixels here go from 0 to 255; "
+                f"if they are meant for pixels from 0 to 1, give {advice}"
+            )
 
     def apply(self, pixels: HostArray, port: _Input) -> HostArray:
         """`pixels` are bytes, with the channels last."""
@@ -56,7 +76,7 @@ class Scaling:
                 real = (pixels - np.array(self.mean or 0, np.float32)) / np.array(self.std or 1, np.float32)
             return _from_real(real, port, "the pixels after --mean and --std")
         if port.dtype not in QUANTIZED:
-            return (pixels / np.float32(1 if self.is_raw else 255)).astype(port.dtype)
+            return (pixels / np.float32(1 if self.is_raw or port.dtype.kind in "iu" else 255)).astype(port.dtype)
         return (pixels if self.is_raw or port.dtype == "uint8" else pixels ^ 128).view(port.dtype)
 
 
@@ -119,31 +139,14 @@ def _array(path: Path, port: _Input) -> HostArray:
 
 def _image(path: Path, port: _Input, scaling: Scaling) -> HostArray:
     batch, shape = port.shape[:-3], port.shape[-3:]
-    if len(shape) < 3 or batch not in ((), (1,), (None,)) or not {shape[0], shape[2]} & _MODES.keys():
+    if len(shape) < 3 or batch not in ((), (1,), (None,)) or not {shape[0], shape[2]} & _CHANNELS:
         raise ArgumentError(f"input {_described(port)} is not one grey or RGB image; give a .npy file, not {path}")
-    is_planar = shape[2] not in _MODES
+    is_planar = shape[2] not in _CHANNELS
     height, width, channels = (*shape[1:], shape[0]) if is_planar else shape
-    values = scaling.apply(np.atleast_3d(_pixels(path, _MODES[channels], height, width)), port)
+    try:
+        from depthwise.cli import images
+    except ImportError as error:
+        raise Error(f"reading images needs Pillow: pip install pillow ({error})") from None
+    values = scaling.apply(images.pixels(images.read(path), height, width, channels), port)
     values = values.transpose(2, 0, 1) if is_planar else values
     return np.ascontiguousarray(values[np.newaxis] if batch else values)
-
-
-def _pixels(path: Path, mode: str, height: int | None, width: int | None) -> HostArray:
-    """A size that is None stays as the image has it."""
-    try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-    except ImportError as error:
-        raise Error(f'reading images needs an extra: pip install "depthwise[models]" ({error})') from None
-    with files.opened(path, str(path)) as (file, _), warnings.catch_warnings():
-        warnings.simplefilter("error", Image.DecompressionBombWarning)
-        try:
-            image = ImageOps.exif_transpose(Image.open(file))
-            # Pillow would clip these to 8 bits rather than scale them.
-            if image.mode.startswith("I;16"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert(mode)
-        except UnidentifiedImageError:
-            raise ArgumentError(f"{path} is neither an image nor named .npy") from None
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, RuntimeWarning) as error:
-            raise ArgumentError(f"{path} cannot be decoded: {error}") from None
-    return np.asarray(image.resize((width or image.width, height or image.height), Image.Resampling.BILINEAR))

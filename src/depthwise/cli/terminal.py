@@ -1,6 +1,5 @@
 """Consoles and progress bars. Results go to stdout, and everything else to stderr."""
 
-import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,10 +14,12 @@ Item = TypeVar("Item")
 _UNLIMITED_WIDTH = 1000
 
 
+def note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
 def console() -> Console:
-    """Markup is off, since names of files and extras contain square brackets."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has the locale's encoding, which may lack "µ"
-        sys.stdout.reconfigure(errors="replace")
+    """Markup is off, since names of files may contain square brackets."""
     result = Console(markup=False, highlight=False, emoji=False)
     if not result.is_terminal:
         result.width = _UNLIMITED_WIDTH
