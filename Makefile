@@ -4,9 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
 REQUIREMENTS := pyproject.toml constraints.txt
+LOWEST := $(VENV)-lowest
 CODE := $(wildcard src tests benchmarks examples)
+SMOKE_TESTS := tests/test_smoke.py $(addprefix tests/cli/test_cli_,images.py labels.py run.py)
 
-.PHONY: demo test test-all test-package lint
+.PHONY: demo test test-all test-lowest test-package lint
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
 
@@ -18,6 +20,10 @@ test: $(VENV)/.installed-test
 
 test-all: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal --full
+
+# A smoke test with each dependency at its lower bound. Those releases have wheels for Python 3.11.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest $(SMOKE_TESTS)
 
 # It makes an environment of its own, outside the checkout.
 test-package: | $(BIN)/pip
@@ -40,6 +46,12 @@ $(BIN)/pip:
 
 $(VENV)/.installed: $(REQUIREMENTS) | $(BIN)/pip
 	$(INSTALL) .
+	@touch $@
+
+$(LOWEST)/.installed: pyproject.toml tests/support/lowest_versions.py | $(BIN)/pip
+	$(BIN)/python -m venv --clear $(LOWEST)
+	$(BIN)/python tests/support/lowest_versions.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --disable-pip-version-check -r $(LOWEST)/requirements.txt -e .
 	@touch $@
 
 $(VENV)/.installed-%: $(REQUIREMENTS) | $(BIN)/pip
