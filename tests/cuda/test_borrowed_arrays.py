@@ -1,11 +1,13 @@
-"""An array that came through DLPack is kept while a kernel may read it, and no longer."""
+"""An array that is shared with another library is kept while a kernel may read it, and no longer."""
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 from cases import Case, as_torch
 
+import depthwise as dw
 from depthwise import runtimes
 
 torch = pytest.importorskip("torch")
@@ -79,3 +81,43 @@ def test_release_during_a_capture_leaves_it_whole():
     graph.replay()
     for result in (borrowed, y):
         CASE.check(result, EXPECTED)
+
+
+def _offered(tensor, **fields):
+    return SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__ | fields, tensor=tensor)
+
+
+def test_cuda_interface_is_ordered_with_its_stream():
+    source, stream = as_torch(X, "cuda"), torch.cuda.Stream()
+    x = torch.zeros_like(source)
+    CASE.convolve(_offered(x), W, BIAS)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(HOLD_CYCLES)
+        x.copy_(source)
+        y = CASE.convolve(_offered(x, stream=stream.cuda_stream), W, BIAS)
+        x.zero_()
+    CASE.check(torch.as_tensor(y, device="cuda"), EXPECTED)
+
+
+def test_cuda_interface_takes_the_pools_memory_and_refuses_the_hosts():
+    CASE.check(CASE.convolve(_offered(dw.to_device(X, "cuda")), W, BIAS), EXPECTED)
+    with pytest.raises(dw.ArgumentError, match="no CUDA memory"):
+        CASE.convolve(_offered(as_torch(X, "cuda"), data=(X.ctypes.data, False)), W, BIAS)
+
+
+@pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.parametrize("elements", [2**10, 2**27])
+def test_another_stream_may_read_an_array_that_was_dropped(copy, elements):
+    ones, stream = torch.ones(elements, device="cuda"), torch.cuda.Stream()
+    zeros, array = torch.zeros_like(ones), dw.to_device(ones, "cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        shared = torch.from_dlpack(array.__dlpack__(stream=stream.cuda_stream, copy=copy))
+        torch.cuda._sleep(HOLD_CYCLES)
+        read = shared.clone()
+    del shared, array
+    successor = dw.to_device(zeros, "cuda")
+    torch.cuda.synchronize()
+    assert torch.equal(read, ones)
+    assert not successor.numpy().any()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from depthwise.arrays import host
+from depthwise.arrays import cuda_interface, host
 from depthwise.arrays.device import DEVICE, DeviceArray
 from depthwise.arrays.dlpack import DLPACK
 from depthwise.arrays.tensor import Kind, QuickKind, Tensor
@@ -36,7 +36,9 @@ def _kind(array: Any) -> Kind | None:
             if isinstance(kind, QuickKind) and _library(type(array)) == _library(base):
                 QUICK_KINDS[type(array)] = kind
             return kind
-    return DLPACK if hasattr(array, "__dlpack__") else None
+    if hasattr(array, "__dlpack__"):
+        return DLPACK
+    return cuda_interface.CUDA_INTERFACE if cuda_interface.is_offered(array) else None
 
 
 def inspect(array: Any, name: str, dtype: DType | None = None) -> Tensor:

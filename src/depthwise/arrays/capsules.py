@@ -10,10 +10,12 @@ from depthwise.arrays.tensor import Tensor, dense_strides, numpy_view
 from depthwise.dtypes import DType
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
+# The name of CUDA's default stream, in DLPack and in the CUDA array interface.
+DEFAULT_STREAM = 1
 _CODES: dict[DType, tuple[int, int]] = {"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "float64": (2, 64)}
 _CODES |= {"int8": (0, 8), "uint8": (1, 8), "int16": (0, 16), "int32": (0, 32), "int64": (0, 64)}
 _CODE_NAMES = {0: "int", 1: "uint", 5: "complex", 6: "bool"}
-_READ_ONLY_OR_COPIED = 0b11
+_READ_ONLY, _COPIED = 0b01, 0b10
 
 
 class _Description(ctypes.Structure):
@@ -59,7 +61,7 @@ def _open(capsule: object) -> tuple[_Description, bool]:
     """The description, and whether writes reach the array. Capsules before version 1 cannot say."""
     if _is_valid(capsule, b"dltensor_versioned"):
         managed = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
-        return managed.tensor, not managed.flags & _READ_ONLY_OR_COPIED
+        return managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
     return _Description.from_address(_contents(capsule, b"dltensor")), False
 
 
@@ -74,7 +76,7 @@ def read(capsule: object, name: str) -> Contents:
     return Contents(found.data + found.byte_offset, shape, strides or dense_strides(shape, itemsize), dtype, writable)
 
 
-def make(tensor: Tensor, device: tuple[int, int], max_version: Any = None) -> Any:
+def make(tensor: Tensor, device: tuple[int, int], max_version: Any, is_copy: bool) -> Any:
     """A capsule that keeps the tensor alive.
 
     It is NumPy's, relabelled: NumPy's deleter is native code that any thread may call, even at exit.
@@ -85,4 +87,6 @@ def make(tensor: Tensor, device: tuple[int, int], max_version: Any = None) -> An
     description = _open(capsule)[0]
     description.device_type, description.device_index = device
     description.code, description.bits = _CODES[tensor.dtype]
+    if is_copy and _is_valid(capsule, b"dltensor_versioned"):
+        _Versioned.from_address(_contents(capsule, b"dltensor_versioned")).flags |= _COPIED
     return capsule

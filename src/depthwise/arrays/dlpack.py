@@ -13,9 +13,6 @@ from depthwise.problem.arguments import Shape
 from depthwise.runtimes import DeviceRuntime
 from depthwise.runtimes.base import Stream
 
-# DLPack's name for CUDA's default stream, on which these arrays are computed.
-_DEFAULT_STREAM = 1
-
 
 def _capsule(array: Any, **options: Any) -> object:
     try:
@@ -31,7 +28,7 @@ class _DLPack(Kind):
             is_cuda = place in (capsules.CUDA, capsules.CUDA_MANAGED)
             if not is_cuda and place not in (capsules.CPU, capsules.CUDA_PINNED):
                 raise ArgumentError(f"{name} is on a device of DLPack type {int(place)}; move it to the host or CUDA")
-            capsule = _capsule(array, stream=_DEFAULT_STREAM) if is_cuda else _capsule(array)
+            capsule = _capsule(array, stream=capsules.DEFAULT_STREAM) if is_cuda else _capsule(array)
             address, shape, strides, dtype, writable = capsules.read(capsule, name)
         except Error:
             raise

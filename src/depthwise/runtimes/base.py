@@ -184,6 +184,9 @@ class DeviceRuntime(Runtime):
     def retain(self, owner: object, stream: Stream) -> None:
         """Keep an object alive until the stream's work so far is done, if the driver does not."""
 
+    def retire(self, owner: object, nbytes: int) -> None:
+        """Keep some memory's owner alive until all streams' work so far is done, if the driver does not."""
+
     @abstractmethod
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
         """The mean device seconds of calls that each launch one kernel on the default stream."""

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
@@ -22,6 +22,19 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
     if status:
         raise DeviceError(f"CUDA could not {action}: {status.name}")
     return result[1] if len(result) == 2 else result[1:]
+
+
+class Place(NamedTuple):
+    device: int
+    context: int  # 0 for the memory of a pool, which belongs to no context
+
+
+def place_of(address: int) -> Place | None:
+    """Where some memory was allocated, if CUDA knows it."""
+    names = ("MEMORY_TYPE", "DEVICE_ORDINAL", "CONTEXT")
+    keys = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+    kind, device, context = checked(cu.cuPointerGetAttributes(len(keys), keys, address), "describe an address")
+    return Place(int(device), int(context)) if kind else None
 
 
 def is_gone() -> bool:

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -322,7 +322,7 @@ class OpenClRuntime(DeviceRuntime):
     def write(self, address: Address, data: HostArray, stream: Stream) -> None:
         source = data.reshape(-1).view(np.uint8)
         if self.is_unified:
-            with self.map(address, data.nbytes, stream, cl.map_flags.WRITE) as view:
+            with self._mapped(address, data.nbytes, stream, cl.map_flags.WRITE) as view:
                 view[:] = source
             return
         with translated(f"copy {data.nbytes} bytes to {self.device}"):
@@ -331,14 +331,20 @@ class OpenClRuntime(DeviceRuntime):
     def download(self, address: Address, into: HostArray, stream: Stream) -> None:
         landing = into.reshape(-1).view(np.uint8)
         if self.is_unified:
-            with self.map(address, into.nbytes, stream, cl.map_flags.READ) as view:
+            with self._mapped(address, into.nbytes, stream, cl.map_flags.READ) as view:
                 landing[:] = view
             return
         with translated(f"copy {into.nbytes} bytes from {self.device}"):
             cl.enqueue_copy(_in_order(stream), landing, address[0], src_offset=address[1])
 
+    def map(self, address: Address, nbytes: int, stream: Stream) -> AbstractContextManager[HostArray]:
+        # The collector may end this mapping at any moment, even while `time` holds the queue back.
+        return self._mapped(address, nbytes, stream, _READ_AND_WRITE, waits=False)
+
     @contextmanager
-    def map(self, address: Address, nbytes: int, stream: Stream, flags: Any = _READ_AND_WRITE) -> Iterator[HostArray]:
+    def _mapped(
+        self, address: Address, nbytes: int, stream: Stream, flags: Any, waits: bool = True
+    ) -> Iterator[HostArray]:
         with translated(f"map {nbytes} bytes of {self.device}"):
             view: Any = cl.enqueue_map_buffer(
                 _in_order(stream), address[0], flags, address[1], (nbytes,), np.dtype("u1")
@@ -347,7 +353,9 @@ class OpenClRuntime(DeviceRuntime):
             yield view
         finally:
             with translated(f"unmap memory of {self.device}"):
-                view.base.release(stream).wait()
+                unmapped = view.base.release(stream)
+                if waits:
+                    unmapped.wait()
 
     def order(self, earlier: Stream, later: Stream) -> None:
         with translated("order two queues"):
