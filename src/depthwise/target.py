@@ -49,6 +49,7 @@ class GpuTarget:
     registers: int = 255  # the most that one thread may have
     registers_per_unit: int = 65536
     threads_per_unit: int = 2048
+    groups_per_unit: int = 32
     # Multiply-adds a cycle and unit, in float32.
     lanes_per_unit: int = 128
     # The most arrays that a kernel may use, and the bytes of each that it can reach, if that is limited.

@@ -3,6 +3,8 @@
 import itertools
 import os
 import random
+import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import public_data
@@ -91,6 +93,39 @@ def test_copy_compiles(nvrtc, capability):
 
 def test_tensor_cores_need_capability_8(nvrtc):
     assert [_target(capability).matrix_products for capability in GPUS] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("capability", "threads", "groups"),
+    [(70, 2048, 32), (75, 1024, 16), (80, 2048, 32), (86, 1536, 16), (89, 1536, 24), (90, 2048, 32), (120, 1536, 24)],
+)
+def test_launch_bounds_ask_for_no_more_than_a_multiprocessor_holds(nvrtc, capability, threads, groups):
+    from depthwise.runtimes.cuda.runtime import target_of
+
+    target = target_of(capability, 40, 65536, 65536, threads)
+    kernel = strided_copy.build(4, target)
+    for size, budget in itertools.product((32, 64, 96, 256, 1024), (32, 64, 128)):
+        source = print_kernel(replace(kernel, group_size=size, register_budget=budget), "cuda", target)
+        resident = int(re.search(rf"__launch_bounds__\({size}, (\d+)\)", source)[1])
+        assert resident == max(1, min(groups, threads // size, 65536 // (size * budget)))
+
+
+@pytest.mark.parametrize(
+    ("version", "driver", "capability", "advice"),
+    [
+        ((13, 0), 12080, None, "12.8; update the driver, or .* pip uninstall nvidia-cuda-nvrtc && pip install"),
+        ((12, 9), 11080, 80, "11.8; update the driver$"),
+        ((13, 2), 13000, 95, "13.0; update the driver$"),
+        ((13, 2), 13000, 90, None),
+        ((13, 0), 13020, 95, None),
+        ((12, 9), 13000, 90, None),
+    ],
+)
+def test_an_nvrtc_that_is_too_new_for_the_driver_is_refused(nvrtc, monkeypatch, version, driver, capability, advice):
+    """No NVRTC knows compute capability 9.5, so the driver would be given PTX."""
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    with pytest.raises(dw.DeviceError, match=advice) if advice else nullcontext():
+        nvrtc.check_driver(driver, capability)
 
 
 def test_a_compiler_error_is_a_device_error(nvrtc):

@@ -108,7 +108,8 @@ def cuda_dialect(target: GpuTarget) -> Dialect:
         if kernel.register_budget is None:
             return f"__launch_bounds__({kernel.group_size})"
         threads = ceil_div(kernel.group_size, target.warp) * target.warp
-        resident = max(1, target.registers_per_unit // (kernel.register_budget * threads))
+        by_registers = target.registers_per_unit // (kernel.register_budget * threads)
+        resident = max(1, min(by_registers, target.threads_per_unit // threads, target.groups_per_unit))
         return f"__launch_bounds__({kernel.group_size}, {resident})"
 
     return Dialect(

@@ -12,6 +12,7 @@ __all__ = ["Device", "DeviceRuntime", "Runtime", "devices", "get", "missing_back
 
 # Each is a folder here whose `runtime` module has a `discover()`, and all but the first are extras of the same name.
 BACKENDS = ("cpu", "opencl", "cuda", "gles")
+_PACKAGES = {"cpu": "llvmlite", "opencl": "pyopencl", "cuda": "cuda-bindings nvidia-cuda-nvrtc"}
 
 _found: dict[str, list[Runtime]] = {}
 _by_name: dict[str, Runtime] = {}
@@ -26,10 +27,8 @@ def _discover(backend: str) -> list[Runtime]:
                 try:
                     module = importlib.import_module(f"{__name__}.{backend}.runtime")
                 except ImportError as error:
-                    raise DeviceError(
-                        f"the {backend} back end is not installed ({error}); "
-                        f'install the extra with: pip install "depthwise[{backend}]"'
-                    ) from error
+                    hint = f"; install it with: pip install {_PACKAGES[backend]}" if backend in _PACKAGES else ""
+                    raise DeviceError(f"the {backend} back end is not installed ({error}){hint}") from error
                 _found[backend] = module.discover()
     return _found[backend]
 

@@ -15,6 +15,8 @@ from depthwise.runtimes.base import Compiler
 
 # Activations track their rounding errors, which fusing behind their back would spoil.
 _OPTIONS = ("--fmad=false", "-w")
+# cuda-bindings loads CUDA 13's NVRTC wherever both are installed, so that one has to go.
+_HOW_TO_GET_CUDA_12 = 'pip uninstall nvidia-cuda-nvrtc && pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12'
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -34,8 +36,28 @@ def architectures() -> list[int]:
     except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise DeviceError(
-            f'NVRTC could not be loaded ({reason}); install it with: pip install "depthwise[cuda]"'
+            f"NVRTC could not be loaded ({reason}); install it with: pip install nvidia-cuda-nvrtc "
+            "(for a driver older than the 580 series, nvidia-cuda-nvrtc-cu12)"
         ) from error
+
+
+def version() -> tuple[int, int]:
+    architectures()
+    major, minor = _checked(nvrtc.nvrtcVersion())
+    return major, minor
+
+
+def check_driver(driver: int, capability: int | None = None) -> None:
+    """A driver loads the cubins of any NVRTC up to its own major version, but no PTX that is newer than itself."""
+    own, supported = version(), (driver // 1000, driver % 1000 // 10)
+    needs_ptx = capability is not None and capability > architectures()[0] and capability not in architectures()
+    if own[0] > supported[0] or (needs_ptx and own > supported):
+        can_go_back = own[0] > supported[0] == 12
+        raise DeviceError(
+            f"NVRTC is of CUDA {own[0]}.{own[1]}, and the driver runs code only up to CUDA "
+            f"{supported[0]}.{supported[1]}; update the driver"
+            + (f", or change to CUDA 12's NVRTC with: {_HOW_TO_GET_CUDA_12}" if can_go_back else "")
+        )
 
 
 def compile_source(source: str, capability: int, as_ptx: bool = False) -> bytes:
@@ -44,7 +66,7 @@ def compile_source(source: str, capability: int, as_ptx: bool = False) -> bytes:
     if not older:
         raise DeviceError(
             f"the GPU has compute capability {capability / 10}, and this NVRTC needs {architectures()[0] / 10}; "
-            'install CUDA 12\'s with: pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12'
+            f"change to CUDA 12's with: {_HOW_TO_GET_CUDA_12}"
         )
     is_native = older[-1] == capability and not as_ptx
     options = [
@@ -98,8 +120,7 @@ class Nvrtc(Compiler):
 
     @property
     def identity(self) -> str:
-        architectures()
-        return f"NVRTC {_checked(nvrtc.nvrtcVersion())}, sm_{self.capability}, driver {self.driver}"
+        return f"NVRTC {version()}, sm_{self.capability}, driver {self.driver}"
 
     def options(self, kernel: Kernel) -> list[str]:
         return list(_OPTIONS)

@@ -13,13 +13,14 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from depthwise.dtypes import DATA, HostArray
-from depthwise.errors import DeviceError
+from depthwise.errors import DeviceError, OutOfMemoryError
 from depthwise.ir import Kernel
 from depthwise.runtimes import interrupts
 from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Job, Memory, Program, Replayer, Stream
 from depthwise.runtimes.cuda import nvrtc
 from depthwise.runtimes.cuda.driver import checked, is_gone, selected, unseen_by_captures
 from depthwise.runtimes.cuda.launches import CudaProgram, LaunchGraph
+from depthwise.runtimes.cuda.retired import Retired
 from depthwise.target import GpuTarget
 
 # The driver queues a copy from pageable memory up to this size without waiting for the stream.
@@ -34,6 +35,17 @@ _NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
+def _driver_version() -> int:
+    return int(checked(cu.cuDriverGetVersion(), "name its driver"))
+
+
+def _groups_per_unit(capability: int) -> int:
+    """From the CUDA Toolkit's occupancy calculator. A GPU that it does not list gets the least of any."""
+    if capability < 75 or capability in (80, 90, 100, 103):
+        return 32
+    return 24 if capability in (89, 101, 110, 120, 121) else 16
+
+
 def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: int, threads_per_unit: int) -> GpuTarget:
     return GpuTarget(
         units=units,
@@ -41,6 +53,7 @@ def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: i
         shared_bytes=shared_bytes,
         shared_bytes_per_unit=shared_per_unit,
         threads_per_unit=threads_per_unit,
+        groups_per_unit=_groups_per_unit(capability),
         lanes_per_unit=64 if capability in (60, 70, 72, 75, 80) else 128,
         async_copy=capability >= 80,
         matrix_products=capability >= 80,
@@ -79,6 +92,7 @@ class CudaRuntime(DeviceRuntime):
         self._has_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
         # Freeing these waits for the whole device, so it is left for a moment when we wait anyway.
         self._dropped: deque[int] = deque()
+        self._retired = Retired()
         # Lets go of borrowed arrays once their kernels end; until then their library cannot free or donate them.
         self._keeper = ThreadPoolExecutor(1, "depthwise-cuda")
 
@@ -94,11 +108,12 @@ class CudaRuntime(DeviceRuntime):
         return 0
 
     def compile(self, source: str, kernel: Kernel) -> Program:
-        return self.load(nvrtc.compile_source(source, self.capability), kernel)
+        return self.load(self.compiler.compile(source, kernel), kernel)
 
     @property
     def compiler(self) -> Compiler:
-        return nvrtc.Nvrtc(self.capability, int(checked(cu.cuDriverGetVersion(), "name its driver")))
+        nvrtc.check_driver(driver := _driver_version(), self.capability)
+        return nvrtc.Nvrtc(self.capability, driver)
 
     def load(self, binary: bytes, kernel: Kernel) -> Program:
         return CudaProgram(self.context, binary, kernel)
@@ -116,7 +131,24 @@ class CudaRuntime(DeviceRuntime):
             status, capture = cu.cuStreamIsCapturing(stream or 0)
         return bool(status or capture != _NOT_CAPTURING)
 
+    def retire(self, owner: object, nbytes: int) -> None:
+        self._retired.add(owner, nbytes)
+
+    def _free_retired(self, stream: Stream) -> bool:
+        with self.current():
+            return not self.is_capturing(stream) and self._retired.free(lambda: not cu.cuCtxSynchronize()[0])
+
     def allocate(self, nbytes: int, stream: Stream) -> Memory:
+        if self._retired.is_full:
+            self._free_retired(stream)
+        try:
+            return self._allocate(nbytes, stream)
+        except OutOfMemoryError:
+            if not self._free_retired(stream):
+                raise
+        return self._allocate(nbytes, stream)
+
+    def _allocate(self, nbytes: int, stream: Stream) -> Memory:
         if not self._has_pools:
             return self._allocate_shared(nbytes)
 
@@ -249,5 +281,5 @@ def discover() -> list[CudaRuntime]:
         raise DeviceError(f"no CUDA driver was found; {advice}") from error
     if status:
         raise DeviceError(f"the CUDA driver found no usable device ({status.name}); {advice}")
-    nvrtc.architectures()
+    nvrtc.check_driver(_driver_version())
     return [CudaRuntime(index) for index in range(checked(cu.cuDeviceGetCount(), "count its devices"))]
