@@ -1,6 +1,5 @@
 """Arrays that offer only `__cuda_array_interface__`, as Numba's and PyCUDA's do."""
 
-import math
 import operator
 from typing import Any, NamedTuple, cast
 
@@ -59,7 +58,7 @@ class _CudaInterface(Kind):
                 f"{name} is a {type(array).__name__} whose __cuda_array_interface__ cannot be read ({error!r}); "
                 "give an array whose values exist"
             ) from error
-        if len(strides) != len(shape) or min(shape, default=0) < 0 or (math.prod(shape) and not address):
+        if len(strides) != len(shape) or min(shape, default=0) < 0 or (all(shape) and not address):
             raise ArgumentError(
                 f"{name} has shape {shape} and strides {strides} at address {address:#x}, which describe no array; "
                 "give an array whose values exist"
