@@ -44,7 +44,7 @@ def test_missing_extra_is_an_error_and_no_fallback(extra, module):
         except dw.DeviceError as error:
             print(error)
     """
-    assert f'pip install "depthwise[{extra}]"' in run_python(code)
+    assert f"pip install {module}" in run_python(code)
 
 
 def test_missing_pytorch_says_how_to_get_it():

@@ -15,7 +15,6 @@ from depthwise.target import GpuTarget
 
 # The batch is a run-time argument, so kernels are chosen for a typical one.
 NOMINAL_BATCH = 48
-_GROUPS_PER_UNIT = 32
 # Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
 _ATOMIC_STORES = 8
 FrameT = TypeVar("FrameT", bound=LayerFrame)
@@ -155,7 +154,7 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         threads = ceil_div(self.group_size, target.warp) * target.warp
         registers = min(target.registers, 8 * math.ceil(usage.registers / 8))
         return min(
-            _GROUPS_PER_UNIT,
+            target.groups_per_unit,
             target.threads_per_unit // threads,
             target.registers_per_unit // (registers * threads),
             target.shared_bytes_per_unit // (usage.shared_bytes + 1024),
