@@ -126,17 +126,12 @@ def _always_generic(rng):
 def _pick_any(rng):
     """Calls get a random one of all the candidates of a random schedule."""
 
-    def choosing(compile_problem):
-        def choose(problem, runtime, schedule):
-            recipes = heuristics.candidates(problem, runtime.target)
-            name = rng.choice(sorted({recipe.name for recipe in recipes}))
-            taken.append(rng.choice([recipe for recipe in recipes if recipe.name == name]).schedule)
-            return compile_problem(problem, runtime, taken[-1])
+    def pick(problem, target):
+        recipes = heuristics.candidates(problem, target)
+        name = rng.choice(sorted({recipe.name for recipe in recipes}))
+        return rng.choice([recipe for recipe in recipes if recipe.name == name])
 
-        return choose
-
-    taken, kinds = [], ("convolution", "weight_gradient")
-    return taken, mock.patch.multiple(programs, **{kind: choosing(getattr(programs, kind)) for kind in kinds})
+    return trials.choosing(pick)
 
 
 @on_devices("seed", {seed: seed for seed in range(400)}, cpu=20, opencl=2, cuda=40, simulated=10)
@@ -153,14 +148,12 @@ def test_any_schedule_with_run_time_sizes(device, seed, own_cache):
         case = replace(
             case, **{name: getattr(case, name)[::-1] for name in ("size", "taps", "stride", "dilation", "padding")}
         )
-    taken, picking = _pick_any(rng)
-    with _always_generic(rng), picking:
+    with _always_generic(rng), _pick_any(rng) as taken:
         if job == "8_bits":
             _check_8_bits(case, device)
         else:
             trial = trials._Trial(device, case, job, twist, rng)
             (trial.correlate if job == "weight_gradient" else trial.convolve)(seed, taken)
-    assert taken
 
 
 @on_devices("seed", {seed: seed for seed in range(120)}, cuda=24, simulated=12)

@@ -141,7 +141,11 @@ class Case:
         return (dw.conv1d, dw.conv2d)[self.rank - 1](*operands, **self.options | options)
 
     def plan(self, *operands, **options):
-        return dw.plan(*operands, **self.options | options)
+        plan = dw.plan(*operands, **self.options | options)
+        if asked := options.get("schedule"):
+            asked = dw.Schedule(asked) if isinstance(asked, str) else asked
+            assert plan.schedule.name == asked.name and set(asked.options) <= set(plan.schedule.options)
+        return plan
 
     def check(self, result, expected, note=""):
         ratio = reference.error_ratio(on_host(result), expected, self.dtype, int(np.prod(self.taps[-self.rank :])))

@@ -14,7 +14,7 @@ from guarded import guarded
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import calls, programs, shapes
+from depthwise.engine import calls, shapes
 from depthwise.selection import efforts, heuristics
 from depthwise.tuning.shortlist import shortlist
 
@@ -94,7 +94,7 @@ class Layer:
 
     @cached_property
     def problem(self):
-        def stop(problem, runtime, schedule):
+        def stop(problem, target):
             raise _ProblemFound(problem)
 
         try:
@@ -107,10 +107,10 @@ class Layer:
 
     def run(self, recipe, end=None):
         """Check a candidate's results against the reference."""
-        compiler = programs.weight_gradient if self.problem.computes == "weight_gradient" else programs.convolution
-        self._call(lambda problem, runtime, _: compiler(problem, runtime, recipe.schedule), end, recipe.schedule)
+        choose = heuristics.choose
+        self._call(lambda problem, target: choose(problem, target, recipe.schedule), end, recipe.schedule)
 
-    def _call(self, compiler, end, note):
+    def _call(self, pick, end, note):
         def meet(problem, runtime):
             return shapes.generic(problem, runtime, *self.typical) if self.typical and problem.cols.size else problem
 
@@ -120,7 +120,7 @@ class Layer:
         trial = trials._Trial(self.device, self.case, self.job, self.twist, random.Random(self.case.channels))
         special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}
         with (
-            mock.patch.multiple(programs, convolution=compiler, weight_gradient=compiler),
+            trials.choosing(pick),
             mock.patch.object(calls, "_NARROW_OFFSETS", 0 if self.twist == "64_bit_offsets" else calls._NARROW_OFFSETS),
             mock.patch.object(shapes, "meet", meet),
             mock.patch.object(trials, "View", view),

@@ -15,10 +15,11 @@ from simulator import HOPPER
 from views import View
 
 from depthwise import arrays, dtypes, reference, runtimes
-from depthwise.engine import calls, gradient_calls, prepared, programs
+from depthwise.engine import building, calls, gradient_calls, prepared, programs
 from depthwise.kernels import recipes_for
 from depthwise.problem import arguments, gradient_arguments
 from depthwise.problem.arguments import Spec
+from depthwise.selection import heuristics, results
 from depthwise.target import CpuTarget, GpuTarget
 
 # What a schedule may be asked for. A "transposed" layer may have a multiplier, a bias and an activation; an
@@ -182,22 +183,70 @@ class NoCandidateError(Exception):
 
 
 @contextmanager
-def forced(name, pick, where=lambda recipe: True):
-    """Calls that are not replayed get the candidate that `pick` takes from a schedule's. Yields those taken."""
-    taken = []
+def _nothing_remembered():
+    """Make the engine ask for a recipe at the next call, and keep no choice that is made within the block."""
 
-    def choosing(compile_problem):
-        def choose(problem, runtime, schedule):
-            if not (recipes := list(filter(where, offered(problem, runtime.target, name)))):
-                raise NoCandidateError
-            taken.append(pick(recipes).schedule)
-            return compile_problem(problem, runtime, taken[-1])
+    def forget():
+        for listener in results.listeners:
+            listener()
 
-        return choose
+    forget()
+    try:
+        # Without a fingerprint, choices are neither read from the cache on disk nor written to it.
+        with mock.patch.object(building, "FINGERPRINT", None):
+            yield
+    finally:
+        forget()
 
-    compilers = {kind: choosing(getattr(programs, kind)) for kind in ("convolution", "weight_gradient")}
-    with mock.patch.multiple(programs, **compilers):
+
+@contextmanager
+def _launches():
+    """Yield a list that receives the recipe of each convolution and weight gradient as it is launched."""
+    launched, convolve, correlate = [], programs.Convolution.bind, programs.WeightGradient.bind_rows
+
+    def noted(launch, kernel):
+        return lambda *arguments: launched.append(kernel.recipe) or launch(*arguments)
+
+    def bind_rows(kernel, sizes):
+        launch, rows = correlate(kernel, sizes)
+        return noted(launch, kernel), rows
+
+    with (
+        mock.patch.object(programs.Convolution, "bind", lambda kernel, sizes: noted(convolve(kernel, sizes), kernel)),
+        mock.patch.object(programs.WeightGradient, "bind_rows", bind_rows),
+    ):
+        yield launched
+
+
+@contextmanager
+def choosing(pick):
+    """Give every call the recipe `pick(problem, target)`, and check that these ran and no others.
+
+    It yields a list of the schedules that have been picked.
+    """
+    picked, taken = [], []
+
+    def choose(problem, target, schedule=None):
+        picked.append(pick(problem, target))
+        taken.append(picked[-1].schedule)
+        return picked[-1]
+
+    with _nothing_remembered(), _launches() as launched, mock.patch.object(heuristics, "choose", choose):
         yield taken
+    ran = [recipe.schedule for recipe in launched]
+    assert picked, f"no schedule was asked for, and {ran} ran"
+    assert picked[-1] in launched and set(launched) <= set(picked), f"{taken} were forced, but {ran} ran"
+
+
+def forced(name, pick, where=lambda recipe: True):
+    """As `choosing`, with the candidate that `pick` takes from those of one schedule that `where` accepts."""
+
+    def from_schedule(problem, target):
+        if not (recipes := list(filter(where, offered(problem, target, name)))):
+            raise NoCandidateError
+        return pick(recipes)
+
+    return choosing(from_schedule)
 
 
 def cheapest(recipes):
@@ -282,16 +331,16 @@ class _Trial:
         )
         assert has_no_copies
 
-        results = [np.moveaxis(w_view.read(), 0, -1) if self.has_channels_first_weights else w_view.read()]
-        results += [bias_view.read()] * case.has_bias
+        sums = [np.moveaxis(w_view.read(), 0, -1) if self.has_channels_first_weights else w_view.read()]
+        sums += [bias_view.read()] * case.has_bias
         expected = case.expected_weight_gradients(x, grad)
-        for got, wanted in zip(results, expected, strict=False):
+        for got, wanted in zip(sums, expected, strict=False):
             is_finite = np.isfinite(got.astype(np.float64))
             assert not is_finite[~np.isfinite(wanted)].any(), f"{case} {taken[-1]}"
             # Within its channel, a NaN may reach more taps than the reference's.
             is_excused = is_spoiled & ~is_finite
             got[is_excused] = wanted[is_excused] = 0
-        case.check_weight_gradients(results, expected, grad, taken[-1])
+        case.check_weight_gradients(sums, expected, grad, taken[-1])
 
 
 def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
