@@ -145,8 +145,12 @@ def test_a_new_thread_count_is_heeded():
 def test_exit_under_daemon_threads(tmp_path):
     code = """
         import threading, time
-        from test_shortcut import Case, warmed
-        plan, x, _ = warmed(Case((40, 41), channels=64))
+        from cases import Case
+        case = Case((40, 41), channels=64)
+        x, w, bias = case.operands()
+        plan = case.plan(x, w, bias)
+        for _ in range(20):
+            plan(x)
         def work():
             while True:
                 plan(x)
