@@ -21,13 +21,21 @@ def _walk(call: Call, kind: str) -> dict[str, Any]:
     return {"padding": _PADDINGS[padding], "stride": stride, "activation": call.activation(kind)}
 
 
+def _bias(call: Call) -> Value | None:
+    """LiteRT adds an int32 bias to 8-bit sums as it is, whatever its scale says."""
+    bias = call.optional(2)
+    if bias and bias.is_constant and bias.dtype == "int32" and call[0].quantization and call[1].quantization:
+        return Value.of(bias.array, bias.name)
+    return bias
+
+
 def _convolution(kind: str, axes: tuple[int, ...], call: Call) -> Value:
     shape = call.declared(1).shape
     if kind == "DepthwiseConv2D" and shape[:1] != (1,):
         raise ModelError(f"the weights have shape {shape}; it must be (1, KH, KW, filters)")
     w = call.apply("transpose", call[1], axes=axes)
     dilation = call.options(kind, "DilationHFactor", "DilationWFactor")
-    return call.result("conv2d", call[0], w, call.optional(2), dilation=dilation, **_walk(call, kind))
+    return call.result("conv2d", call[0], w, _bias(call), dilation=dilation, **_walk(call, kind))
 
 
 def _dilated(call: Call) -> Value:
@@ -56,7 +64,7 @@ def _fully_connected(call: Call) -> Value:
         raise ModelError(f"the weights have shape {shape}; it must be (outputs, inputs)")
     x = call[0] if keeps_axes else call.apply("reshape", call[0], shape=(-1, shape[1]))
     w = call.apply("transpose", call[1], axes=(1, 0))
-    return call.result("fully_connected", x, w, call.optional(2), activation=call.activation("FullyConnected"))
+    return call.result("fully_connected", x, w, _bias(call), activation=call.activation("FullyConnected"))
 
 
 def _batch_matmul(call: Call) -> Value:
