@@ -13,6 +13,7 @@ Layout: TypeAlias = Literal["NHWC", "NCHW"]
 WeightOrder: TypeAlias = Literal["taps", "channels"]
 # A kernel computes y from x, or the gradients of the weights and the bias from x and y's gradient.
 Computes: TypeAlias = Literal["output", "weight_gradient"]
+Method: TypeAlias = Literal["float", "narrow", "wide", "single", "long_float", "long_wide", "long_single"]
 
 # The widest access that any kernel makes needs this many bytes of alignment.
 FULL_ALIGNMENT = 16
@@ -142,11 +143,16 @@ class Scaling:
     upper: int
     # "float" is ONNX's rounding. "wide" is TFLite's, and "narrow" the same in fewer steps, for sums with bits to spare.
     # "single" is that of TFLite's fully connected layers, which round once.
-    method: Literal["float", "narrow", "wide", "single"]
+    # The "long" ones are the same for sums that may not fit in int32, and "long_float" also for fractional biases.
+    method: Method
     # Whether some channel is scaled by a half or more, so that it is not shifted right.
     has_large_ratio: bool = False
     # Whether results are then looked up in a table.
     has_lookup: bool = False
+
+    @property
+    def is_long(self) -> bool:
+        return self.method.startswith("long")
 
 
 @dataclass(frozen=True)
