@@ -69,7 +69,7 @@ def quantized_conv2d(
     """The 8-bit result, in unbounded integers. The arguments are `conv2d`'s."""
     image = x.transpose(0, 2, 3, 1) if layout == "NCHW" else x
     sums = conv2d(image.astype(int) - quant.input[1], w.astype(int) - np.array(quant.weights[1]), bias, **geometry)
-    totals = sums.astype(np.int64).astype(np.int32)
+    totals = sums.astype(np.int64)
     chosen, info = activations.parse(activation), np.iinfo(x.dtype)
     scale, zero = quant.pre_activation or quant.output
     if quant.rounding == "onnx":
@@ -104,7 +104,8 @@ def _scaled(totals: HostArray, quant: Quant, channel: int) -> HostArray:
         multiplier = math.floor(fraction * 2**31 + 0.5)
         if multiplier == 2**31:
             multiplier, exponent = 2**30, exponent + 1
-    whole = totals.astype(np.int64 if -62 < exponent <= 0 else object)
+    fits = -62 < exponent <= 0 and np.abs(totals).max(initial=0) <= 2**31
+    whole = totals.astype(np.int64 if fits else object)
     high, divisor = (whole * 2 ** max(exponent, 0) * multiplier + 2**30) >> 31, 2 ** max(-exponent, 0)
     return np.asarray(np.clip(np.sign(high) * ((abs(high) + divisor // 2) // divisor), -4096, 4096), np.float64)
 

@@ -3,7 +3,6 @@
 The table is int32. It has a row for each `Row`, and then the 256 results of any activation that is no clamp.
 """
 
-import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from depthwise import dtypes, reference
 from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentError
 from depthwise.problem.fused import lone_activation
-from depthwise.problem.layer import Problem, Scaling
+from depthwise.problem.layer import Method, Problem, Scaling
 from depthwise.quant import Quant, quantized
 
 # The bits that the "narrow" method needs above a sum, and the longest right shift that leaves room for its offset.
@@ -22,6 +21,14 @@ HEADROOM = 2
 _LONGEST_NARROW_SHIFT = 20
 # From this left shift on, every sum but zero saturates.
 _SATURATING_SHIFT = 11
+# A long sum is kept in two words, of which the lower has this many bits.
+LOW_BITS = 16
+# How far a channel's sums may range for 32 bits to tell them apart, and the terms that never range further.
+_WIDEST_RANGE = 2**32 - 2**LOW_BITS
+MOST_TERMS = _WIDEST_RANGE // 255**2
+_LARGEST_WHOLE_BIAS = 2**40
+# A bias is rounded to an integer if that moves results by less than this share of a step.
+_NEGLIGIBLE_STEPS = 1 / 16
 CLAMPS = ("identity", "relu", "relu6", "bounded_relu", "clamp")
 
 
@@ -45,6 +52,9 @@ class Row(IntEnum):
     RIGHT = 3
     LEFT = 4
     GUARD = 5
+    # The long methods give two rows other uses.
+    BASE = OFFSET
+    RATIO = EXCESS = GUARD
 
 
 def row_length(filters: int) -> int:
@@ -71,26 +81,118 @@ class Folded:
         return rows
 
 
-def fold(problem: Problem, quant: Quant, w: HostArray, bias: HostArray | None, rounds_once: bool = False) -> Folded:
-    """`w` is (KH, KW, C·M). A dense layer is folded as a depthwise one with a tap for each term of its sums."""
-    quant.check(problem.dtype, problem.weight_dtype, problem.filters)
-    weights = w.astype(np.int64) - np.array(quant.weights[1])
-    rows = np.zeros((len(Row), problem.filters), np.int64)
-    rows[Row.BIAS] = 0 if bias is None else bias
-    scale, zero = quant.pre_activation or quant.output
-    lower, upper, lookup = _activation(problem, quant)
-    scaling = Scaling(quant.input[1], zero, lower, upper, "float", has_lookup=lookup.size > 0)
-    if quant.rounding == "onnx":
+class _Channels:
+    """What decides each output channel's results."""
+
+    def __init__(self, problem: Problem, quant: Quant, w: HostArray, bias: HostArray | None) -> None:
+        self.weights = w.astype(np.int64) - np.array(quant.weights[1])
+        input_scale, output_scale = quant.input[0] or 1, (quant.pre_activation or quant.output)[0] or 1
+        scales = np.broadcast_to(quant.weights[0] or 1, problem.filters)
+        self.ratios = input_scale * scales / output_scale
+        self.multipliers, self.exponents = _given_ratios(quant, problem.filters) or fixed_ratios(self.ratios)
+        exact = np.zeros(problem.filters) + (0 if bias is None else bias)
+        self.bias = np.rint(exact).clip(-_LARGEST_WHOLE_BIAS, _LARGEST_WHOLE_BIAS).astype(np.int64)
         with np.errstate(over="ignore"):
-            ratios = np.float32(quant.input[0] or 0) * np.array(quant.weights[0], np.float32) / np.float32(scale or 0)
-        rows[Row.MULTIPLIER] = np.minimum(ratios, np.finfo(np.float32).max).view(np.int32)
-    elif rounds_once:
-        scaling = _fill_wide(replace(scaling, method="single"), rows, *_ratios(quant, problem.filters))
+            in_float = np.float32(input_scale) * scales.astype(np.float32) / np.float32(output_scale)
+            # What the integer leaves of a real bias: a fraction, or most of a huge one.
+            self.excess = np.where(abs(exact - self.bias) * self.ratios < _NEGLIGIBLE_STEPS, 0, exact - self.bias)
+        self.float_ratios = np.minimum(in_float, np.finfo(np.float32).max)
+        below, above = (limit - quant.input[1] for limit in dtypes.limits(problem.dtype))
+        positive = self.weights.sum((0, 1), where=self.weights > 0)
+        negative = self.weights.sum((0, 1)) - positive
+        # The extremes of the sums, with the bias.
+        self.least = self.bias + positive * below + negative * above
+        self.greatest = self.bias + positive * above + negative * below
+
+    @property
+    def are_long(self) -> HostArray:
+        """Which channels' sums int32 cannot hold."""
+        return np.asarray((self.least < -(2**31)) | (self.greatest >= 2**31) | (self.excess != 0))
+
+    def constants(self, among: HostArray, scaling: Scaling) -> dict[int, int]:
+        """The channels whose result is the same for every input, and that result less the zero point."""
+        return {
+            channel: steps
+            for channel in np.flatnonzero(among).tolist()
+            if (steps := self._steps(int(self.least[channel]), channel, scaling))
+            == self._steps(int(self.greatest[channel]), channel, scaling)
+        }
+
+    def _steps(self, total: int, channel: int, scaling: Scaling) -> int:
+        with np.errstate(over="ignore"):
+            if self.excess[channel]:
+                steps = np.rint((total + self.excess[channel]) * self.ratios[channel])
+            elif scaling.method == "float":
+                steps = np.rint(np.float32(total) * self.float_ratios[channel])
+            else:
+                multiplier, exponent = int(self.multipliers[channel]), int(self.exponents[channel])
+                product, right = total * multiplier << max(exponent, 0), max(-exponent, 0)
+                if scaling.method == "single":
+                    steps = (product >> 30 + right) + 1 >> 1
+                else:
+                    size = (2 * abs(product + 2**30 >> 31) >> right) + 1 >> 1
+                    steps = size if product > 0 else -size
+        return int(min(max(steps, scaling.lower - scaling.output_zero), scaling.upper - scaling.output_zero))
+
+    def make_constant(self, constants: dict[int, int]) -> None:
+        """Give them no weights, a ratio of a quarter and a small bias, which every method computes exactly."""
+        for channel, steps in constants.items():
+            self.weights[..., channel] = self.excess[channel] = 0
+            self.bias[channel] = self.least[channel] = self.greatest[channel] = 4 * steps
+            self.ratios[channel] = self.float_ratios[channel] = 1 / 4
+            self.multipliers[channel], self.exponents[channel] = 2**30, -1
+
+    @property
+    def shifts(self) -> tuple[HostArray, HostArray]:
+        """To the left, and to the right."""
+        return np.maximum(self.exponents, 0), np.maximum(-self.exponents, 0)
+
+
+def fold(
+    problem: Problem,
+    quant: Quant,
+    w: HostArray,
+    bias: HostArray | None,
+    *,
+    rounds_once: bool = False,
+    is_dense: bool = False,
+) -> Folded:
+    """Choose the cheapest method that is exact on every sum that these weights can give, and fill its table.
+
+    `w` is (KH, KW, C·M). The bias has the scale of the sums, and may be any real number.
+    A dense layer is folded as a depthwise one with a tap for each term of its sums, which may be of any length.
+    """
+    quant.check(problem.dtype, problem.weight_dtype, problem.filters)
+    channels, (lower, upper, lookup) = _Channels(problem, quant, w, bias), _activation(problem, quant)
+    method: Method = "float" if quant.rounding == "onnx" else "single" if rounds_once else "wide"
+    zero = (quant.pre_activation or quant.output)[1]
+    scaling = Scaling(quant.input[1], zero, lower, upper, method, has_lookup=lookup.size > 0)
+    # Trained models have dead channels, with a huge bias and a tiny scale. They are replaced by their constant result.
+    channels.make_constant(channels.constants(channels.are_long, scaling))
+    if not is_dense:
+        _check_range(channels)
+    rows = np.zeros((len(Row), problem.filters), np.int64)
+    if channels.are_long.any():
+        scaling = _fill_long(scaling, rows, channels)
+    elif method == "float":
+        rows[Row.BIAS], rows[Row.MULTIPLIER] = channels.bias, channels.float_ratios.view(np.int32)
+    elif method == "wide" and _make_headroom(channels, scaling):
+        scaling = _fill_narrow(scaling, rows, channels)
     else:
-        scaling = _fixed_point(problem, scaling, weights, rows, *_ratios(quant, problem.filters))
+        scaling = _fill_wide(scaling, rows, channels)
+    weights = channels.weights
     weight_dtype: dtypes.DType = "int8" if weights.min() >= -128 and weights.max() < 128 else "int16"
     problem = replace(problem, weight_dtype=weight_dtype, bias_dtype="int32", epilogue=(), scaling=scaling)
     return Folded(problem, weights, rows, lookup)
+
+
+def _check_range(channels: _Channels) -> None:
+    ranges = channels.greatest - channels.least
+    if ranges.max() > _WIDEST_RANGE:
+        raise ArgumentError(
+            f"w has {channels.weights[..., 0].size} taps, and the sums of channel {ranges.argmax()} range over "
+            f"{ranges.max()} values, which overflows 32 bits; give at most {MOST_TERMS} taps, smaller weights or floats"
+        )
 
 
 def _activation(problem: Problem, quant: Quant) -> tuple[int, int, HostArray]:
@@ -110,16 +212,13 @@ def _activation(problem: Problem, quant: Quant) -> tuple[int, int, HostArray]:
     return (int(results[0]), int(results[1]), results[:0]) if is_clamp else (least, greatest, results)
 
 
-def _ratios(quant: Quant, filters: int) -> tuple[HostArray, HostArray]:
-    """Each channel's multiplier and exponent. One with a positive exponent is at least 2^30."""
-    if quant.multipliers and quant.shifts:
-        multipliers, exponents = (np.broadcast_to(each, filters) for each in (quant.multipliers, quant.shifts))
-        spare = np.minimum(31 - np.frexp(multipliers)[1], np.maximum(exponents, 0))
-        multipliers, exponents = multipliers << spare, np.where(multipliers, exponents - spare, -1)
-    else:
-        scale = (quant.pre_activation or quant.output)[0] or math.nan
-        return fixed_ratios((quant.input[0] or 0) * np.broadcast_to(quant.weights[0] or 0, filters) / scale)
-    return _bounded(multipliers, exponents)
+def _given_ratios(quant: Quant, filters: int) -> tuple[HostArray, HostArray] | None:
+    """Each channel's multiplier and exponent, if they were given. One with a positive exponent is at least 2^30."""
+    if not (quant.multipliers and quant.shifts):
+        return None
+    multipliers, exponents = (np.broadcast_to(each, filters) for each in (quant.multipliers, quant.shifts))
+    spare = np.minimum(31 - np.frexp(multipliers)[1], np.maximum(exponents, 0))
+    return _bounded(multipliers << spare, exponents - spare)
 
 
 def fixed_ratios(ratios: HostArray) -> tuple[HostArray, HostArray]:
@@ -130,54 +229,48 @@ def fixed_ratios(ratios: HostArray) -> tuple[HostArray, HostArray]:
 
 
 def _bounded(multipliers: HostArray, exponents: HostArray) -> tuple[HostArray, HostArray]:
-    vanishes = exponents < -31
-    return np.where(vanishes, 0, multipliers), np.where(vanishes, -1, np.minimum(exponents, _SATURATING_SHIFT))
+    """No shift exceeds 31 bits, so a smaller ratio has a smaller multiplier. It turns every int32 sum into zero."""
+    multipliers = multipliers >> np.clip(-31 - exponents, 0, 31)
+    return multipliers, np.where(multipliers, np.clip(exponents, -31, _SATURATING_SHIFT), -1)
 
 
-def _fill_wide(scaling: Scaling, rows: HostArray, multipliers: HostArray, exponents: HostArray) -> Scaling:
-    left, right = np.maximum(exponents, 0), np.maximum(-exponents, 0)
-    rows[Row.MULTIPLIER], rows[Row.RIGHT], rows[Row.LEFT] = multipliers, right, left
-    rows[Row.OFFSET], rows[Row.GUARD] = (1 << right) - 1, np.where(left, (2**31 - 1) >> left, 2**31 - 1)
+def _make_headroom(channels: _Channels, scaling: Scaling) -> bool:
+    """Whether the "narrow" method will do, once the channels that are too tight for it are made constant."""
+    (left, right), largest = channels.shifts, np.maximum(-channels.least, channels.greatest)
+    are_tight = (largest >> (31 - HEADROOM - left) > 0) | (right > _LONGEST_NARROW_SHIFT)
+    constants = channels.constants(are_tight, scaling)
+    if len(constants) < are_tight.sum():
+        return False
+    channels.make_constant(constants)
+    return True
+
+
+def _fill_narrow(scaling: Scaling, rows: HostArray, channels: _Channels) -> Scaling:
+    left, right = channels.shifts
+    rows[Row.BIAS], rows[Row.MULTIPLIER] = channels.bias, channels.multipliers
+    rows[Row.RIGHT], rows[Row.LEFT] = right + 1, left + HEADROOM
+    rows[Row.OFFSET] = 1 + np.where(right, 1 << right, 0) + (scaling.output_zero << (right + 1))
+    rows[Row.GUARD] = np.where(right, -2, 0)
+    return replace(scaling, method="narrow", has_large_ratio=not right.all())
+
+
+def _fill_wide(scaling: Scaling, rows: HostArray, channels: _Channels) -> Scaling:
+    left, right = channels.shifts
+    rows[Row.BIAS], rows[Row.MULTIPLIER] = channels.bias, channels.multipliers
+    rows[Row.RIGHT], rows[Row.LEFT] = right, left
+    rows[Row.OFFSET], rows[Row.GUARD] = (1 << right) - 1, (2**31 - 1) >> left
     return replace(scaling, has_large_ratio=bool(left.any()))
 
 
-def _fixed_point(
-    problem: Problem,
-    scaling: Scaling,
-    weights: HostArray,
-    rows: HostArray,
-    multipliers: HostArray,
-    exponents: HostArray,
-) -> Scaling:
-    """Fill the rows for the cheapest method that is exact on every sum that these weights can give."""
-    left, right = np.maximum(exponents, 0), np.maximum(-exponents, 0)
-    ends = [weights * (value - scaling.input_zero) for value in dtypes.limits(problem.dtype)]
-    least, greatest = (rows[Row.BIAS] + extreme(*ends).sum((0, 1)) for extreme in (np.minimum, np.maximum))
-    is_tight = (np.maximum(-least, greatest) >> (31 - HEADROOM - left) > 0) | (right > _LONGEST_NARROW_SHIFT)
-
-    def output(total: int, channel: int) -> int:
-        high = ((total << int(left[channel])) * int(multipliers[channel]) + 2**30) >> 31
-        size = (2 * abs(high) >> int(right[channel])) + 1 >> 1
-        return min(max(scaling.output_zero + (size if high > 0 else -size), scaling.lower), scaling.upper)
-
-    # Trained models have dead channels, with a huge bias and a tiny scale. They are replaced by their constant result.
-    constants = {
-        channel: result
-        for channel in np.flatnonzero(is_tight & (least >= -(2**31)) & (greatest < 2**31)).tolist()
-        if (result := output(int(least[channel]), channel)) == output(int(greatest[channel]), channel)
-    }
-    if len(constants) < is_tight.sum():
-        return _fill_wide(replace(scaling, method="wide"), rows, multipliers, exponents)
-    zeros = np.full(problem.filters, scaling.output_zero)
-    for channel, result in constants.items():
-        weights[..., channel], rows[Row.BIAS, channel], left[channel], right[channel], zeros[channel] = (
-            0,
-            0,
-            0,
-            1,
-            result,
-        )
-    rows[Row.MULTIPLIER], rows[Row.RIGHT], rows[Row.LEFT] = multipliers, right + 1, left + HEADROOM
-    rows[Row.OFFSET] = 1 + np.where(right, 1 << right, 0) + (zeros << (right + 1))
-    rows[Row.GUARD] = np.where(right, -2, 0)
-    return replace(scaling, method="narrow", has_large_ratio=not right.all())
+def _fill_long(scaling: Scaling, rows: HostArray, channels: _Channels) -> Scaling:
+    """The kernel sums, modulo 2^32, how far each sum lies above a base that is just below the least of them."""
+    rows[Row.BASE] = channels.least >> LOW_BITS
+    rows[Row.BIAS] = channels.bias - (rows[Row.BASE] << LOW_BITS)
+    # Fixed point has no place for an excess, which only a bias in floats or with a scale of its own can leave.
+    if scaling.method == "float" or channels.excess.any():
+        rows[Row.MULTIPLIER] = channels.float_ratios.view(np.int32)
+        rows[Row.EXCESS] = channels.excess.astype(np.float32).view(np.int32)
+        return replace(scaling, method="long_float")
+    rows[Row.MULTIPLIER], (rows[Row.LEFT], rows[Row.RIGHT]) = channels.multipliers, channels.shifts
+    rows[Row.RATIO] = (channels.multipliers * 2.0 ** (channels.exponents - 31)).astype(np.float32).view(np.int32)
+    return replace(scaling, method="long_single" if scaling.method == "single" else "long_wide")

@@ -52,7 +52,8 @@ def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task
             "int32",
             chain_of(layer.activation),
         )
-        folded = fold(as_depthwise, quant, w.reshape(1, -1, filters), bias, node.operator == "fully_connected")
+        rounds_once = node.operator == "fully_connected"
+        folded = fold(as_depthwise, quant, w.reshape(1, -1, filters), bias, rounds_once=rounds_once, is_dense=True)
         layer = replace(
             layer, activation=IDENTITY, scaling=folded.problem.scaling, weight_dtype=folded.problem.weight_dtype
         )

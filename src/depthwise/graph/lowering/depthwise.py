@@ -36,7 +36,11 @@ class DepthwiseLayer:
         settings = arguments.parse_settings(
             2, node["stride"], node["padding"], node["dilation"], False, "NHWC", None, node["activation"], quant
         )
-        weights, biases = arrays.inspect(w, "w"), arrays.inspect(bias, "bias")
+        # An 8-bit layer's bias may be any real number; its kernel reads an int32 table instead.
+        weights, biases = (
+            arrays.inspect(w, "w"),
+            arrays.inspect(np.zeros_like(bias, np.int32) if quant else bias, "bias"),
+        )
         data = Spec(node.inputs[0].shape, dtypes.parse(node.output.dtype, "x"))
         layer = arguments.describe(settings, data, weights.spec, biases.spec)
         folded = fold(layer.problem, quant, w, bias) if quant else None

@@ -6,12 +6,13 @@ import numpy as np
 
 from depthwise.dtypes import HostArray
 from depthwise.graph.form import Node
+from depthwise.graph.values import Value
 from depthwise.quant import Quant, Rounding
 
 
 class Parameters(NamedTuple):
     weights: HostArray  # (KH, KW, C / groups, filters)
-    bias: HostArray
+    bias: HostArray  # in 8 bits, at the scale of the sums
     quant: Quant | None
 
 
@@ -24,16 +25,15 @@ def parameters(node: Node, rounding: Rounding) -> Parameters:
         return Parameters(w.real().reshape(shape), np.broadcast_to(bias, filters), None)
     scales = w.quantization.scales
     quant = Quant((x.scale, x.zero_point), (scales, w.quantization.zero_points), (y.scale, y.zero_point), rounding)
-    step, bias = x.scale * np.array(scales), np.zeros(1)
-    if given:
-        source = given.stored or given
-        own = source.quantization
-        # TFLite takes an int32 bias as it is, whatever its scale says.
-        is_ready = source.dtype == "int32" and (
-            rounding == "tflite" or not own or (np.allclose(own.scales, step, 1e-5, 0) and not any(own.zero_points))
-        )
-        with np.errstate(over="ignore", invalid="ignore"):
-            bias = source.array.ravel() if is_ready else np.nan_to_num(np.rint(given.real().ravel() / step))
-    return Parameters(
-        w.array.reshape(shape), np.broadcast_to(bias.clip(-(2**31), 2**31 - 1), filters).astype(np.int32), quant
-    )
+    bias = _in_steps(given, x.scale * np.array(scales)) if given else np.zeros(1)
+    return Parameters(w.array.reshape(shape), np.broadcast_to(bias, filters), quant)
+
+
+def _in_steps(bias: Value, steps: HostArray) -> HostArray:
+    """A bias as a multiple of the sums' scale, which an int32 one has unless it says otherwise."""
+    source = bias.stored or bias
+    own = source.quantization
+    if source.dtype == "int32" and (not own or np.allclose(own.scales, steps, 1e-5, 0)):
+        return source.array.ravel() - np.array(own.zero_points if own else 0, np.int64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(np.nan_to_num(bias.real().ravel() / steps))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from depthwise.dtypes import QUANTIZED
 from depthwise.graph.form import Graph, Node, needed_nodes, readers_of
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, MOVES, REDUCTIONS
@@ -93,6 +95,14 @@ def _is_integer(x: Value, w: Value, y: Value) -> bool:
     return w.quantization.axis in (None, -1, w.rank - 1)
 
 
+def _with_scale(bias: Value, x: Value, w: Value) -> Value:
+    """An int32 bias without a scale has that of the 8-bit sums, which a layer that runs in floats must be told."""
+    if bias.dtype != "int32" or bias.quantization or not (x.quantization and w.quantization):
+        return bias
+    real = bias.array.ravel() * (x.quantization.scale * np.array(w.quantization.scales))
+    return Value.of(real, bias.name)
+
+
 def _surround(node: Node) -> Iterator[Node]:
     """A layer's kernel takes one type throughout, and a move's cannot go between floats and 8 bits."""
     x, y = node.inputs[0], node.output
@@ -103,6 +113,7 @@ def _surround(node: Node) -> Iterator[Node]:
                 node.inputs[place] = y.like(value.shape)
                 yield Node("quantize" if y.quantization else "cast", [value], node.inputs[place])
     elif node.operator in LAYERS and not (x.is_float and x.dtype == y.dtype) and not _is_integer(x, node.inputs[1], y):
+        node.inputs[2:] = [_with_scale(bias, x, node.inputs[1]) for bias in node.inputs[2:]]
         if x.dtype != "float32":
             node.inputs[0] = Value(x.name, "float32", x.shape)
             yield Node("dequantize" if x.quantization else "cast", [x], node.inputs[0])

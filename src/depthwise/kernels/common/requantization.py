@@ -1,9 +1,12 @@
-"""From int32 sums to 8-bit outputs: both roundings, written once. `folding` makes the table that they read.
+"""From integer sums to 8-bit outputs: both roundings, written once. `folding` makes the table that they read.
 
 TFLite rounds twice: t = (sum·2^left·M + 2^30) >> 31, and then t / 2^right with ties away from zero.
 """
 
+import math
 from typing import Protocol, TypeAlias
+
+import numpy as np
 
 from depthwise import dtypes
 from depthwise.ir import (
@@ -22,6 +25,7 @@ from depthwise.ir import (
     saturate,
     select,
 )
+from depthwise.kernels.common.long_sums import LongSum
 from depthwise.problem.folding import HEADROOM, Ratio, Row, row_length
 from depthwise.problem.layer import Scaling
 
@@ -29,6 +33,8 @@ from depthwise.problem.layer import Scaling
 Ending: TypeAlias = dict[Row, Expr]
 # Adding this to a small float rounds it to an integer, ties to even, which is then in the low bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# Beyond this many steps from the zero point, every value saturates.
+FAR = 512.0
 
 
 class Scaled(Protocol):
@@ -47,22 +53,35 @@ def nearest(k: Builder, value: Expr, offset: int = 0) -> Expr:
     return bitcast(k.let("rounded", value + _ROUNDER), "int32") + (offset - _ROUNDER_BITS)
 
 
+def limited(k: Builder, steps: Expr) -> Expr:
+    return k.let("limited", minimum(k.let("above", maximum(k.let("unlimited", steps), -FAR)), FAR))
+
+
+def _rows_read(scaling: Scaling) -> list[Row]:
+    if scaling.method == "float":
+        return [Row.MULTIPLIER]
+    if scaling.method == "long_float":
+        return [Row.MULTIPLIER, Row.BASE, Row.EXCESS]
+    if scaling.is_long:
+        return [Row.MULTIPLIER, Row.BASE, Row.RIGHT, Row.LEFT, Row.RATIO]
+    return [Row.MULTIPLIER, Row.OFFSET, Row.RIGHT] + [Row.LEFT, Row.GUARD] * scaling.has_large_ratio
+
+
 def load_ending(k: Builder, problem: Scaled, table: Pointer, channel: Int, lanes: int, width: int) -> Ending:
     scaling = problem.scaling
     if not scaling:
         return {}
-    rows = [Row.MULTIPLIER] if scaling.method == "float" else [Row.MULTIPLIER, Row.OFFSET, Row.RIGHT]
 
     def load(row: Row) -> Expr:
         first = row * row_length(problem.filters) + channel
         pieces = [k.load(row.name.lower(), table, first + start, width) for start in range(0, lanes, width)]
         return pieces[0] if width == lanes else pack([lane(piece, i) for piece in pieces for i in range(width)])
 
-    return {row: load(row) for row in rows + [Row.LEFT, Row.GUARD] * scaling.has_large_ratio}
+    return {row: load(row) for row in _rows_read(scaling)}
 
 
 def _in_float(k: Builder, scaling: Scaling, total: Expr, ending: Ending) -> Expr:
-    scaled = k.let("scaled", cast(total, "float32") * bitcast(ending[Row.MULTIPLIER], "float32"))
+    scaled = k.let("scaled", total * bitcast(ending[Row.MULTIPLIER], "float32"))
     raised = k.let("above", maximum(scaled, float(scaling.lower - scaling.output_zero)))
     return nearest(k, minimum(raised, float(scaling.upper - scaling.output_zero)), scaling.output_zero)
 
@@ -76,22 +95,52 @@ def _narrow(k: Builder, scaling: Scaling, total: Expr, ending: Ending, is_shifte
     return high >> ending[Row.RIGHT]
 
 
+def _upper_product(total: Expr, multiplier: Expr, mask: Expr, rounds_once: bool) -> Expr:
+    """TFLite's first step, the product without its lower 31 bits. `mask` has the bits that the second drops."""
+    carry = ((((total * multiplier) >> 30) & 3) + 1) >> 1
+    if rounds_once:  # where a right shift follows, that alone rounds
+        carry = select(mask > 0, ((total * multiplier) >> 31) & 1, carry)
+    return (multiply_high(total, multiplier) << 1) + carry
+
+
+def _rounded_shift(value: Expr, right: Expr, mask: Expr, sign: Int) -> Expr:
+    """Ties go up where `sign` is 0, and down where it is −1."""
+    return (value >> right) + select((value & mask) > (mask >> 1) - sign, 1, 0)
+
+
 def _wide(k: Builder, scaling: Scaling, total: Expr, ending: Ending) -> Expr:
     if scaling.has_large_ratio:  # sums that would overflow saturate the output anyway
         limit = ending[Row.GUARD]
         total = k.let("shifted", minimum(k.let("above", maximum(total, -limit - 1)), limit) << ending[Row.LEFT])
-    multiplier, mask = ending[Row.MULTIPLIER], ending[Row.OFFSET]
-    carry = ((((total * multiplier) >> 30) & 3) + 1) >> 1
-    if scaling.method == "single":  # where a right shift follows, that alone rounds
-        carry = select(mask > 0, ((total * multiplier) >> 31) & 1, carry)
-    high = k.let("high", (multiply_high(total, multiplier) << 1) + carry)
-    is_up = (high & mask) > (mask >> 1) - (0 if scaling.method == "single" else high >> 31)
-    steps = k.let("steps", (high >> ending[Row.RIGHT]) + select(is_up, 1, 0))
+    mask, rounds_once = ending[Row.OFFSET], scaling.method == "single"
+    high = k.let("high", _upper_product(total, ending[Row.MULTIPLIER], mask, rounds_once))
+    steps = k.let("steps", _rounded_shift(high, ending[Row.RIGHT], mask, 0 if rounds_once else high >> 31))
     return (
         minimum(steps, 512) + scaling.output_zero
         if scaling.output_zero >= 0
         else maximum(steps, -512) + scaling.output_zero
     )
+
+
+def _long(k: Builder, total: LongSum, ending: Ending, rounds_once: bool) -> Expr:
+    """A float32 estimate is at most one step off. What it leaves of the product fits in 32 bits, and corrects it."""
+    multiplier, right = ending[Row.MULTIPLIER], ending[Row.RIGHT]
+    estimate = k.let("estimate", nearest(k, limited(k, total.as_float * bitcast(ending[Row.RATIO], "float32"))))
+    mask = k.let("mask", Const(2**31 - 1, right.type) >> (31 - right))
+    high = _upper_product(k.let("shifted", total.wrapped << ending[Row.LEFT]), multiplier, mask, rounds_once)
+    rest = k.let("rest", high + ((total.wraps * multiplier) << 1) - (estimate << right))
+    correction = k.let("correction", _rounded_shift(rest, right, mask, 0 if rounds_once else total.high >> 31))
+    # Where the estimate was limited, the rest is meaningless.
+    return estimate + minimum(k.let("above", maximum(correction, -1)), 1)
+
+
+def rescale_long(k: Builder, value: LongSum, ratio: Ratio) -> Expr:
+    """TFLite's product of a ratio and a long sum. Results are exact up to 511, and stay near that beyond it."""
+    in_float = np.float32(math.ldexp(ratio.multiplier, ratio.exponent - 31))
+    rows = {Row.MULTIPLIER: ratio.multiplier, Row.RATIO: int(in_float.view(np.int32))}
+    rows |= {Row.LEFT: max(ratio.exponent, 0), Row.RIGHT: max(-ratio.exponent, 0)}
+    ending: Ending = {row: Const(number, value.low.type) for row, number in rows.items()}
+    return k.let("rescaled", _long(k, value, ending, False))
 
 
 def rescale(k: Builder, value: Expr, ratio: Ratio, bits: int = 31) -> Expr:
@@ -124,7 +173,13 @@ def requantize(
     assert scaling
     bounds = (scaling.lower, scaling.upper)
     if scaling.method == "float":
-        steps, bounds = _in_float(k, scaling, total, ending), limits
+        steps, bounds = _in_float(k, scaling, cast(total, "float32"), ending), limits
+    elif scaling.method == "long_float":
+        real = LongSum.above(k, ending[Row.BASE], total).as_float + bitcast(ending[Row.EXCESS], "float32")
+        steps, bounds = _in_float(k, scaling, real, ending), limits
+    elif scaling.is_long:
+        long_sum = LongSum.above(k, ending[Row.BASE], total)
+        steps = _long(k, long_sum, ending, scaling.method == "long_single") + scaling.output_zero
     elif scaling.method == "narrow":
         steps = _narrow(k, scaling, total, ending, is_shifted)
     else:

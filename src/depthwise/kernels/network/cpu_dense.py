@@ -185,7 +185,7 @@ class CpuDense(Dense[CpuTarget]):
     def arrange_folded(self, w: HostArray, folded: Folded) -> tuple[HostArray, HostArray]:
         assert self.layer.scaling
         rows, scale = (
-            folded.rows_for_stored(self.layer.scaling.input_zero + self.shift),
+            self.rows_for_stored(folded, self.layer.scaling.input_zero + self.shift),
             1 << HEADROOM * self.is_shifted,
         )
         rows[Row.BIAS] *= scale

@@ -1,6 +1,7 @@
 """Writes the kernel of `cpu_dense`."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from depthwise.ir import (
@@ -28,8 +29,10 @@ from depthwise.ir import (
     select,
     within,
 )
+from depthwise.kernels.common.long_sums import carry
 from depthwise.kernels.common.requantization import load_ending, requantize
 from depthwise.kernels.network.dense import DenseWriter
+from depthwise.problem.folding import Row
 
 if TYPE_CHECKING:
     from depthwise.kernels.network.cpu_dense import CpuDense
@@ -130,12 +133,15 @@ class CpuDenseWriter:
         starts = [k.load("bias", k.bias, channel + each * native, native) for each in range(vectors)]
         sums = [[k.variable(f"acc_p{p}_v{v}", start) for v, start in enumerate(starts)] for p in range(operation.tile)]
         steps = operation.runs * operation.segments * operation.groups
-        self.accumulate(sums, x, k.offset("w_panel", k.w, channel * (steps * operation.depth)))
+        zero = Const(0, Type("int32", native))
+        highs = [[k.variable(f"{total.name}_high", zero) for total in own if layer.carries] for own in sums]
+        self.accumulate(sums, highs, x, k.offset("w_panel", k.w, channel * (steps * operation.depth)))
         y = k.offset("y_tile", k.y, pixel * layer.filters + channel)
         if layer.scaling:
             ending = load_ending(k, layer, k.bias, channel, vectors * native, vectors * native)
             for place, own in enumerate(sums):
-                result = requantize(k, layer, k.let("sums", _joined(own)), ending, k.bias, True, operation.is_shifted)
+                rows = ending | {Row.BASE: ending[Row.BASE] + _joined(highs[place])} if layer.carries else ending
+                result = requantize(k, layer, k.let("sums", _joined(own)), rows, k.bias, True, operation.is_shifted)
                 k.store(y, place * layer.filters, resize(result, filters))
             return
         skip = k.offset("skip_tile", k.skip, pixel * layer.skip_channels + channel)
@@ -147,7 +153,7 @@ class CpuDenseWriter:
                     value = total + cast(k.let("skipped", resize(added, native)), "float32")
                 k.store(y, place * layer.filters + first, resize(k.finish(value), min(native, filters - first)))
 
-    def accumulate(self, sums: list[list[Name]], x: Pointer, w: Pointer) -> None:
+    def accumulate(self, sums: list[list[Name]], highs: list[list[Name]], x: Pointer, w: Pointer) -> None:
         k, operation, groups, depth = self.k, self.operation, self.operation.groups, self.operation.depth
         size = len(sums[0]) * operation.native * depth
         with k.loop("run", 0, operation.runs) as run, k.loop("segment", 0, operation.segments) as segment:
@@ -161,8 +167,15 @@ class CpuDenseWriter:
                     x_turn, w_turn = k.offset("x_turn", x, group * depth), k.offset("w_turn", w, group * size)
                     for each in range(_UNROLL):
                         self.step(sums, x_turn, w_turn, each)
+                    self.carry(sums, highs)
             for each in range(looped, groups):
                 self.step(sums, x, w, each)
+            self.carry(sums, highs)
+
+    def carry(self, sums: list[list[Name]], highs: list[list[Name]]) -> None:
+        if self.layer.carries:
+            for high, low in zip(chain(*highs), chain(*sums), strict=True):
+                carry(self.k, high, low)
 
     def step(self, sums: list[list[Name]], x: Pointer, w: Pointer, group: int) -> None:
         k, operation, depth = self.k, self.operation, self.operation.depth

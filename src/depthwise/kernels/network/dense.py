@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
+
 from depthwise import dtypes
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import DType, HostArray
@@ -10,7 +12,7 @@ from depthwise.ir import Expr, cast
 from depthwise.kernels.common.activations import activate
 from depthwise.kernels.network.base import Operation, Writer
 from depthwise.kernels.recipe import TargetT
-from depthwise.problem.folding import Folded
+from depthwise.problem.folding import LOW_BITS, MOST_TERMS, Folded, Row
 from depthwise.problem.layer import UNIT_AXIS, Axis, Scaling
 
 
@@ -41,6 +43,11 @@ class DenseLayer:
         return self.rows.taps * self.cols.taps * self.channels
 
     @property
+    def carries(self) -> bool:
+        """Whether its 8-bit sums can range beyond 32 bits, so that each is kept as a `LongSum` all along."""
+        return self.scaling is not None and self.scaling.is_long and self.terms > MOST_TERMS
+
+    @property
     def pixels(self) -> int:
         """In one image of y."""
         return self.rows.nominal_outputs * self.cols.nominal_outputs
@@ -59,6 +66,14 @@ class Dense(Operation[TargetT]):
     @abstractmethod
     def arrange_folded(self, w: HostArray, folded: Folded) -> tuple[HostArray, HostArray]:
         """The same for 8 bits, where `w` is `folded.weights` in that shape."""
+
+    def rows_for_stored(self, folded: Folded, input_zero: int) -> HostArray:
+        """Those of `folded`. A sum that carries begins with the lower word of its bias alone."""
+        rows = folded.rows_for_stored(input_zero)
+        if self.layer.carries:
+            high, rows[Row.BIAS] = np.divmod(rows[Row.BIAS], 1 << LOW_BITS)
+            rows[Row.BASE] += high
+        return rows
 
 
 class DenseWriter(Writer):

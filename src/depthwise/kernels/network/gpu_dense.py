@@ -32,11 +32,12 @@ from depthwise.ir import (
     shuffle,
     within,
 )
+from depthwise.kernels.common.long_sums import carry
 from depthwise.kernels.common.requantization import load_ending, requantize
 from depthwise.kernels.network import split_reduction
 from depthwise.kernels.network.base import GPU_LANES
 from depthwise.kernels.network.dense import Dense, DenseLayer, DenseWriter
-from depthwise.problem.folding import Folded
+from depthwise.problem.folding import Folded, Row
 from depthwise.target import GpuTarget
 
 _UNROLLED_TERMS = 4
@@ -104,7 +105,7 @@ class GpuDense(Dense[GpuTarget]):
 
     def arrange_folded(self, w: HostArray, folded: Folded) -> tuple[HostArray, HostArray]:
         assert self.layer.scaling
-        return self._arranged(w), folded.table(folded.rows_for_stored(self.layer.scaling.input_zero))
+        return self._arranged(w), folded.table(self.rows_for_stored(folded, self.layer.scaling.input_zero))
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -125,19 +126,22 @@ class _Writer:
         self.channel = k.let("first_filter", vector * GPU_LANES)
         own = [k.let(f"pixel{each}", tile * operation.tile + each) for each in range(operation.tile)]
         sums = [k.variable(f"acc_p{each}", Const(0, Type(k.accumulator, GPU_LANES))) for each in range(operation.tile)]
+        self.highs = [k.variable(f"{each.name}_high", Const(0, each.type)) for each in sums if layer.carries]
         # Pixels beyond the last repeat it, so that their loads need no guard.
         self.accumulate(sums, [own[0], *(k.let("read", minimum(pixel, pixels - 1)) for pixel in own[1:])])
         totals = [team.total(each, add) for each in sums]
+        highs = [team.total(each, add) for each in self.highs]
         bias = k.load("bias", k.bias, self.channel, GPU_LANES)
         ending = load_ending(k, layer, k.bias, self.channel, GPU_LANES, GPU_LANES)
-        for pixel, total in zip(own, totals, strict=True):
+        for place, (pixel, total) in enumerate(zip(own, totals, strict=True)):
             with k.when(all_of(team.is_first, pixel < pixels)):
                 total = k.let("sum", total + bias)
                 if layer.skip_channels:
                     total = total + self.skipped(pixel)
+                rows = ending | {Row.BASE: ending[Row.BASE] + highs[place]} if layer.carries else ending
                 self.store(
                     pixel,
-                    requantize(k, layer, total, ending, k.bias, False, False) if layer.scaling else k.finish(total),
+                    requantize(k, layer, total, rows, k.bias, False, False) if layer.scaling else k.finish(total),
                 )
         return k.kernel
 
@@ -215,6 +219,9 @@ class _Writer:
             value = k.let("in", cast(value, k.accumulator))
             for index, weight in enumerate(weights):
                 k.assign(total, multiply_add(broadcast(lane(value, index), GPU_LANES), weight, total))
+        if layer.carries:
+            for high, low in zip(self.highs, sums, strict=True):
+                carry(k, high, low)
 
     def dot_weights(self, w: Pointer) -> list[Expr]:
         """Each filter's four."""

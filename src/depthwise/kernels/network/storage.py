@@ -9,11 +9,8 @@ from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import DType
 from depthwise.ir import Expr, cast, fma, is_nan, maximum, minimum, saturate, select
 from depthwise.kernels.common.activations import activate
-from depthwise.kernels.common.requantization import clamped, nearest
+from depthwise.kernels.common.requantization import FAR, clamped, limited, nearest
 from depthwise.kernels.network.base import Writer
-
-# Beyond this many steps from the zero point, every value saturates.
-_FAR = 512.0
 
 
 class Stored(NamedTuple):
@@ -50,7 +47,7 @@ class Result(NamedTuple):
         real = activate(k, self.activation, k.let("real", real))
         if self.stored.is_float:
             return cast(real, self.stored.dtype)
-        return self.of_steps(k, nearest(k, _limited(k, real * (1 / self.stored.scale)), self.stored.zero))
+        return self.of_steps(k, nearest(k, limited(k, real * (1 / self.stored.scale)), self.stored.zero))
 
     def quantized(self, k: Writer, real: Expr, rounding: str) -> Expr:
         """To the last bit, as `dw.quantize` does it."""
@@ -58,9 +55,9 @@ class Result(NamedTuple):
         real = k.let("finite", select(is_nan(real), 0.0, real))
         reciprocal = float(np.float32(1) / np.float32(max(scale, 2.0**-126)))
         if k.on_cpu or not 2.0**-100 < scale < 2.0**100:
-            steps = _limited(k, real / scale)
+            steps = limited(k, real / scale)
         else:  # a GPU's division may be some units off in the last place, which one exact remainder mends
-            real = k.let("near", minimum(k.let("above", maximum(real, -_FAR * scale)), _FAR * scale))
+            real = k.let("near", minimum(k.let("above", maximum(real, -FAR * scale)), FAR * scale))
             rough = k.let("rough", real * reciprocal)
             steps = k.let("quotient", fma(k.let("remainder", fma(rough, -scale, real)), reciprocal, rough))
         whole = k.let("whole", nearest(k, steps))
@@ -68,7 +65,3 @@ class Result(NamedTuple):
             is_tie = abs(steps) - abs(cast(whole, "float32")) >= 0.5
             whole = whole + select(is_tie, select(steps < 0.0, -1, 1), 0)
         return self.of_steps(k, whole + self.stored.zero)
-
-
-def _limited(k: Writer, steps: Expr) -> Expr:
-    return k.let("limited", minimum(k.let("above", maximum(k.let("unlimited", steps), -_FAR)), _FAR))

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from depthwise.ir import Const, Expr, Int, Type, as_expr, cast, is_nan, maximum, select
-from depthwise.kernels.common.requantization import rescale
+from depthwise.kernels.common.long_sums import LongSum
+from depthwise.kernels.common.requantization import nearest, rescale, rescale_long
 from depthwise.kernels.network.base import Writer
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.problem.folding import Ratio
@@ -29,6 +30,26 @@ class Total(NamedTuple):
 
     def combine(self, total: Expr, term: Expr) -> Expr:
         return greater(total, term) if self.kind == "max" else total + term
+
+    def is_long(self, terms: int) -> bool:
+        """Whether so many may overflow int32. Then a `LongSum` of the `centred` terms is given to `finish_long`."""
+        return self.kind != "max" and not self.x.is_float and terms * 256 >= 2**31
+
+    def centred(self, term: Expr) -> Expr:
+        return term if self.kind == "rounded" else term - self.x.zero
+
+    def finish_long(self, k: Writer, total: LongSum, divisor: Int) -> Expr:
+        divisor = k.let("divisor", cast(as_expr(divisor), "int32"))
+        if self.kind == "rounded":
+            # The estimate is at most one off, and what it leaves of the sum fits in 32 bits.
+            estimate = k.let("estimate", nearest(k, total.as_float / cast(divisor, "float32")))
+            sign = k.let("sign", select(total.high < 0, -1, 1))
+            rest = k.let("rest", sign * (total.wrapped - estimate * divisor) + divisor // 2)
+            return self.result.of_steps(k, estimate + sign * ((rest >> 31) + select(rest >= divisor, 1, 0)))
+        if self.ratio:
+            return self.result.of_steps(k, rescale_long(k, total, self.ratio) + self.result.stored.zero)
+        real = total.as_float * self.x.scale
+        return self.result.of_real(k, real / cast(divisor, "float32") if self.kind == "mean" else real)
 
     def finish(self, k: Writer, total: Expr, terms: Int, divisor: Int) -> Expr:
         """A mean's `divisor` may count padding, which `terms` does not."""
