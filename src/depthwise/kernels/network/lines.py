@@ -32,10 +32,13 @@ from depthwise.ir import (
     shuffle,
 )
 from depthwise.kernels.common.elementary import Decay, log_one_plus, precision
+from depthwise.kernels.common.long_sums import LongSum
+from depthwise.kernels.common.requantization import nearest
 from depthwise.kernels.network import split_reduction
 from depthwise.kernels.network.base import GPU_LANES, Operation, Writer, cpu_vectors
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.network.totals import Total, greater
+from depthwise.problem.folding import LOW_BITS
 from depthwise.target import CpuTarget, GpuTarget, Target
 
 Combine: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -192,9 +195,21 @@ class Reduce(Lines):
         k, total = Writer(self), self.total
         x, y = k.pointer("x", self.x.dtype), k.pointer("y", total.result.stored.dtype, writable=True)
         for line in self.each_line(k, x):
-            gathered = line.fold(total.initial(1), lambda value, _: value, total.combine, total.kind == "max")
-            k.store(y, line.result_index, total.finish(k, gathered, self.length, self.length), line.guard)
+            if total.is_long(self.length):
+                result = total.finish_long(k, self.long_sum(line), self.length)
+            else:
+                gathered = line.fold(total.initial(1), lambda value, _: value, total.combine, total.kind == "max")
+                result = total.finish(k, gathered, self.length, self.length)
+            k.store(y, line.result_index, result, line.guard)
         return k.kernel
+
+    def long_sum(self, line: Line) -> LongSum:
+        """An int32 sum has the lower 32 bits, and one in float32 is near enough to tell how often that wrapped."""
+        k, centred, zero = line.k, self.total.centred, Const(0.0, Type("float32"))
+        wrapped = k.let("wrapped", line.fold(self.total.initial(1), lambda value, _: centred(value), operator.add))
+        rough = line.fold(zero, lambda value, _: cast(centred(value), "float32"), operator.add)
+        wraps = k.let("wraps", nearest(k, (rough - cast(wrapped, "float32")) * 2.0**-32))
+        return LongSum.above(k, (wraps + (wrapped >> 31)) << 32 - LOW_BITS, wrapped)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from depthwise.ir import Int, Kernel, maximum
+from depthwise.kernels.common.long_sums import LongSum, carry
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.totals import Total
@@ -38,11 +39,12 @@ class Pool(Mapped):
             (top, bottom), (left, right) = bounds = self.taps(k, self.walks, oy, ox)
             corner = (image, oy * rows.stride - rows.pad, ox * cols.stride - cols.pad, channel)
             window, gathered = k.offset("window", x, offset_of(corner, steps)), k.variable("acc", total.initial(lanes))
+            high = k.variable("acc_high", total.initial(lanes)) if total.is_long(self.loop_turns) else None
 
             def add(ky: Int, kx: Int) -> None:
                 index = ky * (rows.dilation * steps[1]) + kx * (cols.dilation * steps[2])
                 term = total.x.widened(k, k.load("term", window, index, lanes))  # noqa: B023
-                k.assign(gathered, total.combine(gathered, term))  # noqa: B023
+                k.assign(gathered, total.combine(gathered, total.centred(term) if high else term))  # noqa: B023
 
             if bounds == [(0, rows.taps), (0, cols.taps)] and rows.taps * cols.taps <= _UNROLLED_TAPS:
                 for tap in range(rows.taps * cols.taps):
@@ -50,9 +52,15 @@ class Pool(Mapped):
             else:
                 with k.loop("ky", top, bottom) as ky, k.loop("kx", left, right) as kx:
                     add(ky, kx)
+                    if high:
+                        carry(k, high, gathered)
             terms = _area(bounds)
             divisor = _area(self.taps(k, self.counted, oy, ox)) if self.counted else terms
-            k.store(y, offset_of(place, dense_steps(self.shape)), total.finish(k, gathered, terms, maximum(divisor, 1)))
+            if high:
+                result = total.finish_long(k, LongSum(high, gathered), maximum(divisor, 1))
+            else:
+                result = total.finish(k, gathered, terms, maximum(divisor, 1))
+            k.store(y, offset_of(place, dense_steps(self.shape)), result)
         return k.kernel
 
     @staticmethod
