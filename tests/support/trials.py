@@ -314,12 +314,10 @@ class _Trial:
     def correlate(self, seed, taken):
         case = self.case
         (x, w, _), grad = case.operands(seed), case.normal(self.layer.out_shape, seed)
-        is_spoiled = np.zeros(w.shape[-1], bool)
         if self.twist == "not_finite":
             channel, filter = self.rng.randrange(case.channels), self.rng.randrange(w.shape[-1])
             for images, index in ((x, channel), (grad, filter)):
                 self.spoil(images[..., index] if case.is_channels_last else images[:, index])
-            is_spoiled[channel * case.multiplier : (channel + 1) * case.multiplier] = is_spoiled[filter] = True
         images = [arrays.inspect(self.place(each, np.nan, is_image=True).array, "x") for each in (x, grad)]
         # The results are always new arrays, and so aligned.
         self.twist = "plain"
@@ -333,14 +331,7 @@ class _Trial:
 
         sums = [np.moveaxis(w_view.read(), 0, -1) if self.has_channels_first_weights else w_view.read()]
         sums += [bias_view.read()] * case.has_bias
-        expected = case.expected_weight_gradients(x, grad)
-        for got, wanted in zip(sums, expected, strict=False):
-            is_finite = np.isfinite(got.astype(np.float64))
-            assert not is_finite[~np.isfinite(wanted)].any(), f"{case} {taken[-1]}"
-            # Within its channel, a NaN may reach more taps than the reference's.
-            is_excused = is_spoiled & ~is_finite
-            got[is_excused] = wanted[is_excused] = 0
-        case.check_weight_gradients(sums, expected, grad, taken[-1])
+        case.check_weight_gradients(sums, case.expected_weight_gradients(x, grad), grad, taken[-1])
 
 
 def run(device, name, twist, seed, job="forward", where=lambda recipe: True):

@@ -61,6 +61,10 @@ class LayerFrame(Builder):
             return image * tensor.step + ((row * tensor.width + column) * tensor.pitch + channel)
         return image * tensor.step + ((channel * tensor.height + row) * tensor.width + column)
 
+    def read(self, name: str, tensor: Image, image: Int, channel: Int, row: Int, column: Int) -> Expr:
+        """Load one element that lies inside a tensor, in the type of the sums."""
+        return self.widen(name, self.load(name, tensor.pointer, self.element(tensor, image, channel, row, column)))
+
     def weight_step(self, filters: Int, taps: Int) -> Int:
         """The elements from one weight to that which is so many filters and taps on."""
         problem = self.problem

@@ -6,14 +6,16 @@ Both tensors' strips are first packed with their padding, so the innermost loop 
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Self
 
 from depthwise import dtypes
-from depthwise.ir import WORK_BEGIN, WORK_END, Expr, Int, Kernel, Pointer, ceil_div, maximum, minimum
+from depthwise.ir import WORK_BEGIN, WORK_END, Expr, Int, Kernel, Pointer, ceil_div, is_nan, lane, maximum, minimum
 from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.non_finite import add_tap_terms, has_nan
 from depthwise.kernels.common.windows import outputs_inside
 from depthwise.kernels.cpu.packing import Packer, Window, first_filter
 from depthwise.kernels.cpu.tiles import CACHE_LINE, FIRST_CACHE, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
@@ -159,25 +161,33 @@ class _Writer:
 
     def write(self) -> Kernel:
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
-        turns, width = k.let("turns", recipe.turns(k.batch, k.out_height, k.out_width)), recipe.windows[1].width
+        self.turns = k.let("turns", recipe.turns(k.batch, k.out_height, k.out_width))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             part, split = k.unflatten(item, part=recipe.parts)
             first = k.let("first_vector", part * recipe.block)
             vectors = first, k.let("stop_vector", minimum(first + recipe.block, recipe.vectors))
             with k.loop("cleared", 0, recipe.block * self.size, recipe.lanes) as cleared:
                 k.store(self.totals, cleared, k.zero(recipe.lanes))
-            with k.loop("turn", turns * split // k.splits, turns * (split + 1) // k.splits) as turn:
-                segment, strip, image = k.unflatten(
-                    turn, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, recipe.strip)
-                )
-                top, left = k.let("top", strip * recipe.strip), k.let("left", segment * width)
+            with self.each_turn(split) as (image, top, left):
                 self.x.pack(image, vectors, top * rows.stride - rows.pad, left * cols.stride - cols.pad)
                 self.grad.pack(image, vectors, top, left)
                 with k.loop("slot", 0, vectors[1] - first) as slot:
                     self.add_turn(slot, top, left)
             with k.loop("vector", *vectors) as vector:
-                self.store(k.offset("own_totals", self.totals, (vector - first) * self.size), vector, split)
+                totals = k.offset("own_totals", self.totals, (vector - first) * self.size)
+                self.recompute_nans(totals, vector, split)
+                self.store(totals, vector, split)
         return k.kernel
+
+    @contextmanager
+    def each_turn(self, split: Int) -> Iterator[tuple[Int, Int, Int]]:
+        """Loop over a split's strips, and yield the image, the first row and the first column of each."""
+        k, height, width = self.k, self.recipe.strip, self.recipe.windows[1].width
+        with k.loop("turn", self.turns * split // k.splits, self.turns * (split + 1) // k.splits) as turn:
+            segment, strip, image = k.unflatten(
+                turn, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, height)
+            )
+            yield image, k.let("top", strip * height), k.let("left", segment * width)
 
     def add_turn(self, slot: Int, top: Int, left: Int) -> None:
         k, recipe, lanes, (rows, cols) = self.k, self.recipe, self.recipe.lanes, self.recipe.padded
@@ -230,21 +240,40 @@ class _Writer:
         k, lanes = self.k, self.recipe.lanes
         k.store(totals, index * lanes, k.load("total", totals, index * lanes, lanes) + sum(sums[1:], sums[0]))
 
+    def recompute_nans(self, totals: Pointer, vector: Int, split: Int) -> None:
+        """Replace each NaN among a vector's totals by a sum that leaves out the zeros of the packed windows."""
+        k, recipe, problem, lanes = self.k, self.recipe, self.problem, self.recipe.lanes
+        probe = k.variable("probes", k.zero(lanes))
+        with k.loop("probed", 0, self.size - lanes, lanes) as probed:
+            k.assign(probe, probe + k.load("total", totals, probed, lanes))
+        with (
+            k.when(has_nan(k, (lane(probe, each) for each in range(lanes)))),
+            k.loop("entry", 0, problem.taps * lanes) as entry,
+        ):
+            own, kx, ky = k.unflatten(entry, own=lanes, kx=problem.cols.taps)
+            index = k.let("total_index", (ky * recipe.padded[1].taps + kx) * lanes + own)
+            with k.when(is_nan(k.load("total", totals, index))):
+                channel = k.let("filter", first_filter(vector, lanes, problem.filters) + own)
+                total, window = k.variable("exact", k.zero()), recipe.windows[1]
+                with self.each_turn(split) as (image, top, left):
+                    add_tap_terms(k, total, image, channel, (ky, kx), (top, left), (window.height, window.width))
+                k.store(totals, index, total)
+
     def store(self, totals: Pointer, vector: Int, split: Int) -> None:
         k, recipe, problem, lanes = self.k, self.recipe, self.problem, self.recipe.lanes
         first = k.let("first_filter", first_filter(vector, lanes, problem.filters))
 
-        def put(lane: Int, count: int) -> None:
+        def put(own: Int, count: int) -> None:
             with k.loop("ky", 0, problem.rows.taps) as ky, k.loop("kx", 0, problem.cols.taps) as kx:
-                total = k.load("total", totals, (ky * recipe.padded[1].taps + kx) * lanes + lane, count)
-                k.put(split, k.splits, first + lane, ky * problem.cols.taps + kx, total)
+                total = k.load("total", totals, (ky * recipe.padded[1].taps + kx) * lanes + own, count)
+                k.put(split, k.splits, first + own, ky * problem.cols.taps + kx, total)
             if problem.bias_dtype:
-                k.put(split, k.splits, first + lane, None, k.load("total", totals, self.size - lanes + lane, count))
+                k.put(split, k.splits, first + own, None, k.load("total", totals, self.size - lanes + own, count))
 
         # The lanes that overlap the vector before are left to it.
         skipped = k.let("skipped", vector * lanes - first) if problem.filters % lanes else 0
         is_whole = problem.weight_order == "taps" and skipped < 1
         with k.when(is_whole):
             put(0, lanes)
-        with k.unless(is_whole), k.loop("lane", skipped, lanes) as lane:
-            put(lane, 1)
+        with k.unless(is_whole), k.loop("lane", skipped, lanes) as own:
+            put(own, 1)

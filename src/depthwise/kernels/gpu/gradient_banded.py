@@ -20,19 +20,23 @@ from depthwise.ir import (
     INT32,
     THREAD,
     Const,
+    Expr,
     Int,
     Kernel,
     Name,
     all_of,
     cast,
     ceil_div,
+    is_nan,
     lane,
+    minimum,
     select,
     shared_size,
     shuffle,
     within,
 )
 from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.non_finite import add_tap_terms
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
 from depthwise.kernels.gpu.cost import Usage, no_tensor_cores_reason
@@ -269,10 +273,11 @@ class _Writer:
                 k.store(blocks, block * BLOCK * BLOCK + self.thread * 2, shuffle(total, [2 * half, 2 * half + 1]))
             k.barrier()
 
+        probe, downs = k.variable("probe", k.zero()), min(2 * recipe.pairs, problem.rows.taps)
         for each, slot in enumerate(self.slots):
             channel = k.let("channel", self.chunk * recipe.out_channels + slot)
             exists = channel < problem.filters
-            for down in range(min(2 * recipe.pairs, problem.rows.taps)):
+            for down in range(downs):
                 lay_out([self.sums[each][down // 2, diagonal] for diagonal in recipe.diagonals], down % 2)
                 ky = self.first_ky + down
                 with k.when(all_of(exists, ky < problem.rows.taps)), k.loop("kx", self.thread, cols.taps, 32) as kx:
@@ -284,9 +289,40 @@ class _Writer:
                         for ox in range(BLOCK)
                         for place in [first + ox * cols.stride]
                     ]
-                    k.put(row, rows, channel, ky * cols.taps + kx, k.let("total", reduce(add, parts)))
+                    total = k.let("total", reduce(add, parts))
+                    k.assign(probe, probe + total)
+                    k.put(row, rows, channel, ky * cols.taps + kx, total)
             if self.biases:
                 lay_out([self.biases[each]], 0)
                 with k.when(all_of(exists, self.thread < 1, self.first_ky < 1)):
                     parts = [k.load("part", blocks, ox) for ox in range(BLOCK)]
                     k.put(row, rows, channel, None, k.let("total", reduce(add, parts)))
+        # A thread that has stored a NaN stores all its taps again.
+        with k.when(is_nan(probe)), k.loop("entry", 0, recipe.own * downs) as entry:
+            below, later = k.unflatten(entry, below=downs)
+            channel = k.let("channel", self.chunk * recipe.out_channels + self.slots[0] + later)
+            ky = k.let("ky", self.first_ky + below)
+            with (
+                k.when(all_of(channel < problem.filters, ky < problem.rows.taps)),
+                k.loop("kx", self.thread, cols.taps, 32) as kx,
+            ):
+                k.put(row, rows, channel, ky * cols.taps + kx, self.exact_sum(channel, ky, kx))
+
+    def exact_sum(self, channel: Int, ky: Int, kx: Int) -> Expr:
+        """Sum this warp's share of one tap's gradient from global memory, with no zeros among its terms."""
+        k, recipe, (_, across, down) = self.k, self.recipe, self.staging.grid
+        total, width = k.variable("exact", k.zero()), recipe.blocks * BLOCK
+        with each_turn(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as turn:
+            segment, strip, images = k.unflatten(turn, segment=across, strip=down)
+            with (
+                k.loop("tile", self.sharer, recipe.tiles, recipe.sharers) as tile,
+                k.loop("line", tile * TILE_ROWS, minimum((tile + 1) * TILE_ROWS, recipe.images * recipe.rows)) as line,
+            ):
+                image, row = k.unflatten(line, image=recipe.images)
+                image, corner = (
+                    k.let("image", images * recipe.images + image),
+                    (strip * recipe.rows + row, segment * width),
+                )
+                with k.when(image < k.batch):
+                    add_tap_terms(k, total, image, k.let_index("filter", channel), (ky, kx), corner, (1, width))
+        return total

@@ -6,6 +6,7 @@ next turn's copy is under way while its threads, each tied to one plane and one 
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -202,6 +203,15 @@ class _Writer:
             with k.when(all_of(round >= 0, is_active)):
                 self.add_turn(sums, round, plane, member)
             k.barrier()
+
+        @contextmanager
+        def each_tile() -> Iterator[Int]:
+            with k.loop("round", 0, rounds) as round:
+                strip, first_image, _ = self.locate(round)
+                with self.each_tile(sums, strip, first_image, member) as image:
+                    yield k.let("image", first_image + image)
+
+        sums.recompute_nans(each_tile, first_filter + plane)
         sums.finish(
             recipe.reduction(recipe.owners, recipe.members),
             self.split,
@@ -254,18 +264,25 @@ class _Writer:
             start = k.element(tensor, further, across, 0, along * staged.width)
             self.copier.copy(buffer, to + moved, source, start, staged.width, wanted)
 
-    def add_turn(self, sums: TapSums, round: Int, plane: Int, member: Int) -> None:
+    @contextmanager
+    def each_tile(self, sums: TapSums, strip: Int, first_image: Int, member: Int) -> Iterator[Int]:
+        """Loop over a thread's tiles in one round. Locate each, and yield its image's place in the round."""
         k, recipe, (rows, cols) = self.k, self.recipe, self.recipe.tilings
-        strip, first_image, parts = self.locate(round)
         with k.loop("tile", member, recipe.turn_tiles, recipe.members) as tile:
             column_tile, row_tile, image = k.unflatten(tile, column_tile=cols.nominal_count, row_tile=recipe.tiles_down)
             row_tile = k.let("image_row_tile", strip * recipe.tiles_down + row_tile)
             has_image = recipe.images == 1 or first_image + image < k.batch
             with k.when(all_of(has_image, recipe.strips == 1 or row_tile < rows.nominal_count)):
                 sums.locate(row_tile, column_tile)
-                owners = (plane // self.problem.multiplier, k.width), (plane, k.out_width)
-                x, y = (
-                    k.offset("plane", buffer, image * staged.image_size + own * staged.plane_size - top * length)
-                    for (buffer, top, _), staged, (own, length) in zip(parts, recipe.staged, owners, strict=True)
-                )
-                sums.add_plane_tile(x, y, FULL_ALIGNMENT)
+                yield image
+
+    def add_turn(self, sums: TapSums, round: Int, plane: Int, member: Int) -> None:
+        k = self.k
+        strip, first_image, parts = self.locate(round)
+        with self.each_tile(sums, strip, first_image, member) as image:
+            owners = (plane // self.problem.multiplier, k.width), (plane, k.out_width)
+            x, y = (
+                k.offset("plane", buffer, image * staged.image_size + own * staged.plane_size - top * length)
+                for (buffer, top, _), staged, (own, length) in zip(parts, self.recipe.staged, owners, strict=True)
+            )
+            sums.add_plane_tile(x, y, FULL_ALIGNMENT)

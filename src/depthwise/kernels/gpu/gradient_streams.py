@@ -7,6 +7,7 @@ take neighbouring tiles, one each turn, and their sums are added at the end.
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
@@ -96,13 +97,20 @@ class _Streaming(TileGradientRecipe):
         channel = k.let("channel", first_filter(slot))
         has_channel = problem.filters % (self.span * self.filters) == 0 or channel < problem.filters
         across = k.let("across", self.across(k.out_width))
-        with each_turn(k, split, ceil_div(k.batch * rows.count(k.out_height) * across, self.members)) as turn:
-            column_tile, row_tile, image = k.unflatten(
-                k.let("flat", turn * self.members + member), column_tile=across, row_tile=rows.count(k.out_height)
-            )
-            with k.when(all_of(image < k.batch, has_channel)):
-                sums.locate(row_tile, column_tile)
-                self.add_tile(sums, image, channel)
+
+        @contextmanager
+        def each_tile() -> Iterator[Int]:
+            with each_turn(k, split, ceil_div(k.batch * rows.count(k.out_height) * across, self.members)) as turn:
+                column_tile, row_tile, image = k.unflatten(
+                    k.let("flat", turn * self.members + member), column_tile=across, row_tile=rows.count(k.out_height)
+                )
+                with k.when(all_of(image < k.batch, has_channel)):
+                    self.locate(sums, row_tile, column_tile, channel)
+                    yield image
+
+        with each_tile() as image:
+            self.add_tile(sums, image, channel)
+        sums.recompute_nans(each_tile, channel)
         sums.finish(self.reduction(self.span, self.members), split, lambda owner: (first_filter(owner), block))
         return k.kernel
 
@@ -111,6 +119,9 @@ class _Streaming(TileGradientRecipe):
 
     def tiles(self, out_height: Int, out_width: Int) -> Int:
         return self.tilings[0].count(out_height) * self.across(out_width)
+
+    def locate(self, sums: TapSums, row_tile: Int, column_tile: Int, channel: Int) -> None:
+        sums.locate(row_tile, column_tile)
 
     @abstractmethod
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None: ...
@@ -258,16 +269,20 @@ class GpuGradientLines(_Streaming):
         usage = self.usage_of(loads, lines, self.group_size * self.fetched_pixels() * size, 512, shifts)
         return replace(usage, overhead=50 + shifts)
 
+    def locate(self, sums: TapSums, row_tile: Int, column_tile: Int, channel: Int) -> None:
+        """Move the tile back onto the gradient's own aligned grid."""
+        k = sums.k
+        sums.locate(row_tile, column_tile)
+        back = k.let("back", channel * k.out_width % self.width)
+        sums.ix, sums.ox = k.let("line_ix", sums.ix - back * self.problem.cols.stride), k.let("line_ox", sums.ox - back)
+
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None:
         k = sums.k
-        # Tiles lie on the gradient's own aligned grid.
-        back = k.let("back", channel * k.out_width % self.width)
-        ix, ox = k.let("line_ix", sums.ix - back * self.problem.cols.stride), k.let("line_ox", sums.ox - back)
 
         def reader(tensor: Image, line: Int, start: Int, length: int, is_aligned: bool) -> Read:
             own = tensor._replace(pointer=k.offset("image", tensor.pointer, image * tensor.step))
             values = read_window(k, own, line, start, length, self.width, is_aligned)
             return lambda row, guards: {place: [values[place]] for place in guards}
 
-        read_x = reader(k.input, channel // self.problem.multiplier, ix, self.window, False)
-        sums.add_tile(read_x, reader(k.output, channel, ox, self.columns, True), is_clipped=False)
+        read_x = reader(k.input, channel // self.problem.multiplier, sums.ix, self.window, False)
+        sums.add_tile(read_x, reader(k.output, channel, sums.ox, self.columns, True), is_clipped=False)

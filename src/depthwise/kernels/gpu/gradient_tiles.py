@@ -4,13 +4,15 @@ sum[ky, kx] += grad[oy, ox] · x[oy·stride + ky·dilation − pad, ox·stride +
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from typing import TypeAlias
 
-from depthwise.ir import Bool, Const, Expr, Int, Pointer, all_of, ceil_div, multiply_add
+from depthwise.ir import Bool, Const, Expr, Int, Pointer, all_of, ceil_div, multiply_add, within
 from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.non_finite import has_nan
 from depthwise.kernels.common.windows import origin
 from depthwise.kernels.gpu.gradients import GpuGradientRecipe
 from depthwise.kernels.gpu.memory import access_width
@@ -70,6 +72,10 @@ class TileGradientRecipe(GpuGradientRecipe):
     @property
     def sums(self) -> int:
         return (self.tilings[0].taps * self.tilings[1].taps + bool(self.problem.bias_dtype)) * self.filters
+
+    @property
+    def loop_iterations(self) -> int:
+        return 1 + self.rows * self.columns
 
     def tiles(self, out_height: Int, out_width: Int) -> Int:
         return self.tilings[0].count(out_height) * self.tilings[1].count(out_width)
@@ -183,6 +189,37 @@ class TapSums:
         self.add_tile(
             reader("in", x, k.width, self.problem.cols.pad, x_width), reader("grad", y, k.out_width, 0, y_width)
         )
+
+    def recompute_nans(self, each_tile: Callable[[], AbstractContextManager[Int]], first_filter: Int) -> None:
+        """If a sum is a NaN, add this thread's tiles again, in the same order but without the zeros at their edges.
+
+        `each_tile` loops over the thread's tiles. It locates each and yields its image.
+        """
+        k, problem, rows, cols = self.k, self.problem, self.rows, self.cols
+        every = [total for totals in self.sums.values() for total in totals]
+        with k.when(has_nan(k, every)):
+            for total in every:
+                k.assign(total, k.zero())
+            with each_tile() as image, k.loop("output", 0, rows.tile * cols.tile) as output:
+                column, row = k.unflatten(output, column=cols.tile)
+                down, across = row * rows.spacing, column * cols.spacing
+                oy, ox = k.let("oy", self.oy + down), k.let("ox", self.ox + across)
+                with k.when(all_of(oy < k.out_height, within(ox, k.out_width))):
+                    iy = k.let("iy", self.iy + down * problem.rows.stride)
+                    ix = k.let("ix", self.ix + across * problem.cols.stride)
+                    self.add_output(image, first_filter, oy, ox, iy, ix)
+
+    def add_output(self, image: Int, first_filter: Int, oy: Int, ox: Int, iy: Int, ix: Int) -> None:
+        """Add one output's terms to those taps that lie inside the image. The block's first tap is at (iy, ix)."""
+        k, problem, filters = self.k, self.problem, self.recipe.filters
+        grads = [k.read("grad", k.output, image, first_filter + each, oy, ox) for each in range(filters)]
+        source, inputs = k.let("source", first_filter // problem.multiplier), max(1, filters // problem.multiplier)
+        for (ky, kx), totals in self.sums.items():
+            row, column = iy + ky * problem.rows.dilation, ix + kx * problem.cols.dilation
+            with k.when(all_of(within(row, k.height), within(column, k.width))):
+                values = [k.read("in", k.input, image, source + each, row, column) for each in range(inputs)]
+                for each, (total, grad) in enumerate(zip(totals, grads, strict=True)):
+                    k.assign(total, multiply_add(values[each * inputs // filters], grad, total))
 
     def finish(self, reduction: Reduction, split: Int, find: Callable[[Int], tuple[Int, Int]]) -> None:
         """Add up the threads' sums and store them. `find` gives an owner's first filter and its block of taps."""

@@ -40,6 +40,11 @@ class GpuGradientRecipe(GpuRecipe, GradientRecipe[GpuTarget]):
     @abstractmethod
     def turns(self, sizes: Sizes) -> int: ...
 
+    @property
+    def loop_iterations(self) -> int:
+        """Count the loop iterations that a thread may spend on one step, if it must recompute its sums."""
+        return 1
+
     @cached_property
     def turn_usage(self) -> Usage:
         return self.usage()
@@ -48,7 +53,8 @@ class GpuGradientRecipe(GpuRecipe, GradientRecipe[GpuTarget]):
         turns, units = max(1, self.turns(sizes)), self.target.units
         capacity = max(1, self.capacity(self.turn_usage))
         fitting = {units * groups // self.parts for groups in (capacity // 2, capacity, 2 * capacity, 4 * capacity)}
-        fewest = ceil_div(turns, self.target.loop_turns or turns)
+        limit = self.target.loop_turns
+        fewest = ceil_div(turns, max(1, limit // self.loop_iterations)) if limit else 1
         even = {ceil_div(turns, ceil_div(turns, max(fewest, most))) for most in (1, *fitting)}
         return min(sorted(even), key=lambda splits: self.split_estimate(sizes, splits).cycles(Rates()))
 

@@ -1,0 +1,47 @@
+"""Keeps NaNs and infinities to the sums that really contain them.
+
+Fast loops multiply by zeros that stand for the padding, for outputs beyond a tile's edge or for entries off a band.
+Zero times a NaN or an infinity is a NaN. So a kernel looks at its sums once they are complete, and if it finds a NaN,
+it computes them again from their real terms alone. Finite data pays only for looking.
+"""
+
+from collections.abc import Iterable
+
+from depthwise.ir import Expr, Int, Name, is_nan, maximum, minimum, multiply_add
+from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.windows import outputs_inside
+
+
+def has_nan(k: GradientFrame, sums: Iterable[Expr]) -> Expr:
+    """Test whether any of these scalars is a NaN. Infinities of both signs also pass for one, which does no harm."""
+    probe = k.variable("probe", k.zero())
+    for total in sums:
+        k.assign(probe, probe + total)
+    return is_nan(probe)
+
+
+def add_tap_terms(
+    k: GradientFrame,
+    total: Name,
+    image: Int,
+    channel: Int,
+    tap: tuple[Int, Int],
+    corner: tuple[Int, Int],
+    size: tuple[int, int],
+) -> None:
+    """Add to one tap's gradient its terms from a rectangle of outputs, leaving out those that do not exist.
+
+    `tap`, `corner` and `size` are (row, column) pairs. Once the total is a NaN, the remaining rows are skipped.
+    """
+    rows, cols, (ky, kx) = k.problem.rows, k.problem.cols, tap
+    (top, bottom), (left, right) = outputs_inside(rows, k.height, ky), outputs_inside(cols, k.width, kx)
+    top, left = k.let_index("top", maximum(top, corner[0])), k.let_index("left", maximum(left, corner[1]))
+    bottom = minimum(minimum(bottom, k.out_height), corner[0] + size[0])
+    right = k.let("right", minimum(minimum(right, k.out_width), corner[1] + size[1]))
+    with k.loop("oy", top, bottom) as oy, k.when(total <= total):
+        part = k.variable("part", k.zero())
+        with k.loop("ox", left, right) as ox:
+            iy, ix = oy * rows.stride - rows.pad + ky * rows.dilation, ox * cols.stride - cols.pad + kx * cols.dilation
+            value = k.read("in", k.input, image, channel // k.problem.multiplier, iy, ix)
+            k.assign(part, multiply_add(value, k.read("grad", k.output, image, channel, oy, ox), part))
+        k.assign(total, total + part)
