@@ -16,7 +16,7 @@ from sweep_cases import NETWORKS, Case, folded
 import depthwise as dw
 from depthwise import runtimes, tuning
 from depthwise.engine.selection import Request
-from depthwise.selection import efforts
+from depthwise.tuning import efforts
 
 
 def loss(runtime, case, budget):

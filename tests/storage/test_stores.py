@@ -183,7 +183,8 @@ def test_export_keeps_unknown_fields_and_entries(tmp_path):
 def test_a_new_result_keeps_the_old_ones_unknown_fields(simulated):
     dw.import_tuning(SAMPLE)
     runtime = runtimes.get(simulated)
-    results.store(results.find(trials.layer_of(SAMPLED).problem, runtime)._replace(best_us=1.0), runtime.device)
+    problem = trials.layer_of(SAMPLED).problem
+    results.store(problem, runtime.device, results.find(problem, runtime)._replace(best_us=1.0))
     (entry,) = [each for each in results.everything()["entries"] if each.get("best_us") == 1]
     assert entry["a_later_field"] == {"kept": True}
 
@@ -206,7 +207,8 @@ def test_a_later_releases_schedule_and_a_working_one_are_both_kept(tmp_path, sim
         dw.import_tuning(path)
         assert _plan(simulated).schedule["group"] == 64
     runtime = runtimes.get(simulated)
-    results.store(results.find(trials.layer_of(SAMPLED).problem, runtime), runtime.device)
+    problem = trials.layer_of(SAMPLED).problem
+    results.store(problem, runtime.device, results.find(problem, runtime))
     assert [each.get("schedule") for each in results.everything()["entries"]].count(later) == 1
 
 

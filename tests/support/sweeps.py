@@ -15,7 +15,8 @@ from guarded import guarded
 import depthwise as dw
 from depthwise import runtimes
 from depthwise.engine import calls, shapes
-from depthwise.selection import efforts, heuristics
+from depthwise.selection import heuristics
+from depthwise.tuning import efforts
 from depthwise.tuning.shortlist import shortlist
 
 JOBS = (*trials.JOBS, "quantized")

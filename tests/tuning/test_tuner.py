@@ -18,10 +18,10 @@ import depthwise as dw
 from depthwise import reference, runtimes
 from depthwise.cli import main
 from depthwise.engine import programs
-from depthwise.selection import efforts, heuristics, results
-from depthwise.selection.efforts import Level
-from depthwise.selection.entries import Result
-from depthwise.tuning import harness, search, workers
+from depthwise.selection import heuristics, results
+from depthwise.selection.entries import Winner
+from depthwise.tuning import efforts, harness, search, workers
+from depthwise.tuning.efforts import Level
 from depthwise.tuning.race import Race
 from depthwise.tuning.shortlist import shortlist
 
@@ -178,7 +178,7 @@ def test_a_search_that_is_cut_short_keeps_the_stored_winner(simulated, timed, mo
 def test_a_greater_effort_races_the_stored_winner(simulated, untimed, monkeypatch):
     runtime, problem = runtimes.get(simulated), trials.layer_of(CASE).problem
     outsider = max(heuristics.candidates(problem, runtime.target), key=lambda recipe: recipe.cost())
-    results.store(Result(problem, efforts.parse("rapid", None), outsider.schedule, 1, 2, 1, 3), runtime.device)
+    results.store(problem, runtime.device, Winner("rapid", 2.4, outsider.schedule, 1, 2, 1, 3))
     monkeypatch.setattr(harness.Rig, "timer", lambda self, kernel: lambda: 1 if kernel.recipe == outsider else 2)
     plan = CASE.plan(*OPERANDS, device=simulated, tune="exhaustive")
     assert plan.schedule == outsider.schedule and "exhaustive tuning" in plan.explain()

@@ -23,8 +23,8 @@ from depthwise.quant import Quant
 from depthwise.runtimes import Device, Runtime
 from depthwise.runtimes.base import NO_SHORTCUT, Stream
 from depthwise.runtimes.cpu import threads
-from depthwise.selection import efforts
-from depthwise.selection.efforts import Effort
+from depthwise.tuning import efforts
+from depthwise.tuning.efforts import Effort
 
 _MOST_CONTEXTS = 32
 # Of every so many calls that Python repeats, this one is handed to native code. Doing so costs about twenty calls.
@@ -72,7 +72,8 @@ class Plan:
             self._kernel = programs.convolution(self._problem, runtime, tuned.schedule if schedule else None)
         else:
             self._kernel = self._choose(request)
-        self._origin = explanation.origin(self._kernel, schedule, tuned)
+        fresh = tuned.winner if tuned and not tuned.was_stored else None
+        self._origin = explanation.origin(self._kernel, schedule, fresh)
         weights.for_recipe(self._kernel.recipe)
 
     def _request(self, problem: Problem, runtime: Runtime, sizes: Sizes, stream: Stream) -> Request:

@@ -20,9 +20,9 @@ from depthwise.errors import ArgumentError
 from depthwise.runtimes import Runtime
 from depthwise.runtimes.cpu.threads import num_threads
 from depthwise.selection import results
-from depthwise.selection.efforts import LEVELS
-from depthwise.selection.entries import Result
 from depthwise.storage.files import FOLDER_VARIABLE
+from depthwise.tuning.efforts import LEVELS
+from depthwise.tuning.entries import Result
 
 
 def tune(

@@ -6,7 +6,7 @@ from depthwise.engine.programs import Convolution
 from depthwise.kernels import Schedule
 from depthwise.problem.layer import Problem
 from depthwise.selection import heuristics, results
-from depthwise.selection.entries import Result
+from depthwise.selection.entries import Winner
 from depthwise.target import CpuTarget, Target
 
 # Roughly the bytes a cycle that reach a CPU's core from its outer caches, and a GPU's unit from memory.
@@ -15,17 +15,17 @@ _CORE_BYTES, _UNIT_BYTES = 12, 12
 _MATRIX_SPEEDUP = 12
 
 
-def origin(kernel: Convolution, asked: Schedule | None, tuned: Result | None) -> str:
-    """Where the choice of a kernel that was just made came from."""
+def origin(kernel: Convolution, asked: Schedule | None, fresh: Winner | None) -> str:
+    """Where the choice of a kernel that was just made came from. `fresh` is a search's, if one has just run."""
     recipe, within = kernel.recipe, f"within {asked!r}, as asked" if asked else "of all schedules"
-    tuned = tuned or (None if asked else results.find(recipe.problem, kernel.runtime))
+    tuned = fresh or (None if asked else results.find(recipe.problem, kernel.runtime))
     if (
         not tuned
         or tuned.schedule.name != recipe.name
         or not set(tuned.schedule.options) <= set(recipe.schedule.options)
     ):
         return f"{heuristics.reason(recipe, asked)}, {kernel.cycles_per_output:.3g} cycles an output"
-    how = f"{tuned.effort.name} tuning {within}" + " (a stored result)" * tuned.was_stored
+    how = f"{tuned.effort} tuning {within}" + " (a stored result)" * (fresh is None)
     return f"{how}: {tuned.best_us:.3g} µs against the default's {tuned.default_us:.3g}, at batch {tuned.batch}"
 
 

@@ -27,8 +27,8 @@ from depthwise.graph.values import Value
 from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Runtime
 from depthwise.runtimes.base import Replayer
-from depthwise.selection.efforts import Effort
 from depthwise.target import CpuTarget
+from depthwise.tuning.efforts import Effort
 
 # x, weights, bias, the skip connection and y.
 _ARRAYS_WITH_RESIDUAL = 5

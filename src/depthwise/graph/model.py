@@ -23,7 +23,7 @@ from depthwise.graph.values import Quantization
 from depthwise.problem import arguments
 from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Device, Runtime
-from depthwise.selection import efforts
+from depthwise.tuning import efforts
 
 _KEPT_SHAPES = 16
 # Image sizes beyond this many share their depthwise kernels.

@@ -10,32 +10,28 @@ from depthwise.kernels import Schedule, all_recipes
 from depthwise.problem.fused import Chain, lone_activation
 from depthwise.problem.layer import Access, Axis, Problem
 from depthwise.runtimes import Device
-from depthwise.selection.efforts import LEVELS, Effort
 
 Json: TypeAlias = dict[str, Any]
 
 FORMAT, VERSION = "depthwise-tuning", 1
+# From the least to the greatest.
+EFFORTS = ("rapid", "normal", "exhaustive")
 
 
 class NewerFormatError(ArgumentError):
     """A later version wrote the document."""
 
 
-class Result(NamedTuple):
-    """What tuning found for one problem on one device."""
+class Winner(NamedTuple):
+    """The schedule that won one search, with the search's figures. It is an entry without its key."""
 
-    problem: Problem
-    effort: Effort
+    effort: str
+    budget: float
     schedule: Schedule
     best_us: float
     default_us: float
     batch: int  # at which those were measured
     candidates: int  # that were timed
-    was_stored: bool = False
-
-    @property
-    def gain(self) -> float:
-        return self.default_us / self.best_us
 
 
 def _unless_default(**values: tuple[Any, Any]) -> Json:
@@ -117,15 +113,15 @@ def key_of(entry: Json) -> Json:
     return {"device": entry["device"], "problem": problem}
 
 
-def entry(result: Result, device: Device) -> Json:
-    return key(result.problem, device) | {
-        "effort": result.effort.name,
-        "budget": result.effort.seconds,
-        "schedule": {"name": result.schedule.name, "options": dict(result.schedule.options)},
-        "best_us": result.best_us,
-        "default_us": result.default_us,
-        "batch": result.batch,
-        "candidates": result.candidates,
+def entry(problem: Problem, device: Device, winner: Winner) -> Json:
+    return key(problem, device) | {
+        "effort": winner.effort,
+        "budget": winner.budget,
+        "schedule": {"name": winner.schedule.name, "options": dict(winner.schedule.options)},
+        "best_us": winner.best_us,
+        "default_us": winner.default_us,
+        "batch": winner.batch,
+        "candidates": winner.candidates,
     }
 
 
@@ -145,7 +141,7 @@ def is_understood(entry: Any) -> bool:
             "candidates": int(),
         }:
             return (
-                effort in LEVELS
+                effort in EFFORTS
                 and _is_positive(entry.get("budget"), math.inf)
                 and all(_is_positive(entry.get(name)) for name in ("best_us", "default_us"))
                 and all(type(value) is int and name not in ("name", "self") for name, value in options.items())
@@ -161,11 +157,11 @@ def has_known_schedule(entry: Any) -> bool:
     )
 
 
-def result(entry: Json, problem: Problem) -> Result:
-    """Of an entry that is understood."""
+def winner_of(entry: Json) -> Winner:
+    """Read an entry that is understood."""
     schedule = Schedule(entry["schedule"]["name"], **entry["schedule"]["options"])
     figures = (entry[name] for name in ("best_us", "default_us", "batch", "candidates"))
-    return Result(problem, Effort(entry["effort"], entry["budget"]), schedule, *figures)._replace(was_stored=True)
+    return Winner(entry["effort"], entry["budget"], schedule, *figures)
 
 
 def document(entries: list[Any]) -> Json:

@@ -11,8 +11,7 @@ from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem.layer import Problem
 from depthwise.runtimes import Device, Runtime, forks
 from depthwise.selection import entries, heuristics
-from depthwise.selection.efforts import LEVELS
-from depthwise.selection.entries import Json, Result
+from depthwise.selection.entries import Json, Winner
 from depthwise.storage import files
 
 _MOST_UNSAVED = 4096
@@ -59,14 +58,14 @@ def _changed() -> None:
         listener()
 
 
-def matches(problem: Problem, runtime: Runtime) -> Iterator[Result]:
+def matches(problem: Problem, runtime: Runtime) -> Iterator[Winner]:
     """The stored results whose schedules are legal for the problem, from the greatest effort down."""
     key = entries.key(problem, runtime.device)
     digest = _digest(key)
-    for effort in reversed(LEVELS):
+    for effort in reversed(entries.EFFORTS):
         for entry in _readable(f"{digest}-{effort}.json")["entries"]:
             if entries.is_understood(entry) and entries.key_of(entry) == key:
-                result = entries.result(entry, problem)
+                result = entries.winner_of(entry)
                 try:
                     with forks.guard:
                         heuristics.choose(problem, runtime.target, result.schedule)
@@ -75,7 +74,7 @@ def matches(problem: Problem, runtime: Runtime) -> Iterator[Result]:
                 yield result
 
 
-def find(problem: Problem, runtime: Runtime) -> Result | None:
+def find(problem: Problem, runtime: Runtime) -> Winner | None:
     """The result to use. A great effort that was cut short yields to a lesser one that had more time."""
     return max(matches(problem, runtime), key=lambda result: result.candidates, default=None)
 
@@ -100,8 +99,8 @@ def _put(entry: Any, outer: Json, may_lessen: bool) -> bool:
     return False
 
 
-def store(result: Result, device: Device) -> None:
-    _put(entries.entry(result, device), {}, may_lessen=True)
+def store(problem: Problem, device: Device, winner: Winner) -> None:
+    _put(entries.entry(problem, device, winner), {}, may_lessen=True)
     _changed()
 
 

@@ -9,8 +9,8 @@ from torch.nn.utils import parametrize
 
 from depthwise.engine import replay
 from depthwise.errors import ArgumentTypeError
-from depthwise.selection import efforts
 from depthwise.torch import classes, modules
+from depthwise.tuning import efforts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Status = Literal["converted", "convertible", "left"]

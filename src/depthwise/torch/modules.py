@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 from depthwise import dtypes, tuning
 from depthwise.arrays.pytorch_storage import FreedStorageError, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.selection.efforts import Effort
 from depthwise.torch import eager, front
+from depthwise.tuning.efforts import Effort
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
 # Any other subclass may have a convolution of its own, as DTensor does.

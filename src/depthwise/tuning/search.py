@@ -13,9 +13,9 @@ from depthwise.engine.selection import Request
 from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.runtimes import forks
 from depthwise.selection import heuristics, results
-from depthwise.selection.efforts import Effort
-from depthwise.selection.entries import Result
 from depthwise.tuning import workers
+from depthwise.tuning.efforts import Effort
+from depthwise.tuning.entries import Result
 from depthwise.tuning.harness import Rig
 from depthwise.tuning.race import Race
 from depthwise.tuning.shortlist import shortlist
@@ -34,8 +34,9 @@ def tune(request: Request, effort: Effort, within: Schedule | None = None, again
     """
     problem, runtime = request.problem, request.runtime
     with _lock:
-        earlier = None if within else results.find(problem, runtime)
-        if earlier and not again and any(each.effort.covers(effort) for each in results.matches(problem, runtime)):
+        earlier = None if within else _stored(request)
+        spent = (Effort(each.effort, each.budget) for each in results.matches(problem, runtime))
+        if earlier and not again and any(each.covers(effort) for each in spent):
             return earlier
         if runtime.is_capturing(request.stream):
             return None
@@ -46,9 +47,14 @@ def tune(request: Request, effort: Effort, within: Schedule | None = None, again
             return None
         # If the time ran out before any rival was met, a later search may do better.
         if not within and is_telling:
-            results.store(result, runtime.device)
-        used = results.find(problem, runtime) if earlier and not again else None
+            results.store(problem, runtime.device, result.winner)
+        used = _stored(request) if earlier and not again else None
         return used if used and used.candidates > result.candidates else result
+
+
+def _stored(request: Request) -> Result | None:
+    winner = results.find(request.problem, request.runtime)
+    return winner and Result.from_store(request.problem, winner)
 
 
 def _search(request: Request, effort: Effort, within: Schedule | None, earlier: Result | None) -> tuple[Result, bool]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.selection import heuristics
-from depthwise.selection.efforts import Level
+from depthwise.tuning.efforts import Level
 
 _GROUP_SIZES = (64, 256, 128, 32, 512)
 # Estimates differ more between schedules than within one, so each schedule's favourite gets this much more leeway.

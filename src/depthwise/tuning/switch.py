@@ -7,10 +7,9 @@ from depthwise.engine import replay, selection
 from depthwise.engine.selection import Request
 from depthwise.problem.layer import Problem
 from depthwise.runtimes import Runtime
-from depthwise.selection import efforts
-from depthwise.selection.efforts import Effort
-from depthwise.selection.entries import Result
-from depthwise.tuning import search
+from depthwise.tuning import efforts, search
+from depthwise.tuning.efforts import Effort
+from depthwise.tuning.entries import Result
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from depthwise.problem import arguments
 from depthwise.problem.arguments import Spec
 from depthwise.problem.folding import fold
 from depthwise.selection import results
-from depthwise.selection.efforts import Effort
+from depthwise.tuning.efforts import Effort
 
 # What lies between the two layers of a pair, at most: a share of the L2 cache.
 _BETWEEN_BYTES = 48 * 1024

@@ -13,7 +13,7 @@ class Level(NamedTuple):
     seconds: float
 
 
-# From the least to the greatest. Their names are part of the stored format.
+# Their names are part of the stored format, in `selection.entries`.
 LEVELS = {"rapid": Level(12, 2.0, 2.4), "normal": Level(40, 3.0, 10.0), "exhaustive": Level(104, 4.0, 60.0)}
 
 
