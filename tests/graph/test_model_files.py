@@ -84,7 +84,7 @@ def test_file_that_is_too_large_is_not_read(tmp_path):
 
 
 @both_formats
-def test_missing_extra_says_how_to_install_it(tmp_path, suffix):
+def test_missing_package_says_how_to_install_it(tmp_path, suffix):
     code = f"""
         import pathlib, sys
         sys.modules[{suffix[1:]!r}] = None
@@ -95,7 +95,7 @@ def test_missing_extra_says_how_to_install_it(tmp_path, suffix):
         except dw.Error as error:
             print(error)
     """
-    assert 'pip install "depthwise[models]"' in run_python(code)
+    assert f"pip install {suffix[1:]} " in run_python(code)
 
 
 def _set(find, **fields):

@@ -61,6 +61,7 @@ _OTHERS: dict[str, Any] = {
     "tile": lambda node, x: np.tile(x, node["repeats"]),
     "range": lambda node, start, stop, step: start.item() + np.arange(node.output.size) * step.item(),
 }
+_COPIES = ("pad", "concatenate", "gather", "expand", "tile", "max", "min")
 _FUNCTIONS = _MOVES | _FROM_NUMPY | _OTHERS
 
 
@@ -101,6 +102,10 @@ def evaluate(node: Node, rounding: quant.Rounding) -> Value | None:
         return Value(output.name, "float32", output.shape, None, stored.real(), stored)
     if node.operator != "quantize" and node.operator not in _FUNCTIONS:
         return None
+    # Values that are only picked or copied stay the integers that they are.
+    sources = node.inputs[:1] if node.operator == "gather" else node.inputs
+    has_one_scale = output.dtype in dtypes.QUANTIZED and output.quantization and output.quantization.axis is None
+    is_copied = node.operator in _COPIES and has_one_scale and all(each.is_stored_as(output) for each in sources)
     is_raw = node.operator == "cast"
     arrays = [each.real() if each.quantization and not is_raw else each.array for each in node.inputs]
     with np.errstate(all="ignore"):
@@ -108,7 +113,7 @@ def evaluate(node: Node, rounding: quant.Rounding) -> Value | None:
         if (activation := node.attributes.get("activation", IDENTITY)) != IDENTITY:
             result = np.asarray(reference.activate(result.astype(np.float64), activation))
         result = result.reshape(output.shape)
-        if node.operator == "quantize" and output.quantization:
+        if (node.operator == "quantize" or is_copied) and output.quantization:
             check_quantization(output.quantization, output.dtype, output.shape)
             scales, zeros = broadcast_scales(output.quantization, output.rank)
             stored_type = dtypes.parse(output.dtype, "its output")
@@ -117,5 +122,7 @@ def evaluate(node: Node, rounding: quant.Rounding) -> Value | None:
             )
         if any(each.quantization for each in node.inputs) and not is_raw:
             return Value.of(result.astype(np.float32), output.name)
+        if is_raw:
+            return Value.of(result.astype(output.dtype), output.name, output.quantization)
         is_truth = result.dtype == bool and node.operator in ON_CONSTANTS
         return Value.of(result if is_truth or node.operator == "where" else result.astype(output.dtype), output.name)

@@ -5,7 +5,7 @@ from pathlib import Path
 from depthwise.graph.form import Graph, check_operators
 from depthwise.graph.formats import files
 
-# Imported on demand, since each needs the `models` extra.
+# Imported on demand, since each needs the package that has its suffix for a name.
 _READERS = {".tflite": "depthwise.graph.formats.tflite_graph", ".onnx": "depthwise.graph.formats.onnx_graph"}
 
 

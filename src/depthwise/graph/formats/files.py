@@ -56,7 +56,8 @@ def open_model(path: Path, readers: Mapping[str, str]) -> tuple[ModuleType, byte
     try:
         return importlib.import_module(readers[suffix]), content
     except ImportError as error:
-        raise Error(f'reading {suffix} files needs an extra: pip install "depthwise[models]" ({error})') from None
+        package = suffix.removeprefix(".")
+        raise Error(f"reading {suffix} files needs the {package} package: pip install {package} ({error})") from None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 
 from depthwise.activation import Activation
 from depthwise.dtypes import QUANTIZED
+from depthwise.graph import limits
 from depthwise.graph.formats import onnx_gelu
 from depthwise.graph.formats.files import UnsupportedError
 from depthwise.graph.formats.onnx_call import Call, Translators
@@ -23,7 +24,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, tuple[str, float]]]] = {
 }
 # Those that have the same inputs in the graph form, and no attributes.
 _PLAIN = {
-    **{name: name.lower() for name in ("Add", "PRelu", "Exp", "Erf", "Floor", "Ceil", "Equal", "Less", "Greater")},
+    **{name: name.lower() for name in ("Add", "Exp", "Erf", "Floor", "Ceil", "Equal", "Less", "Greater")},
     **{name: name.lower() for name in ("Where", "Range")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Not")},
     "Sub": "subtract",
@@ -46,8 +47,17 @@ def activation(kind: str, call: Call, x: Value | None = None) -> Value:
 
 
 def _relu(call: Call) -> Value:
-    lower = call.meaning(0.0)
-    return call.apply("clip", call[0], lower=lower) if lower else _activated(call, call[0], "relu")
+    if call.tensors.type_of(call[0]) in QUANTIZED:
+        return call.apply("clip", call[0], lower=call.meaning(0.0))
+    return _activated(call, call[0], "relu")
+
+
+def _prelu(call: Call) -> Value:
+    shape = call.tensors.fixed_shape(call[1])
+    # Before broadcasting was specified, exporters meant a list of slopes for the channels, not for the last axis.
+    if call.opset < 7 and (shape is None or (len(shape) == 1 and shape != (1,))):
+        raise UnsupportedError("with a list of slopes before operator set 7")
+    return _plain("prelu", call)
 
 
 def _clip(call: Call) -> Value:
@@ -58,7 +68,9 @@ def _clip(call: Call) -> Value:
 
 
 def _gelu(call: Call) -> Value:
-    return _activated(call, call.real(0), "gelu_tanh" if call.word("approximate", "none") == "tanh" else "gelu")
+    if (approximation := call.word("approximate", "none")) not in ("none", "tanh"):
+        raise UnsupportedError(f"with the approximation {approximation}")
+    return _activated(call, call.real(0), "gelu_tanh" if approximation == "tanh" else "gelu")
 
 
 def swish(call: Call, alpha: float) -> Value:
@@ -111,6 +123,12 @@ def reduction(operator: str, call: Call, x: Value, axes: Value | list[int] | Non
     keepdims, skips_empty = bool(call.integer("keepdims", 1)), call.integer("noop_with_empty_axes", 0)
     if not axes or (isinstance(axes, Value) and call.tensors.fixed_shape(axes) == (0,)):
         return call.apply("identity", x) if skips_empty else call.apply(operator, x, keepdims=keepdims)
+    if isinstance(axes, Value) and call.tensors.fixed_shape(axes) is None and not skips_empty:
+        # Axes that are computed at load may turn out to be none, which means all. Otherwise this range is empty.
+        first = call.apply("multiply", call.apply("product", call.apply("shape", axes)), limits.RANK)
+        axes = call.apply(
+            "concatenate", call.apply("reshape", axes, shape=-1), call.apply("range", first, call.rank(x), 1)
+        )
     return call.apply(operator, x, axes=axes, keepdims=keepdims)
 
 
@@ -142,15 +160,20 @@ def _cast_to(call: Call, dtype: str) -> Value:
     origin = call.tensors.origin(call[0])
     if origin.dtype == dtype and dtype in QUANTIZED:
         return call.apply("identity", call[0])
-    x = call.apply("dequantize", call[0], stored_as=Quantization(1.0)) if origin.quantization else call[0]
+    is_dequantized = origin.quantization and "float" in dtype
+    x = call.apply("dequantize", call[0], stored_as=Quantization(1.0)) if is_dequantized else call[0]
     return call.apply("cast", x, dtype=dtype)
 
 
 def _cast_like(call: Call) -> Value:
-    dtype = call.tensors.origin(call[1]).dtype
-    if not dtype and not call.tensors.is_computed(call[1]):
+    if not (dtype := call.tensors.type_of(call[1])):
         raise UnsupportedError("with a type that is not stated")
-    return _cast_to(call, dtype or "float32")
+    return _cast_to(call, dtype)
+
+
+def _reciprocal(call: Call) -> Value:
+    x = call.real(0)
+    return call.apply("divide", np.ones((), call.tensors.type_of(x) or "float32"), x)
 
 
 TRANSLATORS: Translators = {
@@ -158,6 +181,7 @@ TRANSLATORS: Translators = {
     **{kind: partial(_plain, operator) for kind, operator in _PLAIN.items()},
     **{f"Reduce{kind}": partial(_reduction, operator) for kind, operator in _REDUCTIONS.items()},
     "Relu": _relu,
+    "PRelu": _prelu,
     "Clip": _clip,
     "Gelu": _gelu,
     "Swish": lambda call: swish(call, call.number("alpha", 1)),
@@ -169,7 +193,7 @@ TRANSLATORS: Translators = {
     "Max": partial(_of_all, "maximum"),
     "Min": partial(_of_all, "minimum"),
     "Mean": lambda call: call.apply("divide", _of_all("add", call), np.float32(call.input_count)),
-    "Reciprocal": lambda call: call.apply("divide", np.float32(1), call.real(0)),
+    "Reciprocal": _reciprocal,
     "Pow": _power,
     "Mod": lambda call: _plain("fmod" if call.integer("fmod", 0) else "mod", call),
     "Softmax": lambda call: softmax(call, call.real(0), call.opset),

@@ -19,8 +19,14 @@ from depthwise.problem.arguments import Shape
 # Those whose output is stored as their first input is.
 _MOVES = (
     *("identity", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "concatenate", "slice", "split"),
-    *("gather", "expand", "pad", "resize", "max_pool", "max", "clip"),
+    *("gather", "expand", "tile", "pad", "resize", "max_pool", "max", "clip"),
 )
+# Those whose output's type is not that of an input.
+_OWN_TYPES = {
+    "dequantize": "float32",
+    **dict.fromkeys(("arg_max", "shape"), "int64"),
+    **dict.fromkeys(("equal", "less", "less_equal", "greater", "greater_equal"), "bool"),
+}
 # Exporters put only a few conversions between a constant and its use.
 _LONGEST_CHAIN = 8
 
@@ -31,6 +37,7 @@ class Tensors(Translation):
         self._initializers, self.reader, self.opset = initializers, reader, opset
         self.values: dict[str, Value] = {}
         self._moved_from: dict[Value, Value] = {}
+        self._types: dict[Value, str] = {}
 
     def value(self, name: str) -> Value:
         if name not in self.values:
@@ -41,7 +48,14 @@ class Tensors(Translation):
         output = super().apply(operator, *inputs, **attributes)
         if operator in _MOVES and isinstance(inputs[0], Value):
             self._moved_from[output] = self.origin(inputs[0])
+        operands = self.graph.nodes[-1].inputs[operator == "where" :]
+        like = next(filter(self.is_computed, operands), operands[0])
+        self._types[output] = _OWN_TYPES.get(operator) or self.type_of(like)
         return output
+
+    def type_of(self, value: Value) -> str:
+        """That of its elements, which most values are only given once shapes are known."""
+        return value.dtype or self._types.get(value, "")
 
     def origin(self, value: Value) -> Value:
         """The value whose elements these are. Unlike most, an 8-bit one has its type already."""
@@ -67,7 +81,9 @@ class Call:
         self.tensors, self._operator = tensors, operator
         self.apply, self.opset = tensors.apply, tensors.opset
         self.input_count, self.output_count = len(operator.inputs), len(operator.outputs)
-        self.unread = set(operator.attributes)
+        self.named_outputs = sum(map(bool, operator.outputs))
+        self._unread = set(operator.attributes)
+        self._unread_inputs = {place for place, name in enumerate(operator.inputs) if name}
 
     def __getitem__(self, place: int) -> Value:
         if (value := self.optional(place)) is None:
@@ -75,8 +91,23 @@ class Call:
         return value
 
     def optional(self, place: int) -> Value | None:
+        self.skip(place)
         name = self._operator.inputs[place] if place < self.input_count else ""
         return self.tensors.value(name) if name else None
+
+    def skip(self, place: int) -> None:
+        """Say that an input has no effect on the result."""
+        self._unread_inputs.discard(place)
+
+    def check_all_read(self, *without_effect: str) -> None:
+        """An attribute or input that the translation did not look at may change the result."""
+        if unknown := sorted(self._unread.difference(without_effect)):
+            raise UnsupportedError(f"with the attribute {printable(unknown[0])}")
+        if self._unread_inputs:
+            raise UnsupportedError(f"with the unknown input {min(self._unread_inputs)}")
+
+    def rank(self, x: Value) -> Value:
+        return self.apply("squeeze", self.apply("shape", self.apply("shape", x)))
 
     def inputs(self) -> list[Value]:
         return [self[place] for place in range(max(self.input_count, 1))]
@@ -84,7 +115,7 @@ class Call:
     def real(self, place: int) -> Value:
         """An operand of arithmetic. ONNX's works on an 8-bit tensor's integers, and the graph's on what they mean."""
         value = self[place]
-        if self.tensors.is_computed(value) and (dtype := self.tensors.origin(value).dtype) in QUANTIZED:
+        if self.tensors.is_computed(value) and (dtype := self.tensors.type_of(value)) in QUANTIZED:
             raise UnsupportedError(f"on {dtype}")
         return value
 
@@ -136,8 +167,13 @@ class Call:
         if (found := self.integer(name, only)) != only:
             raise UnsupportedError(f"with {name}={found}")
 
+    def require_inference(self) -> None:
+        """Early operator sets train unless they are told otherwise."""
+        if not self.integer("is_test", int(self.opset >= 7)):
+            raise UnsupportedError("in training mode")
+
     def _attribute(self, name: str, kind: str, is_required: bool = False) -> Any:
-        self.unread.discard(name)
+        self._unread.discard(name)
         found = self._operator.attributes.get(name)
         if found is None and is_required:
             raise ModelError(f"it lacks the attribute {name}")

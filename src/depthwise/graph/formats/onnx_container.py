@@ -15,6 +15,8 @@ from depthwise.graph.formats.onnx_schema import ModelProto
 
 _MOST_ATTRIBUTES = 256
 _MOST_EDGES = 16 * limits.NODES
+# The newest that have been read through. A later one may add a field, or give an operator another meaning.
+_NEWEST_FORMAT, _NEWEST_OPSET = 14, 29
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ def parse(content: bytes) -> Any:
     # A file that is cut between two fields still parses, but lacks the later ones.
     if not model.graph.output or not model.opset_import:
         raise ModelError("the file is truncated, damaged or not an ONNX model")
+    if model.ir_version > _NEWEST_FORMAT:
+        raise ModelError(
+            f"the file has IR version {model.ir_version}; export it with {_NEWEST_FORMAT} or an earlier one"
+        )
     graph = model.graph
     check_count("nodes", len(graph.node))
     check_count("outputs", len(graph.output))
@@ -56,6 +62,10 @@ def opset(model: Any) -> int:
     versions: list[int] = [each.version for each in model.opset_import if _is_standard(each.domain)]
     if not versions or min(versions) < 1:
         raise ModelError("the model does not say which version of ONNX's operators it uses")
+    if versions[-1] > _NEWEST_OPSET:
+        raise ModelError(
+            f"the model uses operator set {versions[-1]}; export it with {_NEWEST_OPSET} or an earlier one"
+        )
     return versions[-1]
 
 
@@ -107,5 +117,9 @@ def operators(model: Any, given: Collection[str]) -> list[Operator]:
 def _operator(node: Any) -> Operator:
     check_count("attributes in a node", len(node.attribute), _MOST_ATTRIBUTES)
     name = text(node.op_type) if _is_standard(node.domain) else f"{text(node.domain)}.{text(node.op_type)}"
+    if node.overload:  # it calls one of the model's own functions
+        name += f":{text(node.overload)}"
     attributes = {text(each.name): each for each in node.attribute}
+    if len(attributes) < len(node.attribute) or any(each.ref_attr_name for each in node.attribute):
+        raise ModelError(f"a node of type {quoted(name)} has an attribute twice, or one that refers to a function's")
     return Operator(name or "(unnamed)", [*map(text, node.input)], [*map(text, node.output)], attributes)

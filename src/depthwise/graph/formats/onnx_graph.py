@@ -15,7 +15,7 @@ from depthwise.graph.formats import (
     onnx_quantized,
     onnx_shapes,
 )
-from depthwise.graph.formats.files import UnsupportedError, check_count, printable, quoted, text
+from depthwise.graph.formats.files import UnsupportedError, check_count, quoted, text
 from depthwise.graph.formats.onnx_call import Call, Tensors
 from depthwise.graph.formats.onnx_tensors import TensorReader, type_name
 from depthwise.graph.values import Value
@@ -24,8 +24,12 @@ _TRANSLATORS = onnx_layers.TRANSLATORS | onnx_arithmetic.TRANSLATORS | onnx_shap
 _TRANSLATORS |= onnx_quantized.TRANSLATORS | onnx_fused.TRANSLATORS
 # Attributes that matter only to training, or to types, modes and outputs that are refused anyway.
 _WITHOUT_EFFECT = {
-    *("consumed_inputs", "is_test", "momentum", "ratio", "seed", "saturate", "round_mode", "storage_order"),
-    *("cubic_coeff_a", "exclude_outside", "extrapolation_value"),
+    "BatchNormalization": ("momentum",),
+    "Dropout": ("ratio", "seed"),
+    "MaxPool": ("storage_order",),
+    "Resize": ("cubic_coeff_a", "exclude_outside", "extrapolation_value"),
+    **dict.fromkeys(("Cast", "CastLike"), ("saturate", "round_mode")),
+    **dict.fromkeys(("QuantizeLinear", "com.microsoft.QuantizeLinear"), ("saturate",)),
 }
 
 
@@ -74,7 +78,6 @@ def _operator(tensors: Tensors, operator: onnx_container.Operator) -> Value | li
         raise UnsupportedError
     call = Call(tensors, operator)
     result = _TRANSLATORS[operator.name](call)
-    # An attribute that a later operator set adds may change the meaning.
-    if unknown := sorted(call.unread - _WITHOUT_EFFECT):
-        raise UnsupportedError(f"with the attribute {printable(unknown[0])}")
+    # The first operator set has a hint about memory on most operators.
+    call.check_all_read("consumed_inputs", *_WITHOUT_EFFECT.get(operator.name, ()))
     return result

@@ -37,6 +37,8 @@ def _walk(call: Call, rank: int) -> dict[str, Any]:
     pads, mode = listed("pads", 0, 2 * rank), call.word("auto_pad", "") or "NOTSET"
     if mode != "NOTSET" and mode not in _AUTO_PADS:
         raise ModelError(f"auto_pad is {mode!r}; it must be NOTSET or one of {', '.join(_AUTO_PADS)}")
+    if mode == "VALID" and any(pads):
+        raise ModelError(f"auto_pad is VALID and pads is {pads}; give one of them")
     padding = [(0, 0), *zip(pads[:rank], pads[rank:], strict=True)][-2:]
     return {"stride": stride, "dilation": dilation, "padding": _AUTO_PADS.get(mode, padding)}
 
@@ -66,12 +68,8 @@ def average_pool(call: Call, x: Value) -> Value:
     return _pool(call, "average_pool", x, counts_padding=bool(call.integer("count_include_pad", 0)))
 
 
-def _rank(call: Call, x: Value) -> Value:
-    return call.apply("squeeze", call.apply("shape", call.apply("shape", x)))
-
-
 def global_pool(call: Call, operator: str, x: Value, is_channels_last: bool = False) -> Value:
-    axes = call.apply("range", 2, _rank(call, x), 1)
+    axes = call.apply("range", 2, call.rank(x), 1)
     return call.apply(operator, x, axes=call.apply("subtract", axes, 1) if is_channels_last else axes, keepdims=True)
 
 
@@ -101,6 +99,10 @@ def float_gemm(call: Call) -> Value:
 def _batch_norm(call: Call) -> Value:
     call.require("spatial", 1)
     call.require("training_mode", 0)
+    call.require_inference()
+    # From operator set 7 to 13, only the outputs for its statistics say so.
+    if call.named_outputs > 1 and 7 <= call.opset < 14:
+        raise UnsupportedError("in training mode")
     parameters = (call[place] for place in range(1, 5))
     return call.apply("batch_norm", call.real(0), *parameters, axis=1, epsilon=call.number("epsilon", 1e-5))
 
@@ -108,7 +110,7 @@ def _batch_norm(call: Call) -> Value:
 def _layer_norm(call: Call) -> Value:
     call.integer("stash_type", 1)
     x, axis = call.real(0), call.integer("axis", -1)
-    axes = call.apply("range", axis, 0 if axis < 0 else _rank(call, x), 1)
+    axes = call.apply("range", axis, 0 if axis < 0 else call.rank(x), 1)
     centred = call.apply("subtract", x, call.apply("mean", x, axes=axes, keepdims=True))
     squares = call.apply("activation", centred, activation="square", dtype="float32")
     variance = call.apply("mean", squares, axes=axes, keepdims=True)
@@ -148,7 +150,9 @@ def _resize(call: Call) -> Value:
     call.require("antialias", 0)
     if (coordinates := call.word("coordinate_transformation_mode", "half_pixel")) not in _COORDINATES:
         raise UnsupportedError(f"with {coordinates} coordinates")
+    call.skip(1)  # the region of interest serves only coordinates that are refused
     # The one that is not meant may be absent or empty.
+    call.skip(2)
     sizes = call.optional(3)
     key, target = ("size", sizes) if sizes and call.tensors.fixed_shape(sizes) != (0,) else ("scales", call[2])
     if (policy := call.word("keep_aspect_ratio_policy", "stretch")) != "stretch" and key == "size":

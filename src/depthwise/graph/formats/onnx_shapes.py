@@ -51,7 +51,21 @@ def _slice(call: Call) -> Value:
     starts, stops, axes = (call.listed(name, place) for place, name in enumerate(("starts", "ends", "axes"), 1))
     if stops is None:
         raise ModelError("it lacks its ends")
-    return call.apply("slice", call[0], starts=starts, stops=stops, axes=axes, steps=call.optional(4))
+    steps = call.optional(4)
+    if steps and ((known := call.tensors.known(steps)) is None or (known < 0).any()):
+        # Going backwards from before an axis's start takes its first element, where Python takes nothing.
+        places = axes or call.apply("range", 0, call.apply("shape", starts), 1)
+        sizes = call.apply("gather", call.apply("shape", call[0]), places)
+        starts = call.apply("maximum", call.apply("multiply", sizes, -1), starts)
+    return call.apply("slice", call[0], starts=starts, stops=stops, axes=axes, steps=steps)
+
+
+def _concat(call: Call) -> Value:
+    parts = call.inputs()
+    # It joins 8-bit tensors' integers, so scales that differ are taken off rather than converted.
+    if len({call.tensors.origin(part).quantization for part in parts}) > 1:
+        parts = [call.apply("cast", part, dtype=call.tensors.type_of(part) or None) for part in parts]
+    return call.apply("concatenate", *parts, axis=call.integer("axis"))
 
 
 def _split(call: Call) -> list[Value]:
@@ -82,6 +96,8 @@ def _pad(call: Call) -> Value:
 
 
 def _dropout(call: Call) -> Value:
+    call.require_inference()
+    call.skip(1)  # the ratio
     is_training = call.tensors.known(call[2]) if call.optional(2) else np.array(False)
     if is_training is None or is_training.any():
         raise UnsupportedError("in training mode")
@@ -100,7 +116,7 @@ TRANSLATORS: Translators = {
     "Squeeze": _squeeze,
     "Unsqueeze": lambda call: call.apply("unsqueeze", call[0], axes=call.listed("axes", 1)),
     "Transpose": lambda call: call.apply("transpose", call[0], axes=call.integers("perm")),
-    "Concat": lambda call: call.apply("concatenate", *call.inputs(), axis=call.integer("axis")),
+    "Concat": _concat,
     "Slice": _slice,
     "Split": _split,
     "Gather": _gather,

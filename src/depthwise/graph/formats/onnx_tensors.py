@@ -22,6 +22,8 @@ _FIELDS = {
     "int64": "int64_data",
     **dict.fromkeys(("float16", "int8", "uint8", "int32", "bool"), "int32_data"),
 }
+# The onnx package leaves a base path in what it has loaded, and does not read one from a file.
+_EXTERNAL_KEYS = {"location", "offset", "length", "checksum", "basepath"}
 
 
 def type_name(code: int) -> str:
@@ -40,6 +42,8 @@ class TensorReader:
     def read(self, tensor: Any) -> HostArray:
         """From a TensorProto."""
         what, name = f"tensor {files.quoted(files.text(tensor.name))}", type_name(tensor.data_type)
+        if tensor.HasField("segment"):
+            raise files.UnsupportedError("with a tensor in segments")
         files.check_count(f"axes in {what}", len(tensor.dims), limits.RANK)
         shape = tuple(tensor.dims)
         limits.check_shape(what, shape)
@@ -69,6 +73,8 @@ class TensorReader:
         entries = {files.text(entry.key): files.text(entry.value) for entry in tensor.external_data[:16]}
         location = entries.get("location", "")
         name = f"the data of {what}, {files.quoted(location)},"
+        if unknown := sorted(entries.keys() - _EXTERNAL_KEYS):
+            raise ModelError(f"{name} has the unknown key {files.quoted(unknown[0])}")
         try:
             path = Path(os.path.realpath(self._folder / location))
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)

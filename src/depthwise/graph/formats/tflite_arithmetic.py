@@ -20,13 +20,12 @@ _ACTIVATIONS = {
 }
 # Those that have the same inputs in the graph form, and no options.
 _PLAIN = {
-    **{name.upper(): name for name in ("exp", "prelu", "maximum", "minimum", "quantize", "floor", "ceil", "range")},
+    **{name.upper(): name for name in ("exp", "prelu", "quantize", "floor", "ceil", "range")},
     **{name.upper(): name for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")},
     **{name.upper(): name for name in ("logical_and", "logical_or", "logical_not")},
     "ROUND": "rint",
     "FLOOR_DIV": "floor_divide",
     "FLOOR_MOD": "mod",
-    "SELECT": "where",
     "SELECT_V2": "where",
 }
 _FUSING = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
@@ -56,7 +55,21 @@ def _plain(operator: str, call: Call) -> Value:
     return call.result(operator, *call.inputs())
 
 
+def _extreme(operator: str, call: Call) -> Value:
+    return call.result(operator, call.stored_as_output(0), call.stored_as_output(1))
+
+
+def _select(call: Call) -> Value:
+    """Unlike SELECT_V2's, a condition with one axis chooses along the first."""
+    condition, rank = call[0], len(call.declared(1).shape)
+    if len(call.declared(0).shape) == 1 and rank > 1:
+        condition = call.apply("unsqueeze", condition, axes=range(1, rank))
+    return call.result("where", condition, call[1], call[2])
+
+
 def _fusing(kind: str, call: Call) -> Value:
+    if kind in ("Add", "Sub"):
+        call.options(kind, "PotScaleInt16")  # which concerns 16-bit tensors alone
     return call.result(_FUSING[kind], call[0], call[1], activation=call.activation(kind))
 
 
@@ -89,7 +102,8 @@ def _to_unit_length(call: Call) -> Value:
     squares = call.apply("activation", call[0], activation="square")
     length = call.apply("activation", call.apply("sum", squares, axes=-1, keepdims=True), activation="sqrt")
     divisor = call.apply("clip", length, lower=_LEAST_LENGTH)
-    return call.result("divide", call[0], divisor, activation=call.activation("L2Norm"))
+    call.expect("L2Norm", "FusedActivationFunction")
+    return call.result("divide", call[0], divisor)
 
 
 def _power(call: Call) -> Value:
@@ -103,8 +117,16 @@ def _reduction(operator: str, call: Call) -> Value:
     return call.result(operator, call[0], axes=call[1], keepdims=call.options("Reducer", "KeepDims")[0])
 
 
+def _arg_max(call: Call) -> Value:
+    call.expect_type("ArgMax", "OutputType", call.output().dtype)
+    return call.result("arg_max", call[0], axis=call[1])
+
+
 def _cast(call: Call) -> Value:
     """It converts the stored numbers, whatever they stand for."""
+    call.options("Cast", "InDataType", "OutDataType")  # LiteRT too goes by the tensors' types
+    if call[0].is_float and call.output().dtype in QUANTIZED and call.tensors.is_computed(call[0]):
+        raise UnsupportedError(f"from {call[0].dtype} to {call.output().dtype}")
     if call[0].quantization and call.output().dtype == "float32":
         return call.result("dequantize", call[0], stored_as=Quantization(1.0))
     return call.result("cast", call[0])
@@ -115,6 +137,7 @@ TRANSLATORS: Translators = {
     **{name: partial(_plain, operator) for name, operator in _PLAIN.items()},
     **{kind.upper(): partial(_fusing, kind) for kind in _FUSING},
     **{name: partial(_reduction, operator) for name, operator in _REDUCTIONS.items()},
+    **{name.upper(): partial(_extreme, name) for name in ("maximum", "minimum")},
     "LEAKY_RELU": _leaky_relu,
     "GELU": _gelu,
     "NEG": _negative,
@@ -125,7 +148,8 @@ TRANSLATORS: Translators = {
     "LOG_SOFTMAX": lambda call: call.result("softmax", call[0], log=True),
     "RSQRT": _reciprocal_root,
     "L2_NORMALIZATION": _to_unit_length,
-    "ARG_MAX": lambda call: call.result("arg_max", call[0], axis=call[1]),
+    "ARG_MAX": _arg_max,
+    "SELECT": _select,
     "CAST": _cast,
     "DEQUANTIZE": lambda call: call.result("cast" if call.declared(0).dtype == "float16" else "dequantize", call[0]),
 }

@@ -7,7 +7,15 @@ from depthwise.activation import Activation
 from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ModelError
 from depthwise.graph.formats.files import UnsupportedError, quoted
-from depthwise.graph.formats.tflite_container import ACTIVATIONS, READABLE, Container, Operator, Tensor
+from depthwise.graph.formats.tflite_container import (
+    ACTIVATION_NAMES,
+    ACTIVATIONS,
+    READABLE,
+    TYPES,
+    Container,
+    Operator,
+    Tensor,
+)
 from depthwise.graph.formats.translation import Translation, without_zeros
 from depthwise.graph.values import Quantization, Value, check_quantization
 
@@ -20,8 +28,8 @@ def quantization(tensor: Tensor, is_constant: bool = False) -> Quantization | No
 
 
 def _check_readable(tensor: Tensor) -> None:
-    if tensor.is_sparse:
-        raise UnsupportedError("with sparse tensors")
+    if tensor.obstacle:
+        raise UnsupportedError(f"with {tensor.obstacle}")
     if tensor.dtype not in READABLE:
         raise UnsupportedError(f"on {tensor.dtype}")
 
@@ -60,7 +68,8 @@ class Call:
     def __init__(self, tensors: Tensors, operator: Operator) -> None:
         self.tensors, self._operator = tensors, operator
         self.apply, self.options = tensors.apply, operator.options
-        self.output_count = len(operator.outputs)
+        self.input_count, self.output_count = len(operator.inputs), len(operator.outputs)
+        self._unread = {place for place in range(self.input_count) if self.has(place)}
 
     def __getitem__(self, place: int) -> Value:
         return self.tensors.value(self._index(place))
@@ -91,8 +100,34 @@ class Call:
     def activation(self, kind: str) -> Activation:
         (code,) = self.options(kind, "FusedActivationFunction")
         if code not in ACTIVATIONS:
-            raise UnsupportedError(f"with fused activation {code}")
+            raise UnsupportedError(f"with fused activation {ACTIVATION_NAMES.get(code, code)}")
         return ACTIVATIONS[code]
+
+    def expect(self, kind: str, field: str, *allowed: int) -> None:
+        """Refuse an option that contradicts the tensors, or selects a variant. Writers leave a redundant one at 0."""
+        (found,) = self.options(kind, field)
+        if found not in (0, *allowed):
+            raise UnsupportedError(f"with {field}={found}")
+
+    def expect_type(self, kind: str, field: str, dtype: str) -> None:
+        self.expect(kind, field, *(code for code, name in TYPES.items() if name == dtype))
+
+    def check_all_read(self) -> None:
+        """Whatever the translation did not look at may change the result."""
+        operator = self._operator
+        if fields := operator.stored_options.unread:
+            raise UnsupportedError(f"with the unknown field {fields[0]} of {operator.options_kind}")
+        if self._unread:
+            raise UnsupportedError(f"with the unknown input {min(self._unread)}")
+
+    def stored_as_output(self, place: int) -> Value:
+        """An input of an operator that computes on the stored integers, whatever their scales say."""
+        value, wanted = self[place], quantization(self.output())
+        if not wanted or value.dtype != self.output().dtype or value.quantization == wanted:
+            return value
+        if value.is_constant:
+            return self.tensors.graph.constant(value.array, quantization=wanted)
+        return self.result("identity", value)
 
     def result(self, operator: str, *inputs: Any, output: int = 0, **attributes: Any) -> Value:
         """The node that makes one of the outputs, stored as the file says."""
@@ -105,6 +140,7 @@ class Call:
     def _index(self, place: int) -> int:
         if not self.has(place):
             raise ModelError(f"it lacks input {place}")
+        self._unread.discard(place)
         return self._operator.inputs[place]
 
 

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers.table import Table
 
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import HostArray
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
+from depthwise.graph.formats import tflite_fields
 from depthwise.graph.formats.files import OBJECT_BYTES, TFLITE_IDENTIFIER, Allowance, check_count, quoted, text
 from depthwise.problem.arguments import Shape
 
@@ -22,19 +24,24 @@ def _names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
 
 
+# The schema has TANH too, for which LiteRT's layers apply nothing, so a file that has it means two things.
 ACTIVATIONS: dict[int, Activation] = {
     tflite.ActivationFunctionType.NONE: IDENTITY,
     tflite.ActivationFunctionType.RELU: Activation("relu"),
     tflite.ActivationFunctionType.RELU_N1_TO_1: Activation("clamp", lower=-1, upper=1),
     tflite.ActivationFunctionType.RELU6: Activation("relu6"),
-    tflite.ActivationFunctionType.TANH: Activation("tanh"),
 }
+ACTIVATION_NAMES = _names(tflite.ActivationFunctionType)
 TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
 # Those whose data can be read.
 READABLE = ("float32", "float16", "int8", "uint8", "int32", "int64", "bool")
 _OPERATORS = _names(tflite.BuiltinOperator)
+_OPTIONS = _names(tflite.BuiltinOptions)
+_SCHEMA_VERSION = 3
+_BUILTIN_CODE_FIELD, _EXTERNAL_BUFFER_FIELD = 3, 10
+_QUANTIZATION_DETAILS = {1: "custom quantization", 2: "scales in blocks", 3: "scales along several axes"}
 # A table that has no fields, so that each takes its default: a bare vtable, and the offset back to it.
-_EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4
+_EMPTY_TABLE = Table(struct.pack("<HHi", 4, 4, 4), 4)
 
 
 @contextmanager
@@ -59,6 +66,23 @@ def _check_index(what: str, index: int, count: int) -> int:
     return index
 
 
+def _refuse_unknown_fields(table: Any) -> None:
+    if field := tflite_fields.unknown_field(table):
+        raise ModelError(f"the file is damaged, or follows a newer schema than depthwise reads: it has {field}")
+
+
+def _obstacle(tensor: Any, quantization: Any) -> str:
+    if tensor.Sparsity() is not None:
+        return "sparse tensors"
+    if tensor.IsVariable():
+        return "variable tensors"
+    if tflite_fields.integer(tensor, _EXTERNAL_BUFFER_FIELD):
+        return "data in another file"
+    if details := quantization and quantization.DetailsType():
+        return _QUANTIZATION_DETAILS.get(details, f"quantization details of type {details}")
+    return tflite_fields.unknown_field(tensor, quantization)
+
+
 @dataclass(frozen=True)
 class Tensor:
     name: str
@@ -69,7 +93,8 @@ class Tensor:
     scales: HostArray
     zero_points: HostArray
     axis: int
-    is_sparse: bool
+    # What keeps it from being read, as in "sparse tensors", or nothing.
+    obstacle: str
     raw: HostArray  # bytes, of which a computed tensor has none
 
     def values(self) -> HostArray | None:
@@ -93,15 +118,17 @@ class Operator:
     is_custom: bool
     inputs: list[int]  # −1 for one that is absent
     outputs: list[int]
-    table: Any
+    options_kind: str
+    stored_options: tflite_fields.WatchedTable
+    # What keeps it from being run, or nothing.
+    obstacle: str
 
     def options(self, kind: str, *fields: str) -> list[Any]:
         """Fields of the schema's table `kind` + "Options", by their accessors' names."""
-        options = getattr(tflite, f"{kind}Options")()
+        name = f"{kind}Options"
+        table = self.stored_options if self.options_kind == name else tflite_fields.WatchedTable(_EMPTY_TABLE)
+        options = table.read_by(getattr(tflite, name))
         with _parsing():
-            is_present = self.table.BuiltinOptionsType() == getattr(tflite.BuiltinOptions, f"{kind}Options")
-            stored = self.table.BuiltinOptions() if is_present else None
-            options.Init(*((stored.Bytes, stored.Pos) if stored else _EMPTY_TABLE))
             found = [getattr(options, field)() for field in fields]
         return [_vector(each) if field.endswith("AsNumpy") else each for field, each in zip(fields, found, strict=True)]
 
@@ -120,6 +147,9 @@ class Container:
             count = check_count("kinds of operator", self._model.OperatorCodesLength())
             self._kinds = [self._kind(self._model.OperatorCodes(index)) for index in range(count)]
             self._buffer_count = self._model.BuffersLength()
+            if (version := self._model.Version()) != _SCHEMA_VERSION:
+                raise ModelError(f"the file follows version {version} of the schema, not {_SCHEMA_VERSION}")
+            _refuse_unknown_fields(self._model)
 
     def subgraph(self, index: int) -> "Subgraph":
         with _parsing():
@@ -131,6 +161,7 @@ class Container:
 
     def buffer(self, index: int) -> HostArray:
         buffer = self._model.Buffers(_check_index("buffer", index, self._buffer_count))
+        _refuse_unknown_fields(buffer)
         if (data := _vector(buffer.DataAsNumpy())).size or buffer.Offset() <= 1:
             return data.view(np.uint8)
         # Large models keep their data after the flatbuffer.
@@ -141,7 +172,9 @@ class Container:
         return text(raw)
 
     def _kind(self, table: Any) -> tuple[str, bool]:
-        code = table.BuiltinCode()
+        _refuse_unknown_fields(table)
+        # A writer may set either field alone, and `BuiltinCode` gives the old one for any code that would fit in it.
+        code = max(table.DeprecatedBuiltinCode(), tflite_fields.integer(table, _BUILTIN_CODE_FIELD))
         if code == tflite.BuiltinOperator.CUSTOM:
             return self.text(table.CustomCode()) or "CUSTOM", True
         return _OPERATORS.get(code, f"builtin operator {code}"), False
@@ -150,6 +183,7 @@ class Container:
 class Subgraph:
     def __init__(self, container: Container, table: Any) -> None:
         self._container, self._table = container, table
+        _refuse_unknown_fields(table)
         self._tensor_count = check_count("tensors", table.TensorsLength(), 8 * limits.NODES)
         self._tensors: dict[int, Tensor] = {}
         self.inputs, self.outputs = self._indices(table.InputsAsNumpy()), self._indices(table.OutputsAsNumpy())
@@ -170,7 +204,11 @@ class Subgraph:
 
     def _operator(self, table: Any) -> Operator:
         inputs, outputs = self._indices(table.InputsAsNumpy()), self._indices(table.OutputsAsNumpy())
-        return Operator(*self._container.kind(table.OpcodeIndex()), inputs, outputs, table)
+        code = table.BuiltinOptionsType()
+        options = tflite_fields.WatchedTable((code and table.BuiltinOptions()) or _EMPTY_TABLE)
+        obstacle = "a second table of options" if table.BuiltinOptions2Type() else tflite_fields.unknown_field(table)
+        kind = _OPTIONS.get(code, f"the options of type {code}")
+        return Operator(*self._container.kind(table.OpcodeIndex()), inputs, outputs, kind, options, obstacle)
 
     def _tensor(self, table: Any) -> Tensor:
         name = self._container.text(table.Name())
@@ -191,6 +229,6 @@ class Subgraph:
             zero_points=zero_points,
             # Some files give a bias its weights' axis.
             axis=parameters.QuantizedDimension() if parameters and len(shape) > 1 else 0,
-            is_sparse=table.Sparsity() is not None,
+            obstacle=_obstacle(table, parameters),
             raw=self._container.buffer(table.Buffer()),
         )

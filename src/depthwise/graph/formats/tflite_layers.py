@@ -33,6 +33,10 @@ def _convolution(kind: str, axes: tuple[int, ...], call: Call) -> Value:
     shape = call.declared(1).shape
     if kind == "DepthwiseConv2D" and shape[:1] != (1,):
         raise ModelError(f"the weights have shape {shape}; it must be (1, KH, KW, filters)")
+    if kind == "DepthwiseConv2D":
+        call.options(kind, "DepthMultiplier")  # LiteRT too goes by the shapes, since converters have written it wrongly
+    else:
+        call.expect_type(kind, "QuantizedBiasType", "int32")
     w = call.apply("transpose", call[1], axes=axes)
     dilation = call.options(kind, "DilationHFactor", "DilationWFactor")
     return call.result("conv2d", call[0], w, _bias(call), dilation=dilation, **_walk(call, kind))
@@ -49,6 +53,8 @@ def _dilated(call: Call) -> Value:
     is_plain = (conv["stride"], conv["dilation"], conv["padding"]) == ((1, 1), (1, 1), ((0, 0), (0, 0)))
     if not is_plain or block.shape != (2,) or not np.array_equal(block, batching.constant(1, "blocks")):
         raise UnsupportedError
+    if writer.obstacle or writer.stored_options.unread or batching.input_count != 3:
+        raise UnsupportedError
     # To crop the output is to pad the input less.
     pads = call.apply("subtract", batching[2], call[2])
     x = call.apply("pad", batching[0], pads=pads, axes=(1, 2))
@@ -59,6 +65,8 @@ def _fully_connected(call: Call) -> Value:
     is_shuffled, keeps_axes = call.options("FullyConnected", "WeightsFormat", "KeepNumDims")
     if is_shuffled:
         raise UnsupportedError("with shuffled weights")
+    call.expect_type("FullyConnected", "QuantizedBiasType", "int32")
+    call.options("FullyConnected", "AsymmetricQuantizeInputs")  # float inputs stay floats here
     shape = call.declared(1).shape
     if len(shape) != 2:
         raise ModelError(f"the weights have shape {shape}; it must be (outputs, inputs)")
@@ -68,6 +76,7 @@ def _fully_connected(call: Call) -> Value:
 
 
 def _batch_matmul(call: Call) -> Value:
+    call.options("BatchMatMul", "AsymmetricQuantizeInputs")  # float inputs stay floats here
     operands = []
     for place, is_transposed in enumerate(call.options("BatchMatMul", "AdjX", "AdjY")):
         rank = len(call.declared(place).shape)
@@ -78,7 +87,7 @@ def _batch_matmul(call: Call) -> Value:
 
 def _pool(operator: str, call: Call) -> Value:
     window = call.options("Pool2D", "FilterHeight", "FilterWidth")
-    return call.result(operator, call[0], window=window, **_walk(call, "Pool2D"))
+    return call.result(operator, call.stored_as_output(0), window=window, **_walk(call, "Pool2D"))
 
 
 def _resize(kind: str, mode: str, call: Call) -> Value:
@@ -88,7 +97,8 @@ def _resize(kind: str, mode: str, call: Call) -> Value:
     centred = "half_pixel" if mode == "linear" else "tf_half_pixel"
     coordinates = "align_corners" if aligns_corners else centred if is_centred else "asymmetric"
     nearest = "round_prefer_ceil" if aligns_corners else "floor"
-    return call.result("resize", call[0], size=call[1], mode=mode, coordinates=coordinates, nearest=nearest)
+    x = call.stored_as_output(0)
+    return call.result("resize", x, size=call[1], mode=mode, coordinates=coordinates, nearest=nearest)
 
 
 TRANSLATORS: Translators = {

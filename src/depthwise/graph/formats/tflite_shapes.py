@@ -35,22 +35,26 @@ def _concatenation(call: Call) -> Value:
 
 def _pack(call: Call) -> Value:
     (axis,) = call.options("Pack", "Axis")
+    call.expect("Pack", "ValuesCount", call.input_count)
     return call.result("concatenate", *(call.apply("unsqueeze", x, axes=(axis,)) for x in call.inputs()), axis=axis)
 
 
 def _unpack(call: Call) -> list[Value]:
     (axis,) = call.options("Unpack", "Axis")
     count = call.output_count
+    call.expect("Unpack", "Num", count)
     parts = (call.apply("split", call[0], axis=axis, part=part, parts=count) for part in range(count))
     return [call.result("squeeze", part, axes=(axis,), output=place) for place, part in enumerate(parts)]
 
 
 def _split(call: Call) -> list[Value]:
     count = call.output_count
+    call.expect("Split", "NumSplits", count)
     return [call.result("split", call[1], axis=call[0], part=part, parts=count, output=part) for part in range(count)]
 
 
 def _split_by_sizes(call: Call) -> list[Value]:
+    call.expect("SplitV", "NumSplits", call.output_count)
     parts = range(check_count("parts", call.output_count, limits.PARTS))
     return [call.result("split", call[0], sizes=call[1], axis=call[2], part=part, output=part) for part in parts]
 
@@ -61,6 +65,7 @@ def _pad(call: Call) -> Value:
 
 
 def _mirror_pad(call: Call) -> Value:
+    call.expect("MirrorPad", "Mode", tflite.MirrorPadMode.SYMMETRIC)
     reflects = call.options("MirrorPad", "Mode")[0] == tflite.MirrorPadMode.REFLECT
     return call.result("pad", call[0], pads=call[1], mode="reflect" if reflects else "symmetric")
 
@@ -104,6 +109,11 @@ def _gather(call: Call) -> Value:
     return call.result("gather", call[0], call[1], axis=axis)
 
 
+def _shape(call: Call) -> Value:
+    call.expect_type("Shape", "OutType", call.output().dtype)
+    return call.result("shape", call[0])
+
+
 def _rank(call: Call) -> Value:
     return call.result("squeeze", call.apply("shape", call.apply("shape", call[0]), dtype="int32"))
 
@@ -124,7 +134,7 @@ TRANSLATORS: Translators = {
     "SLICE": lambda call: call.result("slice", call[0], starts=call[1], sizes=call[2]),
     "STRIDED_SLICE": _strided_slice,
     "GATHER": _gather,
-    "SHAPE": lambda call: call.result("shape", call[0]),
+    "SHAPE": _shape,
     "RANK": _rank,
     "FILL": lambda call: call.result("expand", call[1], shape=call[0]),
     "BROADCAST_TO": lambda call: call.result("expand", call[0], shape=call[1]),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from depthwise.dtypes import QUANTIZED
+from depthwise.dtypes import ITEMSIZE, QUANTIZED
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
 from depthwise.graph.evaluation import evaluate
@@ -53,6 +53,9 @@ def fold_constants(source: Graph, shapes: Sequence[Shape]) -> Graph:
             raise ModelError(f"{node}: {error}") from None
         copies[old.output] = folded or node.output
     graph.outputs = [copies.get(value, value) for value in source.outputs]
+    for name, value in zip(graph.output_names, graph.outputs, strict=True):
+        if value.dtype not in ITEMSIZE:
+            raise ModelError(f"output {name!r} has type {value.dtype}; it must be one of {', '.join(ITEMSIZE)}")
     graph.nodes = needed_nodes(graph)
     return graph
 
@@ -74,7 +77,7 @@ def _check_types(node: Node) -> None:
     elif node.operator in ("cast", "dequantize") and node.inputs[0].dtype in (*QUANTIZED, "int32", "int64"):
         computed = []
     is_index = node.operator == "arg_max" or (node.operator == "cast" and not node.inputs[0].is_float)
-    if not (is_index and output.dtype in ("int32", "int64", "uint8")):
+    if not (is_index and output.dtype in ("int32", "int64", *QUANTIZED)):
         computed.append(output)
     for value in computed:
         if value.dtype not in ("float32", "float16") and not value.quantization:

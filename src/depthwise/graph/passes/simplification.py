@@ -10,17 +10,28 @@ from depthwise.errors import ModelError
 from depthwise.graph import limits
 from depthwise.graph.evaluation import evaluate
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.passes.rewriting import expand_nodes, merge_pairs
+from depthwise.graph.passes.rewriting import LAYERS, expand_nodes, merge_pairs
 from depthwise.graph.values import Value
 
 
 def simplify(graph: Graph) -> None:
     merge_pairs(graph, _cast_indices)
     expand_nodes(graph, _expand)
+    expand_nodes(graph, _copy_constant_input)
 
 
 def _cast_indices(first: Node, second: Node) -> Node | None:
-    return first if (first.operator, second.operator) == ("arg_max", "cast") else None
+    is_whole = first.operator == "arg_max" and first.output.dtype in ("int32", "int64")
+    return first if is_whole and second.operator == "cast" else None
+
+
+def _copy_constant_input(node: Node) -> Iterator[Node]:
+    """Kernels are given float constants in float32, but a layer reads the type that it writes."""
+    x = node.inputs[0]
+    if node.operator in LAYERS and x.is_constant and x.is_float:
+        node.inputs[0] = Value(x.name, "float16" if x.dtype == "float16" else "float32", x.shape)
+        yield Node("cast", [x], node.inputs[0], {}, node.label)
+    yield node
 
 
 def _expand(node: Node) -> Iterator[Node]:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from depthwise.ir import Expr, Kernel, broadcast, cast, is_nan, minimum, select
+from depthwise.ir import Expr, Kernel, broadcast, cast, is_nan, lane, minimum, pack, select
 from depthwise.kernels.common.elementary import Decay, polynomial, precision, times_normal_tail
 from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
@@ -72,17 +72,21 @@ class Elementwise(Mapped):
     def build(self) -> Kernel:
         k = Writer(self)
         sources = [k.pointer(name, each.dtype) for name, each in zip("ab", self.inputs, strict=False)]
-        y = k.pointer("y", self.result.stored.dtype, writable=True)
+        dtype = self.result.stored.dtype
+        y = k.pointer("y", "int32" if dtype == "int64" else dtype, writable=True)
         for place, lanes in self.each_vector(k):
             values = []
             for source, stored, steps in zip(sources, self.inputs, self.strides, strict=True):
                 loaded = k.load(f"{source.name}_in", source, offset_of(place, steps), lanes if steps[-1] else 1)
                 values.append(k.let("term", broadcast(stored.widened(k, loaded), lanes)))
-            if self.function == "wrap":
-                result = cast(values[0], self.result.stored.dtype)
+            index = offset_of(place, dense_steps(self.shape))
+            if dtype == "int64":  # as pairs of words, which every device can write
+                for each in range(lanes):
+                    k.store(y, 2 * (index + each), pack([lane(values[0], each), lane(values[0], each) >> 31]))
+            elif self.function == "wrap":
+                k.store(y, index, cast(values[0], dtype))
             else:
-                result = self.in_integers(k, *values) if self.ratios else self.in_floats(k, values)
-            k.store(y, offset_of(place, dense_steps(self.shape)), result)
+                k.store(y, index, self.in_integers(k, *values) if self.ratios else self.in_floats(k, values))
         return k.kernel
 
     def in_floats(self, k: Writer, values: list[Expr]) -> Expr:
