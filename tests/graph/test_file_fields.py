@@ -9,6 +9,7 @@ import tflite_models
 from ai_edge_litert import schema_py_generated as schema
 from model_checks import assert_agree, check, random_values
 from onnx import TensorProto
+from sampling import on_devices
 
 import depthwise as dw
 from depthwise.graph import formats
@@ -121,6 +122,16 @@ def test_tflite_cast_from_floats_does_not_quantize(tmp_path):
     _assert_refused(net.save(tmp_path), "CAST from float32 to uint8")
 
 
+def test_tflite_negation_of_bytes_must_suit_their_scales(tmp_path):
+    def negation(zero_point):
+        net = tflite_models.Net()
+        net.add("NEG", [net.input((255,), "int8", (0.5, 3))], dtype="int8", stored_as=(0.5, zero_point))
+        return net
+
+    check(negation(-3), [np.arange(-127, 128, dtype=np.int8)], tmp_path, "cpu")
+    _assert_refused(negation(3).save(tmp_path), "zero points that are not opposite")
+
+
 def test_tflite_select_chooses_rows(tmp_path):
     net, values = tflite_models.Net(), np.arange(4, dtype=np.float32).reshape(2, 2)
     chosen = net.add("SELECT", [net.constant(each) for each in (np.array([True, False]), values, -values)])
@@ -177,11 +188,19 @@ def test_onnx_field_that_is_not_followed_is_refused(tmp_path, message):
     _assert_refused(tmp_path / "m.onnx", message)
 
 
-@pytest.mark.parametrize("device", [*dw.runtimes.BACKENDS, "simulated"], indirect=True)
-def test_onnx_casts_between_integers_keep_the_low_bits(device, tmp_path):
-    net, codes = onnx_models.Net(), (TensorProto.UINT8, TensorProto.INT8, TensorProto.INT32, TensorProto.INT64)
+_INTEGERS = {
+    "uint8": TensorProto.UINT8,
+    "int8": TensorProto.INT8,
+    "int32": TensorProto.INT32,
+    "int64": TensorProto.INT64,
+}
+
+
+@on_devices("code", _INTEGERS, cpu=4, opencl=0, gles=4, simulated=4, cuda=4)
+def test_onnx_casts_between_integers_keep_the_low_bits(device, code, tmp_path):
+    net = onnx_models.Net()
     sources = [net.input(_BYTES.shape, dtype) for dtype in ("int8", "uint8")]
-    net.outputs = [net.add("Cast", x, to=code) for x in sources for code in codes]
+    net.outputs = [net.add("Cast", x, to=code) for x in sources]
     check(net, [_BYTES.view(np.int8), _BYTES], tmp_path, device)
 
 
@@ -238,7 +257,7 @@ def test_layer_on_a_constant_in_float16(filters):
     assert_agree(dw.Model(graph, dtype="float16")(np.ones(1, np.float32)), [expected])
 
 
-def test_every_case_is_still_read(tmp_path):
+def test_every_kind_of_tflite_operator_is_read(tmp_path):
     """The operators' own tests run a sample by default, and a field that is left unread would refuse a whole kind."""
     for name in {name.split(":")[0]: name for name in tflite_cases.NAMES}.values():
         assert formats.read(tflite_cases.build(name).save(tmp_path)).nodes

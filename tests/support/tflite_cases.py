@@ -229,6 +229,10 @@ _BUILDERS = {
     "dense-flattens": (ALL, partial(fully_connected, shape=IMAGE, inputs=45, has_bias=False)),
     "dense-keeps-axes": (ALL, partial(fully_connected, shape=IMAGE, inputs=5, keepNumDims=True)),
     "matmul": (FLOAT, partial(_batch_matmul, a=(2, 1, 4, 5), b=(3, 5, 6))),
+    "matmul-constant": (
+        SIGNED,
+        lambda c: c.y("BATCH_MATMUL", [c.x((2, 300, 9)), c.numbers((9, 40))], "BatchMatMul", c.scaled(0.5)),
+    ),
     "matmul-transposed": (FLOAT, partial(_batch_matmul, a=(2, 5, 4), b=(2, 6, 5), adjX=True, adjY=True)),
     **{
         f"{name}-{label}": (ALL, partial(_pool, name=name, **fields))
@@ -248,6 +252,7 @@ _BUILDERS = {
             "constant": {"other": (5,), "is_constant": True},
         }.items()
     },
+    "Add-of-folded": (ALL, lambda c: c.y("ADD", [c.x(), c.y("MUL", [c.numbers(IMAGE), c.numbers(5)], "Mul")], "Add")),
     "DIV": (FLOAT, _divide),
     "SQUARED_DIFFERENCE": (FLOAT, partial(_binary, name="SQUARED_DIFFERENCE", kind=None, other=(5,))),
     "ADD_N": (FLOAT, partial(_join, name="ADD_N", kind=None)),
@@ -259,6 +264,7 @@ _BUILDERS = {
     **{name: (SIGNED, partial(_unary, name=name)) for name in ("ELU", "ABS", "EXP")},
     **{name: (FLOAT, partial(_unary, name=name)) for name in ("NEG", "SQUARE")},
     **{name: (FLOAT, partial(_square_root, name=name)) for name in ("SQRT", "RSQRT")},
+    "SQRT-of-bytes": (("int8",), lambda c: c.y("SQRT", [c.y("ABS", [c.every_value()])], stored_as=c.scaled(0.02))),
     "L2_NORMALIZATION": (FLOAT, lambda c: c.y("L2_NORMALIZATION", [c.x()], "L2Norm")),
     "TILE": (ALL, lambda c: c.move("TILE", [c.x((2, 7, 1, 4)), c.constant([1, 2, 3, 1])])),
     "LOG_SOFTMAX": (ALL, _log_softmax),

@@ -67,7 +67,8 @@ def _activated(
         return _hard_swish(centred, source, target)
     real = centred.astype(np.float32) * source
     results = _IN_FLOAT32[name](real) if name in _IN_FLOAT32 else _function(real, operator, activation)
-    return _nearest(results * (1 / target))
+    # TFLite's square root alone is cut short rather than rounded.
+    return _nearest(np.floor(results / target) if name == "sqrt" else results * (1 / target))
 
 
 def _rounded(function: Callable[[float], float], values: HostArray) -> HostArray:

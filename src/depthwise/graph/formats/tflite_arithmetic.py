@@ -7,7 +7,7 @@ import numpy as np
 from depthwise.activation import Activation
 from depthwise.dtypes import QUANTIZED
 from depthwise.graph.formats.files import UnsupportedError
-from depthwise.graph.formats.tflite_call import Call, Translators
+from depthwise.graph.formats.tflite_call import Call, Translators, quantization
 from depthwise.graph.values import Quantization, Value
 
 _ACTIVATIONS = {
@@ -46,6 +46,10 @@ def _gelu(call: Call) -> Value:
 
 
 def _negative(call: Call) -> Value:
+    x, y = quantization(call.declared(0)), quantization(call.output())
+    # LiteRT negates the stored integers, which is to negate what they stand for only between such tensors.
+    if x and y and (x.scale, x.zero_point) != (y.scale, -y.zero_point):
+        raise UnsupportedError("between scales that differ, or zero points that are not opposite")
     if call.tensors.is_computed(call[0]):
         return _activation(Activation("linear", a=-1), call)
     return call.result("multiply", call[0], np.array(-1).astype(call[0].dtype or "int32"))

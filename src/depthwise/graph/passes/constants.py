@@ -46,6 +46,9 @@ def fold_constants(source: Graph, shapes: Sequence[Shape]) -> Graph:
                 if (budget := budget - math.prod(node.output.shape)) < 0:
                     raise ModelError(f"the model computes more than {limits.FOLDED_ELEMENTS} constants at load")
                 folded = evaluate(node, graph.rounding)
+                # Arithmetic whose result is to be stored in 8 bits is left to the kernel, which rounds and saturates.
+                if folded and old.output.quantization and not folded.quantization:
+                    folded = None
             if folded is None:
                 _check_types(node)
                 graph.nodes.append(node)

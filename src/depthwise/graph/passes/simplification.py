@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from depthwise.graph.evaluation import evaluate
 from depthwise.graph.form import Graph, Node
 from depthwise.graph.passes.rewriting import LAYERS, expand_nodes, merge_pairs
 from depthwise.graph.values import Value
+from depthwise.quant import Rounding
 
 
 def simplify(graph: Graph) -> None:
     merge_pairs(graph, _cast_indices)
-    expand_nodes(graph, _expand)
+    expand_nodes(graph, partial(_expand, graph.rounding))
     expand_nodes(graph, _copy_constant_input)
 
 
@@ -34,11 +36,18 @@ def _copy_constant_input(node: Node) -> Iterator[Node]:
     yield node
 
 
-def _expand(node: Node) -> Iterator[Node]:
+def _is_layer(rounding: Rounding, product: Node) -> bool:
+    """In 8 bits, TFLite's product of matrices rounds otherwise than its fully connected layer."""
+    x, w = product.inputs
+    is_integer = x.quantization and product.output.quantization and w.quantization and w.quantization.axis is None
+    return w.is_constant and w.rank == 2 and not (is_integer and rounding == "tflite")
+
+
+def _expand(rounding: Rounding, node: Node) -> Iterator[Node]:
     x = node.inputs[0]
     if node.operator == "batch_norm":
         yield from _batch_norm(node)
-    elif node.operator == "matmul" and node.inputs[1].is_constant and node.inputs[1].rank == 2:
+    elif node.operator == "matmul" and _is_layer(rounding, node):
         yield replace(node, operator="fully_connected", attributes={"activation": IDENTITY})
     elif node.operator == "conv2d" and node.inputs[1].shape[2] not in (1, x.shape[3]):
         yield from _groups(node)
