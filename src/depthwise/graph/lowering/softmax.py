@@ -38,7 +38,7 @@ def _suits_fixed_point(node: Node, y: Stored, length: int) -> bool:
 
 
 def _times(a: HostArray, b: HostArray | int) -> HostArray:
-    return np.asarray((a * b + 2**30) >> 31)
+    return np.asarray(np.right_shift(a * b + 2**30, 31))
 
 
 def _table(step: float, is_logarithm: bool) -> HostArray:

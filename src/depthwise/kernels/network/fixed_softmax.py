@@ -35,7 +35,7 @@ _INT32_MAX = 2**31 - 1
 
 
 def fixed(number: float, integer_bits: int = 0) -> int:
-    return round(number * 2 ** (31 - integer_bits))
+    return round(math.ldexp(number, 31 - integer_bits))
 
 
 def _times(k: Writer, a: Expr, b: Expr | int) -> Expr:

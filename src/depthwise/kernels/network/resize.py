@@ -83,7 +83,8 @@ def _by_four_products(k: Writer, pixels: list[list[Expr]], down: Expr, across: E
         for column in range(2)
         for row in range(2)
     )
-    for term in (*others, 0.5):
+    for term in others:
         total = k.let("total", total + term)
+    total = k.let("raised", total + 0.5)
     whole = k.let("whole", nearest(k, total))
     return select(total < cast(whole, "float32"), whole - 1, whole)
