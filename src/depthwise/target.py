@@ -73,6 +73,8 @@ class GpuTarget:
     largest_image: tuple[int, int] | None = None
     # Without it, a multiplication and an addition are faster than a fused multiply-add.
     fuses: bool = True
+    # The driver's compiler may fuse and regroup float arithmetic differently in each kernel.
+    rearranges_arithmetic: bool = False
     advice: TileAdvice | None = None
     # The most integer multiply-adds in straight-line code that the driver compiles in good time, if that is few.
     quick_integer_products: int | None = None

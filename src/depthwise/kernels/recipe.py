@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -95,6 +95,10 @@ class TunableRecipe(ABC, Generic[TargetT]):
     @abstractmethod
     def work(self, sizes: Sizes) -> int:
         """How many GPU groups, or items of CPU work, a call needs."""
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        """Return a value that two recipes of one layer share only if they give the same bits for these sizes."""
+        return self
 
     @property
     def weight_dtype(self) -> DType:

@@ -153,6 +153,7 @@ class GlesRuntime(DeviceRuntime):
             nested_barriers=False,
             loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in facts.renderer else None,
             half_arithmetic=True,
+            rearranges_arithmetic=True,
         )
         self.target = families.adapted(limits, facts.renderer)
         # The buffers that shaders have used since the last barrier.
