@@ -7,7 +7,7 @@ filter, pixels lie too far apart to stay in the cache, so a block's strip of inp
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -15,6 +15,7 @@ from typing import Self
 
 from depthwise import dtypes
 from depthwise.ir import Kernel, ceil_div
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH, Rates, cycles
 from depthwise.kernels.cpu.channels_writer import UNROLLED_TAPS, Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases, Walk, generous_outputs, tile_lengths
@@ -155,6 +156,9 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     def cost(self) -> float:
         return cycles(self, Rates())
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW if self.problem.fan_in == 1 else SumOrder.CHANNELS_APART, self)
 
     def work(self, sizes: Sizes) -> int:
         segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns * self.phases.count)

@@ -3,7 +3,7 @@
 It needs no buffer, so it takes the strides, dilations and filters that are too large to stage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,6 +21,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.cpu.tiles import SUMS_IN_FLIGHT
 from depthwise.kernels.recipe import Sizes, TunableRecipe
@@ -59,6 +60,9 @@ class CpuDirect(TunableRecipe[CpuTarget]):
         interior = max(self.vectors * load, SUMS_IN_FLIGHT / 2) + 1
         row = cols.taps * ((tiles - edges) * interior + edges * self.vectors * (load + 4)) + 6 * tiles
         return self.problem.out_channels * (rows.products_inside() * row + 30 * rows.nominal_outputs)
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
         return sizes.batch * self.problem.out_channels * sizes.out_height * ceil_div(sizes.out_width, _SEGMENT)

@@ -7,7 +7,7 @@ multiplied as they are stored, with the zero point in the padding and its share 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -18,6 +18,7 @@ import numpy as np
 from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
 from depthwise.ir import Int, Kernel, ceil_div
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH
 from depthwise.kernels.cpu.dots_writer import Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
@@ -193,6 +194,9 @@ class CpuDots(TunableRecipe[CpuTarget]):
         slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1 + 3 * is_far)
         staging = staged * (self.slots * (slot + 0.1 * self.prefetch) + 20 / self.block)
         return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.EXACT, self)
 
     def work(self, sizes: Sizes) -> int:
         items = self.strips(sizes.out_height) * ceil_div(sizes.out_width, self.width)

@@ -3,7 +3,7 @@
 It needs no buffer, so it takes the strides and dilations that are too large to stage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -39,6 +39,9 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
     @property
     def sums(self) -> int:
         return self.problem.taps + bool(self.problem.bias_dtype)
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return self.name, self.run
 
     def work(self, sizes: Sizes) -> int:
         return self.problem.filters * self.sums

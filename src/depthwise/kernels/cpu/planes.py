@@ -5,13 +5,14 @@
 No lane is idle in a narrow plane, and no tap reads the padding. Under large filters that repays the transposing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 from depthwise import dtypes
 from depthwise.ir import Kernel, ceil_div
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.nchw_cost import Rates, planes_cycles
 from depthwise.kernels.cpu.planes_writer import Writer
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk
@@ -101,6 +102,9 @@ class CpuPlanes(TunableRecipe[CpuTarget]):
 
     def cost(self) -> float:
         return planes_cycles(self, Rates())
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
         return sizes.batch * ceil_div(self.problem.filters, self.lanes) * ceil_div(sizes.out_height, self.strip)

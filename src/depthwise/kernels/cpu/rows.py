@@ -7,13 +7,16 @@ split into the phases of the stride. Every tap is then one plain vector load. A 
 sums each phase of its stride in vectors of its own, and interleaves them as it stores.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Self
 
 from depthwise import dtypes
-from depthwise.ir import Kernel, ceil_div
+from depthwise.ir import Int, Kernel, ceil_div
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.nchw_cost import STRIP_BYTES, Rates, rows_cycles
 from depthwise.kernels.cpu.rows_writer import Writer
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk, tile_lengths
@@ -143,6 +146,28 @@ class CpuRows(TunableRecipe[CpuTarget]):
     def is_unrolled(self) -> bool:
         return self.products <= _UNROLLED_PRODUCTS or self.problem.cols.spread > 1
 
+    def staged_index(self, place: Int) -> Int:
+        """Find where in a staged row an input lies, given its distance from the start of the first window."""
+        cols = self.problem.cols
+        column = place + (self.lead - cols.lead)
+        return column % cols.stride * self.pitch + column // cols.stride
+
+    @cached_property
+    def column_groups(self) -> list[list[tuple[int, int, int]]]:
+        """Group the filter's columns that read the same inputs because they lie whole vectors apart.
+
+        Each is a (filter column, phase of a transposed stride, staged index) triple.
+        """
+        cols, groups = self.problem.cols, defaultdict(list)
+        for kx, phase in product(range(cols.taps), range(cols.spread)):
+            if (place := cols.place(phase, kx)) is not None:
+                index = self.staged_index(place)
+                assert isinstance(index, int)
+                groups[index // self.pitch, index % self.lanes if self.vectors > 1 else index].append(
+                    (kx, phase, index)
+                )
+        return list(groups.values())
+
     @cached_property
     def taps_at_once(self) -> int:
         return max(1, self.target.registers - self.sums - 1)
@@ -175,6 +200,16 @@ class CpuRows(TunableRecipe[CpuTarget]):
 
     def cost(self) -> float:
         return rows_cycles(self, Rates())
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        """Adding row by row would keep a whole filter in registers, where this keeps one column of it."""
+        problem, groups = self.problem, self.column_groups if self.is_unrolled else []
+        columns = [(phase, kx) for group in groups for kx, phase, _ in group]
+        is_in_order = sorted(columns, key=lambda each: each[0]) == sorted(columns)
+        if not is_in_order or any(len({phase for _, phase, _ in group}) < len(group) for group in groups):
+            return written_in(None, self)
+        is_line = problem.fan_in == 1 and 1 in (problem.rows.taps, problem.cols.taps)
+        return written_in(SumOrder.ROW_BY_ROW if is_line else SumOrder.COLUMN_BY_COLUMN, self)
 
     def work(self, sizes: Sizes) -> int:
         strips = ceil_div(sizes.out_height, self.strip * self.rows)

@@ -1,9 +1,8 @@
 """Writes the kernel of `cpu_rows`."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import TYPE_CHECKING, TypeAlias
 
 from depthwise.ir import (
@@ -135,25 +134,12 @@ class Writer:
 
     def add_taps(self, sums: _Sums, x: Pointer, w: Pointer, ox: Int, edge: Int | None) -> None:
         k, recipe, cols = self.k, self.recipe, self.problem.cols
-
-        def staged(place: Int) -> Int:
-            column = place + (recipe.lead - cols.lead)
-            return column % cols.stride * recipe.pitch + column // cols.stride
-
         if not recipe.is_unrolled:
             with k.loop("kx", *taps_inside(k, "kx", cols, k.width, self.left + ox, recipe.columns)) as kx:
-                column = k.offset("x_column", x, staged(kx * cols.dilation))
+                column = k.offset("x_column", x, recipe.staged_index(kx * cols.dilation))
                 self.filter_columns(sums, column, k.offset("w_column", w, k.weight_step(0, kx)), [(0, 0, 0)], edge)
             return
-        # Filter columns that lie whole vectors apart read the same inputs.
-        alike = defaultdict(list)
-        for tap, phase in product(range(cols.taps), range(cols.spread)):
-            if (place := cols.place(phase, tap)) is not None:
-                shift = staged(place)
-                assert isinstance(shift, int)
-                key = shift // recipe.pitch, shift % recipe.lanes if recipe.vectors > 1 else shift
-                alike[key].append((tap, phase, shift))
-        for columns in alike.values():
+        for columns in recipe.column_groups:
             self.filter_columns(sums, x, w, columns, edge)
 
     def prefetch(self, oy: Int, count: int, ox: Int) -> None:

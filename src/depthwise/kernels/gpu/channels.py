@@ -5,13 +5,14 @@ Threads run along the channels first, so that a warp's accesses are contiguous. 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, register_use
 from depthwise.kernels.gpu.memory import Copier, access_width, finished, load_run
 from depthwise.kernels.gpu.tiles import Moved, TileWriter, Tiling, tiling
@@ -105,6 +106,9 @@ class ChannelRecipe(GpuRecipe):
         if problem.out_channels % (self.lanes * self.span):
             return f"lanes × span must divide the {problem.out_channels} output channels"
         return self.limit_violation(self.staged_bytes)
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
         rows, cols = self.tilings

@@ -4,7 +4,7 @@ Lines of a run-time length begin at any alignment. So tiles are laid on the outp
 grid, and a thread loads the aligned pieces around its window, then shifts them into place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,6 +21,7 @@ from depthwise.ir import (
     multiply_add,
     within,
 )
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions
 from depthwise.kernels.gpu.memory import access_width, finished
 from depthwise.kernels.gpu.windows import LONGEST_WINDOW, read_window
@@ -99,6 +100,9 @@ class GpuLines(GpuRecipe):
             requests=warps * lines * (problem.cols.stride + stores),
             unrolled=self.columns * taps,
         )
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
         threads = sizes.batch * self.problem.out_channels * self.tiles(sizes.out_width)

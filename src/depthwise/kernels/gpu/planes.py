@@ -4,7 +4,7 @@ Nothing is padded: taps that lie in the padding for every tile are left out of t
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -19,6 +19,7 @@ from depthwise.ir import (
     lane,
 )
 from depthwise.kernels.common.frame import LayerFrame
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import GpuRecipe, finishing_instructions
 from depthwise.kernels.gpu.memory import access_width, finished
 from depthwise.kernels.gpu.tiles import (
@@ -32,6 +33,7 @@ from depthwise.kernels.gpu.tiles import (
     tiling,
     unrolling_violation,
 )
+from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
 
 
@@ -106,6 +108,9 @@ class PlaneRecipe(GpuRecipe):
 
     def invalid_reason(self) -> str | None:
         return unrolling_violation(*self.tilings, self.problem.fan_in, self.unroll)
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
 
     def warp_addresses(self, down: int) -> tuple[list[int], list[int], list[int]]:
         """For the threads of a first warp: the byte offsets of their inputs and outputs, and their channels."""

@@ -3,12 +3,13 @@
 It takes the strides, filters and multipliers that are too large for the tiled schedules.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Int, Kernel, cast, ceil_div, multiply_add
 from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.common.windows import each_tap
 from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
@@ -39,6 +40,9 @@ class Gather(TunableRecipe[Target]):
         instructions = 8 * self.problem.products_per_image + 120 * self.problem.outputs_per_image
         target = self.target
         return 2 * instructions / (target.units * target.lanes_per_unit if isinstance(target, GpuTarget) else 4)
+
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
         return ceil_div(sizes.batch * self.problem.out_channels * sizes.out_height * sizes.out_width, self.group)
