@@ -56,7 +56,7 @@ def test_missing_pytorch_says_how_to_get_it():
         except ImportError as error:
             print(error)
     """
-    assert 'pip install "depthwise[torch]"' in run_python(code)
+    assert "pip install torch" in run_python(code)
 
 
 def test_each_device_is_found_by_its_name_and_by_itself():

@@ -99,6 +99,51 @@ def test_an_update_may_read_its_own_state(place):
     assert_close((causal_conv1d_update(state[..., :2], state, w, bias), state), (expected, apart))
 
 
+def test_a_state_that_requires_a_gradient_is_a_constant(place):
+    x, w, bias, leaf = layer(place, length=2)
+    compiled = torch.compile(causal_conv1d_update, fullgraph=True, backend="aot_eager")
+    expected, final = causal_conv1d_fn(x, w, bias, None, leaf.detach(), True)
+    for update, state in [(causal_conv1d_update, leaf * 1), (compiled, leaf * 1), (causal_conv1d_update, leaf)]:
+        y = update(x, state, w, bias)
+        assert_close((y, state), (expected, final))
+        assert not torch.autograd.grad(y.sum(), (x, leaf), materialize_grads=True)[1].any()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_buffer_for_final_states_does_not_join_the_graph(place, is_compiled):
+    x, w, _, _ = layer(place)
+    buffer = x.new_zeros(2, 3, 3)
+    function = torch.compile(causal_conv1d_fn, fullgraph=True, backend="aot_eager") if is_compiled else causal_conv1d_fn
+    for _ in range(2):  # a buffer that held the first step's graph would break the second's backward pass
+        y, final = function(x, w, None, None, buffer, True, buffer)
+        assert not buffer.requires_grad
+        assert_close((buffer, final), (x[..., -3:],) * 2)
+        assert_close(torch.autograd.grad(y.sum() * 0 + final.sum(), x)[0], F.pad(torch.ones_like(buffer), (6, 0)))
+
+
+def test_positions_and_indices_keep_their_64_bits(place):
+    x, w, bias, state = layer(place, length=2)
+    far, near = (torch.tensor(each, device=place) for each in ([2**32, 2**63 - 1], [2**32 % 3, (2**63 - 1) % 3]))
+    outside, padding = (torch.tensor([index, 0], device=place) for index in (2**32 + 1, -1))
+    for needs_gradients in (False, True):
+        ours, theirs = state.detach().clone(), state.detach().clone()
+        with torch.set_grad_enabled(needs_gradients):
+            for found, expected in [((far, None), (near, None)), ((far, outside), (near, padding))]:
+                y = causal_conv1d_update(x, ours, w, bias, None, *found)
+                assert_close((y, ours), (causal_conv1d_update(x, theirs, w, bias, None, *expected), theirs))
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_only_padding_may_share_an_index(needs_gradients):
+    x, w, _, state = layer("cpu", batch=3)
+    with torch.set_grad_enabled(needs_gradients):
+        assert not causal_conv1d_update(x, state, w, conv_state_indices=torch.tensor([-1, 2, -1]))[::2].any()
+        before = state.clone()
+        with pytest.raises(dw.ArgumentError, match="entry 2 for both rows 0 and 2"):
+            causal_conv1d_update(x, state, w, conv_state_indices=torch.tensor([2, 0, 2]))
+    assert torch.equal(state, before)
+
+
 def test_an_update_has_gradients(place):
     x, w, bias, state = layer(place, length=2)
     positions, indices = torch.tensor([[5, 1], [1, -1]], device=place)

@@ -1,7 +1,6 @@
 """`convert`, `revert` and `report`: a converted module is the same module, on other kernels."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -137,11 +136,6 @@ def test_an_input_that_does_not_fit_gets_pytorchs_error(kind):
         assert str(found.value) == str(expected.value)
 
 
-def test_scripting_asks_for_revert():
-    with pytest.raises(dw.ArgumentTypeError, match=r"DepthwiseConv2d.*revert"):
-        torch.jit.script(dwt.convert(nn.Sequential(_layer())))
-
-
 def test_report_says_what_is_left_and_why():
     quantized = torch.ao.nn.qat.Conv2d(4, 4, 3, groups=4, qconfig=torch.ao.quantization.default_qat_qconfig)
     shared, others = (
@@ -218,14 +212,3 @@ def test_moving_and_changing_a_converted_module():
         ours.load_state_dict({name: torch.randint(-3, 4, each.shape) for name, each in ours.state_dict().items()})
         assert torch.equal(ours(x), dwt.revert(copy.deepcopy(ours))(x))
         assert _is_ours(ours, x) == dtype.is_floating_point
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_see_pytorchs_convolution_and_a_reverted_model_exports():
-    model, x = dwt.convert(nn.Sequential(_layer(), _layer(nn.ConvTranspose2d))).float(), torch.randn(2, 4, 8, 7)
-    expected = model(x)
-    for traced in (torch.jit.trace(model, -x), torch.fx.symbolic_trace(model), torch.jit.script(dwt.revert(model))):
-        torch.testing.assert_close(traced(x), expected)
-    onnx, file = pytest.importorskip("onnx"), io.BytesIO()
-    torch.onnx.export(model, (x,), file, dynamo=False)
-    assert [node.op_type for node in onnx.load_from_string(file.getvalue()).graph.node] == ["Conv", "ConvTranspose"]

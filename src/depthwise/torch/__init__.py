@@ -3,7 +3,7 @@
 try:
     import torch  # noqa: F401
 except ImportError as error:
-    raise ImportError('depthwise.torch needs PyTorch; install it with: pip install "depthwise[torch]"') from error
+    raise ImportError("depthwise.torch needs PyTorch; install it with: pip install torch") from error
 
 from depthwise.torch.causal import causal_conv1d_fn, causal_conv1d_update
 from depthwise.torch.conversion import Entry, Report, convert, report, revert

@@ -65,7 +65,7 @@ def converted(cls: type[nn.Module]) -> type[nn.Module]:
 
     members = {"original_class": cls, "__reduce_ex__": reduce, "__module__": __name__}
     if _is_timm_same(cls):
-        members["forward"] = modules.forward_same
+        members |= {"forward": modules.forward_same, "__prepare_scriptable__": modules.refuse_scripting}
     made: type[nn.Module] = type(cls.__name__, (cls, CONVERTED[_base(cls)]), members)
     return made
 

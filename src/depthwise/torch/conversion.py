@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 from depthwise.engine import replay
 from depthwise.errors import ArgumentTypeError
-from depthwise.torch import classes, modules
+from depthwise.torch import classes, modules, tracing
 from depthwise.tuning import efforts
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -44,18 +44,19 @@ def convert(model: _Model, *, tune: str = "off", budget: float | None = None) ->
     if effort:  # a remembered launch would pass the tuner by
         replay.forget()
     for _, module in _convolutions(model):
-        if not issubclass(_class(module), modules.Converted) and not _obstacle(module):
+        if not _is_converted(module) and not _obstacle(module):
             _set_class(module, classes.converted(_class(module)))
-        if effort and issubclass(_class(module), modules.Converted):
+        if effort and _is_converted(module):
             module.depthwise_effort = tuple(effort)
     return model
 
 
 def revert(model: _Model) -> _Model:
-    """Undo `convert`, as scripting, quantizing or exporting to ONNX needs. Returns the model."""
+    """Undo `convert`, as `torch.ao.quantization` needs. Returns the model."""
     for _, module in _convolutions(model):
         if original := vars(_class(module)).get("original_class"):
             _set_class(module, original)
+        tracing.detach(module)
         vars(module).pop("depthwise_effort", None)
         if not isinstance(module, LazyModuleMixin):
             vars(module).pop("cls_to_become", None)
@@ -66,7 +67,7 @@ def report(model: nn.Module) -> Report:
     """Which convolutions are converted, which `convert` would convert, and why it leaves the others."""
     entries = []
     for name, module in _convolutions(model):
-        is_converted = issubclass(_class(module), modules.Converted)
+        is_converted = _is_converted(module)
         # A converted layer that was lazy, or has been pruned, may not be depthwise after all.
         reason = _why_not_depthwise(module) if is_converted else _obstacle(module)
         status: _Status = "left" if reason else "converted" if is_converted else "convertible"
@@ -87,6 +88,10 @@ def _is_lazy(module: Any) -> bool:
 def _class(module: Any) -> Any:
     """The class that decides how the module computes: for a lazy one, the class that it will take."""
     return module.cls_to_become if _is_lazy(module) else parametrize.type_before_parametrizations(module)
+
+
+def _is_converted(module: Any) -> bool:
+    return issubclass(_class(module), modules.Converted) or tracing.is_attached(module)
 
 
 def _set_class(module: Any, cls: type) -> None:

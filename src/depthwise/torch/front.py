@@ -13,8 +13,17 @@ import torch
 from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import arguments
-from depthwise.torch import autograd, eager
-from depthwise.torch.geometry import Geometry, Signature, Sizes, WeightForm, dense, is_channels_last
+from depthwise.torch import autograd, eager, formats
+from depthwise.torch.geometry import (
+    Geometry,
+    Signature,
+    Sizes,
+    WeightForm,
+    copy_as,
+    dense,
+    is_channels_last,
+    is_walkable,
+)
 
 
 class Options(NamedTuple):
@@ -27,6 +36,8 @@ class Options(NamedTuple):
     dilation: Any
     groups: Any
     output_padding: Any = 0
+    # With these, the result has the memory format that PyTorch's would have, and otherwise the input's.
+    backends: formats.Backends | None = None
 
 
 def convolve(x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
@@ -54,16 +65,12 @@ def first_call(key: Hashable, x: Any, w: Any, bias: Any, options: Options) -> to
     spans = [(w.shape[2 + axis] - 1) * dilation[axis] + 1 for axis in range(rank)]
     padding = _padding(options, x.shape[2:], spans, stride)
     margins = [padding[2 * axis] + padding[2 * axis + 1] - spans[axis] for axis in range(rank)]
+    extra: Sizes | None
     if options.is_transposed:
         channels, extra = _transposed_channels(x, w, options.groups), _output_padding(options, stride, dilation)
-        if any(extra[axis] >= stride[axis] for axis in range(rank)):
-            # No convolution's input gradient has a whole stride of extra outputs; more inputs, all zero, give them.
-            zeros = [count for axis in reversed(range(rank)) for count in (0, extra[axis] // stride[axis])]
-            rest = options._replace(output_padding=[extra[axis] % stride[axis] for axis in range(rank)])
-            return convolve(dense(torch.nn.functional.pad(x, zeros), is_channels_last(x, channels)), w, bias, rest)
         size = [(x.shape[2 + axis] - 1) * stride[axis] - margins[axis] + extra[axis] for axis in range(rank)]
     else:
-        channels = _channels(x, w, options.groups)
+        channels, extra = _channels(x, w, options.groups), None
         size = [(x.shape[2 + axis] + margins[axis]) // stride[axis] + 1 for axis in range(rank)]
     shape = (x.shape[0], channels, *size)
     if any(each < 1 for each in size):
@@ -74,11 +81,31 @@ def first_call(key: Hashable, x: Any, w: Any, bias: Any, options: Options) -> to
 
     dtype = low if low is not None and x.is_floating_point() and x.dtype != torch.float64 else x.dtype
     geometry = Geometry(stride, padding, dilation, is_channels_last(x, channels), low is not None)
+    # This may change a view's strides. A planned call converts x by itself, and throws this copy away once.
+    cast = x if x.dtype == dtype else x.to(dtype)
+    x = cast if key is None else x
     prepare = None if x.dtype == dtype else functools.partial(torch.Tensor.to, dtype=dtype)
+    if options.backends:
+        wanted = formats.is_pytorchs_channels_last(cast, w, shape, geometry, extra, options.backends)
+        if wanted != geometry.channels_last and not is_walkable(cast, wanted):
+            # Converting the input takes one copy. Converting the result would take another, of its gradient.
+            prepare = functools.partial(copy_as, dtype=dtype, channels_last=wanted)
+        geometry = geometry._replace(channels_last=wanted)
+    del cast
+    # No convolution's input gradient has a whole stride of extra outputs; more inputs, all zero, give them.
+    added = [extra[axis] // stride[axis] if extra else 0 for axis in range(rank)]
+    if any(added):
+        zeros = [count for axis in reversed(range(rank)) for count in (0, added[axis])]
+        prepare = functools.partial(_with_zeros, zeros=zeros, dtype=dtype, channels_last=geometry.channels_last)
     if key is None or not (x.numel() and has_memory(x) and has_memory(w) and has_memory(bias)):
         return autograd.convolution(options.is_transposed, prepare(x) if prepare else x, w, bias, shape, geometry)
-    call = Signature(options.is_transposed, tuple(x.shape), shape, WeightForm.of(w, bias), geometry)
+    x_shape = (*x.shape[:2], *(x.shape[2 + axis] + added[axis] for axis in range(rank)))
+    call = Signature(options.is_transposed, x_shape, shape, WeightForm.of(w, bias), geometry)
     return eager.start(key, call, x, w, bias, prepare)
+
+
+def _with_zeros(x: torch.Tensor, zeros: list[int], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+    return dense(torch.nn.functional.pad(x.to(dtype), zeros), channels_last)
 
 
 def _check_tensors(x: Any, w: Any, bias: Any, rank: int) -> None:

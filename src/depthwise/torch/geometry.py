@@ -85,5 +85,12 @@ def are_readable(w: torch.Tensor) -> bool:
     return w.is_contiguous() or (w.shape[1] == 1 and w.movedim(0, -1).is_contiguous())
 
 
+def copy_as(x: torch.Tensor, dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+    """A dense copy, made in one pass."""
+    if channels_last and x.ndim == 3:
+        return copy_as(x.mT, dtype, False).mT
+    return x.to(dtype, memory_format=torch.channels_last if channels_last else torch.contiguous_format, copy=True)
+
+
 def dense(x: torch.Tensor, channels_last: bool) -> torch.Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x.contiguous()

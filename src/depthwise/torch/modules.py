@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from depthwise import dtypes, tuning
 from depthwise.arrays.pytorch_storage import FreedStorageError, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.torch import eager, front
+from depthwise.torch import eager, formats, front, tracing
 from depthwise.tuning.efforts import Effort
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
@@ -34,25 +34,35 @@ def _suits(tensor: Any) -> bool:
     )
 
 
+def _needs_pytorch(x: torch.Tensor) -> bool:
+    """TorchScript and ONNX know only PyTorch's operators, and a meta tensor needs nothing but PyTorch's strides."""
+    if torch.compiler.is_exporting():
+        return torch.onnx.is_in_onnx_export()
+    return x.is_meta or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
-    """The result for the fields of `front.Options`, or None if PyTorch must compute it."""
+    """The result for the fields of `front.Options` before `backends`, or None if PyTorch must compute it."""
     key = effort = None
+    backends = formats.enabled_backends()
     if not is_compiling():
-        effort = module.depthwise_effort
+        effort = module.__dict__.get("depthwise_effort")
         # A layer that was tuned for inference is tuned again once it needs gradients.
         wanted = effort and torch.is_grad_enabled() and tuple(getattr(each, "requires_grad", 0) for each in (x, w))
-        key = eager.key_of((options, effort, wanted), x, w, bias)
+        key = eager.key_of((options, backends, effort, wanted), x, w, bias)
         try:
             y = eager.repeat(key, x, w, bias)
         except TypeError:  # a setting has been replaced by a list, which has no hash
             key = y = None
         if y is not None:
             return y
-    if not (_suits(x) and _suits(w) and (bias is None or _suits(bias))) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if not (_suits(x) and _suits(w) and (bias is None or _suits(bias))) or _needs_pytorch(x):
         return None
     # A lazy layer may turn out not to be depthwise, and a pruned one may cease to be.
-    named = front.Options(*options)
+    named = front.Options(*options)._replace(backends=backends)
     if w.shape[1] != 1 and not (named.is_transposed and w.shape[0] == named.groups):
+        return None
+    if formats.is_ambiguous(x, w):
         return None
     try:
         if effort is None or key is None:
@@ -70,17 +80,21 @@ class Converted(nn.Module):
 
     # The class that `revert` restores.
     original_class: ClassVar[type[nn.Module]]
-    # The name and seconds of an `Effort`, if `convert` was asked to tune. A plain tuple, since models are pickled.
-    depthwise_effort: tuple[str, float] | None = None
+    # The name and seconds of an `Effort`, set if `convert` is asked to tune. A plain tuple, since models are pickled.
+    depthwise_effort: tuple[str, float]
 
     def _get_name(self) -> str:
         return f"Depthwise{type(self).__name__}"
 
-    def __prepare_scriptable__(self) -> nn.Module:
-        raise ArgumentTypeError(
-            f"the model has a {self._get_name()}, which torch.jit.script cannot compile; "
-            "call depthwise.torch.revert(model) first"
-        )
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else kwargs.get("input")
+        if not isinstance(first, fx.Proxy):
+            return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+        # Tracing into the module would lose the kernels, so the graph calls it, as it does PyTorch's own.
+        if type(self) in (Conv1d, Conv2d):
+            tracing.attach(self, type(self))
+        tracer: Any = first.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
 
 def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor | None:
@@ -95,49 +109,85 @@ def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor 
     return _convolve(module, (False, rank, module.stride, 0, module.dilation, module.groups), padded, w, bias)
 
 
-def _forward_transposed(module: Any, rank: int, x: Any, output_size: list[int] | None) -> torch.Tensor:
-    if module.padding_mode != "zeros":
-        raise ValueError(f"Only `zeros` padding mode is supported for ConvTranspose{rank}d")
-    stride, padding, dilation, groups = module.stride, module.padding, module.dilation, module.groups
-    extra = tuple(module._output_padding(x, output_size, stride, padding, module.kernel_size, rank, dilation))
-    # Read once, since a parametrization computes them at each reading.
-    w, bias = module.weight, module.bias
-    y = _convolve(module, (True, rank, stride, padding, dilation, groups, extra), x, w, bias)
-    theirs = torch.conv_transpose1d if rank == 1 else torch.conv_transpose2d
-    return theirs(x, w, bias, stride, padding, extra, groups, dilation) if y is None else y
+def _forward_transposed(module: Any, rank: int, x: Any, w: Any, bias: Any, extra: list[int]) -> torch.Tensor | None:
+    options = (True, rank, module.stride, module.padding, module.dilation, module.groups, tuple(extra))
+    return _convolve(module, options, x, w, bias)
+
+
+# TorchScript compiles the methods below without the kernels. It has no `super()`, so they call PyTorch themselves.
 
 
 class Conv1d(Converted, nn.Conv1d):
     original_class = nn.Conv1d
 
-    def _conv_forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        y = _forward(self, 1, input, weight, bias)
-        return super()._conv_forward(input, weight, bias) if y is None else y
+    def _conv_forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            y = _forward(self, 1, input, weight, bias)
+            if y is not None:
+                return y
+        if self.padding_mode == "zeros":
+            return torch.conv1d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        padded = nn.functional.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        return torch.conv1d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
 class Conv2d(Converted, nn.Conv2d):
     original_class = nn.Conv2d
 
-    def _conv_forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        y = _forward(self, 2, input, weight, bias)
-        return super()._conv_forward(input, weight, bias) if y is None else y
+    def _conv_forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            y = _forward(self, 2, input, weight, bias)
+            if y is not None:
+                return y
+        if self.padding_mode == "zeros":
+            return torch.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        padded = nn.functional.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        return torch.conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
 class ConvTranspose1d(Converted, nn.ConvTranspose1d):
     original_class = nn.ConvTranspose1d
 
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        return _forward_transposed(self, 1, input, output_size)
+        if self.padding_mode != "zeros":
+            raise ValueError("Only `zeros` padding mode is supported for ConvTranspose1d")
+        assert isinstance(self.padding, tuple)
+        stride, padding, dilation = list(self.stride), list(self.padding), list(self.dilation)
+        extra = self._output_padding(input, output_size, stride, padding, list(self.kernel_size), 1, dilation)
+        weight, bias = self.weight, self.bias  # read once, since a parametrization computes them at each reading
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            y = _forward_transposed(self, 1, input, weight, bias, extra)
+            if y is not None:
+                return y
+        return torch.conv_transpose1d(input, weight, bias, stride, padding, extra, self.groups, dilation)
 
 
 class ConvTranspose2d(Converted, nn.ConvTranspose2d):
     original_class = nn.ConvTranspose2d
 
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
-        return _forward_transposed(self, 2, input, output_size)
+        if self.padding_mode != "zeros":
+            raise ValueError("Only `zeros` padding mode is supported for ConvTranspose2d")
+        assert isinstance(self.padding, tuple)
+        stride, padding, dilation = list(self.stride), list(self.padding), list(self.dilation)
+        extra = self._output_padding(input, output_size, stride, padding, list(self.kernel_size), 2, dilation)
+        weight, bias = self.weight, self.bias  # read once, since a parametrization computes them at each reading
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            y = _forward_transposed(self, 2, input, weight, bias, extra)
+            if y is not None:
+                return y
+        return torch.conv_transpose2d(input, weight, bias, stride, padding, extra, self.groups, dilation)
 
 
 def forward_same(self: Any, x: torch.Tensor) -> Any:
     """Stands in for the `forward` of timm's Conv2dSame, and needs no padded copy."""
     y = _convolve(self, (False, 2, self.stride, "same", self.dilation, self.groups), x, self.weight, self.bias)
     return self.original_class.forward(self, x) if y is None else y
+
+
+def refuse_scripting(self: Any) -> nn.Module:
+    """For a class with `forward_same`, from which TorchScript cannot reach the original."""
+    raise ArgumentTypeError(
+        f"the model has a {self._get_name()}, which torch.jit.script cannot compile; "
+        "call depthwise.torch.revert(model) first"
+    )

@@ -56,6 +56,9 @@ def causal_conv1d_fn(
     # As in the package, a buffer does not join the graph. One that is already in it must have its history replaced.
     if out.is_leaf and (final.requires_grad or out.requires_grad):
         out = out.detach()
+        if torch.compiler.is_compiling():  # a compiled result that shares an input's memory would lose its gradient
+            out.copy_(final.detach())
+            return y, final.to(out.dtype)
     return y, out.copy_(final)
 
 
