@@ -83,6 +83,11 @@ def test_torchscript_holds_pytorchs_convolution(rank, options):
     assert _is_ours(ours, x)
 
 
+def test_functionalize():
+    ours, theirs, x = _networks()
+    torch.testing.assert_close(torch.func.functionalize(ours)(x), theirs(x))
+
+
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx_export(dynamo, tmp_path):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")

@@ -136,7 +136,8 @@ def train_as_rank(rank, folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs fork and the loopback device's name")
 def test_two_ranks_with_ddp_and_fsdp(tmp_path):
     code = f"""
-        import warnings
+        import sys, warnings
+        sys.path.append({str(Path(__file__).parent)!r})
         import torch.distributed.fsdp
         import test_torch_training as tests
         warnings.filterwarnings("error", ".*strides.*")

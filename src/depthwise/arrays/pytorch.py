@@ -37,7 +37,7 @@ def new_tensor(like: torch.Tensor, shape: Shape, **options: Any) -> torch.Tensor
 
 
 def _refuse_gradient(array: torch.Tensor, name: str) -> None:
-    is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+    is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
     if is_dual or (array.requires_grad and torch.is_grad_enabled()):
         raise ArgumentError(
             f"{name} requires a gradient, which this call would drop; use depthwise.torch to keep it, or give "
@@ -81,7 +81,7 @@ class _Torch(QuickKind):
         try:
             if has_memory(array) and forward_ad._current_level < 0:
                 address, needs_gradient = array.data_ptr(), array.requires_grad and torch.is_grad_enabled()
-                facts = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+                facts: Hashable = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
                 return (facts, needs_gradient, address % FULL_ALIGNMENT), address
         except RuntimeError:  # it has no strides
             pass

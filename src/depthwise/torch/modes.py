@@ -19,6 +19,14 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_functionalized() -> bool:
+    """Whether `torch.func.functionalize`, which takes no autograd function, is under way."""
+    if is_compiling():
+        return False
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Functionalize for each in transforms)
+
+
 def is_watched() -> bool:
     """Whether any mode, transform or tracer would miss a call that bypassed the operators."""
     return bool(

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from depthwise import dtypes, tuning
 from depthwise.arrays.pytorch_storage import FreedStorageError, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.torch import eager, formats, front, tracing
+from depthwise.torch import eager, formats, front, modes, tracing
 from depthwise.tuning.efforts import Effort
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
@@ -35,10 +35,10 @@ def _suits(tensor: Any) -> bool:
 
 
 def _needs_pytorch(x: torch.Tensor) -> bool:
-    """TorchScript and ONNX know only PyTorch's operators, and a meta tensor needs nothing but PyTorch's strides."""
+    """Some tools take only PyTorch's operators, and a meta tensor needs nothing but PyTorch's strides."""
     if torch.compiler.is_exporting():
         return torch.onnx.is_in_onnx_export()
-    return x.is_meta or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return x.is_meta or modes.is_functionalized() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
