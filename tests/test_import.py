@@ -1,5 +1,8 @@
 """What importing the package does, and what happens without its extras."""
 
+import re
+from pathlib import Path
+
 import pytest
 from processes import run_python
 
@@ -57,6 +60,15 @@ def test_missing_pytorch_says_how_to_get_it():
             print(error)
     """
     assert "pip install torch" in run_python(code)
+
+
+def test_no_hint_installs_this_package_by_name():
+    """It is on no index, so that would fetch nothing, or a stranger's package."""
+    root = Path(__file__).parents[1]
+    patterns = ("*.md", "docs/**/*.md", "src/**/*.py", "examples/**/*.py", "benchmarks/**/*.py")
+    by_name = re.compile(r"""\binstall\s+(-\S+\s+)*["']?depthwise\b|\bdepthwise\[""")
+    paths = [path for pattern in patterns for path in root.glob(pattern)]
+    assert paths and not [path for path in paths if by_name.search(path.read_text("utf-8"))]
 
 
 def test_each_device_is_found_by_its_name_and_by_itself():

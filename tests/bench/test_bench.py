@@ -149,7 +149,7 @@ def test_missing_extra_is_named(tmp_path, monkeypatch):
     path = save_onnx(tmp_path / "m.onnx", (1, 2, 4, 4), np.ones((2, 1, 3, 3)), group=2)
     monkeypatch.setitem(sys.modules, "onnx", None)
     monkeypatch.delitem(sys.modules, "depthwise.bench.models.onnx_file", raising=False)
-    with pytest.raises(dw.Error, match=r'pip install "depthwise\[models\]"'):
+    with pytest.raises(dw.Error, match="pip install onnx"):
         bench.load(path)
 
 
