@@ -118,7 +118,8 @@ def _causal(kind, target_name, filter_name, is_backward, is_channels_last, has_e
     target, filter, dim, length = TARGETS[target_name][0], _FILTERS[filter_name], 96, 300
     access, index = (1, "int64") if target_name in CPUS else (4, "int32")
     is_ragged = has_extras and not is_channels_last and access > 1
-    problem = Causal(filter, is_backward, is_channels_last, has_extras, has_extras, access, is_ragged, index)
+    id_type = "int32" if has_extras else None
+    problem = Causal(filter, is_backward, is_channels_last, id_type, has_extras, access, is_ragged, index)
     recipe = kind.default(problem, target) if kind is CausalLines else kind.default(problem, target, dim)
     strides = (dim * length, dim if is_channels_last else length) * 3
     split = recipe.split(CausalSizes(4, dim, length, *strides, dim * filter.history, filter.history, 1))
