@@ -15,7 +15,7 @@ from sweep_cases import NETWORKS, Case, folded
 
 import depthwise as dw
 from depthwise import runtimes, tuning
-from depthwise.engine.selection import Request
+from depthwise.engine.specialize import Request
 from depthwise.tuning import efforts
 
 

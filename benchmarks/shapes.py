@@ -17,9 +17,9 @@ from sweep_cases import NETWORKS, Case, folded
 
 import depthwise as dw
 from depthwise import dtypes, runtimes
-from depthwise.engine import programs, shapes
-from depthwise.engine.selection import Request
-from depthwise.tuning.harness import Rig
+from depthwise.engine import compile, specialize
+from depthwise.engine.specialize import Request
+from depthwise.tuning.harness import Harness
 
 
 def many_sizes(device, dtype, layout, stride):
@@ -28,7 +28,7 @@ def many_sizes(device, dtype, layout, stride):
     w = np.ones((3, 3, 36), dtypes.NUMPY[dtype])
     quant = dw.Quant((1, 0), (0.01, 0), (1, 0)) if dtype in dtypes.QUANTIZED else None
     options = {"stride": stride, "padding": "same", "layout": layout, "weight_layout": "HWC", "quant": quant}
-    with mock.patch.object(programs, "link", wraps=programs.link) as link:
+    with mock.patch.object(compile, "write", wraps=compile.write) as write:
         for size in sizes:
             x = dw.to_device(np.ones((1, *size, 36) if layout == "NHWC" else (1, 36, *size), w.dtype), device)
             start = time.perf_counter()
@@ -36,18 +36,17 @@ def many_sizes(device, dtype, layout, stride):
             seconds.append(time.perf_counter() - start)
     total, first = sum(seconds), statistics.median(seconds[:4])
     print(
-        f"{layout} {dtype} stride {stride}: {link.call_count} kernels, {total:.2f} s, {total / first:.1f} first calls"
+        f"{layout} {dtype} stride {stride}: {write.call_count} kernels, {total:.2f} s, {total / first:.1f} first calls"
     )
 
 
 def slowdown(runtime, case):
     problem, sizes = case.problem, case.sizes
-    make = programs.weight_gradient if problem.computes == "weight_gradient" else programs.convolution
-    generic = shapes.generic(problem, runtime, sizes.out_height, sizes.out_width)
-    kernels = [make(each, runtime, None) for each in (problem, generic)]
-    rig = Rig(Request(problem, runtime, sizes, None, folded(problem) if problem.scaling else None), kernels[0])
-    assert rig.is_right(kernels[1]), case
-    timers = [rig.timer(kernel) for kernel in kernels]
+    generic = specialize.generic(problem, runtime, sizes.out_height, sizes.out_width)
+    kernels = [specialize.loaded_choice(each, runtime, None) for each in (problem, generic)]
+    harness = Harness(Request(problem, runtime, sizes, None, folded(problem) if problem.scaling else None), kernels[0])
+    assert harness.is_right(kernels[1]), case
+    timers = [harness.timer(kernel) for kernel in kernels]
     own, shared = np.median([[timer() for timer in timers] for _ in range(7)], axis=0) * 1e6
     print(f"{case.layer:32}{case.layout} {case.dtype:9}{case.role:8}{own:9.1f} µs{shared:9.1f} µs{shared / own:6.2f}×")
     return shared / own

@@ -15,13 +15,11 @@ from itertools import groupby, product
 import numpy as np
 from sweep_cases import NETWORKS, Case, folded
 
-from depthwise import dtypes, runtimes
-from depthwise.arrays.host import aligned_empty
-from depthwise.engine import prepared, programs
-from depthwise.printers import print_kernel
+from depthwise import runtimes
+from depthwise.engine import compile
+from depthwise.engine.specialize import Request
 from depthwise.selection import heuristics
-
-ROTATED_BYTES = 200e6
+from depthwise.tuning.harness import Harness
 
 
 def sample(case, target, options):
@@ -36,83 +34,32 @@ def sample(case, target, options):
     return [(case, recipe) for recipe in dict.fromkeys(chosen)]
 
 
-def compile_for_cuda(capability, job):
-    from depthwise.runtimes.cuda import nvrtc
-
-    recipe = job[1]
-    kernel = recipe.build()
-    return job, nvrtc.compile_source(print_kernel(kernel, "cuda", recipe.target), capability), replace(kernel, body=[])
+def compile_job(language, compiler, job):
+    spec = compile.without_body(compile.write(job[1], language, job[1].target))
+    return job, replace(spec, binary=compiler.compile(spec.source, spec.kernel))
 
 
-def bind(runtime, recipe, program, sizes, allocate):
-    """A function of (stream, x, w, y) that runs the recipe. A weight gradient writes w."""
-    if recipe.problem.computes == "output":
-        launch = program.bind(recipe.work(sizes), sizes, 0)
-        if recipe.problem.scaling:
-            weights = prepared.place(folded(recipe.problem), runtime).for_recipe(recipe)
-            return lambda stream, x, w, y: launch(stream, x, *weights.addresses, y)
-        return lambda stream, x, w, y: launch(stream, x, w, w, y)
-    launch, count = programs.WeightGradient(runtime, recipe, "", program, 0).bind(sizes)
-    scratch = allocate(8 * count + 8)
-    return lambda stream, x, w, y: launch(stream, x, y, scratch[1], w, w)
+def sweep(runtime, pool, jobs):
+    """Time each case's candidates with the tuner's own harness, in turns, so that noise does not fall on one."""
+    work = partial(compile_job, runtime.language, runtime.compiler)
+    # Compilers at work would disturb a CPU's times.
+    compiled = (pool.imap if runtime.device.is_gpu else pool.map)(work, jobs)
+    for case, results in groupby(compiled, key=lambda result: result[0][0]):
+        specs, problem = {recipe: spec for (_, recipe), spec in results}, case.problem
+        request = Request(problem, runtime, case.sizes, None, folded(problem) if problem.scaling else None)
+        harness = Harness(request, next(iter(specs)))
+        harness.compiled |= specs
+        timers = {recipe: harness.timer(recipe) for recipe in specs}
+        rounds = [[timer() for timer in timers.values()] for _ in range(1 if runtime.device.is_gpu else 10)]
+        for recipe, seconds in zip(timers, np.median(rounds, axis=0), strict=True):
+            figures = {"us": 1e6 * seconds, "is_right": harness.is_right(recipe)}
+            yield case, recipe, figures | (registers(runtime.program(specs[recipe])) if runtime.device.is_gpu else {})
 
 
-def sweep_cuda(runtime, pool, jobs):
-    import torch
+def registers(program):
     from cuda.bindings import driver as cu
 
-    def randn(*shape, dtype):
-        return (torch.randn(shape, device="cuda") * (1 if dtype.is_floating_point else 40)).to(dtype)
-
-    def allocate(nbytes):
-        return (scratch := torch.empty(nbytes, dtype=torch.uint8, device="cuda")), scratch.data_ptr()
-
-    compiled = pool.imap(partial(compile_for_cuda, runtime.capability), jobs)
-    for case, results in groupby(compiled, key=lambda result: result[0][0]):
-        problem, sizes, dtype = case.problem, case.sizes, getattr(torch, case.dtype)
-        copies = int(np.ceil(ROTATED_BYTES / (case.batch * (sizes.x_image + sizes.y_image) * problem.itemsize)))
-        x = randn(min(copies, 24), case.batch * sizes.x_image, dtype=dtype)
-        y = randn(len(x), case.batch * sizes.y_image, dtype=dtype)
-        w = randn(problem.taps * problem.filters, dtype=dtype) / problem.taps**0.5
-        result, expected = w if problem.computes == "weight_gradient" else y[0], None
-        for (_, recipe), image, kernel in results:
-            program = runtime.load(image, kernel)
-            launch = bind(runtime, recipe, program, sizes, allocate)
-            calls = [partial(launch, 0, a.data_ptr(), w.data_ptr(), b.data_ptr()) for a, b in zip(x, y, strict=True)]
-            result.fill_(float("nan") if dtype.is_floating_point else 0)
-            calls[0]()
-            expected = result.float().clone() if expected is None else expected
-            registers = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
-            yield (
-                case,
-                recipe,
-                {
-                    "difference": float((result - expected).abs().max() / expected.abs().max()),
-                    "us": 1e6 * runtime.time(calls * max(1, 8 // len(calls))),
-                    "registers": cu.cuFuncGetAttribute(registers, program.function)[1],
-                },
-            )
-
-
-def sweep_cpu(runtime, jobs):
-    for case, group in groupby(jobs, key=lambda job: job[0]):
-        problem, sizes, arrays = case.problem, case.sizes, []
-        for count in (case.batch * sizes.x_image, problem.taps * problem.filters, case.batch * sizes.y_image):
-            arrays.append(aligned_empty((count,), dtypes.NUMPY[case.dtype]))
-            arrays[-1][0][:] = np.random.default_rng(0).standard_normal(count, np.float32)
-        (_, x), (_, w), (_, y) = arrays
-        launches, times = {}, {}
-        for _, recipe in group:
-            program = programs.compile_kernel(recipe.build(), runtime)[1]
-            launch = bind(runtime, recipe, program, sizes, lambda nbytes: aligned_empty((nbytes,), np.dtype("u1")))
-            launches[recipe] = partial(launch, None, x, w, y)
-        # Interleaved, so that a noisy moment does not fall on one candidate.
-        for _, (recipe, launch) in product(range(10), launches.items()):
-            deadline = time.perf_counter() + 0.001
-            while (start := time.perf_counter()) < deadline:
-                launch()
-                times.setdefault(recipe, []).append(time.perf_counter() - start)
-        yield from ((case, recipe, {"us": 1e6 * np.median(seconds)}) for recipe, seconds in times.items())
+    return {"registers": cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, program.function)[1]}
 
 
 def main():
@@ -145,8 +92,7 @@ def main():
         jobs = [
             job for jobs in pool.map(partial(sample, target=runtime.target, options=options), cases) for job in jobs
         ]
-        results = sweep_cuda(runtime, pool, jobs) if options.device == "cuda" else sweep_cpu(runtime, jobs)
-        for case, recipe, figures in results:
+        for case, recipe, figures in sweep(runtime, pool, jobs):
             line = {"case": case, "schedule": recipe.name, "options": dict(recipe.schedule.options), **figures}
             print(json.dumps(line), file=output, flush=True)
             if time.monotonic() > deadline:

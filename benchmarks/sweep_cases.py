@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from depthwise import Quant, bench, dtypes
-from depthwise.engine.shapes import any_size
+from depthwise.engine.specialize import any_size
 from depthwise.kernels import Sizes
 from depthwise.problem.folding import fold
 from depthwise.problem.layer import Axis, Problem

@@ -8,7 +8,7 @@ from simulator import SimulatedRuntime
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import copies, shapes
+from depthwise.engine import compile, copies, specialize
 from depthwise.selection import results
 
 pytest.register_assert_rewrite("cases", "quantized_cases", "sweeps", "trials", "views")
@@ -57,7 +57,7 @@ def default_thread_count():
 @pytest.fixture(autouse=True)
 def no_sizes_met():
     """Otherwise earlier tests' sizes would decide whether this one's kernels are size-generic."""
-    shapes.forget()
+    specialize.forget_sizes()
 
 
 @pytest.fixture
@@ -65,6 +65,7 @@ def own_cache(tmp_path, monkeypatch):
     """An empty cache folder, and a process that remembers no kernels."""
     monkeypatch.setenv("DEPTHWISE_CACHE_DIR", str(tmp_path / "cache"))
     results.clear()
+    compile.program.cache_clear()
     yield tmp_path / "cache"
     monkeypatch.setenv("DEPTHWISE_CACHE_DIR", str(tmp_path / "cache"))
     results.clear()

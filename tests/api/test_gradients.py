@@ -12,7 +12,7 @@ from sampling import on_devices
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import gradient_calls
+from depthwise.engine.placement import Placement
 
 EVERY_DEVICE = pytest.mark.parametrize("device", ["cpu", "opencl", "gles", "cuda", "simulated"], indirect=True)
 
@@ -177,7 +177,7 @@ def test_repeated_call_is_replayed_into_new_arrays(library, has_bias, monkeypatc
         results = case.weight_gradient(place(x), place(grad), w.shape, bias=has_bias)
         runs.append((results if has_bias else [results], x, grad))
         if seed:  # the very first call may only learn that the class is a quick one
-            monkeypatch.setattr(gradient_calls.GradientCall, "run", lambda *_: pytest.fail("it was not replayed"))
+            monkeypatch.setattr(Placement, "run", lambda *_: pytest.fail("it was not cached"))
     for results, x, grad in runs:
         assert all(str(each.dtype).endswith("float32") for each in results)
         case.check_weight_gradients(results, case.expected_weight_gradients(x, grad), grad)

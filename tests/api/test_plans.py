@@ -10,7 +10,7 @@ from cases import LAYOUTS, Case
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import programs
+from depthwise.engine import compile
 from depthwise.selection import heuristics
 
 CASE = Case()
@@ -55,15 +55,16 @@ def test_plan_runs_where_its_example_lives(device):
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW", "NLC", "NCL"])
-def test_other_batches_and_lengths_need_no_compiling(device, layout, monkeypatch):
+def test_other_batches_and_lengths_need_no_compiling(device, layout):
     case = replace(CASE, layout=layout)
     _, w, bias = case.operands()
     plan = case.plan(case.shape, w, bias, device=device)
-    monkeypatch.setattr(programs, "compile_kernel", lambda *arguments: pytest.fail("compiled again"))
+    compiled = compile.program.cache_info().misses
     for batch, length in [(1, 1), (3, 37), (0, 5), (7, 2050), (2, 64)]:
         x = replace(case, batch=batch, size=(1, length) if case.rank == 1 else case.size).operands()[0]
         expected = case.expected(x, w, bias)
         case.check(plan(x, out=case.blank(expected.shape)), expected)
+    assert compile.program.cache_info().misses == compiled
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -82,7 +83,7 @@ def test_schedule_can_be_passed_back(device, layout):
 def test_schedule_by_name_or_with_some_options_or_all(device, layout):
     case = replace(CASE, layout=layout, dtype="float16")
     x, w, bias = case.operands()
-    problem = case.plan(x, w, bias, device=device)._kernel.recipe.problem
+    problem = case.plan(x, w, bias, device=device)._recipe.problem
     schedules = {recipe.name: recipe.schedule for recipe in heuristics.candidates(problem, runtimes.get(device).target)}
     for name, schedule in schedules.items():
         for asked in (name, dw.Schedule(name, **dict(schedule.options[:1])), schedule):

@@ -20,7 +20,7 @@ from depthwise.bench.layer import same_padding
 from depthwise.bench.peers import tflite_writer
 from depthwise.bench.records import Measurement, PeerTime
 from depthwise.bench.workload import Workload
-from depthwise.engine import programs
+from depthwise.engine import compile
 
 CENTRED = ((1, 1), (1, 1))
 SMALL = Layer("small", (9, 8), 6, (3, 3), padding=CENTRED)
@@ -297,9 +297,9 @@ def test_pytorch_gets_its_fastest_way_to_both_gradients():
 def test_backward_names_the_kernels_that_it_runs(simulated, layout):
     step = Step.of(Workload.of(PEER_LAYERS[1], Settings(simulated, layout=layout, batch=2, backward=True)))
     step.compile()
-    compiled = [each.cache_info().misses for each in (programs.convolution, programs.weight_gradient)]
+    compiled = compile.program.cache_info().misses
     assert backward_on_device.error_ratio(step) <= 1
-    assert compiled == [each.cache_info().misses for each in (programs.convolution, programs.weight_gradient)]
+    assert compiled == compile.program.cache_info().misses
 
 
 def test_reference_gives_the_same_on_several_threads(monkeypatch):

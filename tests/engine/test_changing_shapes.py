@@ -1,5 +1,6 @@
 """A layer that meets many image sizes, and the size-generic kernels that then serve it."""
 
+import os
 import random
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,8 @@ from sampling import on_devices
 
 import depthwise as dw
 from depthwise import dtypes, reference, runtimes
-from depthwise.engine import programs, shapes
+from depthwise.engine import compile, dispatch, runners, specialize
+from depthwise.kernels import TunableRecipe
 from depthwise.selection import heuristics
 
 SIZES = random.Random(0).sample([(h, w) for h in range(3, 40) for w in range(3, 40)], 200)
@@ -23,8 +25,13 @@ QUANT = dw.Quant((0.5, 3), (0.004, 0), (0.7, -5))
 @pytest.fixture
 def compiled(own_cache, monkeypatch):
     """The problem of each kernel that is made."""
-    problems, link = [], programs.link
-    monkeypatch.setattr(programs, "link", lambda recipe, *rest: problems.append(recipe.problem) or link(recipe, *rest))
+    problems, write = [], compile.write
+
+    def noting(recipe, *rest):
+        problems.extend([recipe.problem] if isinstance(recipe, TunableRecipe) else [])
+        return write(recipe, *rest)
+
+    monkeypatch.setattr(compile, "write", noting)
     return problems
 
 
@@ -89,24 +96,24 @@ def test_plans_and_the_first_sizes_stay_specialised(compiled):
 
 
 def test_the_number_of_specialised_sizes_can_be_set(compiled, monkeypatch):
-    monkeypatch.setenv(shapes.SIZES_VARIABLE, "0")
+    monkeypatch.setenv(specialize.SIZES_VARIABLE, "0")
     Case().verify("cpu")
     assert compiled[0].rows.size is None
-    monkeypatch.setenv(shapes.SIZES_VARIABLE, "few")
+    monkeypatch.setenv(specialize.SIZES_VARIABLE, "few")
     with pytest.raises(dw.ArgumentError, match="whole number"):
         Case((5, 5)).verify("cpu")
 
 
 def test_with_no_specialised_sizes_one_kernel_serves_all(compiled, monkeypatch):
-    monkeypatch.setenv(shapes.SIZES_VARIABLE, "0")
+    monkeypatch.setenv(specialize.SIZES_VARIABLE, "0")
     for size in ((4, 4), (90, 5), (5, 200), (40, 40)):
         Case(size).verify("cpu")
     assert len(compiled) == 1
 
 
 def test_a_size_that_gets_its_own_kernel_leaves_the_generic_one_as_it_is(compiled, monkeypatch):
-    monkeypatch.setenv(shapes.SIZES_VARIABLE, "1")
-    monkeypatch.setattr(shapes, "_HOT_CALLS", 2)
+    monkeypatch.setenv(specialize.SIZES_VARIABLE, "1")
+    monkeypatch.setattr(runners, "HOT_CALLS", 2)
     for size in ((4, 4), (90, 90), (90, 90), (90, 90), (7, 7)):
         case = Case(size, batch=1)
         case.convolve(*case.operands())
@@ -117,9 +124,9 @@ def _always_generic(rng):
     """With tiles chosen for any size at all, not the one that they meet."""
     typical = rng.choice([10, 20, 80]), rng.choice([10, 20, 80])
     return mock.patch.object(
-        shapes,
+        specialize,
         "meet",
-        lambda problem, runtime: shapes.generic(problem, runtime, *typical) if problem.cols.size else problem,
+        lambda problem, runtime: specialize.generic(problem, runtime, *typical) if problem.cols.size else problem,
     )
 
 
@@ -183,6 +190,49 @@ def test_a_size_that_keeps_coming_gets_its_own_kernel(compiled):
         x, w, bias = case.operands()
         case.convolve(x, w, bias)
     assert compiled[-1].cols.size is None
-    results = [case.convolve(x, w, bias) for _ in range(shapes._HOT_CALLS + 1)]
+    results = [case.convolve(x, w, bias) for _ in range(runners.HOT_CALLS + 1)]
     assert [problem.cols.size for problem in compiled[-2:]] == [None, size[1]]
     case.check(results[-1], case.expected(x, w, bias))
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("device", ["cpu", "cuda", pytest.param("opencl", marks=pytest.mark.full)], indirect=True)
+def test_a_sizes_bits_never_change(device, dtype, layout, own_cache, monkeypatch):
+    monkeypatch.setenv(specialize.SIZES_VARIABLE, "1")
+    monkeypatch.setattr(runners, "HOT_CALLS", 2)
+    case = Case((7, 7), 16, (7, 7), padding=((3, 3), (3, 3)), layout=layout, dtype=dtype)
+    (x, w, bias), other = case.operands(), replace(case, size=(20, 20))
+
+    def passes(case, x):
+        y = case.convolve(x, w, bias, device=device)
+        return [y.tobytes(), case.weight_gradient(x, y, w.shape, device=device).tobytes()]
+
+    passes(other, other.operands()[0])
+    first = passes(case, x)
+    monkeypatch.setattr(specialize, "_REMEMBERED_LAYERS", 1)
+    Case((3, 4)).verify(device)
+    assert all(passes(case, x) == first for _ in range(3))
+
+
+def test_under_deterministic_algorithms_earlier_sizes_change_no_bit(own_cache):
+    torch = pytest.importorskip("torch")
+    import depthwise.torch as dwt
+
+    layer = dwt.convert(torch.nn.Conv2d(16, 16, 7, padding=3, groups=16))
+    x = torch.randn(2, 16, 7, 7, requires_grad=True)
+
+    def passes():
+        y = layer(x)
+        return y, *torch.autograd.grad(y, (x, layer.weight), y)
+
+    first = passes()
+    with mock.patch.dict(os.environ, {specialize.SIZES_VARIABLE: "0"}):
+        specialize.forget_sizes()
+        dispatch.forget()
+        passes()
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert all(map(torch.equal, passes(), first))
+        finally:
+            torch.use_deterministic_algorithms(False)

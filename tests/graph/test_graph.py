@@ -13,7 +13,6 @@ import torch
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import building
 from depthwise.graph import model as models
 
 RNG = np.random.default_rng(0)
@@ -100,7 +99,7 @@ def test_memory_that_a_cuda_graph_holds_outlives_the_kept_shapes(simulated, monk
     with monkeypatch.context() as capturing:
         capturing.setattr(runtimes.get(simulated), "is_capturing", lambda stream: True)
         model(first)
-    [held] = [weakref.ref(compiled.idle[0]) for compiled in model._compiled.values()]
+    [held] = [weakref.ref(compiled.idle[0]) for compiled in model._compiled.entries.values()]
     _check(model(second), images[1])
     gc.collect()
     assert held() is not None
@@ -112,7 +111,7 @@ def test_open_sizes_may_change_and_the_kept_ones_are_bounded(monkeypatch):
     assert [each.shape for each in model.inputs + model.outputs] == [(None, None, None, 8), (None, 5), (None,)]
     for shape in [(1, 5, 7), (3, 5, 7), (1, 1, 1), (2, 20, 3), (1, 9, 9), (1, 6, 11), (1, 13, 4), (1, 5, 7)]:
         _check(model(x := _image(*shape, 8)), x)
-    assert len(model._compiled) == 3
+    assert len(model._compiled.entries) == 3
 
 
 def test_threads_share_a_model(device):
@@ -137,10 +136,10 @@ def test_model_can_be_pickled_and_outlives_changes_to_its_graph():
         _check(each(x), x)
 
 
-def test_no_name_reaches_generated_code_or_steers_the_terminal(device, own_cache, monkeypatch):
-    sources, program, name = [], building.program, "*/ évil\x1b[2J\n"
-    monkeypatch.setattr(building, "program", lambda source, *rest: sources.append(source) or program(source, *rest))
-    summary = dw.Model(_graph((1, 3, 17, 8), name), device).summary()
+def test_no_name_reaches_generated_code_or_steers_the_terminal(device):
+    model = dw.Model(_graph((1, 3, 17, 8), "*/ évil\x1b[2J\n"), device)
+    summary, [compiled] = model.summary(), model._compiled.entries.values()
+    sources = [spec.source for spec in compiled.executable.programs]
     assert sources and not any("vil" in source for source in sources)
     assert "évil?[2J?" in summary
 

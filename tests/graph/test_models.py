@@ -139,7 +139,7 @@ def test_qdq_model(device, case):
     x = _input(case, model.inputs[0])
     graph = formats.read(FOLDER / "models" / case)
     steps = {node.output: node["stored_as"].scale for node in graph.nodes if node.operator == "dequantize"}
-    [compiled] = model._compiled.values()
+    [compiled] = model._compiled.entries.values()
     assert {node.output.dtype for node in compiled.graph.nodes if node.operator in ("conv2d", "pair")} == {"int8"}
     for result, expected, value in zip(model(x), _expected(case, x), graph.outputs, strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=1.001 * steps[value], strict=True)
@@ -170,5 +170,5 @@ def test_each_quantized_operator_given_the_references_inputs(device, case):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_planned_memory(name):
-    [compiled] = _load(name, "cpu")._compiled.values()
+    [compiled] = _load(name, "cpu")._compiled.entries.values()
     assert compiled.memory.nbytes <= 1.2 * compiled.memory.most_alive

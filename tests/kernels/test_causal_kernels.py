@@ -9,9 +9,11 @@ import pytest
 from simulator import SimulatedRuntime
 
 import depthwise as dw
+from depthwise.engine.dispatch import Dispatcher
 
 torch = pytest.importorskip("torch")
 
+from depthwise.torch import memory  # noqa: E402
 from depthwise.torch.causal import calls, causal_conv1d_fn, causal_conv1d_update  # noqa: E402
 
 LAYOUTS = ("lines", "channels", "mamba", "lines_slice", "channels_slice", "shifted", "strided")
@@ -42,11 +44,11 @@ class TensorSimulator(SimulatedRuntime):
         )
         return address
 
-    def compile(self, source, kernel):
+    def load(self, spec):
         """Where NVRTC is installed, it must accept what is simulated."""
         if nvrtc := installed_nvrtc():
-            assert nvrtc.compile_source(source, 90)
-        return super().compile(source, kernel)
+            assert nvrtc.compile_source(spec.source, 90)
+        return super().load(spec)
 
     def find(self, address):
         return self.storages[address]
@@ -60,11 +62,16 @@ def place(request, monkeypatch):
     if request.param == "simulated":
         runtime, data_ptr = TensorSimulator(), torch.Tensor.data_ptr
         monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: runtime.note(data_ptr(tensor), tensor))
-        monkeypatch.setattr(calls, "_runtime", lambda x: runtime)
-        monkeypatch.setattr(calls, "_remembered", {})
+        monkeypatch.setattr(memory, "runtime_of", lambda device, name: runtime)
+    for name in ("_passes", "_updates"):
+        monkeypatch.setattr(calls, name, Dispatcher(follows_tuning=False))
     # What a kernel fails to write is then a NaN.
-    empty = torch.Tensor.new_empty_strided
-    monkeypatch.setattr(torch.Tensor, "new_empty_strided", lambda *given: empty(*given).fill_(torch.nan))
+    allocator = memory._allocator
+
+    def poisoned(device):
+        return lambda *form: allocator(device)(*form).fill_(torch.nan if form[2].is_floating_point else 255)
+
+    monkeypatch.setattr(memory, "_allocator", poisoned)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

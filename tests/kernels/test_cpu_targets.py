@@ -13,7 +13,7 @@ from quantized_cases import REGIMES, QuantizedCase
 
 import depthwise as dw
 from depthwise import dtypes, runtimes
-from depthwise.engine import functions
+from depthwise.engine import dispatch
 from depthwise.kernels.cpu.direct import CpuDirect
 from depthwise.printers import print_kernel
 from depthwise.problem.layer import Axis, Problem
@@ -39,8 +39,9 @@ def target(request, monkeypatch):
     """Makes "cpu" mean the named target."""
     changes = TARGETS.get(request.param, {})
     monkeypatch.setitem(runtimes._by_name, "cpu", CpuRuntime(replace(jit.host_target(), **changes)))
-    monkeypatch.setattr(functions, "_replays", {})
-    monkeypatch.setattr(functions, "_gradient_replays", {})
+    dispatch.forget()
+    yield
+    dispatch.forget()
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,8 @@ from quantized_cases import QuantizedCase
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.api import functional
 from depthwise.arrays import Tensor
-from depthwise.engine import functions
+from depthwise.engine import dispatch
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.dense import DenseLayer
 from depthwise.printers import print_kernel
@@ -55,10 +54,9 @@ def arm(request, driver, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Tensor, "__init__", make_and_record)
     monkeypatch.setitem(runtimes._by_name, "cpu", runtime)
-    monkeypatch.setattr(functions, "_replays", {})
-    monkeypatch.setattr(functions, "_gradient_replays", {})
-    monkeypatch.setattr(functional, "_plans", {})
-    return runtime
+    dispatch.forget()
+    yield runtime
+    dispatch.forget()
 
 
 def _trials():
@@ -144,7 +142,7 @@ def test_vnni_pointwise_kernels_have_the_instruction_meant(cpu, weight_dtype, in
 
 
 def test_pool_acquires_and_releases_on_arm():
-    bodies = dict(re.findall(r"^(serve|run):(.*?)^\.Lfunc_end", emulator.compiled_pool()[0], re.M | re.S))
+    bodies = dict(re.findall(r"^(serve|run_on_workers):(.*?)^\.Lfunc_end", emulator.compiled_pool()[0], re.M | re.S))
     # A worker takes its job with an acquiring exchange, and publishes its results with a releasing store.
     assert {"ldaxr", "stlr"} <= set(bodies["serve"].split())
     # The caller hands the job over with a releasing exchange, and waits with an acquiring load.

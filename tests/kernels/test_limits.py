@@ -16,7 +16,7 @@ from simulator import SimulatedRuntime
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import building
+from depthwise.engine import compile, specialize
 from depthwise.problem import arguments, gradient_arguments
 from depthwise.problem.arguments import LARGEST_COUNT, LARGEST_STEP, Spec
 from depthwise.problem.layer import Axis, Scaling
@@ -62,7 +62,7 @@ def _problem(case, job):
 
 
 def _written(case, job, runtime):
-    return building.write(heuristics.choose(_problem(case, job), runtime.target), runtime.language, runtime.target)
+    return compile.write(heuristics.choose(_problem(case, job), runtime.target), runtime.language, runtime.target)
 
 
 def _sample(label, names, count):
@@ -91,7 +91,7 @@ def _shaped(*shape):
     ],
 )
 def test_past_a_limit_nothing_is_copied_or_compiled(call, w, options, message, monkeypatch, no_copies):
-    monkeypatch.setattr(building, "choose_and_write", lambda *_: pytest.fail("a kernel was chosen"))
+    monkeypatch.setattr(specialize, "select", lambda *_: pytest.fail("a kernel was chosen"))
     with pytest.raises(dw.ArgumentError, match=message):
         call(_shaped(1, 4, 4, 2), w, **{"padding": "same"} | options)
 

@@ -57,13 +57,14 @@ def test_causal_kernels(first, stop):
 def test_an_overrun_of_scratch_would_be_seen(end, inside, outside):
     code = f"""if True:
         import guarded_cpu
+        from depthwise.executable import Launch, ProgramSpec
         from depthwise.ir import INT32, Builder, Const
         k = Builder("stray", "")
         k.store(k.allocate("scratch", "int32", 5, "scratch"), k.integer("index"), Const(1, INT32))
         with guarded_cpu.installed("host") as cpu:
             cpu.guard({end!r})
             for index in ({inside}, {outside}):
-                cpu.compile("", k.kernel).bind(1, [index], 0)(None)
+                cpu.load(ProgramSpec("", k.kernel)).launch(None, Launch(0, 1, (index,), 0, ()), [])
                 print("stored", flush=True)
     """
     done = subprocess.run([sys.executable, "-c", code], cwd=SUPPORT, capture_output=True, text=True)

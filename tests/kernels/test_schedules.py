@@ -9,11 +9,11 @@ import trials
 from cases import LAYOUTS, Case
 from quantized_cases import QuantizedCase
 from sampling import on_devices
-from simulator import HOPPER
+from simulator import HOPPER, SimulatedProgram
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import programs
+from depthwise.engine import dispatch, split
 from depthwise.kernels import recipes_for
 from depthwise.kernels.cpu import tiles
 from depthwise.kernels.gpu import stacked
@@ -170,8 +170,14 @@ def test_tensor_cores_keep_nan_and_infinity_to_their_windows(device, name, layou
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_batch_too_large_for_one_launch_is_split(simulated, monkeypatch, layout):
-    monkeypatch.setattr(programs, "_MOST_THREADS", 1)
-    Case(batch=5, layout=layout).verify(simulated)
+    launches, launch = [], SimulatedProgram.launch
+    monkeypatch.setattr(SimulatedProgram, "launch", lambda *given: launches.append(given) or launch(*given))
+    monkeypatch.setattr(split, "_MOST_THREADS", 1)
+    dispatch.forget()
+    case = Case(batch=5, layout=layout)
+    case.check(case.convolve(*case.operands(), device=simulated), case.expected(*case.operands()))
+    dispatch.forget()
+    assert len(launches) == 5
 
 
 @pytest.mark.parametrize(("dtype", "small"), [("float16", 2.0**-11), ("bfloat16", 2.0**-8)])

@@ -73,9 +73,9 @@ def test_every_requantization(validate, layout):
 
 
 def test_kernels_that_are_not_convolutions(validate):
-    copies = [strided_copy.build(itemsize, TARGET) for itemsize in (1, 2, 4)]
-    sums = [partial_sums.build(dtype, dtype, TARGET) for dtype in ("float32", "float16", "bfloat16")]
-    validate([*copies, *sums, probes.copy(TARGET).kernel, probes.multiply_add(TARGET, "float32").kernel])
+    copies = [strided_copy.StridedCopy(TARGET, itemsize).build() for itemsize in (1, 2, 4)]
+    sums = [partial_sums.PartialSums(TARGET, dtype, dtype).build() for dtype in ("float32", "float16", "bfloat16")]
+    validate([*copies, *sums, probes.CopyProbe(TARGET).build(), probes.MultiplyAddProbe(TARGET, "float32").build()])
 
 
 def test_network_operators(validate):

@@ -83,12 +83,12 @@ def test_8_bit_schedule_compiles(nvrtc, capability, name):
 
 @pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "float64"), (90, "bfloat16"), (90, "float32")])
 def test_partial_sums_compile(nvrtc, capability, dtype):
-    _assert_compiles(nvrtc, partial_sums.build(dtype, dtype, _target(capability)), capability)
+    _assert_compiles(nvrtc, partial_sums.PartialSums(_target(capability), dtype, dtype).build(), capability)
 
 
 @pytest.mark.parametrize("capability", GPUS)
 def test_copy_compiles(nvrtc, capability):
-    _assert_compiles(nvrtc, strided_copy.build(2, _target(capability)), capability)
+    _assert_compiles(nvrtc, strided_copy.StridedCopy(_target(capability), 2).build(), capability)
 
 
 def test_tensor_cores_need_capability_8(nvrtc):
@@ -103,7 +103,7 @@ def test_launch_bounds_ask_for_no_more_than_a_multiprocessor_holds(nvrtc, capabi
     from depthwise.runtimes.cuda.runtime import target_of
 
     target = target_of(capability, 40, 65536, 65536, threads)
-    kernel = strided_copy.build(4, target)
+    kernel = strided_copy.StridedCopy(target, 4).build()
     for size, budget in itertools.product((32, 64, 96, 256, 1024), (32, 64, 128)):
         source = print_kernel(replace(kernel, group_size=size, register_budget=budget), "cuda", target)
         resident = int(re.search(rf"__launch_bounds__\({size}, (\d+)\)", source)[1])

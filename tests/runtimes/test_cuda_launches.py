@@ -3,12 +3,13 @@
 import ctypes
 import struct
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import depthwise as dw
+from depthwise.executable import Launch
+from depthwise.runtimes.base import FIXED, Program, Step
 
 cuda_launches = pytest.importorskip("depthwise.runtimes.cuda.launches")
 CONTEXT, OTHER, KERNEL = 0x7F00_0000_1000, 0x2000, 0x7F00_0000_3000
@@ -49,15 +50,31 @@ class Driver:
 def driver(monkeypatch):
     fake = Driver()
     monkeypatch.setattr(cuda_launches, "_driver", lambda: fake)
-    cuda_launches._common_fields.cache_clear()
+    cuda_launches._driver_record.cache_clear()
     yield fake
-    cuda_launches._common_fields.cache_clear()
+    cuda_launches._driver_record.cache_clear()
 
 
 @pytest.fixture
 def launch(driver):
-    program = SimpleNamespace(context=CONTEXT, function=KERNEL, arrays=2, group_size=96, shared_bytes=4096)
-    return cuda_launches.CudaProgram.bind(program, 2**31 - 1, INTEGERS, 0)
+    return cuda_launches.native_runner(CONTEXT, [_step([(0, 0), (1, 0)])], 2, None).run
+
+
+def _step(arrays, work=2**31 - 1):
+    program = Program()
+    vars(program).update(function=KERNEL, group_size=96, shared_bytes=4096)
+    return Step(program, Launch(0, work, INTEGERS, 0, ()), arrays)
+
+
+def test_native_code_can_run_a_table_of_launches_on_new_addresses(driver):
+    steps = [_step([(1, 16), (FIXED, 999)], 7), _step([(0, -8), (1, 0)], 9)]
+    native = cuda_launches.native_runner(CONTEXT, steps, 2, None).native
+    run = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(native.function)
+    assert [run(native.table, 0x50, (ctypes.c_int64 * 2)(at, 2 * at)) for at in (1000, 4000)] == [0, 0]
+    seen = [(fields[0], fields[7], *arguments[:2]) for _, _, fields, arguments, _ in driver.launches]
+    assert seen == [(7, 0x50, 2016, 999), (9, 0x50, 992, 2000), (7, 0x50, 8016, 999), (9, 0x50, 3992, 8000)]
+    driver.launches, driver.status = [], 700
+    assert run(native.table, 0, (ctypes.c_int64 * 2)()) == 700 and len(driver.launches) == 1
 
 
 @pytest.mark.parametrize("current", [CONTEXT, OTHER, None])

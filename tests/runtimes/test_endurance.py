@@ -87,10 +87,10 @@ def test_2000_more_problems_take_no_more_memory_once_the_caches_are_full(tmp_pat
 )
 def test_a_kernel_that_is_forgotten_is_freed(tmp_path, device):
     code = f"""
-        from depthwise.engine import programs, replay
+        from depthwise.engine import compile, dispatch, specialize
         def step(index):
             convolve(index, {device!r})
-            programs.convolution.cache_clear(), replay.forget()
+            compile.program.cache_clear(), specialize.loaded_choice.cache_clear(), dispatch.forget()
         growth(step, {20 if device == "cpu" else 150}, 100)
     """
     resident, _ = _growth(tmp_path, _DIFFERENT_PROBLEMS + code)

@@ -128,8 +128,8 @@ def test_ctrl_c_at_any_moment_leaves_the_library_working(tmp_path, device, stage
         plan = case.plan(x, w, bias, device={device!r})
         def work():
             if {stage == "compiling"}:
-                from depthwise.engine import programs
-                programs.convolution.cache_clear()
+                from depthwise.engine import compile
+                compile.program.cache_clear()
                 return case.plan(x, w, bias, device={device!r})(x)
             return plan(x)
         work()
@@ -181,7 +181,7 @@ def test_ctrl_c_during_tuning(tmp_path, target):
     code = f"""
         import os, signal
         from cases import Case
-        from depthwise.engine import selection
+        from depthwise.engine import specialize
         from depthwise.tuning import workers
         import depthwise as dw
         compile, case = workers._Worker.compile, Case((28, 28), 32)
@@ -196,7 +196,7 @@ def test_ctrl_c_during_tuning(tmp_path, target):
                 case.verify("cpu")
         except KeyboardInterrupt:
             busy = [worker for worker in workers._workers if worker.is_busy]
-            print(busy, selection.tuners, dw.export_tuning("{tmp_path}/stored.json"))
+            print(busy, specialize.tuners, dw.export_tuning("{tmp_path}/stored.json"))
         case.verify("cpu")
         with dw.autotune("rapid") as found:
             case.verify("cpu")
@@ -215,9 +215,9 @@ def test_ctrl_c_ends_a_command_quietly(tmp_path, command):
     code = f"""
         import os, signal
         from depthwise.cli import main
-        from depthwise.engine import programs
-        link = programs.link
-        programs.link = lambda *arguments: os.killpg(0, signal.SIGINT) or link(*arguments)
+        from depthwise.engine import compile
+        program = compile.program
+        compile.program = lambda *arguments: os.killpg(0, signal.SIGINT) or program(*arguments)
         main([{command!r}, "mobilenet_v2", *["--no-peers"] * {command == "bench"}])
     """
     status, _, errors = run_script(tmp_path, code)

@@ -248,28 +248,31 @@ def test_depthwise_torch_works_on_pytorchs_threads_and_survives_a_fork():
     if not pytest.importorskip("torch").backends.openmp.is_available():
         pytest.skip("this PyTorch was built without OpenMP")
     code = """
-        import os, signal
+        import ctypes, os, signal
         import torch
         import depthwise as dw
         import depthwise.torch as dwt
-        from depthwise.runtimes.cpu import threads
+        from depthwise.runtimes.cpu import teams, threads
         from depthwise.runtimes.native import pool
         threads.allowed_cores = lambda: range(8)
-        teams, borrow = [], pool.borrow
-        pool.borrow = lambda openmp, size: teams.append(size) or borrow(openmp, size)
+        kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        sizes, (parallel, number), openmp = [], teams.openmp(2, torch._C.__file__), teams.openmp
+        noting = kind(lambda *given: sizes.append(given[2]) or kind(parallel)(*given))
+        teams.openmp = lambda *given: openmp(*given) and (ctypes.cast(noting, ctypes.c_void_p).value, number)
         x, w = torch.randn(4, 32, 56, 56), torch.randn(32, 1, 3, 3)
         results = set()
         for theirs, ours in [(1, None), (3, None), (2, None), (3, 1), (2, 4)]:
             torch.set_num_threads(theirs)
             dw.set_num_threads(ours)
             results.add(dwt.conv2d(x, w).numpy().tobytes())
-        print(teams, len(results), pool._pool.threads, end=" ", flush=True)
+        workers = ctypes.c_int64.from_address(pool.ADDRESS + 64).value
+        print(sizes, len(results), workers, end=" ", flush=True)
         if not (child := os.fork()):
             signal.alarm(60)
             os._exit(dwt.conv2d(x, w).numpy().tobytes() not in results)
         print(os.waitpid(child, 0)[1])
     """
-    assert run_python(code) == "[3, 2, 4] 1 1 0"
+    assert run_python(code) == "[3, 2, 4] 1 0 0"
 
 
 @linux_only

@@ -17,7 +17,7 @@ from depthwise.kernels import all_recipes
 from depthwise.kernels.causal.frame import Causal, CausalSizes, Filter
 from depthwise.kernels.causal.lines import CausalLines
 from depthwise.kernels.causal.staged import CausalStaged
-from depthwise.kernels.causal.update import Update
+from depthwise.kernels.causal.update import Update, UpdateSizes
 from depthwise.kernels.causal.walk import CausalWalk
 from depthwise.kernels.common import partial_sums
 from depthwise.kernels.gpu import strided_copy
@@ -128,8 +128,16 @@ def _causal(kind, target_name, filter_name, is_backward, is_channels_last, has_e
 
 def _update(target_name, filter_name, is_ring):
     filter, extra = _FILTERS[filter_name], "int32" if is_ring else None
-    problem = Update(filter, filter.dtype, 8 if is_ring else filter.history, not is_ring, extra, extra)
-    return {"work": problem.work(4, 96)}, problem.build(TARGETS[target_name][0])
+    recipe = Update(
+        TARGETS[target_name][0], filter, filter.dtype, 8 if is_ring else filter.history, not is_ring, extra, extra
+    )
+    return {"work": _work(recipe, (4, UpdateSizes(96, *[1] * 16)))}, recipe.build()
+
+
+def _work(recipe, sizes):
+    works = []
+    recipe.lower(sizes, {"grad_w": None}, SimpleNamespace(launch=lambda recipe, work, *rest: works.append(work)))
+    return works[0]
 
 
 def _causal_kernels():
@@ -177,7 +185,7 @@ def _network(dtype):
 
 
 def _context(target_name):
-    return Context(SimpleNamespace(target=TARGETS[target_name][0]), "tflite")
+    return Context(TARGETS[target_name][0], "tflite")
 
 
 def _operation(operation, count):
@@ -209,14 +217,15 @@ def _network_kernels():
 
 
 def _partial_sums(target):
-    return {"work": partial_sums.arguments(40, 288, 32, target)[0]}, partial_sums.build("float16", "float32", target)
+    recipe = partial_sums.PartialSums(target, "float16", "float32")
+    return {"work": _work(recipe, (40, 288, 32))}, recipe.build()
 
 
 def _helper_kernels():
     for name, (target, _) in TARGETS.items():
         yield f"common/partial_sums/{name}/float16", functools.partial(_partial_sums, target)
         if name in GPUS:
-            yield f"common/copy/{name}/2-bytes", lambda target=target: ({}, strided_copy.build(2, target))
+            yield f"common/copy/{name}/2-bytes", lambda target=target: ({}, strided_copy.StridedCopy(target, 2).build())
 
 
 def subjects():

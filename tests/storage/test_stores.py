@@ -13,7 +13,7 @@ from processes import run_python
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import building
+from depthwise.engine import compile
 from depthwise.runtimes.native import jit
 from depthwise.selection import results
 from depthwise.storage import blobs, files, fingerprint
@@ -28,6 +28,7 @@ def _restart():
     """As if in a new process."""
     for listener in results.listeners:
         listener()
+    compile.program.cache_clear()
 
 
 def _edited(tmp_path, **changes):
@@ -44,15 +45,15 @@ def _plan(device):
 def test_a_second_process_neither_searches_nor_builds_nor_compiles():
     code = """
         from cases import Case
-        from depthwise.engine import building
-        from depthwise.runtimes.native import jit, pool
+        from depthwise.engine import compile
+        from depthwise.runtimes.native import jit
         from depthwise.selection import heuristics
         if {}:
-            jit.object_code = building.write = heuristics.candidates = None
+            jit.object_code = compile.write = heuristics.candidates = None
         Case().verify("cpu")
-        print(pool.reserve(2)[1])
+        print("ran")
     """
-    assert [run_python(code.format(is_second)) for is_second in (False, True)] == ["2", "2"]
+    assert [run_python(code.format(is_second)) for is_second in (False, True)] == ["ran", "ran"]
 
 
 def test_binaries_are_loaded_again(device, monkeypatch):
@@ -62,19 +63,19 @@ def test_binaries_are_loaded_again(device, monkeypatch):
     Case().verify(device)
     _restart()
     monkeypatch.setattr(type(compiler), "compile", None)
-    monkeypatch.setattr(type(runtimes.get(device)), "compile", None)
     Case().verify(device)
+    assert compile.program(Case().plan(*Case().operands(), device=device)._recipe, runtimes.get(device)).binary
 
 
 def test_another_compiler_or_library_shares_only_what_it_may(monkeypatch):
     Case().verify("cpu")
     counts = [len(blobs.sizes())]
-    for owner, name, value in ((building, "FINGERPRINT", "later"), (jit, "identity", lambda: "another")):
+    for owner, name, value in ((compile, "FINGERPRINT", "later"), (jit, "identity", lambda: "another")):
         monkeypatch.setattr(owner, name, value)
         _restart()
         Case().verify("cpu")
         counts.append(len(blobs.sizes()))
-    assert counts == [2, 3, 4]
+    assert counts == [3, 4, 5]
 
 
 def test_the_fingerprint_covers_code_at_any_depth_but_no_front_end(tmp_path, monkeypatch):

@@ -7,9 +7,10 @@ import trials
 from views import View
 
 from depthwise import dtypes, reference, runtimes
-from depthwise.engine import shapes
+from depthwise.arrays.device import allocate_lasting
+from depthwise.engine import lower, specialize
+from depthwise.engine.constants import Constants
 from depthwise.kernels import Sizes
-from depthwise.printers import print_kernel
 from depthwise.problem import fused
 
 
@@ -17,7 +18,7 @@ def with_run_time_sizes(problem):
     """Return the size-generic form of a problem."""
     if problem.cols.size is None:
         return problem
-    rows, cols = (shapes.any_size(axis, axis.outputs) for axis in (problem.rows, problem.cols))
+    rows, cols = (specialize.any_size(axis, axis.outputs) for axis in (problem.rows, problem.cols))
     pixel = np.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
     alignment = int(np.gcd(problem.access.alignment, pixel * problem.itemsize))
     return replace(problem, rows=rows, cols=cols, access=replace(problem.access, alignment=alignment))
@@ -106,24 +107,7 @@ class Call:
 
 
 def _launch(recipe, sizes, runtime, addresses):
-    import depthwise as dw
-    from depthwise.engine import programs
-
-    problem = recipe.problem
-    kernel = recipe.build()
-    program = runtime.compile(print_kernel(kernel, runtime.language, runtime.target), kernel)
-    integers, stream = tuple(sizes), runtime.default_stream
-    if problem.computes != "output":
-        splits = recipe.splits(sizes)
-        rows, integers = recipe.partial_rows(splits), (*sizes, splits)
-        weights, biases = problem.filters * problem.taps, problem.filters * bool(problem.bias_dtype)
-        partial = dw.to_device(
-            np.zeros(rows * (weights + biases), dtypes.accumulator(problem.dtype)), str(runtime.device)
-        )
-        addresses["partial"] = partial._tensor.address
-    program.bind(recipe.work(sizes), integers, 0)(
-        stream, *(addresses.get(each.name, addresses["x"]) for each in kernel.pointers)
-    )
-    if problem.computes != "output" and (rows > 1 or not recipe.writes_gradients):
-        add = programs.bind_partial_sums(runtime, problem.weight_dtype, problem.bias_dtype, rows, weights, biases)
-        add(stream, addresses["partial"], addresses["grad_w"], addresses.get("grad_bias", addresses["grad_w"]))
+    stages, names = [lower.Stage(recipe, sizes)], list(addresses)
+    executable = lower.build(lambda into: lower.layers(stages, names, None, into), runtime)
+    workspace = allocate_lasting(runtime, executable.workspace_bytes) if executable.workspace_bytes else None
+    Constants(runtime).load(executable, workspace).run(runtime.default_stream, *addresses.values())

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from depthwise.runtimes.base import Program, Runtime
 from depthwise.runtimes.cpu.runtime import CpuRuntime
-from depthwise.runtimes.native import pool
+from depthwise.runtimes.native import loader
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 ARM = "aarch64-unknown-linux-gnu"
@@ -26,8 +26,8 @@ def compiled(source, triple, cpu, features=""):
 
 
 def compiled_pool():
-    source, own_part = (Path(pool.__file__).with_name(name).read_text() for name in ("pool.ll", "aarch64.ll"))
-    return compiled(source.replace("ARCHITECTURE", own_part), ARM, "cortex-a53")
+    """The pool, with the native runner."""
+    return compiled(loader.source("table", "aarch64", "pool", "cpu_runner").replace("private ", ""), ARM, "cortex-a53")
 
 
 def build_driver(folder):
@@ -42,25 +42,23 @@ class _EmulatedProgram(Program):
     def __init__(self, runtime, executable):
         self.runtime, self.executable = runtime, executable
 
-    def bind(self, work, integers, cycles):
-        def launch(stream, *addresses):
-            spans, places, image = [self.runtime.span_of(each) for each in addresses], {}, bytearray(_PAGE)
-            for start, stop in dict.fromkeys(spans):
-                # Each array keeps its alignment.
-                image += bytes((start - len(image)) % _PAGE)
-                places[start, stop] = len(image)
-                image += ctypes.string_at(start, stop - start)
-            offsets = [places[span] + address - span[0] for span, address in zip(spans, addresses, strict=True)]
-            words = (work, len(offsets), len(integers), *offsets, *integers)
-            struct.pack_into(f"<{len(words)}q", image, 0, *words)
-            memory = self.executable.with_suffix(".memory")
-            memory.write_bytes(image)
-            subprocess.run([QEMU, "-cpu", self.runtime.cpu, self.executable, memory], check=True, timeout=120)
-            after = memory.read_bytes()
-            for (start, stop), place in places.items():
-                ctypes.memmove(start, after[place : place + stop - start], stop - start)
-
-        return launch
+    def launch(self, stream, launch, addresses):
+        work, integers = launch.work, launch.integers
+        spans, places, image = [self.runtime.span_of(each) for each in addresses], {}, bytearray(_PAGE)
+        for start, stop in dict.fromkeys(spans):
+            # Each array keeps its alignment.
+            image += bytes((start - len(image)) % _PAGE)
+            places[start, stop] = len(image)
+            image += ctypes.string_at(start, stop - start)
+        offsets = [places[span] + address - span[0] for span, address in zip(spans, addresses, strict=True)]
+        words = (work, len(offsets), len(integers), *offsets, *integers)
+        struct.pack_into(f"<{len(words)}q", image, 0, *words)
+        memory = self.executable.with_suffix(".memory")
+        memory.write_bytes(image)
+        subprocess.run([QEMU, "-cpu", self.runtime.cpu, self.executable, memory], check=True, timeout=120)
+        after = memory.read_bytes()
+        for (start, stop), place in places.items():
+            ctypes.memmove(start, after[place : place + stop - start], stop - start)
 
 
 class EmulatedRuntime(CpuRuntime):
@@ -68,7 +66,7 @@ class EmulatedRuntime(CpuRuntime):
 
     # Otherwise kernels would come from the host's compiler, through the cache on disk.
     compiler = None
-    sequence = Runtime.sequence
+    runner = Runtime.runner
 
     def __init__(self, target, cpu, driver, folder):
         super().__init__(target)
@@ -81,11 +79,11 @@ class EmulatedRuntime(CpuRuntime):
         around = [span for span in spans if span[0] <= address < span[1]]
         return max(around, key=lambda span: span[1] - span[0], default=(address, address))
 
-    def compile(self, source, kernel):
-        assembly, code = compiled(source, ARM, self.cpu)
+    def load(self, spec):
+        assembly, code = compiled(spec.source, ARM, self.cpu)
         self.assemblies.append(assembly)
         executable = self.folder / f"kernel_{len(self.assemblies)}"
         executable.with_suffix(".o").write_bytes(code)
-        objects = [*self.driver, executable.with_suffix(".o"), f"-Wl,--defsym=kernel={kernel.name}"]
+        objects = [*self.driver, executable.with_suffix(".o"), f"-Wl,--defsym=kernel={spec.kernel.name}"]
         subprocess.run([COMPILER, "-static", "-pthread", *objects, "-o", executable], check=True)
         return _EmulatedProgram(self, executable)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from guarded import guarded_empty
 
+from depthwise.engine.dispatch import Dispatcher
+from depthwise.torch import memory
 from depthwise.torch.causal import calls as causal_calls
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -27,13 +29,17 @@ def _guarded_results(end):
     def strided(like, shape, strides):
         return _empty(shape, strides, like.dtype, end)
 
+    def unshared():
+        return Dispatcher(follows_tuning=False)
+
     def dense(like, shape, dtype=None):
         model = torch.empty(shape, device="meta")
         return _empty(model.shape, model.stride(), dtype or like.dtype, end)
 
     with (
         mock.patch.multiple(torch.Tensor, new_empty_strided=strided, new_empty=dense),
-        mock.patch.multiple(causal_calls, FULL_ALIGNMENT=1, _remembered={}),
+        mock.patch.object(memory, "_allocator", lambda device: lambda *form: _empty(*form, end)),
+        mock.patch.multiple(causal_calls, FULL_ALIGNMENT=1, _passes=unshared(), _updates=unshared()),
     ):
         yield
 

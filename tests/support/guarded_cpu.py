@@ -13,11 +13,10 @@ from guarded import guarded_empty
 
 from depthwise import runtimes
 from depthwise.arrays import device, host
-from depthwise.engine import passes
 from depthwise.ir import Type
 from depthwise.ir.statements import Allocate
 from depthwise.printers import print_kernel
-from depthwise.runtimes.base import Program
+from depthwise.runtimes.base import Program, Runtime
 from depthwise.runtimes.cpu.runtime import CpuRuntime
 from depthwise.runtimes.native import jit
 
@@ -56,40 +55,38 @@ class _Program(Program):
         self.function = jit.FUNCTION(self.code.address(kernel.name))
         runtime.kernels += 1
 
-    def bind(self, work, integers, cycles):
-        def launch(stream, *addresses):
-            is_flush = self.runtime.end == "back" or not any(address % mmap.PAGESIZE for address in addresses)
-            assert is_flush, "some array is left unguarded"
-            cuts = sorted({0, work, *(self.runtime.rng.randint(0, work) for _ in range(2))})
-            for begin, end in pairwise(cuts):
-                scratch = [
-                    guarded_empty(each.count * Type(each.target.scalar).itemsize, "uint8", self.runtime.end)
-                    for each in self.arrays
-                ]
-                pointers = [*addresses, *(each.ctypes.data for each in scratch)]
-                arguments = struct.pack(f"{len(pointers)}Q{len(integers)}q", *pointers, *integers)
-                self.function(ctypes.c_int64(begin), ctypes.c_int64(end), arguments)
-
-        return launch
+    def launch(self, stream, launch, addresses):
+        work, integers = launch.work, launch.integers
+        is_flush = self.runtime.end == "back" or not any(address % mmap.PAGESIZE for address in addresses)
+        assert is_flush, "some array is left unguarded"
+        cuts = sorted({0, work, *(self.runtime.rng.randint(0, work) for _ in range(2))})
+        for begin, end in pairwise(cuts):
+            scratch = [
+                guarded_empty(each.count * Type(each.target.scalar).itemsize, "uint8", self.runtime.end)
+                for each in self.arrays
+            ]
+            pointers = [*addresses, *(each.ctypes.data for each in scratch)]
+            arguments = struct.pack(f"{len(pointers)}Q{len(integers)}q", *pointers, *integers)
+            self.function(ctypes.c_int64(begin), ctypes.c_int64(end), arguments)
 
 
 class GuardedCpu(CpuRuntime):
     """Unless it `guards_scratch`, its machine code is exactly what users run."""
 
-    # So that kernels reach `compile` whole, and stay out of the cache on disk.
+    # So that kernels reach `load` whole, and stay out of the cache on disk.
     compiler = None
+    runner = Runtime.runner
 
     def __init__(self, target, guards_scratch):
         super().__init__(target)
         self.guards_scratch, self.end, self.kernels, self.rng = guards_scratch, "back", 0, random.Random(0)
 
-    def compile(self, source, kernel):
-        return _Program(self, kernel)
+    def load(self, spec):
+        return _Program(self, spec.kernel)
 
     def guard(self, end):
         """Choose the end for what is allocated from now on."""
         self.end = end
-        passes._scratches.clear()
 
     def empty(self, shape, dtype):
         array = guarded_empty(shape, dtype, self.end)

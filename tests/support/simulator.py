@@ -241,16 +241,13 @@ class SimulatedProgram(Program):
         assert kernel.group_size <= runtime.target.max_group
         self.runtime, self.kernel = runtime, kernel
 
-    def bind(self, work, integers, cycles):
-        def launch(stream, *addresses):
-            pointers = []
-            for pointer, address in zip(self.kernel.pointers, addresses, strict=True):
-                data, offset = self.runtime.find(address)
-                dtype = TYPES[pointer.scalar]
-                pointers.append((data[: data.size - data.size % dtype.itemsize].view(dtype), offset // dtype.itemsize))
-            Execution(self.kernel, work, pointers, integers)
-
-        return launch
+    def launch(self, stream, launch, addresses):
+        pointers = []
+        for pointer, address in zip(self.kernel.pointers, addresses, strict=True):
+            data, offset = self.runtime.find(address)
+            dtype = TYPES[pointer.scalar]
+            pointers.append((data[: data.size - data.size % dtype.itemsize].view(dtype), offset // dtype.itemsize))
+        Execution(self.kernel, launch.work, pointers, launch.integers)
 
 
 class SimulatedRuntime(DeviceRuntime):
@@ -265,8 +262,8 @@ class SimulatedRuntime(DeviceRuntime):
         start = self.starts[bisect.bisect_right(self.starts, address) - 1]
         return self.allocations[start].data, address - start
 
-    def compile(self, source, kernel):
-        return SimulatedProgram(self, kernel)
+    def load(self, spec):
+        return SimulatedProgram(self, spec.kernel)
 
     def allocate(self, nbytes, stream):
         memory = self.allocations[self.end] = Memory()

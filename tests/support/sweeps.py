@@ -14,7 +14,7 @@ from guarded import guarded
 
 import depthwise as dw
 from depthwise import runtimes
-from depthwise.engine import calls, shapes
+from depthwise.engine import placement, specialize
 from depthwise.selection import heuristics
 from depthwise.tuning import efforts
 from depthwise.tuning.shortlist import shortlist
@@ -113,7 +113,9 @@ class Layer:
 
     def _call(self, pick, end, note):
         def meet(problem, runtime):
-            return shapes.generic(problem, runtime, *self.typical) if self.typical and problem.cols.size else problem
+            return (
+                specialize.generic(problem, runtime, *self.typical) if self.typical and problem.cols.size else problem
+            )
 
         def view(values, device, filler, shift, axis, spare):
             return _ExactView(values, device, end, filler, shift, axis, spare)
@@ -122,8 +124,10 @@ class Layer:
         special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}
         with (
             trials.choosing(pick),
-            mock.patch.object(calls, "_NARROW_OFFSETS", 0 if self.twist == "64_bit_offsets" else calls._NARROW_OFFSETS),
-            mock.patch.object(shapes, "meet", meet),
+            mock.patch.object(
+                placement, "_NARROW_OFFSETS", 0 if self.twist == "64_bit_offsets" else placement._NARROW_OFFSETS
+            ),
+            mock.patch.object(specialize, "meet", meet),
             mock.patch.object(trials, "View", view),
         ):
             special.get(self.job, trial.convolve)(0, [note])

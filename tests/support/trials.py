@@ -15,8 +15,11 @@ from simulator import HOPPER
 from views import View
 
 from depthwise import arrays, dtypes, reference, runtimes
-from depthwise.engine import building, calls, gradient_calls, prepared, programs
-from depthwise.kernels import recipes_for
+from depthwise.engine import compile, placement, specialize
+from depthwise.engine.constants import Weights
+from depthwise.engine.placement import Placement
+from depthwise.engine.runners import Runners
+from depthwise.kernels import TunableRecipe, recipes_for
 from depthwise.problem import arguments, gradient_arguments
 from depthwise.problem.arguments import Spec
 from depthwise.selection import heuristics, results
@@ -193,7 +196,7 @@ def _nothing_remembered():
     forget()
     try:
         # Without a fingerprint, choices are neither read from the cache on disk nor written to it.
-        with mock.patch.object(building, "FINGERPRINT", None):
+        with mock.patch.object(specialize, "FINGERPRINT", None):
             yield
     finally:
         forget()
@@ -202,19 +205,18 @@ def _nothing_remembered():
 @contextmanager
 def _launches():
     """Yield a list that receives the recipe of each convolution and weight gradient as it is launched."""
-    launched, convolve, correlate = [], programs.Convolution.bind, programs.WeightGradient.bind_rows
+    launched, recipes, program, prepare = [], {}, compile.program, runtimes.Runtime.prepare
 
-    def noted(launch, kernel):
-        return lambda *arguments: launched.append(kernel.recipe) or launch(*arguments)
+    def noting(recipe, runtime):
+        recipes[spec := program(recipe, runtime)] = recipe
+        return spec
 
-    def bind_rows(kernel, sizes):
-        launch, rows = correlate(kernel, sizes)
-        return noted(launch, kernel), rows
+    def watching(runtime, executable, *rest):
+        runner = prepare(runtime, executable, *rest)
+        own = [recipes[spec] for spec in executable.programs if isinstance(recipes.get(spec), TunableRecipe)]
+        return runner._replace(run=lambda *arguments: launched.extend(own) or runner.run(*arguments), native=None)
 
-    with (
-        mock.patch.object(programs.Convolution, "bind", lambda kernel, sizes: noted(convolve(kernel, sizes), kernel)),
-        mock.patch.object(programs.WeightGradient, "bind_rows", bind_rows),
-    ):
+    with mock.patch.object(compile, "program", noting), mock.patch.object(runtimes.Runtime, "prepare", watching):
         yield launched
 
 
@@ -272,6 +274,14 @@ class _Trial:
         tensor = arrays.inspect(view.array, "w")
         return view, tensor.with_axes([*range(1, w.ndim), 0]) if self.has_channels_first_weights else tensor
 
+    def run(self, weights=None, **given):
+        tensors = {
+            name: each if isinstance(each, arrays.Tensor) else arrays.inspect(each, name)
+            for name, each in given.items()
+            if each is not None
+        }
+        assert Placement(self.layer, self.runtime, tensors).run(Runners(weights)), "an array was copied"
+
     def spoil(self, values):
         for value in (np.nan, np.inf, -np.inf) * 2:
             values.flat[self.rng.randrange(values.size)] = value
@@ -287,9 +297,7 @@ class _Trial:
         is_in_place = self.twist == "in_place"
         source = self.place(x, 77 if is_in_place else np.nan, is_image=True)
         result = source if is_in_place else self.place(case.blank(self.layer.out_shape), 77, is_image=True)
-        call = calls.Call(self.layer, self.runtime, arrays.inspect(source.array, "x"))
-        call.run(result.array, (self.place_weights(w, np.nan)[1], biases))
-        assert not call.has_copied
+        self.run(x=source.array, w=self.place_weights(w, np.nan)[1], bias=biases, y=result.array)
 
         def expected(w):
             if job == "input_gradient":
@@ -306,9 +314,7 @@ class _Trial:
         x, w, bias = case.operands()
         source = self.place(x, 77, is_image=True)
         result = source if self.twist == "in_place" else self.place(case.blank(self.layer.out_shape), 77, is_image=True)
-        call = calls.Call(self.layer, self.runtime, arrays.inspect(source.array, "x"))
-        call.run(result.array, prepared.place(case.folded(layer_of(case).problem), self.runtime))
-        assert not call.has_copied
+        self.run(Weights.quantized(case.folded(layer_of(case).problem)), x=source.array, y=result.array)
         case.check(result.read(), case.expected(x, w, bias), taken[-1])
 
     def correlate(self, seed, taken):
@@ -324,10 +330,7 @@ class _Trial:
         blank = np.full(w.shape, np.nan, dtypes.NUMPY[case.weight_dtype or case.dtype])
         (w_view, grad_w), bias_view = self.place_weights(blank, 77), self.place(blank.reshape(-1)[: w.shape[-1]], 77)
         grad_bias = arrays.inspect(bias_view.array, "bias") if case.has_bias else None
-        has_no_copies = gradient_calls.GradientCall(self.layer, self.runtime, images[0]).run(
-            images[1], grad_w, grad_bias
-        )
-        assert has_no_copies
+        self.run(x=images[0], grad_y=images[1], grad_w=grad_w, grad_bias=grad_bias)
 
         sums = [np.moveaxis(w_view.read(), 0, -1) if self.has_channels_first_weights else w_view.read()]
         sums += [bias_view.read()] * case.has_bias
@@ -338,9 +341,9 @@ def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
     """Check one candidate that `where` accepts, reading every array where it lies: the cheapest for odd seeds."""
     target, rng = runtimes.get(device).target, random.Random(f"{name} {twist} {seed} {job}")
     skip_without_tensor_cores(target, name, job)
-    narrow = 0 if twist == "64_bit_offsets" else calls._NARROW_OFFSETS
+    narrow = 0 if twist == "64_bit_offsets" else placement._NARROW_OFFSETS
     with (
-        mock.patch.object(calls, "_NARROW_OFFSETS", narrow),
+        mock.patch.object(placement, "_NARROW_OFFSETS", narrow),
         forced(name, cheapest if seed % 2 else rng.choice, where) as taken,
     ):
         for case in cases_for(name, twist, target, rng, job, "float64" in runtimes.get(device).device.dtypes):

@@ -9,6 +9,8 @@ from cases import on_host
 
 import depthwise as dw
 from depthwise import reference
+from depthwise.engine import dispatch
+from depthwise.executable import ExecutableBuilder
 
 torch = pytest.importorskip("torch")
 dwt = pytest.importorskip("depthwise.torch")
@@ -97,15 +99,18 @@ def test_gradients_equal_pytorchs(place, name, channels_last):
 
 
 @pytest.mark.parametrize("has_room", [False, True])
-def test_repeated_backward_whether_or_not_the_inputs_gradient_can_be_the_scratch(place, has_room):
+def test_repeated_backward_whether_or_not_the_inputs_gradient_can_be_the_scratch(place, has_room, monkeypatch):
+    lending = ExecutableBuilder.lending
+    monkeypatch.setattr(ExecutableBuilder, "lending", lambda into, spare: lending(into, spare if has_room else None))
+    dispatch.forget()
     generator = torch.Generator().manual_seed(0)
     for _ in range(3):
         shapes = (64, 8, 24, 24), (8, 1, 5, 5), (8,)
         ours = [torch.randn(shape, generator=generator).to(place, torch.float64).requires_grad_() for shape in shapes]
         theirs, y = _exact(ours), dwt.conv2d(*ours, padding=2, groups=8)
-        for of_weights, _ in y.grad_fn.plan.gradients.values():
-            of_weights.sums_in_x *= has_room
         y.square().sum().backward()
+        [gradients] = y.grad_fn.plan.gradients.entries.values()
+        assert bool(gradients._call.runner.workspace_bytes) != has_room
         functional.conv2d(*theirs, padding=2, groups=8).square().sum().backward()
         for mine, other in zip(ours, theirs, strict=True):
             torch.testing.assert_close(mine.grad.cpu(), other.grad, rtol=1e-9, atol=1e-9)

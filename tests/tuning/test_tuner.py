@@ -17,7 +17,7 @@ from simulator import HOPPER, SimulatedRuntime
 import depthwise as dw
 from depthwise import reference, runtimes
 from depthwise.cli import main
-from depthwise.engine import programs
+from depthwise.engine import compile, specialize
 from depthwise.selection import heuristics, results
 from depthwise.selection.entries import Winner
 from depthwise.tuning import efforts, harness, search, workers
@@ -42,12 +42,12 @@ def timed(untimed, monkeypatch):
     """The recipes that were timed. Each is faster than the one before."""
     recipes = []
 
-    def timer(self, kernel):
-        recipes.append(kernel.recipe)
+    def timer(self, recipe):
+        recipes.append(recipe)
         seconds = 0.9 ** len(recipes)
         return lambda: seconds
 
-    monkeypatch.setattr(harness.Rig, "timer", timer)
+    monkeypatch.setattr(harness.Harness, "timer", timer)
     return recipes
 
 
@@ -146,17 +146,17 @@ def test_8_bit_candidates_get_their_own_weights(device, timed):
 
 
 def test_candidates_that_are_wrong_or_fail_are_not_timed(simulated, timed, monkeypatch):
-    link, turns = programs.link, itertools.count()
+    load, turns = SimulatedRuntime.load, itertools.count()
 
-    def spoiled(recipe, runtime, written):
-        kernel, turn = link(recipe, runtime, written), next(turns)
+    def spoiled(runtime, spec):
+        program, turn = load(runtime, spec), next(turns)
         if turn == 1:
             raise dw.DeviceError("no build")
         if turn in (2, 3):
-            kernel.program.bind = lambda *sizes: lambda *arrays: 1 / (turn - 2)  # fails, or writes nothing
-        return kernel
+            program.launch = lambda *arguments: 1 / (turn - 2)  # fails, or writes nothing
+        return program
 
-    monkeypatch.setattr(programs, "link", spoiled)
+    monkeypatch.setattr(SimulatedRuntime, "load", spoiled)
     plan = CASE.plan(*OPERANDS, device=simulated, tune="exhaustive")
     assert len(timed) == 2
     CASE.check(plan(OPERANDS[0]), CASE.expected(*OPERANDS))
@@ -179,23 +179,26 @@ def test_a_greater_effort_races_the_stored_winner(simulated, untimed, monkeypatc
     runtime, problem = runtimes.get(simulated), trials.layer_of(CASE).problem
     outsider = max(heuristics.candidates(problem, runtime.target), key=lambda recipe: recipe.cost())
     results.store(problem, runtime.device, Winner("rapid", 2.4, outsider.schedule, 1, 2, 1, 3))
-    monkeypatch.setattr(harness.Rig, "timer", lambda self, kernel: lambda: 1 if kernel.recipe == outsider else 2)
+    monkeypatch.setattr(harness.Harness, "timer", lambda self, recipe: lambda: 1 if recipe == outsider else 2)
     plan = CASE.plan(*OPERANDS, device=simulated, tune="exhaustive")
     assert plan.schedule == outsider.schedule and "exhaustive tuning" in plan.explain()
 
 
 def test_a_stored_winner_that_no_longer_builds_gives_way_to_the_default(simulated, timed, monkeypatch):
     CASE.plan(*OPERANDS, device=simulated, tune="rapid")
-    link = programs.link
+    program = compile.program
 
-    def choosy(recipe, *rest):
+    def choosy(recipe, runtime):
         if recipe == timed[-1]:
             raise dw.DeviceError("no build")
-        return link(recipe, *rest)
+        return program(recipe, runtime)
 
-    programs.convolution.cache_clear()
-    monkeypatch.setattr(programs, "link", choosy)
-    assert CASE.plan(*OPERANDS, device=simulated, tune="rapid").schedule == timed[0].schedule
+    specialize.loaded_choice.cache_clear()
+    with monkeypatch.context() as broken, pytest.warns(RuntimeWarning, match="default is used: no build"):
+        broken.setattr(compile, "program", choosy)
+        plan = CASE.plan(*OPERANDS, device=simulated, tune="rapid")
+    assert plan.schedule == timed[0].schedule
+    assert f"the tuned {timed[-1].schedule!r} could not be built" in plan.explain()
 
 
 def test_a_budget_with_no_real_limit_is_stored(simulated, timed):
@@ -226,7 +229,7 @@ def test_calls_made_before_are_tuned_and_take_the_result(timed):
     CASE.convolve(*OPERANDS)
     with dw.autotune("rapid") as found:
         CASE.convolve(*OPERANDS)
-    assert programs.convolution(found[0].problem, runtimes.get("cpu"), None).recipe == timed[-1]
+    assert specialize.loaded_choice(found[0].problem, runtimes.get("cpu"), None) == timed[-1]
 
 
 def test_convert_tunes_each_pass_once(timed):
@@ -276,8 +279,8 @@ def test_a_worker_makes_binaries_that_load(device):
     if runtime.compiler is None:
         pytest.skip("this back end compiles for itself")
     recipe = heuristics.choose(trials.layer_of(CASE).problem, runtime.target)
-    written = _compiled_by_a_worker(recipe, runtime)
-    assert written.binary and programs.link(recipe, runtime, written).source == written.source
+    spec = _compiled_by_a_worker(recipe, runtime)
+    assert spec.binary and runtime.program(spec) and spec.source == compile.program(recipe, runtime).source
 
 
 def test_a_worker_compiles_cuda_with_no_device():
@@ -373,7 +376,7 @@ def test_the_tune_command_says_when_a_result_will_not_be_used(timed, monkeypatch
         is_used, note = tune()
     assert not is_used and "larger --budget" in note
     assert tune("--effort", "exhaustive") == (True, "")
-    monkeypatch.setattr(harness.Rig, "timer", lambda self, kernel: lambda: 1)
+    monkeypatch.setattr(harness.Harness, "timer", lambda self, recipe: lambda: 1)
     is_used, note = tune("--effort", "rapid", "--again")
     assert not is_used and "stays in use" in note
 

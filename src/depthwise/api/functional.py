@@ -11,17 +11,14 @@ from depthwise.activation import Activation
 from depthwise.api.plan import Plan
 from depthwise.arrays import DeviceArray
 from depthwise.arrays import device as device_arrays
-from depthwise.engine import copies
-from depthwise.engine.calls import choose_runtime
-from depthwise.engine.functions import convolve
-from depthwise.engine.replay import PROBES, table
+from depthwise.engine import calls, copies
+from depthwise.engine.dispatch import Dispatcher
+from depthwise.engine.placement import choose_runtime
 from depthwise.problem import arguments
-from depthwise.problem.arguments import Layer, Spec
 from depthwise.quant import Quant
 from depthwise.runtimes import Device, DeviceRuntime
 
-_QUANTIZED_PLANS = 256
-_plans: dict[Hashable, Plan] = table()
+_calls, _quantized_plans = Dispatcher[calls.Entry](), Dispatcher[Plan](256)
 
 
 def conv2d(
@@ -56,10 +53,10 @@ def conv2d(
     out: written and returned. It may be `x` for a 1×1 filter with multiplier 1, stride 1 and no padding.
     accumulate: "float16" sums float16 data in float16, on GPUs that can; the default is float32.
     """
-    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate)
+    options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate, device)
     if quant is not None:
-        return _quantized_plan(x, w, bias, options, device)(x, out)
-    return convolve(x, w, bias, out, _describe, options, device)
+        return _quantized_plan(options, x, w, bias)(x, out)
+    return calls.run(_calls, _describe, options, x, w, bias, out)
 
 
 def conv1d(
@@ -85,14 +82,16 @@ def conv1d(
     w: for NLC (K, C·M), (1, K, C·M) or (K, C, M); for NCL (C·M, 1, K) or (C·M, K).
     padding: an int, (left, right), "valid", "same", or "causal", which pads on the left alone.
     """
-    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate)
+    options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate, device)
     if quant is not None:
-        return _quantized_plan(x, w, bias, options, device)(x, out)
-    return convolve(x, w, bias, out, _describe, options, device)
+        return _quantized_plan(options, x, w, bias)(x, out)
+    return calls.run(_calls, _describe, options, x, w, bias, out)
 
 
-def _describe(options: tuple[Any, ...], x: Spec, w: Spec, bias: Spec | None) -> Layer:
-    return arguments.describe(arguments.parse_settings(*options), x, w, bias)
+def _describe(options: tuple[Any, ...], *given: Any) -> calls.Call:
+    x, w, bias = arrays.inspect_operands(*given)
+    layer = arguments.describe(arguments.parse_settings(*options[:-1]), x.spec, w.spec, bias.spec if bias else None)
+    return calls.convolution(layer, options[-1], x, w, bias)
 
 
 def _contents(array: Any, name: str) -> Hashable:
@@ -102,31 +101,27 @@ def _contents(array: Any, name: str) -> Hashable:
     return values.shape, values.dtype, values.tobytes()
 
 
-def _quantized_plan(x: Any, w: Any, bias: Any, options: tuple[Any, ...], device: str | Device | None) -> Plan:
+def _quantized_plan(options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> Plan:
     """8-bit weights must be prepared, so their plans are kept, and found again by the weights' values."""
-    *rest, quant, accumulate = options
-    if not isinstance(quant, Quant):
-        arguments.parse_settings(*options)
-    facts = PROBES[type(x)](x)[0] if type(x) in arrays.QUICK_KINDS else None
-    if facts is None:
+    *rest, quant, accumulate, device = options
+    # Bad arguments are refused before the weights are copied.
+    if not isinstance(quant, Quant) or math.prod(getattr(w, "shape", ())) > arguments.LARGEST_COUNT:
+        _describe(options, x, w, bias)
+    signature = calls.SIGNATURES[type(x)](x)[0] if type(x) in arrays.QUICK_KINDS else None
+    if signature is None:
         data = arrays.inspect_operands(x, w, None)[0]
-        facts = data.spec, data.runtime
-    if math.prod(getattr(w, "shape", ())) > arguments.LARGEST_COUNT:  # refuse it, if at all, before it is copied
-        data, weights, biases = arrays.inspect_operands(x, w, bias)
-        _describe(options, data.spec, weights.spec, biases.spec if biases else None)
-    key = (repr((rest, accumulate, device)), quant, facts, _contents(w, "w"), _contents(bias, "bias"))
-    if (found := _plans.get(key)) is None:
-        settings = arguments.parse_settings(*options)
-        data, weights, biases = arrays.inspect_operands(x, w, bias)
-        found = Plan(settings, data.spec, weights, biases, choose_runtime(data, device), None, is_fixed=False)
-        if len(_plans) >= _QUANTIZED_PLANS:
-            _plans.clear()
-        _plans[key] = found
-    return found
+        signature = data.spec, data.runtime
+    key = (repr((rest, accumulate, device)), quant, signature, _contents(w, "w"), _contents(bias, "bias"))
+    return _quantized_plans.find(key, _new_plan, options, x, w, bias)
+
+
+def _new_plan(options: tuple[Any, ...], *given: Any) -> Plan:
+    settings, (x, w, bias) = arguments.parse_settings(*options[:-1]), arrays.inspect_operands(*given)
+    return Plan(settings, x.spec, w, bias, choose_runtime(x, options[-1]), None, is_fixed=False)
 
 
 def to_device(x: Any, device: str | Device) -> DeviceArray:
-    """A dense copy of `x` that stays on a device between calls."""
+    """Return a dense copy of `x` that stays on a device between calls."""
     runtime, source = runtimes.get(device), arrays.inspect(x, "x", "float64")
     if source.host is None and source.runtime is not runtime:
         source = copies.to_host(source)

@@ -1,16 +1,22 @@
 """The gradients of a convolution, and transposed convolution, on any arrays."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from depthwise import dtypes
+from depthwise import arrays, dtypes
 from depthwise.activation import Activation
-from depthwise.engine.functions import Options, convolve, correlate
-from depthwise.errors import ArgumentError, ArgumentTypeError
+from depthwise.engine import calls
+from depthwise.engine.calls import Call
+from depthwise.engine.dispatch import Dispatcher
+from depthwise.engine.placement import choose_runtime
+from depthwise.errors import ArgumentTypeError
 from depthwise.problem import arguments, gradient_arguments
-from depthwise.problem.arguments import Layer, Spec
+from depthwise.problem.arguments import Spec
 from depthwise.runtimes import Device
+
+_transposed_calls, _input_gradient_calls, _weight_gradient_calls = (Dispatcher[calls.Entry]() for _ in range(3))
 
 
 def conv_transpose2d(
@@ -37,7 +43,7 @@ def conv_transpose2d(
     groups: if fewer than x's channels, each run of channels / groups of them is summed into one output channel.
     """
     options = (2, stride, padding, dilation, False, layout, weight_layout, activation, None, output_padding, groups)
-    return convolve(x, w, bias, out, _transposed, options, device)
+    return calls.run(_transposed_calls, _transposed, (*options, device), x, w, bias, out)
 
 
 def conv_transpose1d(
@@ -58,7 +64,7 @@ def conv_transpose1d(
 ) -> Any:
     """As `conv_transpose2d`, along one axis."""
     options = (1, stride, padding, dilation, False, layout, weight_layout, activation, None, output_padding, groups)
-    return convolve(x, w, bias, out, _transposed, options, device)
+    return calls.run(_transposed_calls, _transposed, (*options, device), x, w, bias, out)
 
 
 def conv2d_input_gradient(
@@ -77,7 +83,7 @@ def conv2d_input_gradient(
 ) -> Any:
     """The gradient of `conv2d`'s input, from `grad`, that of its result. The settings are the forward call's."""
     options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
-    return _convolve_gradient(grad, w, out, options, device)
+    return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
 
 
 def conv1d_input_gradient(
@@ -96,7 +102,7 @@ def conv1d_input_gradient(
 ) -> Any:
     """As `conv2d_input_gradient`, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
-    return _convolve_gradient(grad, w, out, options, device)
+    return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
 
 
 def conv2d_weight_gradient(
@@ -120,7 +126,7 @@ def conv2d_weight_gradient(
     dtype: the results' type, which is x's by default; for 16-bit data it may be float32.
     """
     options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
-    return correlate(x, grad, _weight_gradient, options, device)
+    return calls.run(_weight_gradient_calls, _weight_gradient, (*options, device), x, grad, None)
 
 
 def conv1d_weight_gradient(
@@ -140,41 +146,40 @@ def conv1d_weight_gradient(
 ) -> Any:
     """As `conv2d_weight_gradient`, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
-    return correlate(x, grad, _weight_gradient, options, device)
+    return calls.run(_weight_gradient_calls, _weight_gradient, (*options, device), x, grad, None)
 
 
-def _transposed(options: Options, x: Spec, w: Spec, bias: Spec | None) -> Layer:
-    settings = arguments.parse_settings(*options[:-2])
-    extra = arguments.per_axis("output_padding", options[-2], settings.rank, least=0)
-    return gradient_arguments.transposed(settings, x, w, bias, extra, gradient_arguments.parse_groups(options[-1]))
+def _transposed(options: tuple[Any, ...], *given: Any) -> Call:
+    x, w, bias = arrays.inspect_operands(*given)
+    settings, (output_padding, groups, device) = arguments.parse_settings(*options[:-3]), options[-3:]
+    extra = arguments.per_axis("output_padding", output_padding, settings.rank, least=0)
+    count = gradient_arguments.parse_groups(groups)
+    layer = gradient_arguments.transposed(settings, x.spec, w.spec, bias.spec if bias else None, extra, count)
+    return calls.convolution(layer, device, x, w, bias)
 
 
-def _convolve_gradient(grad: Any, w: Any, out: Any, options: Options, device: str | Device | None) -> Any:
-    try:
-        return convolve(grad, w, None, out, _input_gradient, options, device)
-    except (ArgumentError, ArgumentTypeError) as error:
-        gradient_arguments.reword(error, gradient_arguments.X_IS_GRAD)
-        raise
+def _input_gradient(options: tuple[Any, ...], given_grad: Any, given_w: Any) -> Call:
+    grad, w, _ = arrays.inspect_operands(given_grad, given_w, None, "grad")
+    settings = replace(arguments.parse_settings(*options[:-2]), names=gradient_arguments.INPUT_GRADIENT_NAMES)
+    input_shape = gradient_arguments.parse_shape(options[-2], "input_shape")
+    layer = gradient_arguments.input_gradient(settings, grad.spec, w.spec, input_shape)
+    return calls.convolution(layer, options[-1], grad, w, None)
 
 
-def _input_gradient(options: Options, grad: Spec, w: Spec, bias: Spec | None) -> Layer:
-    settings = arguments.parse_settings(*options[:-1])
-    input_shape = gradient_arguments.parse_shape(options[-1], "input_shape")
-    try:
-        return gradient_arguments.input_gradient(settings, grad, w, input_shape)
-    except ArgumentError as error:
-        gradient_arguments.reword(error, gradient_arguments.X_IS_A_SHAPE)
-        raise
-
-
-def _weight_gradient(options: Options, x: Spec, grad: Spec) -> tuple[Layer, Spec]:
-    settings, (weight_shape, bias, dtype) = arguments.parse_settings(*options[:-3]), options[-3:]
+def _weight_gradient(options: tuple[Any, ...], given_x: Any, given_grad: Any) -> Call:
+    if isinstance(given_x, list | tuple):  # lists take the type of the array beside them
+        grad = arrays.inspect(given_grad, "grad", "float64")
+        x = arrays.inspect(given_x, "x", grad.dtype)
+    else:
+        x = arrays.inspect(given_x, "x", "float64")
+        grad = arrays.inspect(given_grad, "grad", x.dtype)
+    settings = replace(arguments.parse_settings(*options[:-4]), names=gradient_arguments.WEIGHT_GRADIENT_NAMES)
+    weight_shape, bias, dtype, device = options[-4:]
     if not isinstance(bias, bool | np.bool_):
         raise ArgumentTypeError(f"bias is of type {type(bias).__name__}; give True to get its gradient too, or False")
     wanted = x.dtype if dtype is None else dtypes.parse(dtype, "dtype")
-    w = Spec(gradient_arguments.parse_shape(weight_shape, "weight_shape"), wanted)
-    try:
-        return gradient_arguments.weight_gradient(settings, x, grad, w, wanted if bias else None), w
-    except ArgumentError as error:
-        gradient_arguments.reword(error, gradient_arguments.W_IS_A_SHAPE)
-        raise
+    results = {"grad_w": Spec(gradient_arguments.parse_shape(weight_shape, "weight_shape"), wanted)}
+    layer = gradient_arguments.weight_gradient(settings, x.spec, grad.spec, results["grad_w"], wanted if bias else None)
+    if bias:
+        results["grad_bias"] = Spec((layer.problem.filters,), wanted)
+    return Call(layer, choose_runtime(x, device), {"x": x, "grad_y": grad}, results)

@@ -1,6 +1,6 @@
 """A layer with its weights prepared and its kernel compiled, ready to be called many times."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +9,19 @@ import numpy as np
 from depthwise import arrays, dtypes, runtimes, tuning
 from depthwise.activation import Activation
 from depthwise.arrays import Tensor
-from depthwise.engine import calls, copies, explanation, prepared, programs, selection
-from depthwise.engine.calls import Call, Weights
-from depthwise.engine.replay import PROBES, Replay, remember
-from depthwise.engine.selection import Request
+from depthwise.engine import calls, compile, copies, explain, placement, specialize
+from depthwise.engine.constants import Constants, Weights
+from depthwise.engine.dispatch import Dispatcher
+from depthwise.engine.placement import Placement
+from depthwise.engine.runners import Runners
+from depthwise.engine.specialize import Request
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.kernels import Schedule, Sizes
+from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.problem import arguments
 from depthwise.problem.arguments import Layer, Settings, Shape, Spec
-from depthwise.problem.folding import Folded, fold
-from depthwise.problem.layer import Problem
+from depthwise.problem.folding import fold
 from depthwise.quant import Quant
 from depthwise.runtimes import Device, Runtime
-from depthwise.runtimes.base import NO_SHORTCUT, Stream
-from depthwise.runtimes.cpu import threads
 from depthwise.tuning import efforts
 from depthwise.tuning.efforts import Effort
 
@@ -47,63 +46,58 @@ class Plan:
         is_fixed: bool = True,
     ) -> None:
         """Unless it `is_fixed`, it shares a size-generic kernel with its like, as the functions' calls do."""
-        self._settings, self._x, self._asked, self._is_fixed = settings, x, schedule, is_fixed
+        self._settings, self._x, self._runtime = settings, x, runtime
         self._weight_specs = (w.spec, bias.spec if bias else None)
-        self._layer = layer = arguments.describe(settings, x, *self._weight_specs)
-        programs.check_type(layer.problem, runtime)
-        order = layer.problem.weight_order
-        view, host_bias = calls.filter_view(layer, copies.to_host(w)), copies.to_host(bias) if bias else None
-        self._host_weights: Weights | Folded = Weights(
-            copies.to_host(view.with_axes(calls.WEIGHT_AXES[order])), host_bias, order
-        )
-        if settings.quant:
-            assert view.host is not None
-            values = view.host.reshape(layer.reading.height, layer.reading.width, -1)
-            self._host_weights = fold(layer.problem, settings.quant, values, host_bias.host if host_bias else None)
-        self._weights: dict[Runtime, Weights] = {}
-        self._runtime, self._replays = runtime, dict[Hashable, Replay]()
-        self._shortcut, self._repeats = NO_SHORTCUT, 0
-        weights = self._weights_on(runtime)
-        self._w_at, self._bias_at = weights.addresses
-        self._problem, sizes = calls.specialise(self._layer_for(x), runtime, None, None, weights)
-        request = self._request(self._problem, runtime, sizes, w.stream if w.runtime is runtime else None)
+        layer = arguments.describe(settings, x, *self._weight_specs)
+        self._out_shape, self._weights = layer.out_shape, _own_weights(layer, settings.quant, w, bias)
+        stream = w.stream if w.runtime is runtime else None
+        request = Placement(self._layer_for(x), runtime, {}).request(stream, is_fixed)
+        request = request._replace(folded=self._weights.folded)
         tuned = tuning.tune(request, effort, schedule) if effort else None
         if tuned:  # unless a schedule was asked for, the store supplies it, and the default stands in if it fails
-            self._kernel = programs.convolution(self._problem, runtime, tuned.schedule if schedule else None)
+            recipe = specialize.loaded_choice(request.problem, runtime, tuned.schedule if schedule else None)
         else:
-            self._kernel = self._choose(request)
+            recipe = specialize.select(request, schedule)
         fresh = tuned.winner if tuned and not tuned.was_stored else None
-        self._origin = explanation.origin(self._kernel, schedule, fresh)
-        weights.for_recipe(self._kernel.recipe)
+        self._recipe, self._origin = recipe, explain.origin(recipe, runtime, schedule, fresh)
+        planned = (request.problem, runtime)
 
-    def _request(self, problem: Problem, runtime: Runtime, sizes: Sizes, stream: Stream) -> Request:
-        folded = self._host_weights if isinstance(self._host_weights, Folded) else None
-        return Request(problem, runtime, sizes, stream, folded)
+        def select(request: Request) -> TunableRecipe[Any]:
+            """Keep to the plan's kernel where the arrays allow, whatever has been tuned since."""
+            if (request.problem, request.runtime) == planned:
+                return recipe
+            return specialize.select(request._replace(is_fixed=is_fixed), schedule)
 
-    def _choose(self, request: Request) -> programs.Convolution:
-        problem = request.problem if self._asked else selection.settle(request, self._is_fixed)
-        return programs.convolution(problem, request.runtime, self._asked)
+        # The weights go to the device now, since the first call may come while a CUDA graph is being captured.
+        self._select, constants = select, Constants(runtime)
+        for values in self._weights.arranged(recipe).values():
+            constants.place(values)
+        self._runners = Runners(self._weights, constants, select)
+        self._other_contexts = Dispatcher[Runners](_MOST_CONTEXTS, follows_tuning=False)
+        self._calls, self._call_count = Dispatcher[calls.Entry](follows_tuning=False), 0
+        self._native: Callable[[Any, Any], Any] | None = None
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Convolve `x`, whose batch (and, in 1-D, length) may differ from the planned one."""
-        epoch, native = self._shortcut
-        if epoch is threads.epoch and (result := native(x, out)) is not None:
+        if self._native and (result := self._native(x, out)) is not None:
             return result
-        (x_facts, x_at), (y_facts, y_at) = PROBES[type(x)](x), PROBES[type(out)](out)
-        replay = self._replays.get((x_facts, y_facts))
-        if replay and (result := replay.run(x, out, x_at, self._w_at, self._bias_at, y_at)) is not None:
-            if replay.job:
-                self._repeats += 1
-                if self._repeats % _HANDOVER_PERIOD == _HANDOVER_CALL:
-                    self._shortcut = replay.in_native_code(x, result)
-            return result
-        data = arrays.inspect(x, "x", self._x.dtype)
-        runtime = self._runtime if data.host is not None else data.runtime
-        if runtime.device != self.device:
-            raise ArgumentError(f"x is on {runtime.device}, but the plan is for {self.device}; move x, or plan again")
-        result, replay = _PlannedCall(self, runtime, data).run(out, self._weights_on(runtime))
-        remember(self._replays, (x_facts, y_facts), replay)
+        result = calls.run(self._calls, self._describe, (), x, out)
+        self._call_count += 1
+        if self._call_count % _HANDOVER_PERIOD == _HANDOVER_CALL and type(x) is np.ndarray:
+            self._native = calls.in_native_code(self._calls, x, out, result) or self._native
         return result
+
+    def _describe(self, options: tuple[()], given: Any) -> calls.Call:
+        x, runtime, runners = arrays.inspect(given, "x", self._x.dtype), self._runtime, self._runners
+        if x.host is None and x.runtime is not runtime:
+            runtime = x.runtime
+            if runtime.device != self.device:
+                raise ArgumentError(
+                    f"x is on {runtime.device}, but the plan is for {self.device}; move x, or plan again"
+                )
+            runners = self._other_contexts.find(runtime, Runners, self._weights, Constants(runtime), self._select)
+        layer = self._layer_for(x.spec)
+        return calls.Call(layer, runtime, {"x": x}, {"y": Spec(layer.out_shape, x.dtype)}, runners)
 
     def _layer_for(self, x: Spec) -> Layer:
         if x.dtype != self._x.dtype:
@@ -117,16 +111,8 @@ class Plan:
             raise ArgumentError(
                 f"x has shape {x.shape}, but the plan is for {self._x.shape}; only the {free} may differ"
             )
-        layer, host = arguments.describe(self._settings, x, *self._weight_specs), self._host_weights
-        return replace(layer, problem=host.problem) if isinstance(host, Folded) else layer
-
-    def _weights_on(self, runtime: Runtime) -> Weights:
-        """One copy for each context of the device in which the plan is called."""
-        if weights := self._weights.get(runtime):
-            return weights
-        if len(self._weights) >= _MOST_CONTEXTS:
-            self._weights = {self._runtime: self._weights[self._runtime]}
-        return self._weights.setdefault(runtime, prepared.place(self._host_weights, runtime))
+        layer, folded = arguments.describe(self._settings, x, *self._weight_specs), self._weights.folded
+        return replace(layer, problem=folded.problem) if folded else layer
 
     @property
     def device(self) -> Device:
@@ -142,21 +128,21 @@ class Plan:
 
     @property
     def output_shape(self) -> Shape:
-        return self._layer.out_shape
+        return self._out_shape
 
     @property
     def schedule(self) -> Schedule:
         """The schedule in use, with every option fixed. It can be passed back to `dw.plan`."""
-        return self._kernel.recipe.schedule
+        return self._recipe.schedule
 
     @property
     def source(self) -> str:
         """The generated code: LLVM assembly, OpenCL C, CUDA C++ or GLSL."""
-        return self._kernel.source
+        return compile.program(self._recipe, self._runtime).source
 
     def explain(self, *, source: bool = False, assembly: bool = False) -> str:
-        """The problem, what bounds it, the schedule and where it came from; on request, the code too."""
-        return explanation.explain(self._kernel, self._origin, source, assembly)
+        """Describe the problem, what bounds it, the schedule and where it came from; on request, the code too."""
+        return explain.explain(self._recipe, self._runtime, self._origin, source, assembly)
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError("a plan holds compiled code, and cannot be pickled or copied; call dw.plan again")
@@ -165,18 +151,16 @@ class Plan:
         return f"<Plan {self.input_shape} -> {self.output_shape} {self.dtype} on {self.device}, {self.schedule!r}>"
 
 
-class _PlannedCall(Call):
-    """Keeps to the plan's kernel where the arrays allow, whatever has been tuned since."""
-
-    def __init__(self, plan: Plan, runtime: Runtime, x: Tensor) -> None:
-        super().__init__(plan._layer_for(x.spec), runtime, x)
-        self.plan = plan
-
-    def kernel(self, problem: Problem, sizes: Sizes) -> programs.Convolution:
-        plan = self.plan
-        if problem == plan._problem and self.runtime is plan._runtime:
-            return plan._kernel
-        return plan._choose(plan._request(problem, self.runtime, sizes, self.stream))
+def _own_weights(layer: Layer, quant: Quant | None, w: Tensor, bias: Tensor | None) -> Weights:
+    order = "taps" if quant else layer.problem.weight_order
+    values, biases = (
+        placement.filter_view(layer, copies.to_host(w), order).host,
+        copies.to_host(bias).host if bias else None,
+    )
+    assert values is not None
+    if quant:
+        return Weights.quantized(fold(layer.problem, quant, values.reshape(*values.shape[:2], -1), biases))
+    return Weights({"w": values} if biases is None else {"w": values, "bias": biases})
 
 
 def _is_shape(x: Any) -> bool:
@@ -236,4 +220,4 @@ def plan(
         return Plan(settings, spec, weights, biases, runtime, asked, effort)
     data, weights, biases = arrays.inspect_operands(x, w, bias)
     _agreed(wanted, data.dtype)
-    return Plan(settings, data.spec, weights, biases, calls.choose_runtime(data, device), asked, effort)
+    return Plan(settings, data.spec, weights, biases, placement.choose_runtime(data, device), asked, effort)

@@ -8,7 +8,7 @@ from depthwise import arrays
 from depthwise.arrays import Tensor
 from depthwise.dtypes import FLOATS
 from depthwise.engine import copies
-from depthwise.engine.calls import check_place
+from depthwise.engine.placement import check_place
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import arguments, weight_forms
 from depthwise.problem.weight_forms import Reading

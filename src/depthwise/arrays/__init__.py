@@ -17,7 +17,7 @@ __all__ = ["QUICK_KINDS", "DeviceArray", "Kind", "QuickKind", "Tensor", "inspect
 
 # The module here that serves each library's array class.
 _LIBRARIES = {("torch", "Tensor"): "pytorch", ("cupy", "ndarray"): "cupy", ("pyopencl", "Array"): "opencl"}
-# The classes seen so far whose calls can be replayed. Subclasses from elsewhere may hold surprises.
+# The classes seen so far whose calls can be cached. Subclasses from elsewhere may hold surprises.
 QUICK_KINDS: dict[type, QuickKind] = {np.ndarray: host.NUMPY}
 
 
@@ -59,13 +59,13 @@ def inspect(array: Any, name: str, dtype: DType | None = None) -> Tensor:
     )
 
 
-def inspect_operands(x: Any, w: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+def inspect_operands(x: Any, w: Any, bias: Any, name: str = "x") -> tuple[Tensor, Tensor, Tensor | None]:
     """Describe a call's inputs. Lists take the type of x, or else of w, or else float64."""
     if isinstance(x, list | tuple):
         weights = inspect(w, "w", "float64")
-        data = inspect(x, "x", weights.dtype)
+        data = inspect(x, name, weights.dtype)
     else:
-        data = inspect(x, "x", "float64")
+        data = inspect(x, name, "float64")
         weights = inspect(w, "w", data.dtype)
     return data, weights, inspect_bias(bias, data.dtype)
 

@@ -1,6 +1,9 @@
 """CuPy's arrays. Imported only once one has been seen."""
 
-from collections.abc import Hashable
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import cupy
@@ -14,24 +17,36 @@ from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes.base import Stream
 
 
-def _new_array(like: Any, shape: Shape, dtype: Any) -> Any:
+def _new_array(device: Any, shape: Shape, dtype: Any, is_temporary: bool) -> Any:
     try:
-        with like.device:
+        with device:
+            if is_temporary and cupy.cuda.get_current_stream().is_capturing():
+                # The graph then owns the memory. CuPy's pool would give it to another array while the graph uses it.
+                return cupy.ndarray(shape, dtype, cupy.cuda.malloc_async(math.prod(shape) * dtype.itemsize))
             return cupy.empty(shape, dtype)
     except MemoryError as error:
-        raise OutOfMemoryError(f"cuda:{like.device.id} has no memory for an array of shape {shape}") from error
+        raise OutOfMemoryError(f"cuda:{device.id} has no memory for an array of shape {shape}") from error
+
+
+def _current_stream(index: int) -> Stream:
+    return cupy.cuda.get_current_stream(index).ptr
 
 
 class _CuPy(QuickKind):
+    address_of = operator.attrgetter("data.ptr")
+
     def inspect(self, array: Any, name: str) -> Tensor:
         runtime, dtype = runtimes.get(f"cuda:{array.device.id}"), dtypes.parse(array.dtype, name)
-        stream = self.current_stream(array)
+        stream = _current_stream(array.device.id)
         return Tensor(self, array, runtime, array.data.ptr, array.shape, array.strides, dtype, stream=stream)
 
     def empty(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
-        return self.inspect(_new_array(like.array, shape, dtypes.NUMPY[dtype]), "the result")
+        return self.inspect(self.maker(like, shape, dtype)(), "the result")
 
-    def probe(self, array: Any) -> tuple[Hashable, int]:
+    def temporary(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
+        return self.inspect(self.maker(like, shape, dtype, is_temporary=True)(), "a temporary")
+
+    def signature(self, array: Any) -> tuple[Hashable, int]:
         memory = array.data
         return (
             array.shape,
@@ -42,12 +57,11 @@ class _CuPy(QuickKind):
             "cupy",
         ), memory.ptr
 
-    def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
-        array = _new_array(like, shape, like.dtype)
-        return array, array.data.ptr
+    def maker(self, like: Tensor, shape: Shape, dtype: DType, is_temporary: bool = False) -> Callable[[], Any]:
+        return functools.partial(_new_array, like.array.device, shape, dtypes.NUMPY[dtype], is_temporary)
 
-    def current_stream(self, array: Any) -> Stream:
-        return cupy.cuda.get_current_stream(array.data.device_id).ptr
+    def stream_source(self, like: Tensor) -> Callable[[], Stream]:
+        return functools.partial(_current_stream, like.array.device.id)
 
 
 KIND = _CuPy()

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
 
 
 class _Numpy(QuickKind):
+    address_of = staticmethod(_address)
+
     def inspect(self, array: Any, name: str) -> Tensor:
         if type(array) is not np.ndarray and np.ma.is_masked(array):
             raise ArgumentError(f"{name} has masked elements; fill them first, with {name}.filled(0)")
@@ -54,12 +56,13 @@ class _Numpy(QuickKind):
     def empty(self, like: Tensor | None, shape: Shape, dtype: DType) -> Tensor:
         return self.inspect(aligned_empty(shape, dtypes.NUMPY[dtype])[0], "the result")
 
-    def probe(self, array: Any) -> tuple[Hashable, int]:
+    def signature(self, array: Any) -> tuple[Hashable, int]:
         address = _DATA_FIELDS[id(array) // _WORD]
         return (array.shape, array.strides, array.dtype, array.flags.writeable, address % FULL_ALIGNMENT), address
 
-    def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
-        return aligned_empty(shape, like.dtype)
+    def maker(self, like: Tensor, shape: Shape, dtype: DType, is_temporary: bool = False) -> Callable[[], Any]:
+        numpy_type = dtypes.NUMPY[dtype]
+        return lambda: aligned_empty(shape, numpy_type)[0]
 
 
 NUMPY = _Numpy()

@@ -1,6 +1,7 @@
 """PyTorch's tensors, on the CPU or CUDA. Imported only once one has been seen."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,13 +28,13 @@ def _public_stream(index: int) -> int:
 cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 
 
-def new_tensor(like: torch.Tensor, shape: Shape, **options: Any) -> torch.Tensor:
+def _new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     try:
-        return torch.empty(shape, **{"dtype": like.dtype, "device": like.device, **options})
+        return torch.empty(shape, dtype=dtype, device=device)
     except RuntimeError as error:
         if "memory" not in str(error):
             raise
-        raise OutOfMemoryError(f"{like.device} has no memory for an array of shape {shape}: {error}") from error
+        raise OutOfMemoryError(f"{device} has no memory for an array of shape {shape}: {error}") from error
 
 
 def _refuse_gradient(array: torch.Tensor, name: str) -> None:
@@ -46,7 +47,7 @@ def _refuse_gradient(array: torch.Tensor, name: str) -> None:
 
 
 class _Torch(QuickKind):
-    is_watched = True
+    is_watched, address_of = True, staticmethod(torch.Tensor.data_ptr)
 
     def inspect(self, array: Any, name: str) -> Tensor:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -63,21 +64,21 @@ class _Torch(QuickKind):
         strides = tuple(step * dtypes.ITEMSIZE[dtype] for step in plain.stride())
         address, shape, writable = plain.data_ptr(), tuple(plain.shape), plain is array
         if array.is_cuda:
-            runtime, stream = runtimes.get(f"cuda:{array.get_device()}"), self.current_stream(array)
+            runtime, stream = runtimes.get(f"cuda:{array.get_device()}"), cuda_stream(array.get_device())
             return Tensor(self, array, runtime, address, shape, strides, dtype, writable, stream, owner=plain)
         view = numpy_view(address, shape, strides, dtypes.NUMPY[dtype], plain)
         view.flags.writeable = writable
         return host_tensor(self, array, view, name)
 
     def empty(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
-        return self.inspect(new_tensor(like.array, shape, dtype=getattr(torch, dtype)), "the result")
+        return self.inspect(self.maker(like, shape, dtype)(), "the result")
 
     def release(self, tensor: Tensor, stream: Stream, was_written: bool) -> None:
         super().release(tensor, stream, was_written)
         if was_written:
             self.mark_written(tensor.array)
 
-    def probe(self, array: Any) -> tuple[Hashable, int]:
+    def signature(self, array: Any) -> tuple[Hashable, int]:
         try:
             if has_memory(array) and forward_ad._current_level < 0:
                 address, needs_gradient = array.data_ptr(), array.requires_grad and torch.is_grad_enabled()
@@ -87,12 +88,12 @@ class _Torch(QuickKind):
             pass
         return object(), 0  # left for `inspect` to resolve or explain
 
-    def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
-        array = new_tensor(like, shape)
-        return array, array.data_ptr()
+    def maker(self, like: Tensor, shape: Shape, dtype: DType, is_temporary: bool = False) -> Callable[[], Any]:
+        return functools.partial(_new_tensor, shape, getattr(torch, dtype), like.array.device)
 
-    def current_stream(self, array: Any) -> Stream:
-        return cuda_stream(array.get_device()) if array.is_cuda else None
+    def stream_source(self, like: Tensor) -> Callable[[], Stream]:
+        is_cuda = like.array.is_cuda
+        return functools.partial(cuda_stream, like.array.get_device()) if is_cuda else super().stream_source(like)
 
     def mark_written(self, array: Any) -> None:
         if not array.is_inference():

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -105,6 +105,10 @@ class Kind(ABC):
     def empty(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
         """A dense array where `like` lives, for use on its stream."""
 
+    def temporary(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
+        """Return an array as `empty` does, for one that is dropped as soon as its kernels have been queued."""
+        return self.empty(like, shape, dtype)
+
     def acquire(self, tensor: Tensor, stream: Stream) -> None:
         """Called before a stream first uses the tensor."""
         if isinstance(tensor.runtime, DeviceRuntime) and tensor.stream != stream:
@@ -126,16 +130,20 @@ class QuickKind(Kind):
     # Whether the library wants `mark_written` called.
     is_watched = False
 
-    @abstractmethod
-    def probe(self, array: Any) -> tuple[Hashable, int]:
-        """All that `inspect` would find, with only the alignment of the address; and the address."""
+    # It gives the address of an array's first element.
+    address_of: Callable[[Any], int]
 
     @abstractmethod
-    def quick_empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
-        """An array of `like`'s type and place, and its address, which is aligned for any kernel."""
+    def signature(self, array: Any) -> tuple[Hashable, int]:
+        """Return all that `inspect` would find, with only the alignment of the address; and then the address."""
 
-    def current_stream(self, array: Any) -> Stream:
-        return None
+    @abstractmethod
+    def maker(self, like: Tensor, shape: Shape, dtype: DType, is_temporary: bool = False) -> Callable[[], Any]:
+        """Return a function that allocates a dense array where `like` lives, aligned for any kernel."""
+
+    def stream_source(self, like: Tensor) -> Callable[[], Stream]:
+        """Return a function that gives the library's current stream on the device where `like` lives."""
+        return type(None)
 
     def mark_written(self, array: Any) -> None:
         """Tell the library that an array's contents have changed."""

@@ -1,5 +1,6 @@
 """Measures the two rates that bound any kernel on a device: copying bytes, and multiply-adds."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -7,11 +8,14 @@ import numpy as np
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays import device as device_arrays
-from depthwise.engine import pieces
-from depthwise.engine.programs import compile_kernel
+from depthwise.engine import lower, split
+from depthwise.executable import Buffer
 from depthwise.kernels.common import probes
+from depthwise.kernels.recipe import Recipe
+from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes import DeviceRuntime, Runtime
 from depthwise.runtimes.cpu import threads
+from depthwise.target import Target
 
 _ROUNDS = 7
 
@@ -31,25 +35,28 @@ def _best_seconds(runtime: Runtime, call: Callable[[], object]) -> float:
     return min(mean(repeats) for _ in range(_ROUNDS))
 
 
+def _seconds(probe: Recipe[Target], work: int, runtime: Runtime, **nbytes: int) -> float:
+    stream = runtime.default_stream
+    tensors = [device_arrays.allocate(runtime, (size // 4,), "float32", stream) for size in nbytes.values()]
+    if tensors[0].host is not None:  # untouched pages would all be one page of zeros
+        tensors[0].host[...] = np.float32(1)
+    buffers = [Buffer(name, "output", size, FULL_ALIGNMENT) for name, size in nbytes.items()]
+    runner = runtime.prepare(lower.single(probe, work, buffers, runtime), {})
+    return _best_seconds(runtime, functools.partial(runner.run, stream, *(each.address for each in tensors)))
+
+
 def copy_bandwidth(device: str, nbytes: int) -> float:
-    """Bytes read plus bytes written a second, by a copy that moves about `nbytes` in all."""
+    """Return the bytes read plus the bytes written a second, by a copy that moves about `nbytes` in all."""
     runtime = runtimes.get(device)
-    probe, stream = probes.copy(runtime.target), runtime.default_stream
-    work = max(1, min(nbytes, 2 * (pieces.limit(runtime.target) or nbytes)) // probe.amount)
-    source, destination = (
-        device_arrays.allocate(runtime, (work * probe.amount // 8,), "float32", stream) for _ in "sd"
-    )
-    if source.host is not None:  # untouched pages would all be one page of zeros
-        source.host[...] = np.float32(1)
-    launch = compile_kernel(probe.kernel, runtime)[1].bind(work, [], nbytes / 32)
-    return work * probe.amount / _best_seconds(runtime, lambda: launch(stream, source.address, destination.address))
+    probe = probes.CopyProbe(runtime.target)
+    work = max(1, min(nbytes, 2 * (split.limit(runtime.target) or nbytes)) // probe.bytes_per_item)
+    moved = work * probe.bytes_per_item
+    return moved / _seconds(probe, work, runtime, source=moved // 2, destination=moved // 2)
 
 
 def multiply_add_rate(device: str, dtype: str) -> float:
-    """The most multiply-adds a second that the device does for data of this type."""
+    """Return the most multiply-adds a second that the device does for data of this type."""
     runtime = runtimes.get(device)
-    probe, stream = probes.multiply_add(runtime.target, dtypes.parse(dtype, "dtype")), runtime.default_stream
+    probe = probes.MultiplyAddProbe(runtime.target, dtypes.parse(dtype, "dtype"))
     work = 32 * threads.get_num_threads() if not runtime.device.is_gpu else 8192
-    sink = device_arrays.allocate(runtime, (probes.SINK_ELEMENTS,), "float64", stream)
-    launch = compile_kernel(probe.kernel, runtime)[1].bind(work, [0], work * probe.amount)
-    return work * probe.amount / _best_seconds(runtime, lambda: launch(stream, sink.address))
+    return work * probe.products_per_item / _seconds(probe, work, runtime, sink=probes.SINK_BYTES)

@@ -1,1 +1,1 @@
-"""Runs a validated layer on arrays: compiles, moves what must be moved, launches and remembers how."""
+"""Turns a validated call into an `Executable`, runs it on the caller's arrays, and caches it for the next call."""

@@ -1,25 +1,21 @@
 """Copies between any two views: on the host, on one device, or from one to the other."""
 
-import functools
-
 import numpy as np
 
 from depthwise import dtypes
 from depthwise.arrays import Tensor, device
 from depthwise.arrays.host import NUMPY
 from depthwise.dtypes import DType, HostArray
-from depthwise.engine import pieces
-from depthwise.engine.programs import compile_kernel
+from depthwise.engine import lower, split
+from depthwise.engine.dispatch import Dispatcher
 from depthwise.errors import ArgumentError, OutOfMemoryError
+from depthwise.executable import Buffer, ExecutableBuilder, Role
 from depthwise.kernels.gpu import strided_copy
-from depthwise.runtimes import DeviceRuntime, Runtime
-from depthwise.runtimes.base import Program, Stream
+from depthwise.runtimes import DeviceRuntime
+from depthwise.runtimes.base import Runner, Stream
+from depthwise.target import GpuTarget
 
-
-@functools.lru_cache(maxsize=64)
-def _copy_program(runtime: Runtime, itemsize: int) -> tuple[Program, int]:
-    kernel = strided_copy.build(itemsize, runtime.target)
-    return compile_kernel(kernel, runtime)[1], kernel.group_size
+_on_device = Dispatcher[Runner](256)
 
 
 def dense_host(view: HostArray, dtype: DType) -> HostArray:
@@ -36,7 +32,7 @@ def upload(source: Tensor, runtime: DeviceRuntime, stream: Stream) -> Tensor:
 
 
 def copy(source: Tensor, destination: Tensor, stream: Stream) -> None:
-    """Between views of one shape: both on the host, both on one device, or dense on a device to the host."""
+    """Copy between views of one shape: both on the host, both on one device, or dense on a device to the host."""
     runtime = source.runtime
     if not source.size:
         return
@@ -59,16 +55,30 @@ def _copy_on_device(source: Tensor, destination: Tensor, stream: Stream) -> None
                 f"an array on {tensor.runtime.device} has shape {tensor.shape} and strides {tensor.strides}; "
                 f"a view must have at most {strided_copy.RANK} axes, and elements aligned to their size"
             )
-        pieces.check_size("a view to be copied", tensor.extent[1] - tensor.extent[0], tensor.runtime.target)
-    program, group_size = _copy_program(source.runtime, source.itemsize)
-    unit = (1,) * (strided_copy.RANK - len(source.shape))
-    steps = [stride // source.itemsize for each in (source, destination) for stride in unit + each.strides]
-    launch = program.bind(strided_copy.groups(source.size, group_size), [*unit, *source.shape, *steps], 0)
-    launch(stream, source.address, destination.address)
+        split.check_size("a view to be copied", tensor.extent[1] - tensor.extent[0], tensor.runtime.target)
+    key = (source.runtime, source.shape, source.strides, destination.strides, source.itemsize)
+    _on_device.find(key, _copier, source, destination).run(stream, source.address, destination.address)
+
+
+def _copier(source: Tensor, destination: Tensor) -> Runner:
+    unit, size = (1,) * (strided_copy.RANK - len(source.shape)), source.itemsize
+    sizes = [
+        *unit,
+        *source.shape,
+        *(stride // size for each in (source, destination) for stride in unit + each.strides),
+    ]
+
+    def fill(into: ExecutableBuilder) -> None:
+        assert isinstance(into.target, GpuTarget)
+        views: list[tuple[str, Role, Tensor]] = [("source", "input", source), ("destination", "output", destination)]
+        refs = {name: into.buffer(Buffer(name, role, view.extent[1], size)) for name, role, view in views}
+        strided_copy.StridedCopy(into.target, size).lower(sizes, refs, into)
+
+    return source.runtime.prepare(lower.build(fill, source.runtime), {})
 
 
 def to_host(source: Tensor) -> Tensor:
-    """A dense copy on the host."""
+    """Return a dense copy on the host."""
     result = NUMPY.empty(None, source.shape, source.dtype)
     source.kind.acquire(source, source.stream)
     if source.host is None and not source.is_dense:

@@ -1,8 +1,7 @@
 """A model made ready for one set of input shapes on one device."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,24 +9,24 @@ import numpy as np
 from depthwise import dtypes
 from depthwise.arrays import Tensor, device
 from depthwise.arrays.tensor import dense_strides
-from depthwise.engine.turns import Turns
-from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
+from depthwise.engine import compile
+from depthwise.engine.constants import Constants
+from depthwise.executable import Executable
 from depthwise.graph import linking, pairing
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.linking import Step
 from depthwise.graph.lowering import LOWERINGS
 from depthwise.graph.lowering.depthwise import DepthwiseLayer
-from depthwise.graph.lowering.tasks import Context, DepthwiseTask, Task
+from depthwise.graph.lowering.tasks import Context, Task
 from depthwise.graph.passes import optimise
 from depthwise.graph.passes.in_place import is_view, run_in_place
 from depthwise.graph.passes.memory import plan_memory
 from depthwise.graph.passes.pairs import fuse_pairs
 from depthwise.graph.passes.rewriting import is_depthwise
+from depthwise.graph.stream_order import StreamOrder
 from depthwise.graph.values import Value
 from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Runtime
-from depthwise.runtimes.base import Replayer
-from depthwise.target import CpuTarget
+from depthwise.target import CpuTarget, Target
 from depthwise.tuning.efforts import Effort
 
 # x, weights, bias, the skip connection and y.
@@ -42,60 +41,51 @@ class Options(NamedTuple):
     is_fixed: bool = True
 
 
-@contextmanager
-def _blaming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise ModelError(f"{node}: {error}") from None
-
-
 class Compiled:
     def __init__(self, source: Graph, shapes: Sequence[Shape], runtime: Runtime, options: Options) -> None:
-        self.runtime, self._options, target = runtime, options, runtime.target
-        on_cpu = isinstance(target, CpuTarget)
+        self.runtime, target = runtime, runtime.target
         has_arrays = isinstance(target, CpuTarget) or target.arrays >= _ARRAYS_WITH_RESIDUAL
         self.graph = graph = optimise(source, shapes, options.dtype, adds_residuals=has_arrays)
-        self._context = Context(runtime, graph.rounding)
-        self._layers: dict[Node, DepthwiseLayer] = {}
-        self._pairs: dict[Node, Task] = {}
-        if on_cpu:
-            fuse_pairs(graph, self._is_faster)
+        layers: dict[Node, DepthwiseLayer] = {}
+        pairs: dict[Node, Task] = {}
+
+        def layer(node: Node) -> DepthwiseLayer:
+            if node not in layers:
+                context = Context(target, graph.rounding)
+                layers[node] = DepthwiseLayer(node, context, runtime, options.effort, options.is_fixed)
+            return layers[node]
+
+        def is_faster(depthwise: Node, pointwise: Node) -> bool:
+            with linking.blaming(depthwise):
+                if pair := pairing.faster_pair(layer(depthwise), pointwise):
+                    pairs[depthwise] = pair
+            return pair is not None
+
+        def tasks(node: Node, context: Context) -> list[Task]:
+            if is_view(node):
+                return []
+            if node.operator == "pair":
+                return [pairs[node["layers"][0]]]
+            with linking.blaming(node):
+                return [layer(node).task()] if is_depthwise(node) else list(LOWERINGS[node.operator](node, context))
+
+        def link(limited: Target) -> tuple[Executable, dict[Node, slice]]:
+            each = {node: tasks(node, Context(limited, graph.rounding)) for node in graph.nodes}
+            return linking.link(each, self.memory.offsets, self.memory.nbytes, runtime)
+
+        if isinstance(target, CpuTarget):
+            fuse_pairs(graph, is_faster)
         run_in_place(graph)
-        self.memory = plan_memory(graph)
-        self.steps: dict[Node, list[Step]] = {}
-        for node in graph.nodes:
-            with _blaming(node):
-                self.steps[node] = [linking.link(task, runtime) for task in self._tasks(node)]
-        self.constants = {
-            each: linking.place_constant(each.array, runtime) for each in graph.outputs if each.is_constant
+        self.memory, self.constants = plan_memory(graph), Constants(runtime)
+        self.executable, self.launches = compile.within_group_limit(link, target)
+        self.constant_outputs = {
+            each: self.constants.place(linking.padded(each.array)) for each in graph.outputs if each.is_constant
         }
-        del self._layers, self._pairs
         # A call takes one, so that threads need not wait for each other.
         self.idle = [Workspace(self)]
 
-    def _layer(self, node: Node) -> DepthwiseLayer:
-        if node not in self._layers:
-            self._layers[node] = DepthwiseLayer(node, self._context, self._options.effort, self._options.is_fixed)
-        return self._layers[node]
-
-    def _is_faster(self, depthwise: Node, pointwise: Node) -> bool:
-        with _blaming(depthwise):
-            if pair := pairing.faster_pair(self._layer(depthwise), pointwise):
-                self._pairs[depthwise] = pair
-        return pair is not None
-
-    def _tasks(self, node: Node) -> Sequence[Task | DepthwiseTask]:
-        if is_view(node):
-            return []
-        if node.operator == "pair":
-            return [self._pairs[node["layers"][0]]]
-        if is_depthwise(node):
-            return [self._layer(node).task()]
-        return list(LOWERINGS[node.operator](node, self._context))
-
     def take(self) -> "Workspace":
-        """The caller gives it back to `idle`."""
+        """Return a workspace that no other call is using. The caller gives it back to `idle`."""
         try:
             return self.idle.pop()
         except IndexError:
@@ -107,9 +97,9 @@ class Workspace:
 
     def __init__(self, compiled: Compiled) -> None:
         runtime = self.runtime = compiled.runtime
-        self._offsets, self._constants = compiled.memory.offsets, compiled.constants
-        self._block = device.allocate_lasting(runtime, compiled.memory.nbytes)
-        self.turns = Turns(runtime)
+        self._offsets, self._constants = compiled.memory.offsets, compiled.constant_outputs
+        self.block = device.allocate_lasting(runtime, compiled.executable.workspace_bytes)
+        self.order = StreamOrder(runtime)
         # Whether a CUDA graph holds its addresses, and so may use it at any later time.
         self.is_captured = False
         self.inputs, self.outputs = (
@@ -120,16 +110,10 @@ class Workspace:
         )
         # For each output, results on the device that the caller has let go of, and that can be used again.
         self.spares = [deque[Tensor](maxlen=_MOST_SPARES) for _ in self.outputs]
-        self._steps = [step for steps in compiled.steps.values() for step in steps]
-        self.run = self.sequence(self._steps)
-
-    def sequence(self, steps: Sequence[Step]) -> Replayer:
-        return linking.sequence(
-            steps, self.runtime, lambda each: self.runtime.advance(self._block.address, self._offsets[each])
-        )
+        self.run = compiled.constants.load(compiled.executable, self.block).run
 
     def _tensor(self, value: Value) -> Tensor:
-        block, start = (self._constants[value], 0) if value.is_constant else (self._block, self._offsets[value])
+        block, start = (self._constants[value], 0) if value.is_constant else (self.block, self._offsets[value])
         dtype = dtypes.parse(value.dtype, f"output {value.name!r}")
         host = (
             None

@@ -1,79 +1,68 @@
-"""Compiles a task's kernel and puts its constants on the device, so that only the tensors' addresses are missing."""
+"""Joins a network's tasks into one `Executable`, whose workspace begins with the network's tensors."""
 
-import functools
-from collections.abc import Callable, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from depthwise.arrays import Tensor
+from depthwise.arrays import host
 from depthwise.dtypes import HostArray
-from depthwise.engine import operations, pieces, prepared
-from depthwise.errors import ArgumentError
-from depthwise.graph.lowering.tasks import DepthwiseTask, Inside, Operand, Task
+from depthwise.engine import lower, split
+from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
+from depthwise.executable import Executable, ExecutableBuilder, Ref
+from depthwise.graph.form import Node
+from depthwise.graph.lowering.tasks import Inside, Operand, Task
 from depthwise.graph.passes.memory import reserved_bytes
 from depthwise.graph.values import Value
+from depthwise.kernels import TunableRecipe
 from depthwise.runtimes import Runtime
-from depthwise.runtimes.base import Address, Job, Launch, Replayer, Stream
-from depthwise.target import GpuTarget
 
 
-class Step(NamedTuple):
-    # A job that lacks its addresses, or for a layer that takes several launches a function of the stream and them.
-    kernel: Job | Launch
-    # Each a place in a computed tensor, or in a constant on the device.
-    operands: Sequence[tuple[Value | Tensor, int]]
-    description: str
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise ModelError(f"{node}: {error}") from None
 
 
-def place_constant(data: HostArray, runtime: Runtime) -> Tensor:
-    padded = np.zeros(reserved_bytes(data.size, data.itemsize), np.uint8)
-    padded[: data.nbytes].view(data.dtype).reshape(data.shape)[...] = data
-    return prepared.placed(padded, runtime)
+def padded(data: HostArray) -> HostArray:
+    """Return a constant's bytes, aligned and with room for a kernel's last vector."""
+    block = host.aligned_empty((reserved_bytes(data.size, data.itemsize),), np.dtype(np.uint8))[0]
+    block[data.nbytes :] = 0
+    block[: data.nbytes].view(data.dtype).reshape(data.shape)[...] = data
+    return block
 
 
-def _located(operand: Operand, runtime: Runtime, is_whole: bool) -> tuple[Value | Tensor, int]:
-    found, nbytes = operand if isinstance(operand, Inside) else (operand, 0)
-    if is_whole and not isinstance(found, Tensor):
-        pieces.check_size("one of its tensors", found.nbytes, runtime.target, "use a smaller batch, or another device")
-    data = found.data if isinstance(found, Value) else found
-    if isinstance(data, np.ndarray):
-        return place_constant(data, runtime), nbytes
-    assert not isinstance(found, np.ndarray)
-    return found, nbytes
+def link(
+    tasks: Mapping[Node, Sequence[Task]], offsets: Mapping[Value, int], nbytes: int, runtime: Runtime
+) -> tuple[Executable, dict[Node, slice]]:
+    """Return the executable, and which of its launches are each node's. The tensors take up so many bytes."""
+    launches = {}
+
+    def fill(into: ExecutableBuilder) -> None:
+        with into.scratch(nbytes) as tensors:
+            for node, own in tasks.items():
+                first = into.launch_count
+                with blaming(node):
+                    for task in own:
+                        _lower(task, tensors, offsets, into)
+                launches[node] = slice(first, into.launch_count)
+
+    return lower.build(fill, runtime), launches
 
 
-def link(task: Task | DepthwiseTask, runtime: Runtime) -> Step:
-    operands = [_located(each, runtime, isinstance(task, Task)) for each in task.operands]
-    if isinstance(task, DepthwiseTask):
-        kernel, sizes, _ = task
-        return Step(kernel.job(sizes) or kernel.bind(sizes), operands, f"depthwise {kernel.recipe.name}")
-    operation, count, _ = task
-    most = runtime.target.loop_turns if isinstance(runtime.target, GpuTarget) else None
-    if most and operation.loop_turns > most:
-        raise ArgumentError(f"its loops take {operation.loop_turns} turns, and this device allows {most}; use another")
-    job = Job(operations.program(operation, runtime), operation.work(count), [count], operation.cycles(count), ())
-    return Step(job, operands, operation.name)
+def _lower(task: Task, tensors: Ref, offsets: Mapping[Value, int], into: ExecutableBuilder) -> None:
+    def locate(name: str, operand: Operand) -> Ref:
+        found, skipped = operand if isinstance(operand, Inside) else (operand, 0)
+        if not isinstance(task.recipe, TunableRecipe):  # only a depthwise layer can be cut into chunks
+            split.check_size("one of its tensors", found.nbytes, into.target, "use a smaller batch, or another device")
+        if isinstance(found, Value) and found.data is None:
+            return tensors.advanced(offsets[found] + skipped)
+        return into.constant(name, padded(found.array if isinstance(found, Value) else found)).advanced(skipped)
 
-
-def sequence(steps: Sequence[Step], runtime: Runtime, locate: Callable[[Value], Address]) -> Replayer:
-    def addresses(step: Step) -> list[Address]:
-        starts = ((locate(each) if isinstance(each, Value) else each.address, skip) for each, skip in step.operands)
-        return [runtime.advance(*start) for start in starts]
-
-    parts: list[Replayer] = []
-    for are_jobs, run in groupby(steps, lambda step: isinstance(step.kernel, Job)):
-        jobs = []
-        for step in run:
-            if isinstance(step.kernel, Job):
-                jobs.append(step.kernel._replace(addresses=addresses(step)))
-            else:
-                parts.append(functools.partial(_launch, step.kernel, addresses(step)))
-        if are_jobs:
-            parts.append(runtime.sequence(jobs))
-    return parts[0] if len(parts) == 1 else lambda stream: [part(stream) for part in parts]
-
-
-def _launch(launch: Launch, addresses: list[Address], stream: Stream) -> None:
-    launch(stream, *addresses)
+    arrays = {name: locate(name, operand) for name, operand in task.operands.items()}
+    if isinstance(task.recipe, TunableRecipe):
+        lower.layer(task.recipe, task.sizes, arrays, into)
+    else:
+        task.recipe.lower(task.sizes, arrays, into)

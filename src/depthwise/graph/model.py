@@ -3,7 +3,7 @@
 import copy
 import os
 import reprlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,8 @@ import numpy as np
 
 from depthwise import arrays, dtypes, runtimes
 from depthwise.arrays import Tensor
-from depthwise.engine import calls
+from depthwise.engine import placement
+from depthwise.engine.dispatch import Dispatcher
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
 from depthwise.graph import formats, limits, summary, transfers
 from depthwise.graph.compiled import Compiled, Options
@@ -56,12 +57,12 @@ class Model:
             )
         self._options, self._asked = Options(precision, efforts.parse(tune, None)), device
         self._runtime = runtimes.get("cpu" if device is None else device)
+        self._is_on_host = self._runtime.device.backend == "cpu"
         check_operators(graph)
         self._graph = copy.copy(graph)
         vars(self._graph).update({name: list(each) for name, each in vars(graph).items() if isinstance(each, list)})
-        self._compiled: dict[tuple[Runtime, tuple[Shape, ...]], Compiled] = {}
+        self._compiled = Dispatcher[Compiled](_KEPT_SHAPES, follows_tuning=False)
         self._captured: set[Compiled] = set()  # kept for as long as the model is
-        self._repeats: dict[Hashable, Compiled] = {}
         self._sizes_met: set[tuple[Shape, ...]] = set()
         self._latest: tuple[Shape, ...] | None = None
         if all(isinstance(size, int) for shape in graph.input_shapes for size in shape[1:]):
@@ -109,8 +110,8 @@ class Model:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         """The outputs, in order, as the kind of array that the inputs are."""
-        facts = tuple([(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs])
-        if compiled := self._repeats.get(facts):
+        signatures = tuple([(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs])
+        if self._is_on_host and (compiled := self._compiled.get((self._runtime, signatures))):
             space = compiled.take()
             try:
                 return transfers.call_on_host(space, inputs)
@@ -122,12 +123,12 @@ class Model:
                 f"the model takes {len(self._graph.inputs)} inputs ({names}), and was given {len(inputs)}"
             )
         tensors = [self._inspect(index, each) for index, each in enumerate(inputs)]
-        runtime = calls.choose_runtime(next((each for each in tensors if each.host is None), tensors[0]), self._asked)
+        runtime = placement.choose_runtime(
+            next((each for each in tensors if each.host is None), tensors[0]), self._asked
+        )
         for value, tensor in zip(self._graph.inputs, tensors, strict=True):
-            calls.check_place(f"input {reprlib.repr(value.name)}", tensor, runtime)
+            placement.check_place(f"input {reprlib.repr(value.name)}", tensor, runtime)
         compiled = self._for(runtime, tuple(each.shape for each in tensors))
-        if all(facts) and runtime.device.backend == "cpu":
-            self._repeats[facts] = compiled
         space = compiled.take()
         try:
             return transfers.call(space, tensors)
@@ -157,17 +158,17 @@ class Model:
             limits.check_shape(name, shape)
 
     def _for(self, runtime: Runtime, shapes: tuple[Shape, ...]) -> Compiled:
-        if (compiled := self._compiled.get((runtime, shapes))) is None:
-            self._check_shapes(shapes)
-            sizes = tuple(shape[1:] for shape in shapes)
-            if len(self._sizes_met) < _FIXED_SIZES:
-                self._sizes_met.add(sizes)
-            compiled = Compiled(self._graph, shapes, runtime, self._options._replace(is_fixed=sizes in self._sizes_met))
-            if len(self._compiled) >= _KEPT_SHAPES:
-                self._compiled, self._repeats = dict(list(self._compiled.items())[1:]), {}
-            self._compiled[runtime, shapes] = compiled
+        signatures = tuple(zip(shapes, (np.dtype(value.dtype) for value in self._graph.inputs), strict=True))
+        compiled = self._compiled.find((runtime, signatures), self._compile, runtime, shapes)
         self._latest = shapes
         return compiled
+
+    def _compile(self, runtime: Runtime, shapes: tuple[Shape, ...]) -> Compiled:
+        self._check_shapes(shapes)
+        sizes = tuple(shape[1:] for shape in shapes)
+        if len(self._sizes_met) < _FIXED_SIZES:
+            self._sizes_met.add(sizes)
+        return Compiled(self._graph, shapes, runtime, self._options._replace(is_fixed=sizes in self._sizes_met))
 
     def summary(self, *shapes: Sequence[int], times: bool = False) -> str:
         """Each node, what was fused into it and whether it runs in place; peak memory; on request, each node's time.

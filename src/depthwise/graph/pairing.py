@@ -1,14 +1,17 @@
 """Measures whether a depthwise layer and the pointwise one after it are faster as one kernel, and remembers."""
 
+from itertools import accumulate
+
 import numpy as np
 
-from depthwise.arrays import Tensor
+from depthwise.arrays import device
+from depthwise.engine.constants import Constants
 from depthwise.graph import linking, timing
 from depthwise.graph.form import Node
 from depthwise.graph.lowering import dense
 from depthwise.graph.lowering.depthwise import DepthwiseLayer
 from depthwise.graph.lowering.tasks import Task
-from depthwise.graph.values import Value
+from depthwise.graph.passes.memory import reserved_bytes
 from depthwise.runtimes.cpu import threads
 from depthwise.storage import blobs
 from depthwise.storage.fingerprint import FINGERPRINT
@@ -26,21 +29,21 @@ def faster_pair(layer: DepthwiseLayer, pointwise: Node) -> Task | None:
     pair = layer.paired(pointwise) if between >= _SMALLEST_BETWEEN else None
     if pair is None or between >= _CERTAIN_BETWEEN:
         return pair
-    key = ("pair", str(FINGERPRINT), repr(pair.operation), str(pair.outermost), str(threads.get_num_threads()))
+    key = ("pair", str(FINGERPRINT), repr(pair.recipe), str(pair.sizes), str(threads.get_num_threads()))
     if (verdict := blobs.get(key)) is None:
         blobs.put(key, verdict := b"fused" if _wins(pair, layer, pointwise) else b"apart")
     return pair if verdict == b"fused" else None
 
 
 def _wins(pair: Task, layer: DepthwiseLayer, pointwise: Node) -> bool:
-    runtime, memory = layer.context.runtime, dict[Value, Tensor]()
-
-    def locate(value: Value) -> int:
-        if value not in memory:
-            memory[value] = linking.place_constant(np.zeros(value.nbytes, np.uint8), runtime)
-        return int(memory[value].address)
-
-    apart = [linking.link(task, runtime) for task in (layer.task(), dense.task(pointwise, layer.context))]
-    ways = [[linking.link(pair, runtime)], apart]
-    fused, separate = timing.seconds([linking.sequence(steps, runtime, locate) for steps in ways], runtime, _ROUNDS)
+    values = list(dict.fromkeys([layer.node.inputs[0], *pointwise.inputs[:1], *pointwise.inputs[3:], pointwise.output]))
+    *starts, nbytes = accumulate(
+        (reserved_bytes(each.size, np.dtype(each.dtype).itemsize) for each in values), initial=0
+    )
+    runtime, offsets = layer.runtime, dict(zip(values, starts, strict=True))
+    ways = [[pair], [layer.task(), dense.task(pointwise, layer.context)]]
+    executables = [linking.link({layer.node: tasks}, offsets, nbytes, runtime)[0] for tasks in ways]
+    block = device.allocate_lasting(runtime, max(each.workspace_bytes for each in executables))
+    runners = [Constants(runtime).load(each, block) for each in executables]
+    fused, separate = timing.seconds(runners, runtime, _ROUNDS)
     return fused < _MARGIN * separate

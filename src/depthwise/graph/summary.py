@@ -1,5 +1,7 @@
 """Describes what a compiled model runs."""
 
+from dataclasses import replace
+
 from depthwise.graph import timing
 from depthwise.graph.compiled import Compiled
 from depthwise.graph.form import Node
@@ -39,14 +41,16 @@ def _size(nbytes: int) -> str:
 def _times(compiled: Compiled, nodes: list[Node]) -> list[float]:
     space = compiled.take()
     try:
-        return timing.seconds([space.sequence(compiled.steps[node]) for node in nodes], compiled.runtime, _ROUNDS)
+        whole = compiled.executable
+        parts = [replace(whole, launches=whole.launches[compiled.launches[node]]) for node in nodes]
+        return timing.seconds([compiled.constants.load(part, space.block) for part in parts], compiled.runtime, _ROUNDS)
     finally:
         compiled.idle.append(space)
 
 
 def describe(compiled: Compiled, with_times: bool) -> str:
     graph, memory = compiled.graph, compiled.memory
-    nodes = [node for node in graph.nodes if compiled.steps[node]]
+    nodes = [node for node in graph.nodes if compiled.executable.launches[compiled.launches[node]]]
     rows = [["node", "output", "shape", "fused", "in place"]]
     rows += [
         [

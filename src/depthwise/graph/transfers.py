@@ -62,7 +62,7 @@ def call(space: Workspace, inputs: Sequence[Tensor]) -> list[Any]:
                 "a model cannot take host arrays while a CUDA graph is being captured; move them to the device"
             )
         space.is_captured = True
-    space.turns.begin(stream)
+    space.order.begin(stream)
     for given, held in zip(inputs, space.inputs, strict=True):
         given.kind.acquire(given, stream)
         _copy(given, held, stream)
@@ -75,5 +75,5 @@ def call(space: Workspace, inputs: Sequence[Tensor]) -> list[Any]:
         _copy(held, result, stream)
         result.kind.release(result, stream, was_written=True)
         results.append(like.kind.deliver(result, like))
-    space.turns.end()
+    space.order.end()
     return results

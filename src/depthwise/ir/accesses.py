@@ -1,6 +1,7 @@
 """Which arrays a kernel touches, and how finely: what a language without pointers must know to declare them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from depthwise.ir import statements as st
@@ -38,3 +39,10 @@ def accesses(kernel: Kernel) -> Accesses:
                 array, nbytes = arrays[pointer], value.type.nbytes
                 narrowest[array] = min(nbytes, narrowest.get(array, nbytes))
     return Accesses(arrays, narrowest, [pointer for pointer in kernel.pointers if pointer in narrowest])
+
+
+def without_unused_pointers(kernel: Kernel) -> Kernel:
+    """Return the kernel without the array parameters that it never mentions, such as an absent bias."""
+    used = {value for each in _statements(kernel.body) for value in vars(each).values() if isinstance(value, Pointer)}
+    used |= {texture.source for texture in kernel.textures}
+    return replace(kernel, pointers=[pointer for pointer in kernel.pointers if pointer in used])

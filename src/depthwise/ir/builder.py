@@ -1,6 +1,6 @@
 """Writes a kernel statement by statement, giving each value a readable, unique name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import overload
 
@@ -176,14 +176,14 @@ class Builder:
         return self.when(not condition) if isinstance(condition, bool) else self.otherwise()
 
     def inline(
-        self, kernel: Kernel, begin: Int, end: Int, pointers: Sequence[Pointer], integers: Sequence[Int]
+        self, kernel: Kernel, begin: Int, end: Int, pointers: Mapping[str, Pointer], integers: Sequence[Int]
     ) -> None:
         """On a CPU: do a part of another kernel's work here, with these arguments."""
         self.kernel.body[:0] = [each for each in kernel.body if isinstance(each, st.Allocate)]
         for name, value in zip((WORK_BEGIN, WORK_END, *kernel.integers), (begin, end, *integers), strict=True):
             self._block.append(st.Let(name, cast(as_expr(value), "int64")))
-        for own, given in zip(kernel.pointers, pointers, strict=True):
-            self._block.append(st.Offset(own, given, as_expr(0, self.index)))
+        for own in kernel.pointers:
+            self._block.append(st.Offset(own, pointers[own.name], as_expr(0, self.index)))
         self._block += [each for each in kernel.body if not isinstance(each, st.Allocate)]
 
     def unflatten(self, flat: Int, **extents: Int) -> list[Int]:

@@ -1,14 +1,16 @@
-"""What every schedule offers: its candidates for a problem, and for each a cost and a kernel."""
+"""The interface of every kernel, and what a layer's schedules add to it: candidates, each with a cost."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from numbers import Integral
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentTypeError
+from depthwise.executable import ExecutableBuilder, Ref
 from depthwise.ir import Kernel
 from depthwise.problem.folding import Folded
 from depthwise.problem.layer import Layout, Problem
@@ -53,14 +55,28 @@ class Sizes(NamedTuple):
     out_width: int
 
 
+class Recipe(ABC, Generic[TargetT]):
+    """A frozen record of everything that one kernel's code depends on. Its `repr` is the kernel's key in the cache."""
+
+    target: TargetT
+    name: ClassVar[str]
+
+    @abstractmethod
+    def build(self) -> Kernel:
+        """Return the kernel's IR."""
+
+    @abstractmethod
+    def lower(self, sizes: Any, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        """Append the launches of one call. `sizes` holds whatever this kind of kernel leaves to run time."""
+
+
 @dataclass(frozen=True)
-class TunableRecipe(ABC, Generic[TargetT]):
-    """A schedule applied to a problem. A subclass's own fields are the schedule's options."""
+class TunableRecipe(Recipe[TargetT]):
+    """A schedule applied to a depthwise layer. A subclass's own fields are the schedule's options."""
 
     problem: Problem
     target: TargetT
 
-    name: ClassVar[str]
     summary: ClassVar[str]
     layouts: ClassVar[tuple[Layout, ...]]
     # The options that are switches, 0 or 1, and the sizes that may be 0. All others are at least 1.
@@ -71,7 +87,7 @@ class TunableRecipe(ABC, Generic[TargetT]):
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
-        """Why no choice of options can serve this problem, if so."""
+        """Say why no choice of options can serve this problem, or return None."""
         if not (problem.is_plain or cls.takes_transposed):
             return NO_TRANSPOSED
         return None if problem.layout in cls.layouts else f"it is for the {cls.layouts[0]} layout"
@@ -79,22 +95,29 @@ class TunableRecipe(ABC, Generic[TargetT]):
     @classmethod
     @abstractmethod
     def candidates(cls, problem: Problem, target: TargetT) -> Iterator[Self]:  # type: ignore[misc]
-        """The plausible choices of options. Those with a `invalid_reason` are dropped afterwards."""
+        """Yield the plausible choices of options. Those with a `invalid_reason` are dropped afterwards."""
 
     @abstractmethod
     def invalid_reason(self) -> str | None:
-        """Why these options are illegal, if so."""
+        """Say why these options are illegal, or return None."""
 
     @abstractmethod
     def cost(self) -> float:
-        """The estimated cycles for one image."""
-
-    @abstractmethod
-    def build(self) -> Kernel: ...
+        """Estimate the cycles that one image takes."""
 
     @abstractmethod
     def work(self, sizes: Sizes) -> int:
-        """How many GPU groups, or items of CPU work, a call needs."""
+        """Return how many GPU groups, or items of CPU work, a call needs."""
+
+    def lower(self, sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        into.launch(self, self.work(sizes), sizes, self.cycles(sizes), arrays)
+
+    @cached_property
+    def cycles_per_output(self) -> float:
+        return self.cost() / self.problem.outputs_per_image
+
+    def cycles(self, sizes: Sizes) -> float:
+        return sizes.batch * self.problem.out_channels * sizes.out_height * sizes.out_width * self.cycles_per_output
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         """Return a value that two recipes of one layer share only if they give the same bits for these sizes."""
@@ -102,16 +125,16 @@ class TunableRecipe(ABC, Generic[TargetT]):
 
     @property
     def weight_dtype(self) -> DType:
-        """Of the weights that the kernel reads."""
+        """Return the type of the weights that the kernel reads."""
         return self.problem.weight_dtype
 
     @property
     def largest_batch(self) -> float:
-        """That one launch can take."""
+        """Return the largest batch size that one launch can process."""
         return math.inf
 
     def arrange(self, folded: Folded) -> tuple[HostArray, HostArray] | None:
-        """An 8-bit layer's weights and table, if the kernel wants them otherwise than as the problem says."""
+        """Return an 8-bit layer's weights and table in the kernel's own layout, or None if it has none."""
         return None
 
     @classmethod
@@ -131,15 +154,20 @@ class GradientRecipe(TunableRecipe[TargetT]):
     """
 
     @abstractmethod
-    def splits(self, sizes: Sizes) -> int: ...
+    def splits(self, sizes: Sizes) -> int:
+        """Return the number of parts that the batch is split into."""
+
+    def lower(self, sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        """Append the launch that fills `partial`. The engine adds the one that sums its rows."""
+        into.launch(self, self.work(sizes), (*sizes, self.splits(sizes)), self.cycles(sizes), arrays)
 
     def partial_rows(self, splits: int) -> int:
-        """The rows of partial sums. With just one, the kernel writes the gradients themselves."""
+        """Return the number of rows of partial sums. With just one, the kernel writes the gradients themselves."""
         return splits
 
     @property
     def writes_gradients(self) -> bool:
-        """Whether the kernel may have all five of its arrays. If not, it leaves even one row as partial sums."""
+        """Say whether the kernel may have all five of its arrays. If not, it leaves even one row as partial sums."""
         return not isinstance(self.target, GpuTarget) or self.target.arrays >= 5
 
 
@@ -150,5 +178,5 @@ def group_violation(threads: int, target: Target) -> str | None:
 
 
 def even_splits(total: int, largest: int) -> list[int]:
-    """The part sizes, up to `largest`, that waste least for their number of parts; largest first."""
+    """Return the part sizes, up to `largest`, that waste least for their number of parts; largest first."""
     return sorted({-(-total // -(-total // size)) for size in range(1, min(total, largest) + 1)}, reverse=True)

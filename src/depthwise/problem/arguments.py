@@ -38,6 +38,23 @@ class Spec(NamedTuple):
     dtype: DType
 
 
+class Names(NamedTuple):
+    """What errors call the input and the weights. A gradient's call gives a shape in place of one of them."""
+
+    x: str = "x"
+    x_shape: str = "x has shape"
+    x_owner: str = "x's"
+    w: str = "w"
+    w_shape: str = "w has shape"
+
+    def of(self, operand: str) -> str:
+        """Return the argument's name for one of a problem's operands."""
+        return {"x": self.x, "grad_y": "grad"}.get(operand, operand)
+
+
+_FORWARD_NAMES = Names()
+
+
 @dataclass(frozen=True)
 class Settings:
     """The arguments that are no arrays. A 1-D layer has a unit filter along the rows."""
@@ -53,6 +70,7 @@ class Settings:
     quant: Quant | None = None
     accumulate: DType | None = None
     plan_as: str | None = None
+    names: Names = _FORWARD_NAMES
 
     @property
     def layout(self) -> Layout:
@@ -75,6 +93,7 @@ class Layer:
     out_shape: Shape
     # For each of the four axes of `problem.layout`, the caller's axis, or None where there is none.
     axes: tuple[int | None, ...]
+    names: Names = _FORWARD_NAMES
 
 
 def rank_of(layout: object) -> int:
@@ -195,8 +214,8 @@ def _axes(settings: Settings, shape: Shape, w: Shape) -> tuple[int | None, ...]:
     name = settings.layout_name
     if len(shape) not in (len(name), len(name) - 1):
         raise ArgumentError(
-            f"x has shape {shape}; layout {name!r} takes {len(name)} axes, or {len(name) - 1} without the batch"
-            + _other_rank_hint(settings, shape, w)
+            f"{settings.names.x_shape} {shape}; layout {name!r} takes {len(name)} axes, "
+            f"or {len(name) - 1} without the batch" + _other_rank_hint(settings, shape, w)
         )
     present = name.replace("L", "W")[len(name) - len(shape) :]
     return tuple(present.index(axis) if axis in present else None for axis in settings.layout)
@@ -221,8 +240,9 @@ def walk(settings: Settings, index: int, size: int, taps: int) -> Axis:
     if room < 0:
         extent = settings.extent_name(index)
         raise ArgumentError(
-            f"w has {taps} taps along the {extent}, which with dilation {dilation} span {span}, but x's {extent} "
-            f"is {size} with padding {(before, after)}; pad by {-room} more, or use a smaller filter or dilation"
+            f"{settings.names.w} has {taps} taps along the {extent}, which with dilation {dilation} span {span}, but "
+            f"{settings.names.x_owner} {extent} is {size} with padding {(before, after)}; pad by {-room} more, "
+            "or use a smaller filter or dilation"
         )
     # "same" states the output's size outright, so there is nothing to round.
     rounds_up = settings.ceil_mode and settings.padding != "same"
@@ -230,20 +250,21 @@ def walk(settings: Settings, index: int, size: int, taps: int) -> Axis:
     return Axis(size, outputs, taps, stride, dilation if taps > 1 else 1, before)
 
 
-def _check_data(data: DType, quant: Quant | None) -> None:
+def _check_data(data: DType, settings: Settings) -> None:
+    quant, x = settings.quant, settings.names.x
     if quant and data not in QUANTIZED:
-        raise ArgumentTypeError(f"x has type {data}, and quant is for int8 and uint8; omit it, or use dw.quantize")
+        raise ArgumentTypeError(f"{x} has type {data}, and quant is for int8 and uint8; omit it, or use dw.quantize")
     if not quant and data not in FLOATS:
         advice = "describe it with quant=dw.Quant(...), or " * (data in QUANTIZED)
-        raise ArgumentTypeError(f"x has type {data}; {advice}convert it to one of {', '.join(FLOATS)}")
+        raise ArgumentTypeError(f"{x} has type {data}; {advice}convert it to one of {', '.join(FLOATS)}")
 
 
-def _check_type(name: str, found: DType, data: DType) -> None:
+def _check_type(name: str, found: DType, data: DType, x: str) -> None:
     allowed = list(dict.fromkeys([data, accumulator(data)]))
     if data in QUANTIZED:
         allowed = ["int32"] if name == "bias" else list(QUANTIZED)
     if found not in allowed:
-        raise ArgumentTypeError(f"{name} has type {found} and x has {data}; convert {name} to {' or '.join(allowed)}")
+        raise ArgumentTypeError(f"{name} has type {found} and {x} has {data}; convert {name} to {' or '.join(allowed)}")
 
 
 def check_bias_shape(shape: Shape, out_channels: int) -> None:
@@ -251,31 +272,31 @@ def check_bias_shape(shape: Shape, out_channels: int) -> None:
         raise ArgumentError(f"bias has shape {shape}; it must be ({out_channels},), one value for each output channel")
 
 
-def _within_limits(reading: Reading, w: Shape, channels: int) -> Reading:
+def _within_limits(reading: Reading, w: Shape, channels: int, subject: str) -> Reading:
     taps, multiplier = reading.height * reading.width, reading.multiplier
     if max(taps, multiplier) > LARGEST_COUNT:
         raise ArgumentError(
-            f"w has shape {w}, with {taps} taps in a filter and multiplier {multiplier}; each may be at most 2^30"
+            f"{subject} {w}, with {taps} taps in a filter and multiplier {multiplier}; each may be at most 2^30"
         )
     if taps * multiplier * channels >= 2**56:
-        raise ArgumentError(f"w has shape {w}; it must be under 2^56 elements")
+        raise ArgumentError(f"{subject} {w}; it must be under 2^56 elements")
     return reading
 
 
 def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, biases: int | None) -> Reading:
-    _check_data(data.dtype, settings.quant)
+    _check_data(data.dtype, settings)
     allowed = [accumulator(data.dtype), *["float16"] * (data.dtype == "float16")]
     if settings.accumulate not in (None, *allowed):
         raise ArgumentError(
             f"accumulate is {settings.accumulate}, and x has type {data.dtype}; give {' or '.join(allowed)}, or omit it"
         )
-    _check_type("w", weights.dtype, data.dtype)
-    x, w = data.shape, weights.shape
+    _check_type("w", weights.dtype, data.dtype, settings.names.x)
+    x, w, subject = data.shape, weights.shape, settings.names.w_shape
     try:
-        reading = weight_forms.read(w, channels, settings.rank, settings.layout, settings.weight_form, biases)
-        return _within_limits(reading, w, channels)
+        reading = weight_forms.read(w, channels, settings.rank, settings.layout, settings.weight_form, biases, subject)
+        return _within_limits(reading, w, channels, subject)
     except weight_forms.MisfitError as error:
-        message = f"{error}; x has shape {x}"
+        message = f"{error}; {settings.names.x_shape} {x}"
     for name, layout in _LAYOUTS[settings.rank].items():
         if weight_forms.fitting(w, _channels(x, settings.rank, layout), settings.rank, layout, settings.weight_form):
             raise ArgumentError(f'{message}: did you mean layout="{name}"?')
@@ -291,7 +312,7 @@ def named_sizes(settings: Settings, x: Shape, w: Shape) -> tuple[tuple[int | Non
     axes = _axes(settings, x, w)
     sizes = {name: 1 if axis is None else x[axis] for name, axis in zip(settings.layout, axes, strict=True)}
     if 0 in (sizes["H"], sizes["W"], sizes["C"]):
-        raise ArgumentError(f"x has shape {x}; only its batch may be empty")
+        raise ArgumentError(f"{settings.names.x_shape} {x}; only its batch may be empty")
     return axes, sizes
 
 
@@ -312,12 +333,14 @@ def assemble(
     multiplier = reading.multiplier // fan_in
     out_channels = sizes["C"] * multiplier // fan_in
     if bias:
-        _check_type("bias", bias.dtype, x.dtype)
+        _check_type("bias", bias.dtype, x.dtype, settings.names.x)
         check_bias_shape(bias.shape, out_channels)
     out = sizes | {"C": out_channels, "H": rows.nominal_outputs, "W": cols.nominal_outputs}
     out_shape = tuple(out[name] for name, axis in zip(settings.layout, axes, strict=True) if axis is not None)
     if max(math.prod(size or 1 for size in shape) for shape in (x.shape, out_shape)) >= 2**56:
-        raise ArgumentError(f"x has shape {x.shape} and the result {out_shape}; each must be under 2^56 elements")
+        raise ArgumentError(
+            f"{settings.names.x_shape} {x.shape} and the result {out_shape}; each must be under 2^56 elements"
+        )
     problem = Problem(
         settings.layout,
         x.dtype,
@@ -333,4 +356,6 @@ def assemble(
         sums_halves=settings.accumulate == "float16",
         planned_as=settings.plan_as,
     )
-    return Layer(problem, reading, sizes["N"], (sizes["H"], sizes["W"]), (out["H"], out["W"]), out_shape, axes)
+    return Layer(
+        problem, reading, sizes["N"], (sizes["H"], sizes["W"]), (out["H"], out["W"]), out_shape, axes, settings.names
+    )

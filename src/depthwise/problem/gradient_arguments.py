@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +10,12 @@ from depthwise.activation import IDENTITY
 from depthwise.dtypes import DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import arguments
-from depthwise.problem.arguments import Layer, Pair, Settings, Shape, Spec
+from depthwise.problem.arguments import Layer, Names, Pair, Settings, Shape, Spec
 from depthwise.problem.layer import Axis
 
-# Gradients share the forward call's checks, whose messages name its arguments. These give them ours.
-X_IS_GRAD = {r"(?<![\w'\"])x\b": "grad"}
-X_IS_A_SHAPE = {r"\bx has shape": "input_shape is", r"\bx's": "the input's"}
-W_IS_A_SHAPE = {r"\bw has shape": "weight_shape is", r"\bw has": "weight_shape has"}
-
-
-def reword(error: Exception, patterns: dict[str, str]) -> None:
-    for pattern, words in patterns.items():
-        error.args = (re.sub(pattern, words, str(error)),)
+# Gradients share the forward call's checks, but have other arguments.
+INPUT_GRADIENT_NAMES = Names(x="grad", x_shape="input_shape is", x_owner="the input's")
+WEIGHT_GRADIENT_NAMES = Names(w="weight_shape", w_shape="weight_shape is")
 
 
 def parse_shape(shape: Any, name: str) -> Shape:

@@ -84,9 +84,15 @@ def fitting(shape: tuple[int, ...], channels: int, rank: int, layout: Layout, na
 
 
 def read(
-    shape: tuple[int, ...], channels: int, rank: int, layout: Layout, named: str | None, biases: int | None
+    shape: tuple[int, ...],
+    channels: int,
+    rank: int,
+    layout: Layout,
+    named: str | None,
+    biases: int | None,
+    subject: str,
 ) -> Reading:
-    """The one reading that fits. The number of biases, if there are any, can settle a tie."""
+    """Return the one reading that fits. The number of biases can settle a tie, and errors begin with `subject`."""
     readings = fitting(shape, channels, rank, layout, named)
     readings = [reading for reading in readings if reading.multiplier * channels == biases] or readings
     if len(readings) == 1:
@@ -95,12 +101,12 @@ def read(
         meanings = " or as ".join(
             f"{each.form!r} ({each.height}×{each.width} taps, multiplier {each.multiplier})" for each in readings
         )
-        raise ArgumentError(f"w has shape {shape}, which can be read as {meanings}; say which with weight_layout")
+        raise ArgumentError(f"{subject} {shape}, which can be read as {meanings}; say which with weight_layout")
     for _, sizes in shaped(shape, rank, layout, named):
         relation = "differs from" if "M" in sizes else "is no multiple of"
         raise MisfitError(
-            f"w has shape {shape}: weights have {sizes['C']} channels, which {relation} the input's {channels}"
+            f"{subject} {shape}: weights have {sizes['C']} channels, which {relation} the input's {channels}"
         )
     raise MisfitError(
-        f"w has shape {shape}; it must be non-empty, with the axes {' or '.join(forms(rank, layout, named))}"
+        f"{subject} {shape}; it must be non-empty, with the axes {' or '.join(forms(rank, layout, named))}"
     )

@@ -2,23 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from depthwise.dtypes import DType, HostArray
-from depthwise.errors import DeviceError
+from depthwise.executable import Executable, Launch, ProgramSpec, Ref
 from depthwise.ir import Kernel
 from depthwise.target import GpuTarget, Target
 
 Language: TypeAlias = Literal["llvm", "opencl", "cuda", "glsl"]
 # Where an array starts: an integer address, or on OpenCL and GLES a buffer and an offset in bytes.
 Address: TypeAlias = Any
-# What orders a device's work: a CUDA stream's handle or an OpenCL queue. The CPU and GLES have None.
+# What orders a device's work: a CUDA stream's handle, an OpenCL queue, or on the CPU a team of threads or None.
 Stream: TypeAlias = Any
-# Runs a kernel, given a stream and then the address of each of its arrays.
-Launch: TypeAlias = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -35,40 +34,49 @@ class Device:
         return "cpu" if self.backend == "cpu" else f"{self.backend}:{self.index}"
 
 
-class Program(ABC):
-    """A compiled kernel."""
+class Program:
+    """A kernel that has been loaded on a device."""
 
-    @abstractmethod
-    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        """Fix all but the arrays. `cycles` is a rough cost, which tells a CPU whether threads will pay."""
+    def launch(self, stream: Stream, launch: Launch, addresses: Sequence[Address]) -> None:
+        """Queue one run of the kernel. A back end with a native runner has no need of this."""
+        raise NotImplementedError
 
-    def discard(self) -> None:  # noqa: B027
+    def discard(self) -> None:
         """Free what would otherwise be kept for good. No launch may follow, from a captured graph either."""
 
 
-class Job(NamedTuple):
-    """A launch whose arrays are fixed too."""
+class Step(NamedTuple):
+    """A launch with its loaded program."""
 
     program: Program
-    work: int
-    integers: Sequence[int]
-    cycles: float
-    addresses: Sequence[Address]
+    launch: Launch
+    # For each array, its place among a call's addresses and an offset in bytes; or `FIXED` and its address.
+    arrays: Sequence[tuple[int, Address]]
+
+    @property
+    def fixed_addresses(self) -> list[Address]:
+        return [address for _, address in self.arrays]
 
 
-# Runs some jobs in order, on a stream.
-Replayer: TypeAlias = Callable[[Stream], object]
+FIXED = -1
 
 
-class Shortcut(NamedTuple):
-    """A CPU launch that is repeated with no Python between."""
+class NativeEntry(NamedTuple):
+    """How native code runs an executable: by calling `int function(table, stream, void **addresses)`."""
 
-    epoch: object  # it is valid while this is `threads.epoch`
-    # Of x and out, which may be None. It gives the result, or None if they are unlike those that it was made for.
-    call: Callable[[Any, Any], Any]
+    function: int
+    table: int
+    owner: object  # both addresses are valid while this lives
 
 
-NO_SHORTCUT = Shortcut(None, lambda x, out: None)
+class Runner(NamedTuple):
+    """An executable that is ready to run, on any thread."""
+
+    # It takes a stream, and then the address of each buffer that was not fixed when the runner was made.
+    run: Callable[..., object]
+    native: NativeEntry | None = None
+    # If this is not 0, the last address is that of so many bytes of scratch memory.
+    workspace_bytes: int = 0
 
 
 class Compiler(ABC):
@@ -102,27 +110,46 @@ class Runtime(ABC):
     def default_stream(self) -> Stream:
         return None
 
-    @abstractmethod
-    def compile(self, source: str, kernel: Kernel) -> Program: ...
-
     @property
     def compiler(self) -> Compiler | None:
         """A runtime that has one can also `load` its binaries, which are then cached and compiled in parallel."""
         return None
 
-    def load(self, binary: bytes, kernel: Kernel) -> Program:
-        """The kernel's body may be absent."""
-        raise DeviceError(f"{self.device} loads no binaries")
+    @abstractmethod
+    def load(self, spec: ProgramSpec) -> Program:
+        """Load the binary if there is one, and otherwise compile the source."""
 
-    def sequence(self, jobs: Sequence[Job]) -> Replayer:
-        """Prepare jobs of this runtime's own programs to be run many times, by one thread at a time."""
-        launches = [(job.program.bind(job.work, job.integers, job.cycles), job.addresses) for job in jobs]
+    def program(self, spec: ProgramSpec) -> Program:
+        """Return the loaded program, which is kept for as long as its specification is."""
+        loaded = vars(self).setdefault("_loaded", WeakKeyDictionary[ProgramSpec, Program]())
+        program: Program = loaded.get(spec) or loaded.setdefault(spec, self.load(spec))
+        return program
 
-        def run(stream: Stream) -> None:
-            for launch, addresses in launches:
-                launch(stream, *addresses)
+    def prepare(self, executable: Executable, fixed: Mapping[int, Address], owners: object = None) -> Runner:
+        """Load an executable. `fixed` has the addresses of some buffers, by index, and `owners` keeps them valid."""
+        given = [index for index in range(len(executable.buffers)) if index not in fixed]
+        programs = [self.program(spec) for spec in executable.programs]
 
-        return run
+        def locate(ref: Ref) -> tuple[int, Address]:
+            if ref.buffer in fixed:
+                return FIXED, self.advance(fixed[ref.buffer], ref.offset)
+            return given.index(ref.buffer), ref.offset
+
+        steps = [Step(programs[each.program], each, list(map(locate, each.arrays))) for each in executable.launches]
+        needed = sum(
+            executable.buffers[index].nbytes for index in given if executable.buffers[index].role == "workspace"
+        )
+        return self.runner(steps, len(given), owners)._replace(workspace_bytes=needed)
+
+    def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
+        """Return a runner that takes so many addresses. This one loops over the launches in Python."""
+
+        def run(stream: Stream, *given: Address, _owners: object = owners) -> None:
+            for program, launch, arrays in steps:
+                addresses = [at if place == FIXED else self.advance(given[place], at) for place, at in arrays]
+                program.launch(stream, launch, addresses)
+
+        return Runner(run)
 
     def is_capturing(self, stream: Stream) -> bool:
         """Whether launches are being recorded in a graph, rather than run."""

@@ -7,7 +7,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from depthwise.engine import replay
+from depthwise.engine import dispatch
 from depthwise.errors import ArgumentTypeError
 from depthwise.torch import classes, modules, tracing
 from depthwise.tuning import efforts
@@ -42,7 +42,7 @@ def convert(model: _Model, *, tune: str = "off", budget: float | None = None) ->
     """
     effort = efforts.parse(tune, budget)
     if effort:  # a remembered launch would pass the tuner by
-        replay.forget()
+        dispatch.forget()
     for _, module in _convolutions(model):
         if not _is_converted(module) and not _obstacle(module):
             _set_class(module, classes.converted(_class(module)))

@@ -48,6 +48,8 @@ class Signature:
 
 def strides_of(shape: Sequence[int], channels_last: bool) -> Sizes:
     """The strides of a dense tensor."""
+    if len(shape) == 1:
+        return (1,)
     inner_first = [*range(len(shape) - 1, 1, -1)]
     strides, step = [0] * len(shape), 1
     for axis in [1, *inner_first, 0] if channels_last else [*inner_first, 1, 0]:

@@ -1,139 +1,126 @@
-"""Runs the kernels on real tensors, unseen by autograd. A call like an earlier one allocates and launches at once."""
+"""Runs the layers' kernels on real tensors, unseen by autograd."""
 
-from collections.abc import Hashable
-from typing import Any, TypeVar
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from depthwise import arrays
-from depthwise.arrays import Tensor
 from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
-from depthwise.engine.calls import Call
-from depthwise.engine.gradient_calls import GradientCall, GradientLaunch
-from depthwise.engine.replay import table
+from depthwise.engine.dispatch import Dispatcher
+from depthwise.engine.placement import Placement
+from depthwise.engine.runners import SHARED, Part
+from depthwise.problem.arguments import Layer
 from depthwise.problem.layer import FULL_ALIGNMENT
-from depthwise.runtimes.base import Launch
-from depthwise.torch import layers, memory, streams
-from depthwise.torch.geometry import Geometry, Sizes, WeightForm, are_readable, dense, is_walkable, strides_of
-
-_REMEMBERED = 4096
-_Value = TypeVar("_Value")
+from depthwise.torch import layers, memory
+from depthwise.torch.geometry import Geometry, Signature, Sizes, WeightForm, are_readable, strides_of
+from depthwise.torch.memory import Form
 
 
-def remember(known: dict[Hashable, _Value], key: Hashable, value: _Value) -> _Value:
-    if len(known) >= _REMEMBERED:
-        known.clear()
-    known[key] = value
-    return value
-
-
-def facts(tensor: torch.Tensor) -> Hashable:
-    """All that a bound launch assumes of a tensor, apart from its having memory, which each call must check."""
+def signature(tensor: torch.Tensor | None) -> Hashable:
+    """Return all that a cached call assumes of a tensor, apart from its having memory, which each call must check."""
+    if tensor is None:
+        return None
     at = tensor.data_ptr()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg(), at and at % FULL_ALIGNMENT + 1
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg(), at % FULL_ALIGNMENT
 
 
-def _view(image: torch.Tensor, channels_last: bool) -> torch.Tensor:
-    return image.detach().movedim(1, -1) if channels_last else image.detach()
+class _Stage(NamedTuple):
+    """A layer, and the last two fields of its `Part`."""
+
+    layer: Layer
+    renamed: Mapping[str, str] = {}
+    spare: str | None = None
 
 
-def _inspect(tensor: torch.Tensor, name: str) -> Tensor:
-    return arrays.inspect(tensor.detach(), name)
-
-
-class Convolution:
-    """A convolution, plain or transposed, for tensors with the same `facts` as these."""
+class Operation:
+    """One or more layers as one cached call, for tensors with the same signatures as these inputs."""
 
     def __init__(
         self,
-        is_transposed: bool,
-        x: torch.Tensor,
-        w: torch.Tensor,
-        bias: torch.Tensor | None,
-        shape: Sizes,
-        geometry: Geometry,
+        stages: Sequence[_Stage],
+        inputs: Mapping[str, torch.Tensor | None],
+        results: Mapping[str, Form],
+        channels_last: bool,
     ) -> None:
-        self.layer = layers.convolution(is_transposed, x, w, bias, shape, geometry)
-        self.shape, self.strides = tuple(shape), strides_of(shape, geometry.channels_last)
-        self.channels_last, self.dtype = geometry.channels_last, x.dtype
-        self.stream, self.empty = streams.source(x.device), memory.allocator(x.device)
-        self.copies_x, self.copies_w = not is_walkable(x, self.channels_last), not are_readable(w)
-        self.launch: Launch | None = None
+        given = {name: tensor.detach() for name, tensor in inputs.items() if tensor is not None}
+        device = given["x"].device
+        allocate = functools.partial(memory.allocate, device)
+        examples = given | {name: allocate(form) for name, form in results.items()}
+        runtime = memory.runtime_of(device, "input")
 
-    def allocate(self) -> torch.Tensor:
-        try:
-            return self.empty(self.shape, self.strides, self.dtype)
-        except RuntimeError as error:
-            if "memory" not in str(error) and "alloc" not in str(error):
-                raise
-            raise memory.OutOfMemoryError(f"there is no memory for a result of shape {self.shape}: {error}") from error
+        def place(stage: _Stage) -> Placement:
+            tensors = {}
+            for operand in stage.layer.problem.operands:
+                example = examples[stage.renamed.get(operand.name, operand.name)]
+                view = example.movedim(1, -1) if operand.is_image and channels_last else example
+                tensors[operand.name] = arrays.inspect(view, stage.layer.names.of(operand.name))
+            return Placement(stage.layer, runtime, tensors)
 
-    def run(
-        self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """A given `y` is one from `allocate`."""
-        # Copied here, and not by `Call`, they leave a launch that can be repeated.
-        if self.copies_x:
-            x = dense(x, self.channels_last)
-        if self.copies_w:
-            w = w.contiguous()
-        if y is None:
-            y = self.allocate()
-        if launch := self.launch:
-            w_at = w.data_ptr()
-            launch(self.stream(), x.data_ptr(), w_at, w_at if bias is None else bias.data_ptr(), y.data_ptr())
-            return y
-        data = _inspect(_view(x, self.channels_last), "input")
-        call = Call(self.layer, data.runtime, data)
-        call.stream = self.stream()
-        weights = (_inspect(w, "weight"), None if bias is None else _inspect(bias, "bias"))
-        if replay := call.run(_view(y, self.channels_last), weights)[1]:
-            self.launch = replay.launch
-        return y
+        # An input that kernels cannot read is copied by PyTorch at each call, to a tensor of this form.
+        copies: dict[str, Form] = {}
+        for stage in stages:
+            unreadable = place(stage).copied
+            for operand in stage.layer.problem.operands:
+                name = stage.renamed.get(operand.name, operand.name)
+                if name in given and (operand.name in unreadable or given[name].is_neg()):
+                    shape = tuple(given[name].shape)
+                    copies[name] = Form(shape, strides_of(shape, operand.is_image and channels_last), given[name].dtype)
+                    examples[name] = allocate(copies[name])
+        self._copies = [(index, copies[name]) for index, name in enumerate(inputs) if name in copies]
+        # PyTorch promises the same bits for the same inputs, whichever sizes a layer has met before.
+        is_fixed, stream = torch.are_deterministic_algorithms_enabled(), memory.stream_source(device)()
+        parts = [Part(place(stage).request(stream, is_fixed), *stage[1:]) for stage in stages]
+        self._device, self._call = (
+            device,
+            memory.cached_call(SHARED.make(parts, list(examples)), device, results.values()),
+        )
 
-
-class WeightGradient:
-    """The gradients of the weights and bias, for tensors with the same `facts` as these."""
-
-    def __init__(self, x: torch.Tensor, grad: torch.Tensor, form: WeightForm, geometry: Geometry) -> None:
-        self.layer, self.form = layers.weight_gradient(x, grad, form, geometry), form
-        self.channels_last = geometry.channels_last
-        self.stream, self.empty = streams.source(x.device), memory.allocator(x.device)
-        self.copies_x, self.copies_grad = (not is_walkable(each, self.channels_last) for each in (x, grad))
-        self.sum_dtype = torch.promote_types(x.dtype, torch.float32)
-        self.sums_in_x = x.numel() * x.itemsize // self.sum_dtype.itemsize
-        self.bound: GradientLaunch | None = None
-
-    def run(
-        self, x: torch.Tensor, grad: torch.Tensor, spare: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """`spare` is a new tensor of x's size and type, which may be overwritten."""
-        if self.copies_x:
-            x = dense(x, self.channels_last)
-        if self.copies_grad:
-            grad = dense(grad, self.channels_last)
-        shape, strides, dtype, bias_dtype = self.form
-        grad_w = self.empty(shape, strides, dtype)
-        grad_bias = None if bias_dtype is None else self.empty(shape[:1], (1,), bias_dtype)
-        if self.bound:
-            launch, count = self.bound
-            if spare is None or count > self.sums_in_x:
-                spare = self.empty((count,), (1,), self.sum_dtype) if count else grad_w
-            w_at = grad_w.data_ptr()
-            bias_at = w_at if grad_bias is None else grad_bias.data_ptr()
-            launch(self.stream(), x.data_ptr(), grad.data_ptr(), spare.data_ptr(), w_at, bias_at)
-            return grad_w, grad_bias
-        data = _inspect(_view(x, self.channels_last), "input")
-        call = GradientCall(self.layer, data.runtime, data)
-        call.stream = self.stream()
-        results = (_inspect(grad_w, "weight"), None if grad_bias is None else _inspect(grad_bias, "bias"))
-        bound = call.run(_inspect(_view(grad, self.channels_last), "grad"), *results)
-        if not (x.is_neg() or grad.is_neg()):  # `inspect` has negated a copy
-            self.bound = bound
-        return grad_w, grad_bias
+    def run(self, *tensors: torch.Tensor | None) -> list[torch.Tensor]:
+        """Return the results in order, perhaps followed by a workspace."""
+        if self._copies:
+            held = list(tensors)
+            for index, form in self._copies:
+                held[index] = memory.allocate(self._device, form).copy_(held[index])  # type: ignore[arg-type]
+            tensors = tuple(held)
+        return memory.launch(self._call, tensors)
 
 
-_known: dict[Hashable, Any] = table()
+def _image_form(shape: Sizes, like: torch.Tensor, geometry: Geometry) -> Form:
+    return Form(tuple(shape), strides_of(shape, geometry.channels_last), like.dtype)
+
+
+def _gradient_forms(form: WeightForm) -> dict[str, Form]:
+    forms = {"grad_w": Form(form.shape, form.strides, form.dtype)}
+    return forms if form.bias_dtype is None else forms | {"grad_bias": Form(form.shape[:1], (1,), form.bias_dtype)}
+
+
+def describe_convolution(
+    is_transposed: bool, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, shape: Sizes, geometry: Geometry
+) -> Operation:
+    """Return the operation from (x, w, bias) to y."""
+    layer, y = layers.convolution(is_transposed, x, w, bias, shape, geometry), _image_form(shape, x, geometry)
+    return Operation([_Stage(layer)], {"x": x, "w": w, "bias": bias}, {"y": y}, geometry.channels_last)
+
+
+def _describe_weight_gradient(x: torch.Tensor, grad: torch.Tensor, form: WeightForm, geometry: Geometry) -> Operation:
+    layer = layers.weight_gradient(x, grad, form, geometry)
+    return Operation([_Stage(layer)], {"x": x, "grad_y": grad}, _gradient_forms(form), geometry.channels_last)
+
+
+def describe_gradients(call: Signature, x: torch.Tensor, grad: torch.Tensor, w: torch.Tensor) -> Operation:
+    """Return the operation from (x, grad, w) to the gradients of a plain layer's input, weights and any bias."""
+    geometry = call.geometry
+    stages = [
+        _Stage(layers.weight_gradient(x, grad, call.weights, geometry), spare="grad_x"),
+        _Stage(layers.convolution(True, grad, w, None, call.x_shape, geometry), {"x": "grad_y", "y": "grad_x"}),
+    ]
+    results = {"grad_x": _image_form(call.x_shape, x, geometry), **_gradient_forms(call.weights)}
+    return Operation(stages, {"x": x, "grad_y": grad, "w": w}, results, geometry.channels_last)
+
+
+_convolutions, _weight_gradients = Dispatcher[Operation](4096), Dispatcher[Operation](4096)
 
 
 def convolution(
@@ -141,11 +128,9 @@ def convolution(
 ) -> torch.Tensor:
     if not (has_memory(x) and has_memory(w) and has_memory(bias)):
         refuse_freed(input=x, weight=w, bias=bias)
-    key = (is_transposed, shape, geometry, facts(x), facts(w), bias is None or facts(bias))
-    known: Convolution | None = _known.get(key)
-    if known is None:
-        known = remember(_known, key, Convolution(is_transposed, x, w, bias, shape, geometry))
-    return known.run(x, w, bias)
+    is_fixed = torch.are_deterministic_algorithms_enabled()
+    key = (is_transposed, shape, geometry, is_fixed, signature(x), signature(w), signature(bias))
+    return _convolutions.find(key, describe_convolution, is_transposed, x, w, bias, shape, geometry).run(x, w, bias)[0]
 
 
 def weight_gradient(
@@ -153,8 +138,11 @@ def weight_gradient(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     if not (has_memory(x) and has_memory(grad)):
         refuse_freed(input=x, grad=grad)
-    key = (form, geometry, facts(x), facts(grad))
-    known: WeightGradient | None = _known.get(key)
-    if known is None:
-        known = remember(_known, key, WeightGradient(x, grad, form, geometry))
-    return known.run(x, grad)
+    key = (form, geometry, torch.are_deterministic_algorithms_enabled(), signature(x), signature(grad))
+    operation = _weight_gradients.get(key)
+    if operation is None and not are_readable(torch.empty_strided(form.shape, form.strides, device="meta")):
+        grad_w, grad_bias = weight_gradient(x, grad, form._replace(strides=strides_of(form.shape, False)), geometry)
+        return grad_w.new_empty_strided(form.shape, form.strides).copy_(grad_w), grad_bias
+    operation = operation or _weight_gradients.add(key, _describe_weight_gradient(x, grad, form, geometry))
+    results = operation.run(x, grad)
+    return results[0], None if form.bias_dtype is None else results[1]

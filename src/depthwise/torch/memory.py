@@ -1,10 +1,16 @@
-"""The quickest way to an empty tensor from PyTorch's allocator."""
+"""Gives cached calls PyTorch's allocator, and its current CUDA stream or its own CPU threads."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, NoReturn
 
 import torch
 
-from depthwise import errors
+from depthwise import errors, runtimes
+from depthwise.arrays.pytorch import cuda_stream
+from depthwise.engine.dispatch import CachedCall
+from depthwise.runtimes.base import Runner, Stream
+from depthwise.runtimes.cpu import teams
 from depthwise.torch.geometry import Sizes
 
 
@@ -12,9 +18,31 @@ class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
     """Caught by code that expects either library's error."""
 
 
-def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
-    """A function of (shape, strides, dtype) that makes an empty tensor on the device."""
+class Form(NamedTuple):
+    """What it takes to allocate a tensor."""
 
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+
+
+def runtime_of(device: torch.device, name: str) -> runtimes.Runtime:
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        raise errors.ArgumentError(f"{name} is on {device}; move it to the CPU or an NVIDIA GPU")
+    return runtimes.get(f"cuda:{device.index}" if device.type == "cuda" else "cpu")
+
+
+def _cpu_team() -> Stream:
+    return teams.team(torch.get_num_threads(), torch._C.__file__)
+
+
+def stream_source(device: torch.device) -> Callable[[], Stream]:
+    """Return a function that gives the device's stream at the time of a launch."""
+    return functools.partial(cuda_stream, device.index) if device.type == "cuda" else _cpu_team
+
+
+@functools.cache
+def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
     def public(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -24,3 +52,30 @@ def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], tor
         return quick
     index, current = device.index, torch._C._cuda_getDevice
     return lambda shape, strides, dtype: (quick if current() == index else public)(shape, strides, dtype)
+
+
+def _reraise(error: RuntimeError) -> NoReturn:
+    if isinstance(error, errors.Error) or ("memory" not in str(error) and "alloc" not in str(error)):
+        raise error
+    raise OutOfMemoryError(f"there is no memory for a result: {error}") from error
+
+
+def allocate(device: torch.device, form: Form) -> torch.Tensor:
+    try:
+        return _allocator(device)(*form)
+    except RuntimeError as error:
+        _reraise(error)
+
+
+def cached_call(runner: Runner, device: torch.device, results: Iterable[Form]) -> CachedCall:
+    workspace = [Form((runner.workspace_bytes,), (1,), torch.uint8)] if runner.workspace_bytes else []
+    makers = [functools.partial(_allocator(device), *form) for form in (*results, *workspace)]
+    return CachedCall(runner, stream_source(device), makers, torch.Tensor.data_ptr)
+
+
+def launch(call: CachedCall, inputs: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    """Run a cached call on those of its inputs that are present."""
+    try:
+        return call.launch([tensor.data_ptr() for tensor in inputs if tensor is not None])
+    except RuntimeError as error:
+        _reraise(error)

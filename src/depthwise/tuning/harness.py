@@ -1,27 +1,25 @@
 """The tuner's own buffers, on which a problem's kernels are checked and timed."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 
 from depthwise import arrays, dtypes
 from depthwise.arrays import Tensor, device
 from depthwise.dtypes import DType, HostArray
-from depthwise.engine import copies, prepared
-from depthwise.engine.calls import WEIGHT_AXES, Weights
-from depthwise.engine.programs import Convolution, WeightGradient
-from depthwise.engine.selection import Request
+from depthwise.engine import copies, lower, split
+from depthwise.engine.constants import Constants, Weights
+from depthwise.engine.specialize import Request
 from depthwise.errors import DeviceError
+from depthwise.executable import Executable, ProgramSpec
 from depthwise.ir import ceil_div
-from depthwise.kernels.portable.im2col import Im2col
+from depthwise.kernels import TunableRecipe
+from depthwise.problem.operands import Operand
 from depthwise.runtimes import DeviceRuntime
 from depthwise.tuning.race import Timer
-
-Kernel: TypeAlias = Convolution | WeightGradient
 
 # A larger batch is cut to about this many bytes, beyond which it ranks kernels no differently.
 _MOST_GPU_BYTES, _MOST_CPU_BYTES = 512 << 20, 48 << 20
@@ -37,7 +35,7 @@ _PERIOD = 65521
 
 
 def _values(count: int, dtype: DType, seed: int) -> HostArray:
-    """Floats are small multiples of a quarter, so that their sums are exact in any order."""
+    """Return random values. Floats are small multiples of a quarter, so that their sums are exact in any order."""
     low, high = (-3, 3) if dtype in dtypes.FLOATS else dtypes.limits(dtype)
     period = np.random.default_rng(seed).integers(low, high + 1, min(count, _PERIOD))
     typed = (period / 4 if dtype in dtypes.FLOATS else period).astype(dtypes.NUMPY[dtype])
@@ -45,7 +43,7 @@ def _values(count: int, dtype: DType, seed: int) -> HostArray:
 
 
 def _agree(got: HostArray, expected: HostArray) -> bool:
-    """Activations may differ in their last bits."""
+    """Say whether two results are equal, apart from the last bits in which activations may differ."""
     if np.array_equal(got.view(np.uint8), expected.view(np.uint8)):
         return True
     if got.dtype.kind in "iu":
@@ -57,13 +55,15 @@ def _agree(got: HostArray, expected: HostArray) -> bool:
         return np.allclose(got.astype(wide), expected.astype(wide), tolerance, float(facts.tiny), equal_nan=True)
 
 
-class Rig:
-    """A kernel is right if it gives the default's results."""
+class Harness:
+    """Runs a problem's candidates. A candidate is right if it gives the default's results."""
 
-    def __init__(self, request: Request, default: Kernel) -> None:
+    def __init__(self, request: Request, default: TunableRecipe[Any]) -> None:
         problem, runtime, sizes = request.problem, request.runtime, request.sizes
-        self.problem, self.runtime = problem, runtime
+        self.problem, self.runtime, self.constants = problem, runtime, Constants(runtime)
         self.stream = runtime.default_stream if isinstance(runtime, DeviceRuntime) else request.stream
+        # The programs of the candidates, which stay out of the engine's cache.
+        self.compiled: dict[Any, ProgramSpec] = {}
         depths = (
             (problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else (problem.channels, problem.out_channels)
         )
@@ -75,26 +75,24 @@ class Rig:
         self.batch = max(1, min(sizes.batch, (_MOST_GPU_BYTES if is_gpu else _MOST_CPU_BYTES) // image_bytes))
         self.sizes = sizes._replace(batch=self.batch, x_image=x_image, y_image=y_image)
 
+        self.weights = Weights.quantized(request.folded) if request.folded else None
+        self.operands = [each for each in problem.operands if not (self.weights and each.name in ("w", "bias"))]
         turns = min(_MOST_ROTATED, ceil_div(_ROTATED_BYTES, self.batch * image_bytes)) if is_gpu else 1
-        x = _values(self.batch * x_image, problem.dtype, 0)
-        self.inputs = [self._place(x) for _ in range(turns)]
-        if problem.computes == "weight_gradient":
-            y = _values(self.batch * y_image, problem.dtype, 1)
-            self.outputs = [self._place(y) for _ in range(turns)]
-        else:
-            self.outputs = [self._empty(self.batch * y_image, problem.dtype) for _ in range(turns)]
-        self.weights = prepared.place(request.folded or self._random_weights(), runtime)
-        self.scratch = self._empty(1, dtypes.accumulator(problem.dtype))
+        filled = [self._filled(each, seed, turns if each.is_image else 1) for seed, each in enumerate(self.operands)]
+        # For each turn of the rotation, a tensor for each operand.
+        self.tensors = [[each[turn % len(each)] for each in filled] for turn in range(turns)]
+        self.workspace = self._empty(1, "uint8")
         self.expected = self._results(default)
 
-    def _random_weights(self) -> Weights:
-        problem = self.problem
-        shape = (problem.rows.taps, problem.cols.taps, problem.channels, problem.multiplier)
-        w = _values(math.prod(shape), problem.weight_dtype, 2).reshape(
-            [shape[i] for i in WEIGHT_AXES[problem.weight_order]]
+    def _count(self, operand: Operand, batch: int) -> int:
+        return (
+            split.span_bytes(operand, self.problem, self.sizes._replace(batch=batch)) // dtypes.ITEMSIZE[operand.dtype]
         )
-        bias = arrays.inspect(_values(problem.filters, problem.bias_dtype, 3), "bias") if problem.bias_dtype else None
-        return Weights(arrays.inspect(w, "w"), bias, problem.weight_order)
+
+    def _filled(self, operand: Operand, seed: int, turns: int) -> list[Tensor]:
+        count = self._count(operand, self.batch)
+        values = None if operand.is_written else _values(count, operand.dtype, seed)
+        return [self._empty(count, operand.dtype) if values is None else self._place(values) for _ in range(turns)]
 
     def _empty(self, count: int, dtype: DType) -> Tensor:
         return device.allocate(self.runtime, (count,), dtype, self.stream)
@@ -106,46 +104,39 @@ class Rig:
         return copies.to_host(source)
 
     def _blank(self, count: int, dtype: DType) -> Tensor:
-        """All ones, which is a NaN in every float type."""
+        """Return a tensor of all ones, which is a NaN in every float type."""
         return self._place(np.full(count * dtypes.ITEMSIZE[dtype], 0xFF, np.uint8).view(dtypes.NUMPY[dtype]))
 
-    def _bind(self, kernel: Kernel, batch: int, weights: Weights) -> Callable[[Tensor, Tensor], object]:
-        """A function of x and y. A weight gradient reads y, and writes the weights."""
-        sizes, stream = self.sizes._replace(batch=batch), self.stream
-        if isinstance(kernel, Convolution):
-            launch, arranged = kernel.bind(sizes), weights.for_recipe(kernel.recipe)
-            return lambda x, y: launch(stream, x.address, *arranged.addresses, y.address)
-        launch, count = kernel.bind(sizes)
-        if count > self.scratch.size:
-            self.scratch = self._empty(count, self.scratch.dtype)
-        return lambda x, y: launch(stream, x.address, y.address, self.scratch.address, *weights.addresses)
+    def _lower(self, recipe: TunableRecipe[Any], batch: int) -> Executable:
+        stages, names = [lower.Stage(recipe, self.sizes._replace(batch=batch))], [each.name for each in self.operands]
+        return lower.build(partial(lower.layers, stages, names, self.weights), self.runtime, self.compiled)
 
-    def _results(self, kernel: Kernel) -> list[HostArray]:
-        problem, batch = self.problem, min(self.batch, _CHECKED_IMAGES)
-        if problem.computes == "weight_gradient":
-            w = self._blank(problem.filters * problem.taps, problem.weight_dtype)
-            bias = self._blank(problem.filters, problem.bias_dtype) if problem.bias_dtype else None
-            written, weights, y = [w, bias] if bias else [w], Weights(w, bias, problem.weight_order), self.outputs[0]
-        else:
-            y = self._blank(batch * self.sizes.y_image, problem.dtype)
-            written, weights = [y], self.weights
-        self._bind(kernel, batch, weights)(self.inputs[0], y)
-        return [copies.to_host(each).array for each in written]
+    def _load(self, executable: Executable) -> Callable[[list[Tensor]], object]:
+        run, nbytes = self.constants.load(executable).run, executable.workspace_bytes
+        if nbytes > self.workspace.size:
+            self.workspace = self._empty(nbytes, "uint8")
+        return lambda tensors: run(self.stream, *[each.address for each in tensors + [self.workspace] * (nbytes > 0)])
 
-    def is_right(self, kernel: Kernel) -> bool:
-        return all(map(_agree, self._results(kernel), self.expected))
+    def _results(self, recipe: TunableRecipe[Any]) -> list[HostArray]:
+        batch = min(self.batch, _CHECKED_IMAGES)
+        written = {each: self._blank(self._count(each, batch), each.dtype) for each in self.operands if each.is_written}
+        tensors = [written.get(each, tensor) for each, tensor in zip(self.operands, self.tensors[0], strict=True)]
+        self._load(self._lower(recipe, batch))(tensors)
+        return [copies.to_host(each).array for each in written.values()]
 
-    def timer(self, kernel: Kernel) -> Timer:
-        run, runtime = self._bind(kernel, self.batch, self.weights), self.runtime
-        calls = [partial(run, x, y) for x, y in zip(self.inputs, self.outputs, strict=True)]
+    def is_right(self, recipe: TunableRecipe[Any]) -> bool:
+        return all(map(_agree, self._results(recipe), self.expected))
+
+    def timer(self, recipe: TunableRecipe[Any]) -> Timer:
+        executable, runtime = self._lower(recipe, self.batch), self.runtime
+        run = self._load(executable)
+        calls = [partial(run, tensors) for tensors in self.tensors]
         if not isinstance(runtime, DeviceRuntime):
             return partial(_host_seconds, calls[0])
-        repeats = ceil_div(_FEWEST_GPU_CALLS, len(calls)) if runtime.device.is_gpu else 1
-        calls *= repeats
-        if isinstance(kernel.recipe, Im2col) and runtime.device.is_gpu:
-            calls = calls[: _MOST_LAUNCHES // sum(1 for _ in kernel.recipe.passes(self.sizes))]
+        if runtime.device.is_gpu:
+            calls = (calls * ceil_div(_FEWEST_GPU_CALLS, len(calls)))[: _MOST_LAUNCHES // len(executable.launches)]
             if not calls:
-                raise DeviceError("im2col takes too many launches to be timed; tune it with a smaller batch")
+                raise DeviceError(f"{recipe.name} takes too many launches to be timed; tune it with a smaller batch")
         # A coarse clock may read no time at all.
         return lambda: max(runtime.time(calls), 1e-9)
 

@@ -7,16 +7,15 @@ from contextlib import ExitStack, closing
 from time import monotonic
 from typing import Any
 
-from depthwise.engine import building, programs
-from depthwise.engine.building import Written
-from depthwise.engine.selection import Request
+from depthwise.engine import compile, specialize
+from depthwise.engine.specialize import Request
 from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.runtimes import forks
 from depthwise.selection import heuristics, results
 from depthwise.tuning import workers
 from depthwise.tuning.efforts import Effort
 from depthwise.tuning.entries import Result
-from depthwise.tuning.harness import Rig
+from depthwise.tuning.harness import Harness
 from depthwise.tuning.race import Race
 from depthwise.tuning.shortlist import shortlist
 
@@ -28,7 +27,7 @@ _lock = threading.Lock()
 
 
 def tune(request: Request, effort: Effort, within: Schedule | None = None, again: bool = False) -> Result | None:
-    """The result to use; None if nothing can be timed now.
+    """Return the result to use, or None if nothing can be timed now.
 
     With `again` it is the new one, even if a stored one outranks it. A search `within` a schedule is not stored.
     """
@@ -58,42 +57,38 @@ def _stored(request: Request) -> Result | None:
 
 
 def _search(request: Request, effort: Effort, within: Schedule | None, earlier: Result | None) -> tuple[Result, bool]:
-    """Also whether any rival was met, if there is one."""
+    """Return the result, and whether it met a rival or had none to meet."""
     start, runtime = monotonic(), request.runtime
 
     def seconds_left(share: float) -> float:
         return start + share * effort.seconds - monotonic()
 
     workers.prepare(runtime, effort.level.candidates)
-    default, written = building.choose_and_write(request.problem, runtime, within)
+    default = specialize.loaded_default(request.problem, runtime, within)
     with forks.guard:
         champion = heuristics.choose(request.problem, runtime.target, earlier.schedule) if earlier else None
         rivals = shortlist(default, effort.level, within, champion)
     with ExitStack() as loaded:
-        kernel = programs.link(default, runtime, written)
-        loaded.callback(kernel.program.discard)
-        rig = Rig(request, kernel)
-        race: Race[TunableRecipe[Any]] = Race(default, rig.timer(kernel))
-        sources: dict[TunableRecipe[Any], Written] = {}
+        harness = Harness(request, default)
+        race: Race[TunableRecipe[Any]] = Race(default, harness.timer(default))
         with closing(workers.compile_all(rivals, runtime, lambda: seconds_left(_COMPILING))) as compiled:
-            for recipe, written in compiled:
-                sources[recipe] = written
+            for recipe, spec in compiled:
+                harness.compiled[recipe] = spec
                 try:
-                    kernel = programs.link(recipe, runtime, written)
-                    loaded.callback(kernel.program.discard)
-                    if not rig.is_right(kernel):
+                    loaded.callback(runtime.program(spec).discard)
+                    if not harness.is_right(recipe):
                         continue
-                    race.enter(recipe, rig.timer(kernel))
+                    race.enter(recipe, harness.timer(recipe))
                 except Exception:  # however a candidate fails to build or launch, the others may do
                     continue
                 if runtime.device.is_gpu:  # whose times the compilers do not disturb
                     race.measure(recipe)
         challenger = race.heats(lambda: seconds_left(_HEATS) > 0)
         winner, best, usual = race.final(challenger, lambda: seconds_left(1) > 0)
-    if winner in sources:
-        building.keep(sources[winner], runtime)
+    if winner in harness.compiled:
+        compile.keep(harness.compiled[winner], runtime)
     best_us, default_us = (float(f"{seconds * 1e6:.5g}") for seconds in (best, usual))
-    result = Result(request.problem, effort, winner.schedule, best_us, default_us, rig.batch, len(race.times))
+    result = Result(request.problem, effort, winner.schedule, best_us, default_us, harness.batch, len(race.times))
     return result, len(race.times) > 1 or not rivals
 
 

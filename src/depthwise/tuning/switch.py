@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from depthwise.engine import replay, selection
-from depthwise.engine.selection import Request
+from depthwise.engine import dispatch, specialize
+from depthwise.engine.specialize import Request
 from depthwise.problem.layer import Problem
 from depthwise.runtimes import Runtime
 from depthwise.tuning import efforts, search
@@ -14,7 +14,7 @@ from depthwise.tuning.entries import Result
 
 @contextmanager
 def tuning(effort: Effort, again: bool = False) -> Iterator[list[Result]]:
-    """Tunes the calls that are not replayed."""
+    """Tune the calls that are not cached."""
     found: list[Result] = []
     done: set[tuple[Problem, Runtime]] = set()
 
@@ -24,11 +24,11 @@ def tuning(effort: Effort, again: bool = False) -> Iterator[list[Result]]:
             done.add(key)
             found.append(result)
 
-    selection.tuners.append(tuner)
+    specialize.tuners.append(tuner)
     try:
         yield found
     finally:
-        selection.tuners.remove(tuner)
+        specialize.tuners.remove(tuner)
 
 
 @contextmanager
@@ -44,5 +44,5 @@ def autotune(tune: str = "normal", *, budget: float | None = None, again: bool =
         yield []
         return
     with tuning(effort, again) as found:
-        replay.forget()
+        dispatch.forget()
         yield found

@@ -7,9 +7,10 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from typing import Any
 
-from depthwise.engine import building
+from depthwise.engine import compile
 from depthwise.storage.fingerprint import FINGERPRINT
 
 IDLE_SECONDS = 30
@@ -46,8 +47,8 @@ def serve() -> None:
             answers.flush()
             kind, problem, planned, options, language, target, compiler = jobs.get(timeout=IDLE_SECONDS)
             try:
-                written = building.write(kind(problem, planned, **options), language, target).portable()
-                answer = written._replace(binary=compiler.compile(written.source, written.kernel))
+                spec = compile.without_body(compile.write(kind(problem, planned, **options), language, target))
+                answer = replace(spec, binary=compiler.compile(spec.source, spec.kernel))
             except Exception:  # the candidate is dropped, whatever the reason
                 answer = None
     finally:

@@ -17,15 +17,15 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeAlias
 
-from depthwise.engine import building
-from depthwise.engine.building import Written
+from depthwise.engine import compile
+from depthwise.executable import ProgramSpec
 from depthwise.kernels import TunableRecipe
 from depthwise.runtimes import Runtime
 from depthwise.runtimes.cpu import threads
 from depthwise.storage.fingerprint import FINGERPRINT
 from depthwise.tuning.worker import IDLE_SECONDS
 
-_Answer: TypeAlias = tuple[TunableRecipe[Any], Written]
+_Answer: TypeAlias = tuple[TunableRecipe[Any], ProgramSpec]
 _BROKEN = (OSError, EOFError, ValueError, pickle.UnpicklingError)
 
 
@@ -49,14 +49,14 @@ class _Worker:
         assert self.process.stdout
         return pickle.load(self.process.stdout)
 
-    def compile(self, recipe: TunableRecipe[Any], runtime: Runtime) -> Written | None:
+    def compile(self, recipe: TunableRecipe[Any], runtime: Runtime) -> ProgramSpec | None:
         assert self.process.stdin
         job = (type(recipe), recipe.problem, recipe.target, dict(recipe.schedule.options))
         self.process.stdin.write(pickle.dumps((*job, runtime.language, runtime.target, runtime.compiler)))
         self.process.stdin.flush()
-        written: Written | None = self.receive()
+        spec: ProgramSpec | None = self.receive()
         self.last_used = monotonic()
-        return written
+        return spec
 
     def work(
         self, pending: deque[TunableRecipe[Any]], runtime: Runtime, answers: "queue.SimpleQueue[_Answer | None]"
@@ -67,9 +67,9 @@ class _Worker:
             self.has_greeted = self.has_greeted or self.receive() == FINGERPRINT
             while self.has_greeted:
                 recipe = pending.popleft()
-                if written := self.compile(recipe, runtime):
+                if spec := self.compile(recipe, runtime):
                     self.has_worked = True
-                    answers.put((recipe, written))
+                    answers.put((recipe, spec))
                 elif not self.has_worked:  # the fault may be the worker's
                     pending.append(recipe)
                     break
@@ -118,7 +118,7 @@ def prepare(runtime: Runtime, jobs: int) -> list[_Worker]:
 def _take(pending: deque[TunableRecipe[Any]], runtime: Runtime) -> _Answer | None:
     with suppress(Exception):  # there is none left, or it fails to build
         recipe = pending.popleft()
-        return recipe, building.write(recipe, runtime.language, runtime.target)
+        return recipe, compile.write(recipe, runtime.language, runtime.target)
     return None
 
 

@@ -14,7 +14,8 @@ from depthwise.activation import IDENTITY
 from depthwise.bench.records import FORWARD, INPUT_GRADIENT, PASSES, WEIGHT_GRADIENT
 from depthwise.bench.workload import Workload, as_nhwc, by_channels, repeated
 from depthwise.dtypes import HostArray
-from depthwise.engine import calls, programs
+from depthwise.engine import specialize
+from depthwise.engine.placement import Placement
 from depthwise.problem import arguments, gradient_arguments
 from depthwise.problem.arguments import Shape, Spec
 from depthwise.problem.layer import Layout
@@ -96,10 +97,8 @@ class Step:
         )
         names = []
         for name, layer in zip(PASSES, layers, strict=True):
-            weights = calls.Call(layer, runtime, w).readable_weights(w, None)
-            problem = calls.specialise(layer, runtime, None, None, weights)[0]
-            build = programs.weight_gradient if name == WEIGHT_GRADIENT else programs.convolution
-            names.append(f"{name}: {build(problem, runtime, None).recipe.schedule}")
+            problem = Placement(layer, runtime, {"grad_w" if name == WEIGHT_GRADIENT else "w": w}).request(None).problem
+            names.append(f"{name}: {specialize.loaded_choice(problem, runtime, None).schedule}")
         return "; ".join(names)
 
     def results(self, outputs: Mapping[str, Sequence[Any]], fetch: Callable[[Any], HostArray]) -> Results:

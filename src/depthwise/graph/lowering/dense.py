@@ -10,7 +10,7 @@ from depthwise.errors import ModelError
 from depthwise.graph import limits
 from depthwise.graph.form import Node
 from depthwise.graph.lowering.parameters import parameters
-from depthwise.graph.lowering.tasks import Context, Task, readable
+from depthwise.graph.lowering.tasks import Context, Operand, Task, readable
 from depthwise.graph.passes.rewriting import is_pointwise
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.dense import Dense, DenseLayer
@@ -27,7 +27,7 @@ def lower(node: Node, context: Context) -> Iterator[Task]:
 
 def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task:
     """`fewest_pixels` is for a pointwise kernel that is to be called on parts of its input."""
-    x, y, target = readable(node.inputs[0]), node.output, context.runtime.target
+    x, y, target = readable(node.inputs[0]), node.output, context.target
     w, bias, quant = parameters(node, context.rounding)
     skip = node.inputs[3] if len(node.inputs) > 3 else None
     dtype, (channels, filters) = dtypes.parse(y.dtype, "y"), w.shape[2:]
@@ -69,4 +69,5 @@ def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task
     arranged = (
         operation.arrange_folded(folded.weights.reshape(w.shape), folded) if quant else operation.arrange(w, bias)
     )
-    return Task(operation, count, [x, *arranged, skip or x, y])
+    operands: dict[str, Operand] = {"x": x, "w": arranged[0], "bias": arranged[1], "y": y}
+    return Task(operation, count, operands | {"skip": skip} if skip else operands)

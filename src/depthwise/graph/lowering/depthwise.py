@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 
 from depthwise import arrays, dtypes, tuning
-from depthwise.engine import building, calls, prepared, programs, selection
-from depthwise.engine.calls import Weights
+from depthwise.engine import specialize
+from depthwise.engine.constants import Weights
+from depthwise.engine.placement import Placement
 from depthwise.graph.form import Node
 from depthwise.graph.lowering import dense
 from depthwise.graph.lowering.parameters import parameters
-from depthwise.graph.lowering.tasks import Context, DepthwiseTask, Operand, Task, readable
+from depthwise.graph.lowering.tasks import Context, Operand, Task, readable
 from depthwise.kernels import TunableRecipe
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.cpu_pair import CpuPair, strips_of
 from depthwise.problem import arguments
 from depthwise.problem.arguments import Spec
 from depthwise.problem.folding import fold
+from depthwise.runtimes import Runtime
 from depthwise.selection import results
 from depthwise.tuning.efforts import Effort
 
@@ -27,10 +29,10 @@ _BETWEEN_BYTES = 48 * 1024
 
 
 class DepthwiseLayer:
-    """With its weights on the device. Unless it `is_fixed`, it may share a size-generic kernel with its like."""
+    """One node's problem and weights. Unless it `is_fixed`, it may share a size-generic kernel with its like."""
 
-    def __init__(self, node: Node, context: Context, effort: Effort | None, is_fixed: bool) -> None:
-        self.node, self.context, runtime = node, context, context.runtime
+    def __init__(self, node: Node, context: Context, runtime: Runtime, effort: Effort | None, is_fixed: bool) -> None:
+        self.node, self.context, self.runtime = node, context, runtime
         w, bias, quant = parameters(node, context.rounding)
         w = np.ascontiguousarray(w[:, :, 0])
         settings = arguments.parse_settings(
@@ -44,31 +46,30 @@ class DepthwiseLayer:
         data = Spec(node.inputs[0].shape, dtypes.parse(node.output.dtype, "x"))
         layer = arguments.describe(settings, data, weights.spec, biases.spec)
         folded = fold(layer.problem, quant, w, bias) if quant else None
-        self.weights = prepared.place(folded or Weights(weights, biases, "taps"), runtime)
+        self.weights = Weights.quantized(folded) if folded else Weights({"w": w, "bias": bias})
         layer = replace(layer, problem=folded.problem) if folded else layer
-        problem, self.sizes = calls.specialise(layer, runtime, None, None, self.weights)
-        request = selection.Request(problem, runtime, self.sizes, runtime.default_stream, folded)
+        request = Placement(layer, runtime, {}).request(runtime.default_stream, is_fixed or effort is not None)
+        request = request._replace(folded=folded)
         if effort:
             tuning.tune(request, effort, None)
-        self.problem = selection.settle(request, is_fixed or effort is not None)
+        self.problem, self.sizes = specialize.settle(request), request.sizes
 
-    def _operands(self, recipe: TunableRecipe[Any]) -> list[Operand]:
-        arranged = self.weights.for_recipe(recipe)
-        return [readable(self.node.inputs[0]), arranged.w, arranged.bias or arranged.w]
+    def _inputs(self, recipe: TunableRecipe[Any]) -> dict[str, Operand]:
+        return {"x": readable(self.node.inputs[0]), **self.weights.arranged(recipe)}
 
-    def task(self) -> DepthwiseTask:
-        kernel = programs.convolution(self.problem, self.context.runtime, None)
-        return DepthwiseTask(kernel, self.sizes, [*self._operands(kernel.recipe), self.node.output])
+    def task(self) -> Task:
+        recipe = specialize.loaded_choice(self.problem, self.runtime, None)
+        return Task(recipe, self.sizes, self._inputs(recipe) | {"y": self.node.output})
 
     @cached_property
     def recipe(self) -> TunableRecipe[Any]:
-        """That of `task`, found without compiling it."""
-        if results.find(self.problem, self.context.runtime):
-            return self.task().kernel.recipe
-        return building.choose_and_write(self.problem, self.context.runtime, None)[0]
+        """Return the recipe of `task`, if possible without compiling it."""
+        if results.find(self.problem, self.runtime):
+            return specialize.loaded_choice(self.problem, self.runtime, None)
+        return specialize.cheapest(self.problem, self.runtime.target)
 
     def paired(self, pointwise: Node) -> Task | None:
-        """None if the schedule does not work in strips of rows."""
+        """Return both layers as one task, or None if the schedule does not work in strips of rows."""
         order, sizes = strips_of(self.recipe, self.sizes), self.sizes
         if order is None:
             return None
@@ -80,6 +81,5 @@ class DepthwiseLayer:
         )
         assert isinstance(operation, CpuDense)
         pair = CpuPair(operation.target, self.recipe, sizes._replace(batch=1), operation, strips)
-        x, *own = self._operands(self.recipe)
-        skip = operands[3] if len(pointwise.inputs) > 3 else x
-        return Task(pair, sizes.batch, [x, *own, *operands[1:3], skip, operands[4]])
+        theirs = {f"pointwise_{name}": operand for name, operand in operands.items() if name != "x"}
+        return Task(pair, sizes.batch, self._inputs(self.recipe) | theirs)

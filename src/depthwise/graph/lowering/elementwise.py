@@ -64,8 +64,8 @@ def lower(node: Node, context: Context) -> Iterator[Task]:
             Walk(FLAT_LANES, strides),
         ]
     shape, reads = tuple(walk.size for walk in walks[1:]), tuple(zip(*(walk.strides for walk in walks), strict=True))
-    operation = Elementwise(context.runtime.target, shape, function, kinds, reads, ending, ratios)
-    yield Task(operation, walks[0].size, [*inputs, y])
+    operation = Elementwise(context.target, shape, function, kinds, reads, ending, ratios)
+    yield Task(operation, walks[0].size, {**dict(zip("ab", inputs, strict=False)), "y": y})
 
 
 def lower_matmul(node: Node, context: Context) -> Iterator[Task]:
@@ -78,5 +78,5 @@ def lower_matmul(node: Node, context: Context) -> Iterator[Task]:
     kinds = stored(inputs[0]), stored(inputs[1])
     ratio = _product_ratio(*kinds, ending.stored) if _in_integers(context, inputs, y, ending) else None
     strides = (*left, a[-1], 0), (*right, 0, 1)
-    operation = Matmul(context.runtime.target, (*batch[1:], a[-2], b[-1]), a[-1], kinds, strides, ending, ratio)
-    yield Task(operation, 1, [*inputs, y])
+    operation = Matmul(context.target, (*batch[1:], a[-2], b[-1]), a[-1], kinds, strides, ending, ratio)
+    yield Task(operation, 1, {**dict(zip("ab", inputs, strict=False)), "y": y})

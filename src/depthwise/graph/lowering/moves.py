@@ -82,7 +82,7 @@ def _task(node: Node, context: Context, x: Value, walks: list[Walk], source: int
     margins = tuple(walk.note if isinstance(walk.note, Margin) else None for walk in walks)
     reads, writes = zip(*(walk.strides for walk in walks), strict=True)
     operation = Move(
-        context.runtime.target,
+        context.target,
         tuple(walk.size for walk in walks[1:]),
         min(itemsize, 4),
         reads,
@@ -92,4 +92,5 @@ def _task(node: Node, context: Context, x: Value, walks: list[Walk], source: int
         node.attributes.get("mode", "constant"),
         not is_copy,
     )
-    return Task(operation, walks[0].size, [Inside(x, source * itemsize), Inside(y, destination * itemsize), table])
+    ends = {"source": Inside(x, source * itemsize), "destination": Inside(y, destination * itemsize)}
+    return Task(operation, walks[0].size, {**ends, "table": table})

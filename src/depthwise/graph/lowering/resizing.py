@@ -96,5 +96,5 @@ def lower(node: Node, context: Context) -> Iterator[Task]:
     x, y, ending = readable(node.inputs[0]), node.output, result(node, context.rounding)
     method = _method(node, x, context.rounding)
     table = np.concatenate([_entries(node, method, axis, context.rounding) for axis in (1, 2)])
-    operation = Resize(context.runtime.target, y.shape[1:], math.prod(x.shape[1:]), method, stored(x), ending)
-    yield Task(operation, x.shape[0], [x, table, y])
+    operation = Resize(context.target, y.shape[1:], math.prod(x.shape[1:]), method, stored(x), ending)
+    yield Task(operation, x.shape[0], {"x": x, "table": table, "y": y})

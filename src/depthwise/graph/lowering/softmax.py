@@ -25,8 +25,10 @@ def task(node: Node, context: Context, x: Value, count: int, lines: tuple[Target
     y, ending, (_, length, _, _, source) = node.output, result(node, context.rounding), lines
     step = source.scale * node["beta"] * fixed(1, _EXPONENT_BITS)
     if context.rounding == "tflite" and x.quantization and step > 1 and _suits_fixed_point(node, ending.stored, length):
-        return Task(FixedSoftmax(*lines, node["log"], ending), count, [x, _table(step, node["log"]), y])
-    return Task(Softmax(*lines, node["beta"], node["log"], ending), count, [x, y])
+        return Task(
+            FixedSoftmax(*lines, node["log"], ending), count, {"x": x, "table": _table(step, node["log"]), "y": y}
+        )
+    return Task(Softmax(*lines, node["beta"], node["log"], ending), count, {"x": x, "y": y})
 
 
 def _suits_fixed_point(node: Node, y: Stored, length: int) -> bool:

@@ -1,23 +1,20 @@
 """What a node becomes: kernels, each with its arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from depthwise import dtypes, quant, reference
 from depthwise.activation import IDENTITY
-from depthwise.arrays import Tensor
 from depthwise.dtypes import HostArray
-from depthwise.engine.programs import Convolution
 from depthwise.graph.form import Node
 from depthwise.graph.values import Value
-from depthwise.kernels import Sizes
-from depthwise.kernels.network.base import Operation
 from depthwise.kernels.network.storage import Result, Stored
+from depthwise.kernels.recipe import Recipe
 from depthwise.problem.folding import CLAMPS
 from depthwise.quant import Rounding
-from depthwise.runtimes import Runtime
+from depthwise.target import Target
 
 
 class Inside(NamedTuple):
@@ -27,24 +24,20 @@ class Inside(NamedTuple):
     nbytes: int
 
 
-# A tensor of the graph, a constant that is yet to be placed on the device, or one that has been.
-Operand: TypeAlias = Value | Inside | HostArray | Tensor
+# A tensor of the graph, or a constant.
+Operand: TypeAlias = Value | Inside | HostArray
 
 
 class Task(NamedTuple):
-    operation: Operation[Any]
-    outermost: int  # the kernel's `count`
-    operands: Sequence[Operand]
+    """A recipe with the sizes and the arrays that its `lower` takes."""
 
-
-class DepthwiseTask(NamedTuple):
-    kernel: Convolution
-    sizes: Sizes
-    operands: Sequence[Operand]
+    recipe: Recipe[Any]
+    sizes: Any
+    operands: Mapping[str, Operand]
 
 
 class Context(NamedTuple):
-    runtime: Runtime
+    target: Target
     rounding: Rounding
 
 

@@ -5,20 +5,20 @@ a term counts only if its two steps have one id, the states have the first step'
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar, Generic, NamedTuple
+from typing import NamedTuple
 
 from depthwise import dtypes
 from depthwise.dtypes import DType
+from depthwise.executable import ExecutableBuilder, Ref
 from depthwise.ir import (
     Bool,
     Builder,
     Const,
     Expr,
     Int,
-    Kernel,
     Name,
     Scalar,
     Type,
@@ -34,7 +34,8 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.elementary import Decay, precision
-from depthwise.kernels.recipe import TargetT
+from depthwise.kernels.common.partial_sums import PartialSums
+from depthwise.kernels.recipe import Recipe, TargetT
 from depthwise.target import GpuTarget, Target
 
 # A line's values by their distance from some step.
@@ -113,19 +114,26 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CausalRecipe(ABC, Generic[TargetT]):
+class CausalRecipe(Recipe[TargetT]):
     """A schedule applied to a problem. A subclass's own fields are its options."""
 
     problem: Causal
     target: TargetT
 
-    name: ClassVar[str]
-
     @abstractmethod
     def split(self, sizes: CausalSizes) -> Split: ...
 
-    @abstractmethod
-    def build(self) -> Kernel: ...
+    def lower(self, sizes: CausalSizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        problem, filter, (work, parts, share) = self.problem, self.problem.filter, self.split(sizes)
+        per_step = (0.3 + 0.1 * filter.width + filter.has_silu) * (1 + problem.is_backward)
+        integers, cycles = (*sizes, share), sizes.batch * sizes.dim * sizes.length * per_step
+        if not problem.is_backward:
+            into.launch(self, work, integers, cycles, arrays)
+            return
+        with into.scratch(parts * sizes.dim * (filter.width + 1) * dtypes.ITEMSIZE[filter.accumulator]) as partial:
+            into.launch(self, work, integers, cycles, {**arrays, "partials": partial})
+            adder = PartialSums(self.target, filter.weight_dtype, filter.bias_dtype)
+            adder.lower((parts, sizes.dim * filter.width, sizes.dim), {**arrays, "partial": partial}, into)
 
 
 def convert(value: Expr, scalar: Scalar) -> Expr:

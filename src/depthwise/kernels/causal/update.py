@@ -1,11 +1,12 @@
 """CPU and GPU: a few steps of decoding. One thread filters a channel's new inputs, then moves them into its state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from depthwise.dtypes import DType
+from depthwise.executable import ExecutableBuilder, Ref
 from depthwise.ir import (
     GROUP,
     THREAD,
@@ -25,6 +26,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.causal.frame import Filter, FilterBuilder, convert
+from depthwise.kernels.recipe import Recipe
 from depthwise.target import CpuTarget, Target
 
 # The channels of a GPU group, or of an item of CPU work.
@@ -55,9 +57,10 @@ class UpdateSizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
-    """What a kernel of (x, w, bias, state, positions, indices, y, *UpdateSizes) is built for."""
+class Update(Recipe[Target]):
+    """Its arrays are x, w, bias, state, positions, indices and y. Its sizes are the batch and an `UpdateSizes`."""
 
+    target: Target
     filter: Filter
     state_dtype: DType
     state_length: int
@@ -65,19 +68,24 @@ class Update:
     position_type: Scalar | None  # given positions, the state is a ring
     index_type: Scalar | None
 
-    @staticmethod
-    def work(batch: int, dim: int) -> int:
-        return batch * ceil_div(dim, _BLOCK)
+    name = "causal_update"
 
-    def build(self, target: Target) -> Kernel:
-        return _Writer(self, target).write()
+    def lower(self, sizes: tuple[int, UpdateSizes], arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        (batch, own), filter = sizes, self.filter
+        per_line = own.length * (2 * filter.width + 20 * filter.has_silu) + 2 * self.state_length
+        into.launch(self, batch * ceil_div(own.dim, _BLOCK), own, batch * own.dim * per_line, arrays)
+
+    def build(self) -> Kernel:
+        return _Writer(self, self.target).write()
 
 
 class _Writer:
     def __init__(self, problem: Update, target: Target) -> None:
         filter = problem.filter
         self.problem, self.is_cpu = problem, isinstance(target, CpuTarget)
-        k = self.k = FilterBuilder("update", str(problem), "int64", filter, target)
+        k = self.k = FilterBuilder(
+            "update", f"{filter}\nstate: {problem.state_length} of {problem.state_dtype}", "int64", filter, target
+        )
         self.x, self.w = k.pointer("x", filter.dtype), k.pointer("w", filter.weight_dtype)
         self.bias = k.pointer("bias", filter.bias_dtype or filter.dtype)
         self.state = k.pointer("state", problem.state_dtype, writable=True)

@@ -1,7 +1,11 @@
 """Adds up rows of partial sums, in a fixed order, into the gradients of the weights and the bias."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 from depthwise import dtypes
 from depthwise.dtypes import DType
+from depthwise.executable import ExecutableBuilder, Ref
 from depthwise.ir import (
     GROUP,
     THREAD,
@@ -18,6 +22,7 @@ from depthwise.ir import (
     ceil_div,
     minimum,
 )
+from depthwise.kernels.recipe import Recipe
 from depthwise.target import GpuTarget, Target
 
 _LOADS_IN_FLIGHT = 8
@@ -30,17 +35,31 @@ def _group_size(target: GpuTarget) -> int:
     return 1 << (min(256, target.max_group).bit_length() - 1)
 
 
-def arguments(rows: int, weights: int, biases: int, target: Target) -> tuple[int, tuple[int, ...]]:
-    """The kernel's work and integers. The more rows there are, the fewer columns a group takes."""
-    across = _CPU_LANES
-    if isinstance(target, GpuTarget):
-        size = _group_size(target)
-        across = max(min(size, _NARROWEST), size >> max(0, ceil_div(rows, _LOADS_IN_FLIGHT) - 1).bit_length())
-    return ceil_div(weights + biases, across), (rows, weights, weights + biases, across)
+@dataclass(frozen=True)
+class PartialSums(Recipe[Target]):
+    """Its sizes are (rows, weights, biases). A row of `partial` holds the weights' sums and then the biases'."""
+
+    target: Target
+    weight_dtype: DType
+    bias_dtype: DType | None
+
+    name = "partial_sums"
+
+    def lower(self, sizes: tuple[int, int, int], arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        (rows, weights, biases), across = sizes, _CPU_LANES
+        if isinstance(self.target, GpuTarget):  # the more rows there are, the fewer columns a group takes
+            size = _group_size(self.target)
+            across = max(min(size, _NARROWEST), size >> max(0, ceil_div(rows, _LOADS_IN_FLIGHT) - 1).bit_length())
+        length, cycles = weights + biases, rows * (weights + biases) / 4
+        # With no biases the kernel still has that parameter, but never reaches it.
+        arrays = {"grad_bias": arrays["grad_w"], **arrays}
+        into.launch(self, ceil_div(length, across), (rows, weights, length, across), cycles, arrays)
+
+    def build(self) -> Kernel:
+        return _build(self.weight_dtype, self.bias_dtype or self.weight_dtype, self.target)
 
 
-def build(weight_dtype: DType, bias_dtype: DType, target: Target) -> Kernel:
-    """A kernel of (partial, w, bias, *arguments), where a row of `partial` has the weights and then the biases."""
+def _build(weight_dtype: DType, bias_dtype: DType, target: Target) -> Kernel:
     k = Builder("depthwise_partial_sums", f"Adds partial sums into {weight_dtype} weights and {bias_dtype} biases")
     summed = dtypes.accumulator(weight_dtype)
     partial = k.pointer("partial", summed)

@@ -1,14 +1,16 @@
 """What those kernels share: one interface, and the walk over a tensor in vectors along its last axis."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import ClassVar, Generic
+from typing import ClassVar
 
-from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Int, Kernel, ceil_div, minimum
-from depthwise.kernels.recipe import TargetT
+from depthwise.errors import ArgumentError
+from depthwise.executable import ExecutableBuilder, Ref
+from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Int, ceil_div, minimum
+from depthwise.kernels.recipe import Recipe, TargetT
 from depthwise.target import CpuTarget, GpuTarget, Target
 
 # A kernel that treats its tensors as flat may touch this many elements at once, and so overrun them by fewer.
@@ -37,15 +39,16 @@ def group_size(target: GpuTarget) -> int:
 
 
 @dataclass(frozen=True)
-class Operation(ABC, Generic[TargetT]):
-    """All that one kernel's text depends on. Its `repr` is the kernel's key in the cache."""
+class Operation(Recipe[TargetT]):
+    """One of a network's kernels. Its only size is `count`, and its fields are its own problem."""
 
     target: TargetT
 
-    name: ClassVar[str]
-
-    @abstractmethod
-    def build(self) -> Kernel: ...
+    def lower(self, sizes: int, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        most = self.target.loop_turns if isinstance(self.target, GpuTarget) else None
+        if most and self.loop_turns > most:
+            raise ArgumentError(f"its loops take {self.loop_turns} turns, and this device allows {most}; use another")
+        into.launch(self, self.work(sizes), [sizes], self.cycles(sizes), arrays)
 
     @abstractmethod
     def work(self, count: int) -> int:

@@ -144,11 +144,11 @@ class CpuDenseWriter:
                 result = requantize(k, layer, k.let("sums", _joined(own)), rows, k.bias, True, operation.is_shifted)
                 k.store(y, place * layer.filters, resize(result, filters))
             return
-        skip = k.offset("skip_tile", k.skip, pixel * layer.skip_channels + channel)
+        skip = k.offset("skip_tile", k.skip, pixel * layer.skip_channels + channel) if skipped else None
         for place, own in enumerate(sums):
             for first, total in zip(range(0, filters, native), own, strict=True):
                 value: Expr = total
-                if skipped > first:
+                if skip and skipped > first:
                     added = k.load("skipped", skip, place * layer.skip_channels + first, min(native, skipped - first))
                     value = total + cast(k.let("skipped", resize(added, native)), "float32")
                 k.store(y, place * layer.filters + first, resize(k.finish(value), min(native, filters - first)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from depthwise.ir import WORK_BEGIN, WORK_END, Kernel, ceil_div, minimum
+from depthwise.ir.accesses import without_unused_pointers
 from depthwise.kernels.cpu.channels import CpuChannels
 from depthwise.kernels.cpu.dots import CpuDots
 from depthwise.kernels.network.base import Operation, Writer
@@ -35,7 +36,7 @@ def strips_of(recipe: TunableRecipe[Any], sizes: Sizes) -> Strips | None:
 
 @dataclass(frozen=True)
 class CpuPair(Operation[CpuTarget]):
-    """A kernel of (x, the depthwise weights and bias, the pointwise weights and bias, skip, y)."""
+    """It has both layers' arrays but the one between them. The second layer's names begin with `pointwise_`."""
 
     depthwise: TunableRecipe[Any]
     sizes: Sizes  # of one image
@@ -63,10 +64,14 @@ class CpuPair(Operation[CpuTarget]):
 
     def build(self) -> Kernel:
         k, sizes, order, layer = Writer(self), self.sizes, self._order, self.pointwise.layer
-        first, second = self.depthwise.build(), self.pointwise.build()
-        x, w, bias, point_w, point_bias, skip, y = (
-            k.pointer(each.name, each.scalar, writable=each.writable)
-            for each in first.pointers[:3] + second.pointers[1:]
+        first, second = (without_unused_pointers(each.build()) for each in (self.depthwise, self.pointwise))
+        own, pointwise = (
+            {
+                each.name: k.pointer(prefix + each.name, each.scalar, writable=each.writable)
+                for each in kernel.pointers
+                if each.name != inner
+            }
+            for kernel, prefix, inner in ((first, "", "y"), (second, "pointwise_", "x"))
         )
         row, all_strips = sizes.out_width * layer.channels, ceil_div(sizes.out_height, order.rows)
         between = k.allocate("between", layer.dtype, self.rows * row, "scratch")
@@ -75,15 +80,18 @@ class CpuPair(Operation[CpuTarget]):
             top, strip = k.let("top", turn * self.rows), k.let("strip", turn * self.strips)
             strips = k.let("strips", minimum(all_strips - strip, self.strips))
             # The depthwise kernel is shown where its whole output would begin.
-            arrays = k.offset("x_image", x, image * sizes.x_image), w, bias, k.offset("whole", between, 0 - top * row)
+            arrays = own | {
+                "x": k.offset("x_image", own["x"], image * sizes.x_image),
+                "y": k.offset("whole", between, 0 - top * row),
+            }
             with k.loop("pass", 0, order.passes) as each:
                 begin = k.let("begin", (each * all_strips + strip) * order.items)
                 k.inline(first, begin, begin + strips * order.items, arrays, sizes)
             pixel = k.let("pixel", (image * sizes.out_height + top) * sizes.out_width)
             pixels = k.let("pixels", minimum(sizes.out_height - top, self.rows) * sizes.out_width)
-            ends = (
-                k.offset("skip_rows", skip, pixel * layer.skip_channels),
-                k.offset("y_rows", y, pixel * layer.filters),
-            )
-            k.inline(second, 0, self.pointwise.items(pixels), (between, point_w, point_bias, *ends), [pixels])
+            arrays = pointwise | {"x": between}
+            if "skip" in pointwise:
+                arrays["skip"] = k.offset("skip_rows", pointwise["skip"], pixel * layer.skip_channels)
+            arrays["y"] = k.offset("y_rows", pointwise["y"], pixel * layer.filters)
+            k.inline(second, 0, self.pointwise.items(pixels), arrays, [pixels])
         return k.kernel

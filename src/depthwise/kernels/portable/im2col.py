@@ -7,12 +7,13 @@ channels and positions at a time, so the scratch memory is bounded. It holds, in
 a row for each filter (its taps, then its bias), the patches (each tap, then a one) and the products.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Self
 
 from depthwise import dtypes
+from depthwise.executable import ExecutableBuilder, Ref
 from depthwise.ir import (
     GROUP,
     THREAD,
@@ -38,6 +39,8 @@ from depthwise.target import GpuTarget, Target
 SCRATCH_BYTES = 16 << 20
 _CPU_SCRATCH_BYTES = 1 << 20
 _LAUNCH_CYCLES = 5000
+# Roughly, for each element of a step on a CPU.
+_CYCLES_PER_ELEMENT = 20
 
 
 class Step(IntEnum):
@@ -111,6 +114,13 @@ class Im2col(TunableRecipe[Target]):
                 outputs = self.filters * min(self.positions, total - first)
                 for step, count in zip(list(Step)[1:], (outputs * self.row_length, outputs, outputs), strict=True):
                     yield Pass(ceil_div(count, self.group), step, first_filter, first)
+
+    def lower(self, sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        with into.scratch(self.scratch_bytes) as scratch:
+            for each in self.passes(sizes):
+                tensor = arrays["x" if each.step == Step.GATHER else "y"]
+                own = {**arrays, "y": tensor, "scratch": scratch}
+                into.launch(self, each.work, (*sizes, *each[1:]), each.work * self.group * _CYCLES_PER_ELEMENT, own)
 
     def build(self) -> Kernel:
         return _Writer(self).write()

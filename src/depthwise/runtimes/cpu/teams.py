@@ -5,27 +5,32 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
+
+from depthwise.runtimes.cpu.threads import MAX_THREADS
+from depthwise.runtimes.native import cpython
 
 # Linux's flag of a process that was forked and has not called exec since.
 _PF_FORKNOEXEC = 0x40
 
 
-class Team(NamedTuple):
-    size: int
-    # The addresses of GOMP_parallel and omp_get_thread_num, if the library's threads are OpenMP's. Those spin
-    # between its calls, so the pool's own workers would have to fight them for the cores.
-    openmp: tuple[int, int] | None
+@functools.cache
+def team(size: int, library: str) -> int:
+    """Return the address of the native runner's `%Team` for so many threads of a library that is already loaded."""
+    record = (ctypes.c_uint64 * 3)(min(size, MAX_THREADS), *(openmp(size, library) or (0, 0)))
+    cpython.immortal(record)
+    return ctypes.addressof(record)
 
 
-@functools.lru_cache(maxsize=64)
-def team(size: int, library: str) -> Team:
-    """The threads of a shared library that is already loaded."""
+def openmp(size: int, library: str) -> tuple[int, int] | None:
+    """Return the addresses of GOMP_parallel and omp_get_thread_num, if the library's threads are OpenMP's.
+
+    Those threads spin between the library's calls, so the pool's own workers would have to fight them for the cores.
+    """
     # In a forked child, GNU OpenMP would wait for ever for its parent's threads.
     if size == 1 or _is_forked or not (linked := _openmp_of(library)):
-        return Team(size, None)
+        return None
     # Linux binds the library's calls to the global scope first, where LD_PRELOAD puts Intel's or LLVM's OpenMP.
-    return Team(size, (sys.platform == "linux" and _openmp_of(None)) or linked)
+    return (sys.platform == "linux" and _openmp_of(None)) or linked
 
 
 def _openmp_of(library: str | None) -> tuple[int, int] | None:

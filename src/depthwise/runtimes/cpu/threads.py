@@ -1,9 +1,10 @@
 """How many threads the CPU back end uses."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
 
@@ -14,8 +15,8 @@ MAX_THREADS = 256
 _VARIABLE = "DEPTHWISE_NUM_THREADS"
 
 _requested: int | None = None
-# Replaced whenever launches must look at the count, and at the pool, again.
-epoch = object()
+# The native runner reads these at each call: `get_num_threads()`, and the same if the user chose it or else 0.
+COUNTS = (ctypes.c_int64 * 2)()
 
 
 def allowed_cores() -> set[int]:
@@ -58,9 +59,10 @@ def get_num_threads() -> int:
     return min(_requested or _from_environment() or min(_big_cores(cores), _quota()), len(cores), MAX_THREADS)
 
 
-def count_beside(others: int) -> int:
-    """The most threads for a call among those of a library that uses `others`, which stands in for the default."""
-    return get_num_threads() if _requested or _from_environment() else min(others, MAX_THREADS)
+def publish_counts() -> None:
+    """Tell the native runner the count. Unless the user chose it, a call in another library's team uses the team's."""
+    count = get_num_threads()
+    COUNTS[:] = [count, count if _requested or _from_environment() else 0]
 
 
 def set_num_threads(count: int | None) -> None:
@@ -87,9 +89,10 @@ def num_threads(count: int | None) -> Iterator[None]:
 
 
 def _renew() -> None:
-    global epoch
-    epoch = object()
     _quota.cache_clear()
+    if COUNTS[0]:
+        with suppress(ArgumentError):  # the next new layer reports a bad variable
+            publish_counts()
 
 
 if hasattr(os, "register_at_fork"):

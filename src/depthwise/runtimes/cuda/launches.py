@@ -1,8 +1,7 @@
-"""Launches CUDA kernels, one at a time or as a graph, at the least cost to the host."""
+"""Launches CUDA kernels, from the native runner or as a graph, at the least cost to the host."""
 
 import ctypes
 import functools
-import struct
 import sys
 import weakref
 from collections.abc import Sequence
@@ -13,19 +12,11 @@ from cuda.bindings import driver as cu
 
 from depthwise.ir import Kernel
 from depthwise.runtimes import interrupts
-from depthwise.runtimes.base import Job, Launch, Program, Stream
+from depthwise.runtimes.base import Program, Runner, Step, Stream
 from depthwise.runtimes.cuda.driver import checked, is_gone, selected, unseen_by_captures
-from depthwise.runtimes.native import cpython, loader
+from depthwise.runtimes.native import cpython, loader, runner
 
-_PYTHON_FUNCTIONS = (
-    "PyLong_AsLongLong",
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-    "PyObject_CallFunction",
-    "Py_IncRef",
-)
 _DRIVER_FUNCTIONS = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernelEx")
-_MOST_ARGUMENTS = 127
 
 
 def _driver() -> Any:
@@ -37,14 +28,19 @@ def _fail(status: int) -> None:
 
 
 @functools.cache
-def _common_fields() -> bytes:
-    """How each record of `cuda_launch.ll` begins."""
+def _driver_record(context: int) -> loader.Record:
     driver = _driver()
-    functions = [
-        *map(cpython.python_function, _PYTHON_FUNCTIONS),
-        *(getattr(driver, each) for each in _DRIVER_FUNCTIONS),
-    ]
-    return struct.pack("11Q", *map(cpython.address_of, functions), id(None), id(_fail))
+    return loader.record([*(cpython.address_of(getattr(driver, name)) for name in _DRIVER_FUNCTIONS), context])
+
+
+def _describe(step: Step) -> tuple[int, int, int]:
+    program = cast(CudaProgram, step.program)
+    return int(program.function), program.group_size, program.shared_bytes
+
+
+def native_runner(context: Any, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
+    module, driver = loader.code("table", "cuda_runner", "python_entry"), _driver_record(int(context))
+    return runner.make(runner.Backend(module, driver.ctypes.data, _describe, _fail), steps, buffers, (driver, owners))
 
 
 class CudaProgram(Program):
@@ -52,7 +48,6 @@ class CudaProgram(Program):
 
     def __init__(self, context: Any, image: bytes, kernel: Kernel) -> None:
         self.context, self.group_size, self.shared_bytes = context, kernel.group_size, kernel.shared_bytes
-        self.arrays = len(kernel.pointers)
         with selected(context):
             module = self.module = checked(cu.cuModuleLoadData(image), "load a kernel")
             self.function = checked(cu.cuModuleGetFunction(module, kernel.name.encode()), "find a kernel")
@@ -64,29 +59,21 @@ class CudaProgram(Program):
             cu.cuStreamSynchronize(0)
             cu.cuModuleUnload(self.module)
 
-    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        count = self.arrays + len(integers)
-        assert count <= _MOST_ARGUMENTS
-        kernel = (int(self.context), int(self.function), self.arrays, count)
-        sizes = (work, 1, 1, self.group_size, 1, 1, self.shared_bytes)
-        fields = struct.pack(f"4Q7I28x{len(integers)}q", *kernel, *sizes, *integers)
-        return loader.builtin("cuda_launch", _common_fields() + fields, (_fail,))
-
 
 class LaunchGraph:
-    """Jobs that the driver starts all at once, in order.
+    """Launches on fixed addresses that the driver starts all at once, in order.
 
     The graph is built node by node, since a capture would make other threads' synchronising fail.
     """
 
-    def __init__(self, context: Any, jobs: Sequence[Job]) -> None:
+    def __init__(self, context: Any, steps: Sequence[Step]) -> None:
         self._context = context
         with interrupts.deferred(), selected(context), unseen_by_captures():
             graph = checked(cu.cuGraphCreate(0), "build a graph")
             earlier: list[Any] = []
             try:
-                for job in jobs:
-                    earlier = [_add_node(graph, earlier, job)]
+                for step in steps:
+                    earlier = [_add_node(graph, earlier, step)]
                 self._ready = checked(cu.cuGraphInstantiate(graph, 0), "build a graph")
             finally:
                 cu.cuGraphDestroy(graph)
@@ -97,13 +84,13 @@ class LaunchGraph:
             checked(cu.cuGraphLaunch(self._ready, stream or 0), "launch a graph")
 
 
-def _add_node(graph: Any, earlier: list[Any], job: Job) -> Any:
-    program, node = cast(CudaProgram, job.program), cu.CUDA_KERNEL_NODE_PARAMS()
+def _add_node(graph: Any, earlier: list[Any], step: Step) -> Any:
+    program, node = cast(CudaProgram, step.program), cu.CUDA_KERNEL_NODE_PARAMS()
     # The driver copies the arguments.
-    arguments = np.array([*job.addresses, *job.integers], np.int64)
+    arguments = np.array([*step.fixed_addresses, *step.launch.integers], np.int64)
     table = np.array([arguments.ctypes.data + 8 * place for place in range(len(arguments))], np.uint64)
     node.func, node.sharedMemBytes, node.kernelParams = program.function, program.shared_bytes, table.ctypes.data
-    node.gridDimX, node.blockDimX = job.work, program.group_size
+    node.gridDimX, node.blockDimX = step.launch.work, program.group_size
     node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
     return checked(cu.cuGraphAddKernelNode(graph, earlier, len(earlier), node), "build a graph")
 

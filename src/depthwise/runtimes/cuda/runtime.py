@@ -14,12 +14,22 @@ from cuda.bindings import driver as cu
 
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
-from depthwise.ir import Kernel
+from depthwise.executable import ProgramSpec
 from depthwise.runtimes import interrupts
-from depthwise.runtimes.base import Address, Compiler, Device, DeviceRuntime, Job, Memory, Program, Replayer, Stream
+from depthwise.runtimes.base import (
+    Address,
+    Compiler,
+    Device,
+    DeviceRuntime,
+    Memory,
+    Program,
+    Runner,
+    Step,
+    Stream,
+)
 from depthwise.runtimes.cuda import nvrtc
 from depthwise.runtimes.cuda.driver import checked, is_gone, selected, unseen_by_captures
-from depthwise.runtimes.cuda.launches import CudaProgram, LaunchGraph
+from depthwise.runtimes.cuda.launches import CudaProgram, LaunchGraph, native_runner
 from depthwise.runtimes.cuda.retired import Retired
 from depthwise.target import GpuTarget
 
@@ -107,23 +117,20 @@ class CudaRuntime(DeviceRuntime):
     def default_stream(self) -> Stream:
         return 0
 
-    def compile(self, source: str, kernel: Kernel) -> Program:
-        return self.load(self.compiler.compile(source, kernel), kernel)
-
     @property
     def compiler(self) -> Compiler:
         nvrtc.check_driver(driver := _driver_version(), self.capability)
         return nvrtc.Nvrtc(self.capability, driver)
 
-    def load(self, binary: bytes, kernel: Kernel) -> Program:
-        return CudaProgram(self.context, binary, kernel)
+    def load(self, spec: ProgramSpec) -> Program:
+        return CudaProgram(self.context, spec.binary or self.compiler.compile(spec.source, spec.kernel), spec.kernel)
 
-    def sequence(self, jobs: Sequence[Job]) -> Replayer:
-        in_turn = super().sequence(jobs)
-        if len(jobs) < _FEWEST_IN_GRAPH:
-            return in_turn
-        graph = LaunchGraph(self.context, jobs)
-        return lambda stream: (in_turn if self.is_capturing(stream) else graph.launch)(stream)
+    def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
+        native = native_runner(self.context, steps, buffers, owners)
+        if buffers or len(steps) < _FEWEST_IN_GRAPH:
+            return native
+        graph = LaunchGraph(self.context, steps)
+        return native._replace(run=lambda stream: (native.run if self.is_capturing(stream) else graph.launch)(stream))
 
     def is_capturing(self, stream: Stream) -> bool:
         with self.current():

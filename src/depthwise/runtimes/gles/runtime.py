@@ -16,11 +16,12 @@ from typing import Any, NamedTuple, cast
 from depthwise import families
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, OutOfMemoryError
+from depthwise.executable import Launch, ProgramSpec
 from depthwise.ir import Kernel, Type, ceil_div
 from depthwise.ir.accesses import accesses
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes import exits, interrupts
-from depthwise.runtimes.base import Address, Device, DeviceRuntime, Job, Launch, Memory, Program, Replayer, Stream
+from depthwise.runtimes.base import Address, Device, DeviceRuntime, Memory, Program, Runner, Step, Stream
 from depthwise.runtimes.gles import api, egl
 from depthwise.target import GpuTarget
 
@@ -114,13 +115,11 @@ class _GlesProgram(Program):
         self.location = gl.glGetUniformLocation(name, b"arguments")
         api.check("compile a kernel")
 
-    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        grids = list(_grids(work, self.runtime.facts.groups))
-        return lambda _, *addresses: self.runtime.submit([self.command(grids, integers, addresses)])
+    def launch(self, stream: Stream, launch: Launch, addresses: Sequence[Address]) -> None:
+        self.runtime.submit([self.command(launch, addresses)])
 
-    def command(
-        self, grids: list[tuple[int, int, int]], integers: Sequence[int], addresses: Sequence[Address]
-    ) -> _Command:
+    def command(self, launch: Launch, addresses: Sequence[Address]) -> _Command:
+        grids, integers = _grids(launch.work, self.runtime.facts.groups), launch.integers
         facts, ranges, starts, written = self.runtime.facts, [], [], set()
         for position, pointer in self.arrays:
             buffer, offset = addresses[position]
@@ -162,8 +161,8 @@ class GlesRuntime(DeviceRuntime):
         self._recording = threading.local()
         self._staging: _Buffer | None = None
 
-    def compile(self, source: str, kernel: Kernel) -> Program:
-        return self.context.run(lambda: _GlesProgram(self, source, kernel))
+    def load(self, spec: ProgramSpec) -> Program:
+        return self.context.run(lambda: _GlesProgram(self, spec.source, spec.kernel))
 
     def advance(self, address: Address, nbytes: int) -> Address:
         return address[0], address[1] + nbytes
@@ -171,14 +170,12 @@ class GlesRuntime(DeviceRuntime):
     def position(self, address: Address) -> tuple[int, int]:
         return id(address[0]), address[1]
 
-    def sequence(self, jobs: Sequence[Job]) -> Replayer:
-        commands = [
-            cast(_GlesProgram, job.program).command(
-                list(_grids(job.work, self.facts.groups)), job.integers, job.addresses
-            )
-            for job in jobs
-        ]
-        return lambda _: self.submit(commands)
+    def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
+        if buffers:
+            return super().runner(steps, buffers, owners)
+        # Each command keeps its own buffers alive.
+        commands = [cast(_GlesProgram, step.program).command(step.launch, step.fixed_addresses) for step in steps]
+        return Runner(lambda stream: self.submit(commands))
 
     def submit(self, commands: Sequence[_Command]) -> None:
         def launch() -> None:

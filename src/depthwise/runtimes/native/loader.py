@@ -1,29 +1,62 @@
-"""The library's own LLVM files, compiled and loaded."""
+"""Compiles and loads the library's own LLVM files, and makes Python functions of them."""
 
 import ctypes
 import functools
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from depthwise.runtimes.native import jit
-from depthwise.runtimes.native.cpython import immortal, python_function
+from depthwise.runtimes.native.cpython import address_of, immortal, python_function
 from depthwise.storage import blobs
 
 _METH_FASTCALL = 0x80
+_new_function = python_function(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
+
+
+def source(*names: str) -> str:
+    """Join some of the files in this folder into one LLVM module."""
+    text = "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in names)
+    return text.replace("HEADER", str(object.__basicsize__))
 
 
 @functools.cache
-def code(file: str, placeholder: str, value: str) -> jit.Code:
-    source = Path(__file__).with_name(file).read_text().replace(placeholder, value)
-    key = ("binary", jit.identity(), source)
+def code(*names: str) -> jit.Code:
+    """Load the module that `source` gives. It stays loaded, since native threads may be inside it at exit."""
+    text = source(*names)
+    key = ("binary", jit.identity(), text)
     if (binary := blobs.get(key)) is None:
-        blobs.put(key, binary := jit.object_code(source))
+        blobs.put(key, binary := jit.object_code(text))
     loaded = jit.Code(binary)
     immortal(loaded)
     return loaded
+
+
+@functools.cache
+def symbol(module: jit.Code, name: str) -> int:
+    return module.address(name)
+
+
+@functools.cache
+def python_functions(*names: str) -> tuple[int, ...]:
+    return tuple(address_of(python_function(name)) for name in names)
+
+
+class Record(np.ndarray[Any, Any]):
+    """A block of 64-bit words for native code, which keeps alive the objects that they point to."""
+
+    owners: object
+
+
+def record(words: Sequence[int], owners: object = None) -> Record:
+    made = np.frombuffer(struct.pack(f"{len(words)}q", *words), np.int64).view(Record)
+    made.owners = owners
+    return made
 
 
 class _Method(ctypes.Structure):
@@ -35,21 +68,13 @@ class _Method(ctypes.Structure):
     )
 
 
-class _Record(np.ndarray[Any, Any]):
-    owners: tuple[object, ...]  # of what its addresses point to
-
-
 @functools.cache
-def _method(name: str) -> _Method:
-    address = code(f"{name}.ll", "HEADER", str(object.__basicsize__)).address("call")
-    immortal(method := _Method(name.encode(), address, _METH_FASTCALL, None))
+def _method(module: jit.Code) -> _Method:
+    immortal(method := _Method(b"run", module.address("call"), _METH_FASTCALL, None))
     return method
 
 
-def builtin(name: str, fields: bytes, owners: tuple[object, ...]) -> Callable[..., Any]:
-    """The function `call` of an LLVM file, as a built-in one. Its `self` is an array that holds the fields."""
-    record = np.frombuffer(fields, np.int64).copy().view(_Record)
-    record.owners = owners
-    new = python_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    function: Callable[..., Any] = new(ctypes.addressof(_method(name)), record, None)
+def builtin(module: jit.Code, fields: Record) -> Callable[..., Any]:
+    """Return a module's function `call` as a built-in Python function, with `fields` as its `self`."""
+    function: Callable[..., Any] = _new_function(ctypes.addressof(_method(module)), fields, None)
     return function

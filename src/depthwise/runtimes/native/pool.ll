@@ -1,4 +1,4 @@
-; The thread pool. The architecture's own file is put in at the end, and defines @pause and @compute.
+; The thread pool. It needs the architecture's own file, which defines @pause and @compute.
 ;
 ; Each thread owns a share of a job's work, so that it meets the same data at every call. It claims
 ; that share in chunks, then helps with the others'. Thread 0 is the caller.
@@ -7,7 +7,8 @@
 ; thread that ran it: subnormal numbers are kept, and rounding is to nearest.
 
 %Job = type { ptr, i64, i64, i64 }            ; kernel, work, threads, chunk; then the kernel's arguments
-%Pool = type { i64, ptr, ptr, ptr, i64, [11 x i64], [0 x %Thread] }  ; busy, sleep, wake, yield, spins
+%Pool = type { i64, ptr, ptr, ptr, i64, %Starter, [0 x %Thread] }  ; busy, sleep, wake, yield, spins
+%Starter = type { ptr, ptr, ptr, i64, [7 x i64] }  ; start a thread, allocate a lock, the runner's counts, workers
 %Thread = type { i64, ptr, ptr, ptr, [12 x i64], i64, i64, [14 x i64] }  ; state, lock, pool, job; next, stop
 %Visit = type { ptr, ptr, ptr }               ; pool, job, omp_get_thread_num
 ; A worker's state: 0 idle, 1 asked to help, 2 helping, 3 asleep on its lock.
@@ -51,7 +52,7 @@ done:
   ret void
 }
 
-define void @serve(ptr %thread) nounwind {
+define private void @serve(ptr %thread) nounwind {
 entry:
   %lock.at = getelementptr %Thread, ptr %thread, i64 0, i32 1
   %lock = load ptr, ptr %lock.at
@@ -97,7 +98,7 @@ help:
 }
 
 ; Does all of a job's work on the calling thread.
-define void @run_alone(ptr %job) nounwind {
+define private void @run_alone(ptr %job) nounwind {
   %fields = load %Job, ptr %job, align 1
   %kernel = extractvalue %Job %fields, 0
   %work = extractvalue %Job %fields, 1
@@ -135,14 +136,60 @@ shared:
   ret i1 true
 }
 
-define void @run(ptr %pool, ptr %job) nounwind {
+; Starts the workers that are missing. If the system refuses one, the others take over its share of each job.
+define private void @grow(ptr %pool, i64 %threads) nounwind {
+entry:
+  %starter.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %workers.at = getelementptr %Starter, ptr %starter.at, i64 0, i32 3
+  br label %count
+count:
+  %workers = load i64, ptr %workers.at
+  %number = add i64 %workers, 1
+  %is.missing = icmp slt i64 %number, %threads
+  br i1 %is.missing, label %prepare, label %done
+prepare:
+  %thread = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %number
+  %lock.at = getelementptr %Thread, ptr %thread, i64 0, i32 1
+  %earlier = load ptr, ptr %lock.at
+  %has.lock = icmp ne ptr %earlier, null
+  br i1 %has.lock, label %start, label %allocate
+allocate:
+  %allocate.at = getelementptr %Starter, ptr %starter.at, i64 0, i32 1
+  %allocate_lock = load ptr, ptr %allocate.at
+  %lock = call ptr %allocate_lock()
+  %is.allocated = icmp ne ptr %lock, null
+  br i1 %is.allocated, label %hold, label %done
+hold:                                         ; a worker sleeps by taking its lock, and is woken by its release
+  %sleep.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %sleep = load ptr, ptr %sleep.at
+  call i32 %sleep(ptr %lock, i32 1)
+  store ptr %lock, ptr %lock.at
+  br label %start
+start:
+  %pool.at = getelementptr %Thread, ptr %thread, i64 0, i32 2
+  store ptr %pool, ptr %pool.at
+  %start_thread = load ptr, ptr %starter.at
+  %identity = call i32 %start_thread(ptr @serve, ptr %thread)
+  %has.started = icmp ne i32 %identity, -1
+  br i1 %has.started, label %started, label %done
+started:
+  store i64 %number, ptr %workers.at
+  br label %count
+done:
+  ret void
+}
+
+define void @run_on_workers(ptr %pool, ptr %job) nounwind {
 entry:
   %threads.at = getelementptr %Job, ptr %job, i64 0, i32 2
   %threads = load i64, ptr %threads.at, align 1
   %begun = call i1 @begin(ptr %pool, ptr %job)
-  br i1 %begun, label %ask, label %leave
+  br i1 %begun, label %grow, label %leave
+grow:
+  call void @grow(ptr %pool, i64 %threads)
+  br label %ask
 ask:
-  %helper = phi i64 [1, %entry], [%helper.next, %asked]
+  %helper = phi i64 [1, %grow], [%helper.next, %asked]
   %thread = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %helper
   %job.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
   store ptr %job, ptr %job.at
@@ -213,8 +260,8 @@ leave:
   ret void
 }
 
-; As @run, but an OpenMP team of `size` threads stands in for the workers.
-define void @run_on_team(ptr %pool, ptr %parallel, ptr %thread_number, i32 %size, ptr %job) nounwind {
+; As @run_on_workers, but an OpenMP team of `size` threads stands in for the workers.
+define private void @run_on_team(ptr %pool, ptr %parallel, ptr %thread_number, i32 %size, ptr %job) nounwind {
 entry:
   %visit = alloca %Visit
   %begun = call i1 @begin(ptr %pool, ptr %job)
@@ -230,31 +277,3 @@ gather:
 leave:
   ret void
 }
-
-; Runs jobs one after another, as a network's layers are. One that asks for a single thread leaves the pool alone.
-define void @run_each(ptr %pool, ptr %jobs, i64 %count) nounwind {
-entry:
-  br label %look
-look:
-  %index = phi i64 [0, %entry], [%index.next, %alone], [%index.next, %shared]
-  %index.next = add i64 %index, 1
-  %more = icmp slt i64 %index, %count
-  br i1 %more, label %take, label %done
-take:
-  %job.at = getelementptr ptr, ptr %jobs, i64 %index
-  %job = load ptr, ptr %job.at
-  %fields = load %Job, ptr %job, align 1
-  %threads = extractvalue %Job %fields, 2
-  %several = icmp sgt i64 %threads, 1
-  br i1 %several, label %shared, label %alone
-shared:
-  call void @run(ptr %pool, ptr %job)
-  br label %look
-alone:
-  call void @run_alone(ptr %job)
-  br label %look
-done:
-  ret void
-}
-
-ARCHITECTURE

@@ -14,6 +14,7 @@ import pyopencl as cl
 from depthwise import families
 from depthwise.dtypes import DATA, HostArray
 from depthwise.errors import DeviceError, GroupTooLargeError, OutOfMemoryError
+from depthwise.executable import Launch, ProgramSpec
 from depthwise.ir import Kernel, Type
 from depthwise.runtimes import exits, forks, interrupts
 from depthwise.runtimes.base import (
@@ -21,11 +22,10 @@ from depthwise.runtimes.base import (
     Compiler,
     Device,
     DeviceRuntime,
-    Job,
-    Launch,
     Memory,
     Program,
-    Replayer,
+    Runner,
+    Step,
     Stream,
 )
 from depthwise.runtimes.opencl import checks
@@ -156,36 +156,30 @@ class _OpenClProgram(Program):
             arguments += [buffer, np.int64(offset // itemsize)]
         return arguments
 
-    def prepared(self, job: Job) -> Callable[[Stream], object]:
-        """A kernel object of the job's own keeps its arguments, which spares setting them at each launch."""
+    def prepared(self, launch: Launch, addresses: Sequence[Address]) -> Callable[[Stream], object]:
+        """Return a launch with a kernel object of its own, which keeps the arguments from one run to the next."""
         if self.textures:
-            launch = self.bind(job.work, job.integers, job.cycles)
-            return lambda queue: launch(queue, *job.addresses)
-        kernel, sizes = cl.Kernel(self.built, self.name), ((job.work * self.group_size,), (self.group_size,))
-        for position, argument in enumerate([*self.arrays(job.addresses), *map(np.int64, job.integers)]):
+            return lambda queue: self.launch(queue, launch, addresses)
+        kernel, sizes = cl.Kernel(self.built, self.name), ((launch.work * self.group_size,), (self.group_size,))
+        for position, argument in enumerate([*self.arrays(addresses), *map(np.int64, launch.integers)]):
             kernel.set_arg(position, argument)
         return forks.never_freed_in_children(
             lambda queue: self.runtime.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, *sizes))
         )
 
-    def bind(self, work: int, integers: Sequence[int], cycles: float) -> Launch:
-        tail = [np.int64(integer) for integer in integers]
-
-        def launch(queue: Stream, *addresses: Address) -> None:
-            arguments = self.arrays(addresses)
-            with translated("launch a kernel"), self.lock:
-                images = [
-                    self.runtime.images.of(texture, addresses[source], integers, _in_order(queue))
-                    for texture, source in self.textures
-                ]
-                for position, argument in enumerate(arguments + tail + images):
-                    self.kernel.set_arg(position, argument)
-                sizes = (work * self.group_size,), (self.group_size,)
-                event = cl.enqueue_nd_range_kernel(_in_order(queue), self.kernel, *sizes)
-                _in_order(queue)
-            self.runtime.record(event)
-
-        return launch
+    def launch(self, stream: Stream, launch: Launch, addresses: Sequence[Address]) -> None:
+        arguments = [*self.arrays(addresses), *map(np.int64, launch.integers)]
+        with translated("launch a kernel"), self.lock:
+            images = [
+                self.runtime.images.of(texture, addresses[source], launch.integers, _in_order(stream))
+                for texture, source in self.textures
+            ]
+            for position, argument in enumerate(arguments + images):
+                self.kernel.set_arg(position, argument)
+            sizes = (launch.work * self.group_size,), (self.group_size,)
+            event = cl.enqueue_nd_range_kernel(_in_order(stream), self.kernel, *sizes)
+            _in_order(stream)
+        self.runtime.record(event)
 
 
 def _takes_ptx(handle: Any) -> bool:
@@ -256,27 +250,28 @@ class OpenClRuntime(DeviceRuntime):
             self._queue = self._queue or cl.CommandQueue(self.context, self.handle, timed)  # type: ignore[assignment]
         return self._queue
 
-    def compile(self, source: str, kernel: Kernel) -> Program:
-        return _OpenClProgram(self, source, kernel)
-
     @property
     def compiler(self) -> Compiler:
         return _Driver(self)
 
-    def load(self, binary: bytes, kernel: Kernel) -> Program:
-        return _OpenClProgram(self, binary, kernel)
+    def load(self, spec: ProgramSpec) -> Program:
+        return _OpenClProgram(self, spec.binary or spec.source, spec.kernel)
 
-    def sequence(self, jobs: Sequence[Job]) -> Replayer:
+    def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
+        if buffers:
+            return super().runner(steps, buffers, owners)
         with translated("prepare a kernel"):
-            launches = [cast(_OpenClProgram, job.program).prepared(job) for job in jobs]
+            launches = [
+                cast(_OpenClProgram, each.program).prepared(each.launch, each.fixed_addresses) for each in steps
+            ]
 
-        def run(queue: Stream) -> None:
+        def run(queue: Stream, *, _owners: object = (steps, owners)) -> None:
             with translated("launch a kernel"):
                 for launch in launches:
                     launch(queue)
                 _in_order(queue)
 
-        return run
+        return Runner(run)
 
     def advance(self, address: Address, nbytes: int) -> Address:
         return address[0], address[1] + nbytes

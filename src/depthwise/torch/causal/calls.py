@@ -1,47 +1,46 @@
-"""Runs the causal kernels on real tensors, unseen by autograd. A launch is remembered by how its tensors lie."""
+"""Runs the causal kernels on real tensors, unseen by autograd. A call is cached by how its tensors lie."""
 
+import math
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from depthwise import runtimes
 from depthwise.arrays.pytorch_storage import holds, resolved, span
-from depthwise.engine import causal
-from depthwise.errors import ArgumentError
+from depthwise.engine import lower
+from depthwise.engine.dispatch import CachedCall, Dispatcher
+from depthwise.executable import Buffer
 from depthwise.kernels.causal.frame import Filter
 from depthwise.kernels.causal.update import Update, UpdateSizes
+from depthwise.kernels.recipe import Recipe
 from depthwise.problem.layer import FULL_ALIGNMENT
-from depthwise.runtimes.base import Launch, Stream
-from depthwise.torch import streams
+from depthwise.runtimes import Runtime
+from depthwise.selection import causal
+from depthwise.torch import memory
 from depthwise.torch.causal import arguments
 from depthwise.torch.causal.arguments import FLOATS, INTEGERS
-from depthwise.torch.launches import remember
+from depthwise.torch.geometry import strides_of
+from depthwise.torch.memory import Form
 
-_remembered: dict[Hashable, Any] = {}
-
-
-class _Plan(NamedTuple):
-    strides: tuple[int, ...]  # the result's
-    stream: Callable[[], Stream]
-    launch: Launch
-    partials: int
-    add_partials: Launch | None
+_passes = Dispatcher[CachedCall](4096, follows_tuning=False)
+# Beside each update are the bytes that its tensors span, in the order of the arguments.
+_updates = Dispatcher[tuple[CachedCall, tuple[int, ...]]](4096, follows_tuning=False)
 
 
-class _UpdatePlan(NamedTuple):
-    strides: tuple[int, ...]
-    stream: Callable[[], Stream]
-    launch: Launch
-    spans: tuple[int, ...]  # of each tensor, in the order of the arguments
-
-
-def _runtime(x: Tensor) -> runtimes.Runtime:
-    if not (x.is_cuda or x.is_cpu) or (x.is_cuda and torch.version.hip):
-        raise ArgumentError(f"x is on {x.device}; move it to the CPU or an NVIDIA GPU")
-    return runtimes.get(f"cuda:{x.get_device()}" if x.is_cuda else "cpu")
+def _cached_call(
+    recipe: Recipe[Any], sizes: Any, runtime: Runtime, inputs: dict[str, Tensor | None], results: dict[str, Form]
+) -> CachedCall:
+    given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    buffers = [
+        Buffer(name, "output" if name == "state" else "input", span(each), math.gcd(FULL_ALIGNMENT, each.data_ptr()))
+        for name, each in given.items()
+    ]
+    for name, form in results.items():
+        buffers.append(Buffer(name, "output", math.prod(form.shape) * form.dtype.itemsize, FULL_ALIGNMENT))
+    runner = runtime.prepare(lower.single(recipe, sizes, buffers, runtime), {})
+    return memory.cached_call(runner, given["x"].device, results.values())
 
 
 def _filter(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Filter:
@@ -109,40 +108,55 @@ def _walkable(tensor: Tensor, x: Tensor, inner: int) -> Tensor:
 class _Inputs:
     """The arguments of a forward or backward pass, as the kernels take them. They are checked, and have memory."""
 
-    __slots__ = ("addresses", "bias", "ids", "initial", "inner", "key", "silu", "weight", "x")
+    __slots__ = ("bias", "given", "ids", "initial", "inner", "key", "silu", "weight", "x")
 
     def __init__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None, silu: bool
     ) -> None:
         self.inner = 1 if is_channels_last(x) else 2
-        self.x = x = _walkable(x, x, self.inner)
+        # The result follows the strides of x as it was given.
+        self.given, self.x = x, _walkable(x, x, self.inner)
         self.weight = weight = _parameter(weight, x)
         self.bias = bias = None if bias is None else _parameter(bias, x)
         self.ids = ids = None if ids is None else _dense(ids)
         self.initial = initial = None if initial is None else _as(initial, x.dtype).resolve_neg()
-        self.silu, address = silu, x.data_ptr()
-        self.addresses = (
-            address,
-            weight.data_ptr(),
-            address if bias is None else bias.data_ptr(),
-            address if ids is None else ids.data_ptr(),
-            address if initial is None or not initial.numel() else initial.data_ptr(),
-        )
+        self.silu, address = silu, self.x.data_ptr()
         self.key = (
             (x.shape, x.stride(), x.dtype, x.device, address % FULL_ALIGNMENT, self.inner),
             (weight.shape, weight.dtype, bias is None or bias.dtype, silu),
             (ids is None or ids.dtype, initial is None or initial.stride()),
         )
 
-    def plan(self, strides: tuple[int, ...], dy: Tensor | None) -> _Plan:
-        x, runtime, filter = self.x, _runtime(self.x), _filter(self.x, self.weight, self.bias, self.silu)
-        views = [causal.View(x.stride(), x.data_ptr()), causal.View(strides, 0)]
-        views += [] if dy is None else [causal.View(dy.stride(), dy.data_ptr())]
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.x, self.weight, self.bias, self.ids, self.initial
+
+    def describe(self, dy: Tensor | None) -> CachedCall:
+        """Return the forward pass, or with `dy` the backward pass."""
+        x, runtime, filter = (
+            self.x,
+            memory.runtime_of(self.x.device, "x"),
+            _filter(self.x, self.weight, self.bias, self.silu),
+        )
+        out = Form(tuple(x.shape), result_strides(self.given), x.dtype)
+        views = [causal.View(x.stride(), x.data_ptr()), causal.View(out.strides, 0)]
+        inputs, results = dict(zip(("x", "w", "bias", "ids", "initial"), self.tensors, strict=True)), {"y": out}
+        if dy is not None:
+            views.append(causal.View(dy.stride(), dy.data_ptr()))
+            (batch, dim, _), like_bias = x.shape, self.weight if self.bias is None else self.bias
+            inputs["dy"] = dy
+            results = {
+                "dx": out,
+                "grad_w": Form((dim, filter.width), (filter.width, 1), self.weight.dtype),
+                "grad_bias": Form((dim,), (1,), like_bias.dtype),
+            }
+            if self.initial is not None:
+                shape = (batch, dim, filter.history)
+                results["dinitial"] = Form(shape, strides_of(shape, False), x.dtype)
         initial = None if self.initial is None else self.initial.stride()
         id_type = None if self.ids is None else INTEGERS[self.ids.dtype]
-        launch, parts = causal.bind(runtime, filter, x.shape, self.inner == 1, views, id_type, initial)
-        add_partials = None if dy is None else causal.bind_totals(runtime, filter, x.shape[1], parts)
-        return _Plan(strides, streams.source(x.device), launch, parts * x.shape[1] * (filter.width + 1), add_partials)
+        recipe, sizes = causal.for_views(runtime.target, filter, x.shape, self.inner == 1, views, id_type, initial)
+        return _cached_call(recipe, sizes, runtime, inputs, results)
 
 
 def forward(
@@ -151,10 +165,7 @@ def forward(
     if not x.numel():
         return new_result(x)
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
-    plan = _remembered.get(inputs.key) or remember(_remembered, inputs.key, inputs.plan(result_strides(x), None))
-    y = x.new_empty_strided(x.shape, plan.strides)
-    plan.launch(plan.stream(), *inputs.addresses, y.data_ptr())
-    return y
+    return memory.launch(_passes.find(inputs.key, inputs.describe, None), inputs.tensors)[0]
 
 
 def backward(
@@ -162,31 +173,21 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of x, the weight, the bias (even if there is none) and the initial states, in x's type."""
     (batch, dim, _), width, like_bias = x.shape, weight.shape[1], weight if bias is None else bias
-    dinitial = None if initial is None else x.new_empty((batch, dim, width - 1))
     if not x.numel():
-        dinitial = None if dinitial is None else dinitial.zero_()
+        dinitial = None if initial is None else x.new_zeros((batch, dim, width - 1))
         return new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(dim), dinitial
     inputs = _Inputs(x, weight, bias, ids, initial, silu)
     dy = _walkable(_as(dy, x.dtype), x, inputs.inner)
-    dy_at = dy.data_ptr()
-    key = (inputs.key, dy.stride(), dy_at % FULL_ALIGNMENT)
-    plan = _remembered.get(key) or remember(_remembered, key, inputs.plan(result_strides(x), dy))
-    dx, dweight = x.new_empty_strided(x.shape, plan.strides), inputs.weight.new_empty((dim, width))
-    dbias = (inputs.weight if inputs.bias is None else inputs.bias).new_empty(dim)
-    partials = x.new_empty(plan.partials, dtype=torch.float64 if x.dtype is torch.float64 else torch.float32)
-    stream, out, sums = plan.stream(), dx.data_ptr(), partials.data_ptr()
-    states = out if dinitial is None else dinitial.data_ptr() or out
-    plan.launch(stream, *inputs.addresses, out, dy_at, states, sums)
-    assert plan.add_partials
-    plan.add_partials(stream, sums, dweight.data_ptr(), dbias.data_ptr())
-    return dx, _as(dweight, weight.dtype), _as(dbias, like_bias.dtype), dinitial
+    call = _passes.find((inputs.key, dy.stride(), dy.data_ptr() % FULL_ALIGNMENT), inputs.describe, dy)
+    dx, dweight, dbias, *rest = memory.launch(call, (*inputs.tensors, dy))
+    return dx, _as(dweight, weight.dtype), _as(dbias, like_bias.dtype), None if initial is None else rest[0]
 
 
-def _facts(tensor: Tensor | None) -> Hashable:
+def _signature(tensor: Tensor | None) -> Hashable:
     return tensor is None or (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg())
 
 
-def _plan_update(
+def _describe_update(
     x: Tensor,
     state: Tensor,
     weight: Tensor,
@@ -194,10 +195,11 @@ def _plan_update(
     positions: Tensor | None,
     indices: Tensor | None,
     silu: bool,
-) -> _UpdatePlan:
+) -> tuple[CachedCall, tuple[int, ...]]:
     batch, dim, length = (*x.shape, 1)[:3]
-    strides = result_strides(x)
-    problem = Update(
+    strides, runtime = result_strides(x), memory.runtime_of(x.device, "x")
+    recipe = Update(
+        runtime.target,
         _filter(x, weight, bias, silu),
         FLOATS[state.dtype],
         state.shape[2],
@@ -207,9 +209,9 @@ def _plan_update(
     )
     steps = [*(*x.stride(), 0)[:3], *state.stride(), *(*strides, 0)[:3], *weight.stride()]
     steps += [0 if vector is None else vector.stride(0) for vector in (bias, positions, indices)]
-    launch = causal.bind_update(_runtime(x), problem, batch, UpdateSizes(dim, length, state.shape[0], *steps))
-    spans = tuple(map(span, (x, state, weight, bias, positions, indices)))
-    return _UpdatePlan(strides, streams.source(x.device), launch, spans)
+    inputs = {"x": x, "state": state, "w": weight, "bias": bias, "positions": positions, "indices": indices}
+    sizes, y = (batch, UpdateSizes(dim, length, state.shape[0], *steps)), Form(tuple(x.shape), strides, x.dtype)
+    return _cached_call(recipe, sizes, runtime, inputs, {"y": y}), tuple(map(span, inputs.values()))
 
 
 def update(
@@ -223,12 +225,20 @@ def update(
 ) -> Tensor:
     """One launch. The arguments are checked only when they lie a new way."""
     try:
-        key = (_facts(x), _facts(state), _facts(weight), _facts(bias), _facts(positions), _facts(indices), silu)
+        key = (
+            _signature(x),
+            _signature(state),
+            _signature(weight),
+            _signature(bias),
+            _signature(positions),
+            _signature(indices),
+            silu,
+        )
     except RuntimeError:  # a tensor has no strides, which the check explains
         key = None
-    plan: _UpdatePlan | None = _remembered.get(key)
+    call, spans = _updates.get(key) or (None, ())
     tensors = (x, state, weight, bias, positions, indices)
-    if plan is None or not all(map(holds, tensors, plan.spans)):
+    if call is None or not all(map(holds, tensors, spans)):
         arguments.check_update(*tensors)
         if not x.numel():
             return new_result(x)
@@ -239,20 +249,10 @@ def update(
             if plain[1] is not state:
                 state.detach().copy_(plain[1])
             return y
-        plan = remember(_remembered, key, _plan_update(*tensors, silu))
+        call, spans = _updates.add(key, _describe_update(*tensors, silu))
     if indices is not None and indices.is_cpu:  # reading a GPU's would wait for it
         arguments.check_distinct(indices.tolist(), state.shape[0])
-    address, kept, x_bytes, state_bytes = x.data_ptr(), state.data_ptr(), plan.spans[0], plan.spans[1]
+    address, kept, x_bytes, state_bytes = x.data_ptr(), state.data_ptr(), spans[0], spans[1]
     if address < kept + state_bytes and kept < address + x_bytes:  # x might change before it is read
         return update(x.clone(), state, weight, bias, positions, indices, silu)
-    addresses = (
-        address,
-        weight.data_ptr(),
-        address if bias is None else bias.data_ptr(),
-        kept if state_bytes else address,
-        address if positions is None else positions.data_ptr(),
-        address if indices is None else indices.data_ptr(),
-    )
-    y = x.new_empty_strided(x.shape, plan.strides)
-    plan.launch(plan.stream(), *addresses, y.data_ptr())
-    return y
+    return memory.launch(call, tensors)[0]

@@ -4,7 +4,7 @@ from depthwise.runtimes import DeviceRuntime, Runtime
 from depthwise.runtimes.base import Stream
 
 
-class Turns:
+class StreamOrder:
     """One thread at a time calls `begin`, queues its work, and calls `end`."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -16,6 +16,6 @@ class Turns:
             self._latest = stream
 
     def end(self) -> None:
-        # A CUDA stream is a bare handle, which its owner may have destroyed by the next turn.
+        # A CUDA stream is a bare handle, which its owner may have destroyed by the next call.
         if isinstance(self._latest, int):
             self.begin(self._runtime.default_stream)

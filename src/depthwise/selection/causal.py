@@ -1,25 +1,19 @@
-"""Chooses, compiles and binds the causal convolution's kernels for tensors that lie a given way."""
+"""Chooses the causal convolution's kernel for tensors that lie a given way."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from depthwise.dtypes import ITEMSIZE
-from depthwise.engine.programs import bind_partial_sums, compile_kernel
 from depthwise.errors import ArgumentError
 from depthwise.ir import Scalar
 from depthwise.kernels.causal.frame import Causal, CausalRecipe, CausalSizes, Filter
 from depthwise.kernels.causal.lines import CausalLines
 from depthwise.kernels.causal.staged import CausalStaged
-from depthwise.kernels.causal.update import Update, UpdateSizes
 from depthwise.kernels.causal.walk import CausalWalk
 from depthwise.problem.layer import FULL_ALIGNMENT
-from depthwise.runtimes import Runtime
-from depthwise.runtimes.base import Launch, Program
 from depthwise.target import GpuTarget, Target
 
-_CACHED_KERNELS = 512
 # Wider filters do not fit in a GPU thread's registers.
 _WIDEST_IN_REGISTERS = 8
 # Idle threads work out offsets past a tensor's end, so 32 bits are trusted only well short of their limit.
@@ -27,36 +21,32 @@ _MOST_32_BIT_OFFSET = 2**30
 
 
 class View(NamedTuple):
-    """How a (batch, dim, length) tensor lies."""
+    """Says how a (batch, dim, length) tensor lies in memory."""
 
     strides: Sequence[int]
     address: int
 
 
-class Pass(NamedTuple):
-    """A forward or backward call, but for its addresses."""
-
-    launch: Launch
-    parts: int
-
-
-def bind(
-    runtime: Runtime,
+def for_views(
+    target: Target,
     filter: Filter,
     shape: Sequence[int],
     is_channels_last: bool,
     views: Sequence[View],
     id_type: Scalar | None,
     initial_strides: Sequence[int] | None,
-) -> Pass:
-    """`views` are x and y; or x, its gradient and y's. Each has a stride of 1 along the innermost axis."""
+) -> tuple[CausalRecipe[Target], CausalSizes]:
+    """Return a pass's recipe and sizes.
+
+    `views` are x and y; or x, its gradient and y's. Each has a stride of 1 along the innermost axis.
+    """
     batch, dim, length = shape
     outer, inner = (2, 1) if is_channels_last else (1, 2)
     steps = [[view.strides[axis] * (shape[axis] > 1) for axis in (0, outer)] for view in views]
     strides = [step for pair in steps for step in pair]
 
     access, is_ragged = 1, False
-    if isinstance(runtime.target, GpuTarget):
+    if isinstance(target, GpuTarget):
         access = math.gcd(FULL_ALIGNMENT, *(view.address for view in views)) // ITEMSIZE[filter.dtype]
         aligned = math.gcd(access, shape[inner], *strides)
         # Lines may begin anywhere, provided that they do so alike in every tensor.
@@ -69,7 +59,7 @@ def bind(
     if initial_strides:
         extents += [sum(size * step for size, step in zip((batch, dim, filter.width), initial_strides, strict=True))]
     extents.append(batch * dim * filter.width)
-    is_small = isinstance(runtime.target, GpuTarget) and max(extents) <= _MOST_32_BIT_OFFSET
+    is_small = isinstance(target, GpuTarget) and max(extents) <= _MOST_32_BIT_OFFSET
     problem = Causal(
         filter,
         is_backward=len(views) == 3,
@@ -80,11 +70,8 @@ def bind(
         is_ragged=is_ragged,
         index="int32" if is_small else "int64",
     )
-    recipe = choose(problem, runtime.target, dim)
     sizes = CausalSizes(batch, dim, length, *[*strides, 0, 0][:6], *(initial_strides or (0, 0, 0)))
-    work, parts, share = recipe.split(sizes)
-    cycles = batch * dim * length * (0.3 + 0.1 * filter.width + filter.has_silu) * (1 + problem.is_backward)
-    return Pass(_program(recipe, runtime).bind(work, (*sizes, share), cycles), parts)
+    return choose(problem, target, dim), sizes
 
 
 def choose(problem: Causal, target: Target, dim: int) -> CausalRecipe[Target]:
@@ -99,25 +86,3 @@ def choose(problem: Causal, target: Target, dim: int) -> CausalRecipe[Target]:
             f'GPU has {target.shared_bytes}; use conv1d with padding="causal" for such a filter'
         )
     return staged
-
-
-def bind_totals(runtime: Runtime, filter: Filter, dim: int, parts: int) -> Launch:
-    """A function of (stream, partials, dweight, dbias), which completes a backward pass."""
-    return bind_partial_sums(runtime, filter.weight_dtype, filter.bias_dtype, parts, dim * filter.width, dim)
-
-
-def bind_update(runtime: Runtime, problem: Update, batch: int, sizes: UpdateSizes) -> Launch:
-    """A function of (stream, x, w, bias, state, positions, indices, y)."""
-    filter = problem.filter
-    cycles = batch * sizes.dim * (sizes.length * (2 * filter.width + 20 * filter.has_silu) + 2 * problem.state_length)
-    return _update_program(problem, runtime).bind(problem.work(batch, sizes.dim), sizes, cycles)
-
-
-@functools.lru_cache(maxsize=_CACHED_KERNELS)
-def _program(recipe: CausalRecipe[Target], runtime: Runtime) -> Program:
-    return compile_kernel(recipe.build(), runtime)[1]
-
-
-@functools.lru_cache(maxsize=_CACHED_KERNELS)
-def _update_program(problem: Update, runtime: Runtime) -> Program:
-    return compile_kernel(problem.build(runtime.target), runtime)[1]

@@ -1,10 +1,12 @@
 """Says in words what a kernel is, and why."""
 
+from typing import Any
+
 from depthwise import dtypes
-from depthwise.engine import building
-from depthwise.engine.programs import Convolution
-from depthwise.kernels import Schedule
+from depthwise.engine import compile
+from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.problem.layer import Problem
+from depthwise.runtimes import Runtime
 from depthwise.selection import heuristics, results
 from depthwise.selection.entries import Winner
 from depthwise.target import CpuTarget, Target
@@ -15,22 +17,21 @@ _CORE_BYTES, _UNIT_BYTES = 12, 12
 _MATRIX_SPEEDUP = 12
 
 
-def origin(kernel: Convolution, asked: Schedule | None, fresh: Winner | None) -> str:
-    """Where the choice of a kernel that was just made came from. `fresh` is a search's, if one has just run."""
-    recipe, within = kernel.recipe, f"within {asked!r}, as asked" if asked else "of all schedules"
-    tuned = fresh or (None if asked else results.find(recipe.problem, kernel.runtime))
-    if (
-        not tuned
-        or tuned.schedule.name != recipe.name
-        or not set(tuned.schedule.options) <= set(recipe.schedule.options)
-    ):
-        return f"{heuristics.reason(recipe, asked)}, {kernel.cycles_per_output:.3g} cycles an output"
+def origin(recipe: TunableRecipe[Any], runtime: Runtime, asked: Schedule | None, fresh: Winner | None) -> str:
+    """Say where the choice of a recipe that was just made came from. `fresh` is a search's, if one has just run."""
+    tuned = fresh or (None if asked else results.find(recipe.problem, runtime))
+    estimate = f"{heuristics.reason(recipe, asked)}, {recipe.cycles_per_output:.3g} cycles an output"
+    if not tuned:
+        return estimate
+    if tuned.schedule.name != recipe.name or not set(tuned.schedule.options) <= set(recipe.schedule.options):
+        return f"{estimate}; the tuned {tuned.schedule!r} could not be built"
+    within = f"within {asked!r}, as asked" if asked else "of all schedules"
     how = f"{tuned.effort} tuning {within}" + " (a stored result)" * (fresh is None)
     return f"{how}: {tuned.best_us:.3g} µs against the default's {tuned.default_us:.3g}, at batch {tuned.batch}"
 
 
 def _balance(problem: Problem, target: Target) -> float:
-    """About how many multiply-adds the device does in the time that it moves a byte."""
+    """Estimate how many multiply-adds the device does in the time that it moves a byte."""
     sum_bytes = dtypes.ITEMSIZE[dtypes.accumulator(problem.dtype)]
     if isinstance(target, CpuTarget):
         return 2 * target.vector_bytes / sum_bytes / _CORE_BYTES
@@ -38,9 +39,8 @@ def _balance(problem: Problem, target: Target) -> float:
     return target.lanes_per_unit * 4 / sum_bytes * (_MATRIX_SPEEDUP if has_matrices else 1) / _UNIT_BYTES
 
 
-def explain(kernel: Convolution, origin: str, source: bool, assembly: bool) -> str:
-    recipe, runtime = kernel.recipe, kernel.runtime
-    problem = recipe.problem
+def explain(recipe: TunableRecipe[Any], runtime: Runtime, origin: str, source: bool, assembly: bool) -> str:
+    problem, spec = recipe.problem, compile.program(recipe, runtime)
     intensity, balance = problem.products_per_image / problem.bytes_per_image, _balance(problem, recipe.target)
     options = ", ".join(f"{name} {getattr(recipe, name)}" for name in recipe.option_names())
     is_cpu = isinstance(recipe.target, CpuTarget)
@@ -52,13 +52,12 @@ def explain(kernel: Convolution, origin: str, source: bool, assembly: bool) -> s
         f"as this device does an estimated {balance:.2g} multiply-adds in the time of a byte",
         f"schedule: {recipe.schedule!r}\n  {recipe.summary}",
         f"tile: {options}",
-        "work-group: " + ("none; threads claim runs of tiles" if is_cpu else f"{kernel.group_size} threads"),
+        "work-group: " + ("none; threads claim runs of tiles" if is_cpu else f"{spec.kernel.group_size} threads"),
         f"chosen for: {origin}",
     ]
     if source:
-        lines += ["source:", kernel.source]
+        lines += ["source:", spec.source]
     if assembly:
-        compiler, written = runtime.compiler, building.write(recipe, runtime.language, runtime.target)
-        text = compiler.assembly(written.source, written.kernel) if compiler else None
+        text = runtime.compiler.assembly(spec.source, spec.kernel) if runtime.compiler else None
         lines += ["assembly:", text or "this device's driver does not show it"]
     return "\n".join(lines)

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cases import Case
-from processes import run_script
+from processes import run_python, run_script
 from quantized_cases import QuantizedCase
 
 import depthwise as dw
-from depthwise.engine import replay
-from depthwise.runtimes.cpu import threads
+from depthwise.arrays import host
+from depthwise.engine import calls
 
 CASE = Case((6, 6), channels=8)
 
@@ -22,7 +22,7 @@ def warmed(case=CASE):
     plan = case.plan(x, w, bias)
     for _ in range(20):
         plan(x)
-    assert plan._shortcut.call(x, None) is not None
+    assert plan._native(x, None) is not None
     return plan, x, lambda x: case.expected(x, w, bias)
 
 
@@ -39,7 +39,7 @@ def warmed(case=CASE):
 )
 def test_results_are_right_with_no_python_between(case, monkeypatch):
     plan, _, expected = warmed(case)
-    monkeypatch.setattr(replay.Replay, "run", lambda *_: pytest.fail("Python repeated the call"))
+    monkeypatch.setattr(calls, "run", lambda *_: pytest.fail("Python repeated the call"))
     x = case.operands(1)[0]
     case.check(y := plan(x), expected(x))
     out = np.zeros_like(y)
@@ -71,8 +71,8 @@ OTHER_FORMS = {
 @pytest.mark.parametrize("change", OTHER_FORMS.values(), ids=OTHER_FORMS)
 def test_other_forms_are_declined(change):
     plan, x, _ = warmed()
-    assert plan._shortcut.call(change(x), None) is None
-    assert plan._shortcut.call(x, change(np.zeros_like(x))) is None
+    assert plan._native(change(x), None) is None
+    assert plan._native(x, change(np.zeros_like(x))) is None
 
 
 def test_a_bad_out_is_still_refused():
@@ -87,14 +87,14 @@ def test_a_bad_out_is_still_refused():
         with pytest.raises(dw.ArgumentError, match="overlaps"):
             plan(given, out=memory[start : start + x.size].reshape(x.shape))
     for start in (0, 2 * x.size):
-        CASE.check(plan._shortcut.call(given, memory[start : start + x.size].reshape(x.shape)), expected(x))
+        CASE.check(plan._native(given, memory[start : start + x.size].reshape(x.shape)), expected(x))
 
 
 def test_in_place():
     case = Case((5, 5), 8, (1, 1), padding=((0, 0), (0, 0)))
     plan, x, expected = warmed(case)
     wanted = expected(x)
-    assert plan._shortcut.call(x, x) is x
+    assert plan._native(x, x) is x
     case.check(x, wanted)
 
 
@@ -114,7 +114,7 @@ def test_references_are_counted():
     gc.collect()
     before = [sys.getrefcount(each) for each in (x, out, None)]
     for _ in range(1000):
-        plan(x, out=out), plan(x), plan._shortcut.call(1, 2)
+        plan(x, out=out), plan(x), plan._native(1, 2)
     after = [sys.getrefcount(each) for each in (x, out, None)]
     assert after[:2] == before[:2]
     assert abs(after[2] - before[2]) < 100
@@ -127,19 +127,30 @@ def test_a_failed_allocation_is_raised(monkeypatch):
         raise dw.OutOfMemoryError("no memory")
 
     plan, x, _ = warmed()
-    monkeypatch.setattr(replay, "aligned_empty", refuse)
+    monkeypatch.setattr(host, "aligned_empty", refuse)
     with pytest.raises(dw.OutOfMemoryError):
         plan(x)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_a_new_thread_count_is_heeded():
-    plan, x, expected = warmed()
-    dw.set_num_threads(1)
-    assert plan._shortcut.epoch is not threads.epoch
-    for _ in range(600):
-        y = plan(x)
-    assert plan._shortcut.epoch is threads.epoch
-    CASE.check(y, expected(x))
+    code = """
+        import os
+        import depthwise as dw
+        from cases import Case
+        from depthwise.runtimes.cpu import threads
+        threads.allowed_cores = lambda: range(8)
+        dw.set_num_threads(1)
+        case = Case((56, 56), channels=32)
+        x, w, bias = case.operands()
+        plan = case.plan(x, w, bias)
+        results = [plan(x) for _ in range(20)]
+        before = len(os.listdir("/proc/self/task"))
+        dw.set_num_threads(3)
+        assert (plan._native(x, None) == results[0]).all()
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert run_python(code) == "2"
 
 
 def test_exit_under_daemon_threads(tmp_path):

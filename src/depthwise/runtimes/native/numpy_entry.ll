@@ -1,16 +1,15 @@
-; A Python function of (x, out) that checks two NumPy arrays against a record, and runs the record's job on them.
+; A Python function of (x, out) that checks two NumPy arrays against a record, and calls the CPU's runner on them.
 ; It gives the result, or None if they differ from the record. HEADER stands for the size of an object's header.
 
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; NumPy's: data, rank, shape, strides, base, dtype, flags
 %Form = type { i64, [4 x i64], [4 x i64] }           ; rank, shape, strides
-%Job = type [15 x i64]                               ; the pool's header; x, weights, bias, y; the sizes
 %Record = type {
   ptr, ptr, ptr, ptr,  ; PyEval_SaveThread, PyEval_RestoreThread, Py_IncRef, PyObject_CallNoArgs
-  ptr, ptr,            ; run_each, and its pool
+  ptr, ptr,            ; the runner, and its table
   ptr, ptr, ptr, ptr,  ; None, ndarray, the dtype, and a function that makes a result
   i64,                 ; an element's size, less one
   i64, i64, i64,       ; the distances from x to y at which they meet, and whether they may be one array
-  %Form, %Form, %Job
+  %Form, %Form
 }
 
 define private ptr @data(ptr %object) nounwind {
@@ -83,8 +82,7 @@ differs:
 
 define ptr @call(ptr %self, ptr %arguments, i64 %count) nounwind {
 entry:
-  %job = alloca %Job
-  %jobs = alloca ptr
+  %buffers = alloca [2 x ptr]
   %record = call ptr @data(ptr %self)
   %keep = call ptr @field(ptr %record, i64 2)
   %none = call ptr @field(ptr %record, i64 6)
@@ -134,20 +132,15 @@ borrow:
 run:
   %y = phi ptr [%made, %make], [%out, %borrow]
   %y.data = call ptr @data(ptr %y)
-  %template.at = getelementptr %Record, ptr %record, i64 0, i32 16
-  %template = load %Job, ptr %template.at
-  store %Job %template, ptr %job
-  %x.at = getelementptr %Job, ptr %job, i64 0, i64 4
-  store ptr %x.data, ptr %x.at
-  %y.at = getelementptr %Job, ptr %job, i64 0, i64 7
+  store ptr %x.data, ptr %buffers
+  %y.at = getelementptr ptr, ptr %buffers, i64 1
   store ptr %y.data, ptr %y.at
-  store ptr %job, ptr %jobs
   %release = call ptr @field(ptr %record, i64 0)
   %regain = call ptr @field(ptr %record, i64 1)
-  %run_each = call ptr @field(ptr %record, i64 4)
-  %pool = call ptr @field(ptr %record, i64 5)
+  %runner = call ptr @field(ptr %record, i64 4)
+  %table = call ptr @field(ptr %record, i64 5)
   %thread = call ptr %release()
-  call void %run_each(ptr %pool, ptr %jobs, i64 1)
+  call i32 %runner(ptr %table, ptr null, ptr %buffers)
   call void %regain(ptr %thread)
   ret ptr %y
 decline:
