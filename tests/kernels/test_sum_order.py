@@ -19,7 +19,7 @@ from depthwise.selection import heuristics
 def classes(call, target):
     """Sort a call's candidates by their order, and within it by their schedule and by whether they are generic."""
     found = defaultdict(lambda: defaultdict(list))
-    for problem in (call.problem, with_run_time_sizes(call.problem)):
+    for problem in dict.fromkeys([call.problem, with_run_time_sizes(call.problem)]):
         for recipe in heuristics.candidates(problem, target):
             found[recipe.sum_order(call.sizes)][recipe.name, problem].append(recipe)
     return found
