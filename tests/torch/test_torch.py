@@ -114,7 +114,7 @@ def test_repeated_backward_whether_or_not_the_inputs_gradient_can_be_the_scratch
         functional.conv2d(*theirs, padding=2, groups=8).square().sum().backward()
         for mine, other in zip(ours, theirs, strict=True):
             torch.testing.assert_close(mine.grad.cpu(), other.grad, rtol=1e-9, atol=1e-9)
-    y.grad_fn.plan.gradients.clear()
+    dispatch.forget()
 
 
 @pytest.mark.parametrize("wanted", range(3))
