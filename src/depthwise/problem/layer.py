@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from depthwise.dtypes import ITEMSIZE, DType
-from depthwise.problem.fused import Chain, with_operands
+from depthwise.problem.fused import Chain, chain_cost, with_operands
 from depthwise.problem.operands import Operand
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
@@ -239,6 +239,11 @@ class Problem:
                 for axis in (self.rows, self.cols)
             )
         )
+
+    @property
+    def prologue_cost(self) -> int:
+        """Estimate the instructions that the prologue adds to each loaded input, with its padding and rounding."""
+        return chain_cost(self.prologue) + 1 + 2 * (self.itemsize == 2) if self.prologue else 0
 
     @property
     def outputs_per_image(self) -> int:

@@ -1,27 +1,20 @@
 """What all of a layer's kernels share: their parameters, and how a sum begins and ends."""
 
 import math
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 from depthwise import dtypes
 from depthwise.activation import IDENTITY
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast, select
+from depthwise.kernels.common.accessors import Accessor, Input, Output
 from depthwise.kernels.common.activations import activate
 from depthwise.kernels.common.requantization import Ending, load_ending, requantize
 from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
-from depthwise.problem.fused import lone_activation
+from depthwise.problem.fused import lone_activation, with_operands
 from depthwise.target import CpuTarget
 
-
-class Image(NamedTuple):
-    """A tensor as a kernel sees it."""
-
-    pointer: Pointer
-    step: Int  # elements from one image to the next
-    height: Int
-    width: Int
-    channels: int
-    pitch: int  # in NHWC, elements from one pixel to the next
+Image = Accessor
 
 
 class LayerFrame(Builder):
@@ -36,6 +29,7 @@ class LayerFrame(Builder):
         super().__init__(name, f"{problem}\n{recipe.schedule!r}", index)
         self.accumulator: Scalar = "float16" if problem.sums_halves else dtypes.accumulator(problem.dtype)
         self.kernel.fuses = isinstance(recipe.target, CpuTarget) or recipe.target.fuses
+        self.on_cpu = isinstance(recipe.target, CpuTarget)
         given = {name: self.integer(f"arg_{name}") for name in Sizes._fields}
 
         def size(name: str, known: int | None) -> Int:
@@ -47,23 +41,19 @@ class LayerFrame(Builder):
         self.out_height = size("out_height", problem.rows.outputs)
         self.out_width = size("out_width", problem.cols.outputs)
 
-    @property
-    def input(self) -> Image:
-        return Image(self.x, self.x_image, self.height, self.width, self.problem.channels, self.problem.x_pitch)
-
-    @property
-    def output(self) -> Image:
+    def declare_fused_operands(self) -> None:
+        """Add a parameter for each array that the fused operations read."""
         problem = self.problem
-        return Image(self.y, self.y_image, self.out_height, self.out_width, problem.out_channels, problem.y_pitch)
+        steps = with_operands(problem.prologue, "input", problem.dtype)
+        steps += with_operands(problem.epilogue, "output", problem.dtype)
+        self.arrays = {each.name: self.pointer(each.name, each.dtype) for _, operands in steps for each in operands}
+
+    @cached_property
+    def input(self) -> Input:
+        return Input(self, self.x, "input", self.problem.prologue)
 
     def element(self, tensor: Image, image: Int, channel: Int, row: Int, column: Int) -> Int:
-        if self.problem.layout == "NHWC":
-            return image * tensor.step + ((row * tensor.width + column) * tensor.pitch + channel)
-        return image * tensor.step + ((channel * tensor.height + row) * tensor.width + column)
-
-    def read(self, name: str, tensor: Image, image: Int, channel: Int, row: Int, column: Int) -> Expr:
-        """Load one element that lies inside a tensor, in the type of the sums."""
-        return self.widen(name, self.load(name, tensor.pointer, self.element(tensor, image, channel, row, column)))
+        return tensor.element(image, channel, row, column)
 
     def weight_step(self, filters: Int, taps: Int) -> Int:
         """The elements from one weight to that which is so many filters and taps on."""
@@ -96,9 +86,10 @@ class Frame(LayerFrame):
         problem = self.problem
         self.x = self.pointer("x", problem.dtype)
         self.w = self.pointer("w", recipe.weight_dtype)
-        self.on_cpu = isinstance(recipe.target, CpuTarget)
         self.bias = self.pointer("bias", problem.bias_dtype or problem.dtype)
         self.y = self.pointer("y", problem.dtype, writable=True)
+        self.declare_fused_operands()
+        self.output = Output(self, self.y, self.bias if problem.bias_dtype else None)
 
     def initial(self, channel: Int, lanes: int = 1) -> Expr:
         """What the sums of adjacent output channels start from."""
@@ -137,6 +128,8 @@ class GradientFrame(LayerFrame):
         self.partial = self.pointer("partial", self.accumulator, writable=True)
         self.w = self.pointer("grad_w", problem.weight_dtype, writable=True)
         self.bias = self.pointer("grad_bias", problem.bias_dtype or problem.dtype, writable=True)
+        self.declare_fused_operands()
+        self.grad = self.output = Input(self, self.y, "output", ())
         self.writes_gradients = isinstance(recipe, GradientRecipe) and recipe.writes_gradients
         self.splits = self.let_index("splits", self.integer("arg_splits"))
 

@@ -42,6 +42,6 @@ def add_tap_terms(
         part = k.variable("part", k.zero())
         with k.loop("ox", left, right) as ox:
             iy, ix = oy * rows.stride - rows.pad + ky * rows.dilation, ox * cols.stride - cols.pad + kx * cols.dilation
-            value = k.read("in", k.input, image, channel // k.problem.multiplier, iy, ix)
-            k.assign(part, multiply_add(value, k.read("grad", k.output, image, channel, oy, ox), part))
+            value = k.input.read("in", image, channel // k.problem.multiplier, iy, ix)
+            k.assign(part, multiply_add(value, k.grad.read("grad", image, channel, oy, ox), part))
         k.assign(total, total + part)

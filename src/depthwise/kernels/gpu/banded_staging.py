@@ -279,7 +279,8 @@ class StagingWriter:
     def walk(self, box: Box, width: int, is_output: bool) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
         """For each of a thread's items: its place in the group, its address in global memory, and whether it exists."""
         k = self.k
-        tensor, image_step, height, length, _, pitch = k.output if is_output else self.source
+        tensor = k.output if is_output else self.source
+        image_step, height, length, pitch = tensor.step, tensor.height, tensor.width, tensor.pitch
         if is_output:
             corner = _Place(self.first_out_channel, self.first_image, self.top, self.left)
         else:
@@ -297,7 +298,9 @@ class StagingWriter:
 
         coordinates, passes = box.walk(k)
         first = named(coordinates)
-        pointers = {0: k.offset("global", tensor, (corner + first).image * image_step + in_image(corner + first))}
+        pointers = {
+            0: k.offset("global", tensor.pointer, (corner + first).image * image_step + in_image(corner + first))
+        }
         for moves, is_wanted in passes:
             if moves[3] not in pointers:
                 pointers[moves[3]] = k.offset("global", pointers[0], moves[3] * image_step)

@@ -280,8 +280,8 @@ class GpuGradientLines(_Streaming):
         k = sums.k
 
         def reader(tensor: Image, line: Int, start: Int, length: int, is_aligned: bool) -> Read:
-            own = tensor._replace(pointer=k.offset("image", tensor.pointer, image * tensor.step))
-            values = read_window(k, own, line, start, length, self.width, is_aligned)
+            own = k.offset("image", tensor.pointer, image * tensor.step)
+            values = read_window(k, tensor, own, line, start, length, self.width, is_aligned)
             return lambda row, guards: {place: [values[place]] for place in guards}
 
         read_x = reader(k.input, channel // self.problem.multiplier, sums.ix, self.window, False)

@@ -212,12 +212,12 @@ class TapSums:
     def add_output(self, image: Int, first_filter: Int, oy: Int, ox: Int, iy: Int, ix: Int) -> None:
         """Add one output's terms to those taps that lie inside the image. The block's first tap is at (iy, ix)."""
         k, problem, filters = self.k, self.problem, self.recipe.filters
-        grads = [k.read("grad", k.output, image, first_filter + each, oy, ox) for each in range(filters)]
+        grads = [k.grad.read("grad", image, first_filter + each, oy, ox) for each in range(filters)]
         source, inputs = k.let("source", first_filter // problem.multiplier), max(1, filters // problem.multiplier)
         for (ky, kx), totals in self.sums.items():
             row, column = iy + ky * problem.rows.dilation, ix + kx * problem.cols.dilation
             with k.when(all_of(within(row, k.height), within(column, k.width))):
-                values = [k.read("in", k.input, image, source + each, row, column) for each in range(inputs)]
+                values = [k.input.read("in", image, source + each, row, column) for each in range(inputs)]
                 for each, (total, grad) in enumerate(zip(totals, grads, strict=True)):
                     k.assign(total, multiply_add(values[each * inputs // filters], grad, total))
 

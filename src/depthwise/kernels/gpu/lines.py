@@ -124,7 +124,7 @@ class GpuLines(GpuRecipe):
             weights = [k.load(f"w_x{kx}", w, k.weight_step(0, kx)) for kx in range(cols.taps)]
             sums = [k.initial(channel)] * self.columns
             x = k.offset("x_image", k.x, image * k.x_image)
-            values = read_window(k, k.input._replace(pointer=x), channel // problem.multiplier, ix, self.window, width)
+            values = read_window(k, k.input, x, channel // problem.multiplier, ix, self.window, width)
             for kx, stored in enumerate(weights):
                 weight = k.widen(f"w_x{kx}", stored)
                 sums = [

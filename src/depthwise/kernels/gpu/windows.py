@@ -1,19 +1,26 @@
 """GPU, NCL: wide loads from lines that begin at any alignment, by shifting the aligned pieces around a window."""
 
-from depthwise.ir import Const, Expr, Int, Type, all_of, as_expr, ceil_div, lane, pack, select, within
+from depthwise.ir import Const, Expr, Int, Pointer, Type, all_of, as_expr, ceil_div, lane, pack, select, within
 from depthwise.kernels.common.frame import Image, LayerFrame
 
 LONGEST_WINDOW = 112
 
 
 def read_window(
-    k: LayerFrame, image: Image, channel: Int, ix: Int, length: int, width: int, is_aligned: bool = False
+    k: LayerFrame,
+    image: Image,
+    pointer: Pointer,
+    channel: Int,
+    ix: Int,
+    length: int,
+    width: int,
+    is_aligned: bool = False,
 ) -> list[Expr]:
     """`length` values from `ix` in a line of one image, with zeros outside the line, in loads of `width`."""
     source, size = k.let("source", as_expr(channel * image.width + ix)), image.channels * image.width
     skew = as_expr(0) if is_aligned else k.let("skew", source & (width - 1))
     base, count = k.let("base", source - skew), ceil_div(length + (0 if is_aligned else width - 1), width)
-    x, stored = k.offset("window", image.pointer, base), Type(image.pointer.scalar, width)
+    x, stored = k.offset("window", pointer, base), Type(pointer.scalar, width)
     pieces = [k.variable(f"piece{number}", Const(0, stored)) for number in range(count)]
     with k.when(all_of(base >= 0, base + count * width <= size)):
         for number, piece in enumerate(pieces):
