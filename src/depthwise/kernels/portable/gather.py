@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Int, Kernel, cast, ceil_div, multiply_add
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.common.windows import each_tap
@@ -64,14 +65,16 @@ class Gather(TunableRecipe[Target]):
         else:
             ox, oy, channel, image = k.unflatten(flat, ox=k.out_width, oy=k.out_height, channel=problem.out_channels)
         with k.when(image < k.batch):
-            total = k.variable("acc", k.initial(channel))
+            total = k.variable("acc", k.output.initial(channel))
             with (
                 each_tap(k, "ky", problem.rows, k.height, oy) as (ky, iy),
                 each_tap(k, "kx", problem.cols, k.width, ox) as (kx, ix),
                 k.loop("summed", 0, problem.fan_in) as summed,
             ):
                 own = k.let("filter", channel * problem.fan_in + summed)
-                value = k.load("in", k.x, k.element(k.input, image, own // problem.multiplier, iy, ix))
+                source = own // problem.multiplier
+                raw = k.load("in", k.x, k.input.element(image, source, iy, ix))
                 weight = k.load("weight", k.w, k.weight_index(own, ky * problem.cols.taps + kx))
-                k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", weight), total))
-            k.store(k.y, k.element(k.output, image, channel, oy, ox), k.finish(total, k.ending(channel)))
+                value = k.input.value("in", raw, Coord(image, k.input.for_channels(source), iy, ix))
+                k.assign(total, multiply_add(value, k.widen("weight", weight), total))
+            k.output.write(total, image, channel, oy, ox)
