@@ -20,6 +20,7 @@ from depthwise.ir import (
     multiply_add,
     within,
 )
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.common.windows import taps_inside
@@ -78,7 +79,8 @@ class CpuDirect(TunableRecipe[CpuTarget]):
             x = k.offset("x_top", k.x, image * k.x_image + top * k.width)
             y = k.offset("y_row", k.y, image * k.y_image + (channel * k.out_height + oy) * k.out_width)
             filter_rows = taps_inside(k, "ky", rows, k.height, oy)
-            start = k.initial(channel)
+            start = k.output.initial(channel)
+            source_channel = k.input.for_channels(channel // problem.multiplier)
 
             def compute(ox: Int, lanes: int, is_interior: bool) -> None:
                 total = k.variable("acc", broadcast(start, lanes))
@@ -88,8 +90,12 @@ class CpuDirect(TunableRecipe[CpuTarget]):
                     guard = is_interior or within(iota(lanes, cols.stride) + ix, k.width)
                     loaded = k.load("in", x, ky * rows.dilation * k.width + ix, lanes, guard, cols.stride)
                     weight = k.widen("weight", k.load("weight", k.w, k.weight_index(channel, ky * cols.taps + kx)))
-                    k.assign(total, multiply_add(k.widen_input("in", loaded, guard), weight, total))
-                k.store(y, ox, k.finish(total, k.ending(channel)), is_interior or iota(lanes) + ox < k.out_width)
+                    iy = oy * rows.stride - rows.pad + ky * rows.dilation
+                    value = k.input.value("in", loaded, Coord(image, source_channel, iy, ix, lanes, cols.stride), guard)
+                    k.assign(total, multiply_add(value, weight, total))
+                at = Coord(image, k.output.for_channels(channel), oy, ox, lanes)
+                exists = is_interior or iota(lanes) + ox < k.out_width
+                k.store(y, ox, k.output.finish(total, at, exists), exists)
 
             left = k.let("left", segment * _SEGMENT)
             with k.loop("ox", left, minimum(left + _SEGMENT, k.out_width), tile) as ox:
