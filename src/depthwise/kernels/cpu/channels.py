@@ -76,7 +76,8 @@ class CpuChannels(TunableRecipe[CpuTarget]):
                     yield replace(plain, block=block)
                     yield (staged := replace(plain, block=block, stage_weights=1))
                     is_narrow = block * lanes * problem.itemsize <= 4 * CACHE_LINE
-                    if problem.is_plain and problem.taps > 9 and rows == 1 and is_narrow:
+                    # A staged input also goes through its prologue just once.
+                    if problem.is_plain and (problem.taps > 9 or problem.prologue) and rows == 1 and is_narrow:
                         strips = (
                             replace(staged, strip=count) for count in even_splits(generous_outputs(problem.rows), 64)
                         )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from depthwise.ir import (
     WORK_BEGIN,
@@ -26,6 +26,7 @@ from depthwise.ir import (
     shuffle,
     within,
 )
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.windows import origin, taps_inside, taps_met
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches
@@ -60,7 +61,7 @@ class Writer:
                 segment=ceil_div(tiles, recipe.segment_tiles),
                 block=ceil_div(recipe.vectors, recipe.block),
             )
-            self.first_vector = k.let("first_vector", block * recipe.block)
+            self.image, self.first_vector = image, k.let("first_vector", block * recipe.block)
             if recipe.stage_weights:
                 with k.when(differs(staged_block, block)):
                     self.stage_weights()
@@ -90,6 +91,8 @@ class Writer:
         self.pitch, self.y_pitch = pitch * count, self.problem.y_pitch * count
         for phases, shift, self.cols in recipe.phases.alike:
             with k.loop("phase", phases.start, phases.stop) as phase:
+                # These are the image's columns at which the phase's inputs and outputs begin.
+                self.first_input, self.first_output = phase + shift, phase
                 self.x = k.offset("x_phase", x, (phase + shift) * pitch)
                 self.y = k.offset("y_phase", y, phase * self.problem.y_pitch)
                 self.width, self.out_width = (
@@ -117,18 +120,19 @@ class Writer:
             k.loop("ix", left, minimum(left + width, k.width)) as ix,
         ):
             for vector in self.each_vector():
-                value = self.raw_input(vector, x, (iy * k.width + ix) * self.problem.x_pitch + vector.source, "in")
+                at = Coord(self.image, k.input.for_channels(vector.source, vector.inputs), iy, ix)
+                value = self.read_pixel(vector, x, (iy * k.width + ix) * self.problem.x_pitch + vector.source, "in", at)
                 k.store(corner, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
         return corner
 
-    def raw_input(self, vector: "_Vector", x: Pointer, index: Int, name: str) -> Expr:
-        """A pixel's value for each of the vector's output channels."""
+    def read_pixel(self, vector: "_Vector", x: Pointer, index: Int, name: str, at: Coord) -> Expr:
+        """Load a pixel from the input, and return its value for each of the vector's output channels."""
         k, multiplier = self.k, self.problem.multiplier
         loaded = k.load(name, x, index, vector.inputs)
         if multiplier == 1:
-            return k.widen_input(name, k.let(name, resize(loaded, vector.register_lanes)))
+            return k.input.value(name, k.let(name, resize(loaded, vector.register_lanes)), at)
         pattern = [min(lane // multiplier, vector.inputs - 1) for lane in range(vector.register_lanes)]
-        return k.let(name, shuffle(k.widen_input(name, loaded), pattern))
+        return k.let(name, shuffle(k.input.value(name, loaded, at), pattern))
 
     def each_vector(self) -> Iterator["_Vector"]:
         """Loop over the block's whole vectors, then handle the narrower last one if it is here."""
@@ -171,36 +175,39 @@ class Writer:
         ix = k.let("ix", origin(cols, ox))
         for vector in self.each_vector():
             channel, lanes = vector.channel // problem.fan_in, vector.lanes // problem.fan_in
-            bias = k.initial(channel, lanes)
+            bias = k.output.initial(channel, lanes)
             # Each output's bias goes to the first of the lanes that it sums.
             owners = [divmod(lane, problem.fan_in) for lane in range(vector.register_lanes)]
             start = shuffle(bias, [own if own < lanes and not later else ZERO_LANE for own, later in owners])
             sums = [[k.variable(f"acc_y{row}_x{at}", start) for at in range(count)] for row in range(recipe.rows)]
             lanes_at = vector.slot * (math.prod(recipe.staged_size) * recipe.lanes) if recipe.strip else vector.source
             x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
+            if not recipe.strip:
+                self.sources = k.input.for_channels(vector.source, vector.inputs)
             with k.when(self.is_streaming):
                 self.prefetch(vector, ix, ox, count)
             if recipe.rows > 1:
-                self.shared_rows(vector, sums, x, None if is_interior else ix)
+                self.shared_rows(vector, sums, x, ix, is_interior)
             else:
                 with k.loop("ky", *self.filter_rows) as ky:
                     down = (ky * problem.rows.dilation + self.row_phase) // problem.rows.spread
-                    line = k.offset("x_row", x, down * self.row_step)
+                    line = _Line(k.offset("x_row", x, down * self.row_step), down, ix, is_interior)
                     if cols.taps <= UNROLLED_TAPS:
-                        self.input_row(
-                            vector, [(sums[0], ky * cols.taps)], line, cols.taps, None if is_interior else ix
-                        )
+                        self.input_row(vector, [(sums[0], ky * cols.taps)], line, cols.taps)
                     else:
-                        self.long_filter_row(vector, sums[0], line, ky, ox, is_interior)
+                        self.long_filter_row(vector, sums[0], line, ky, ox)
             y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
-            ending = k.ending(channel, vector.register_lanes)
+            channels = k.output.for_channels(channel, lanes, vector.register_lanes)
             for row, totals in enumerate(sums):
                 below = row * recipe.row_phases
                 with k.when(not row or self.oy + below < k.out_height):
                     y_row = k.offset("y_tile_row", y, below * problem.y_pitch * k.out_width)
                     for column, total in enumerate(totals):
-                        result = resize(k.finish(self.folded(total), ending), lanes)
-                        k.store(y_row, column * self.y_pitch, result, is_interior or ox + column < self.out_width)
+                        own = (ox + column) * recipe.phases.count + self.first_output
+                        at = Coord(self.image, channels, self.oy + below, own)
+                        exists = is_interior or ox + column < self.out_width
+                        result = resize(k.output.finish(self.folded(total), at, exists), lanes)
+                        k.store(y_row, column * self.y_pitch, result, exists)
 
     def input_rows(self) -> dict[int, list[tuple[int, int]]]:
         """Each input row of a tile, from its top, with the (output row, filter row) pairs that read it."""
@@ -209,12 +216,12 @@ class Writer:
             readers[row * recipe.row_phases * rows.stride + ky * rows.dilation].append((row, ky))
         return dict(sorted(readers.items()))
 
-    def shared_rows(self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int | None) -> None:
+    def shared_rows(self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int, is_interior: bool) -> None:
         k, taps = self.k, self.cols.taps
         for down, readers in self.input_rows().items():
             with k.when(within(origin(self.problem.rows, self.oy) + down, k.height)):
-                line = k.offset("x_row", x, down * self.row_step)
-                self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps, ix)
+                line = _Line(k.offset("x_row", x, down * self.row_step), down, ix, is_interior)
+                self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps)
 
     def folded(self, total: Expr) -> Expr:
         """The sums of those adjacent lanes that belong to one output."""
@@ -253,30 +260,24 @@ class Writer:
             for shift, offset in product(shifts, offsets):
                 k.prefetch(pointer, shift + offset)
 
-    def long_filter_row(
-        self, vector: "_Vector", sums: list[Name], row: Pointer, ky: Int, ox: Int, is_interior: bool
-    ) -> None:
+    def long_filter_row(self, vector: "_Vector", sums: list[Name], line: "_Line", ky: Int, ox: Int) -> None:
         k, cols, step = self.k, self.cols, self.recipe.taps_at_once
-        first, stop = (0, cols.taps) if is_interior else taps_inside(k, "kx", cols, self.width, ox, len(sums))
+        first, stop = (0, cols.taps) if line.is_interior else taps_inside(k, "kx", cols, self.width, ox, len(sums))
         whole = cols.taps - cols.taps % step
 
         def part(kx: Int, taps: int) -> None:
-            shifted = k.offset("x_part", row, kx * cols.dilation * self.pitch)
-            ix = None if is_interior else k.let("ix_part", ox * cols.stride - cols.pad + kx * cols.dilation)
-            self.input_row(vector, [(sums, ky * cols.taps + kx)], shifted, taps, ix)
+            shifted = k.offset("x_part", line.x, kx * cols.dilation * self.pitch)
+            ix = ox * cols.stride - cols.pad + kx * cols.dilation
+            moved = line._replace(x=shifted, ix=ix if line.is_interior else k.let("ix_part", ix))
+            self.input_row(vector, [(sums, ky * cols.taps + kx)], moved, taps)
 
         with k.loop("kx", first // step * step, minimum(stop, whole), step) as kx:
             part(kx, step)
         if whole < cols.taps:
             part(whole, cols.taps - whole)
 
-    def input_row(
-        self, vector: "_Vector", readers: Sequence[tuple[list[Name], Int]], row: Pointer, taps: int, ix: Int | None
-    ) -> None:
-        """Add consecutive taps to each reader: a row of sums, and its first tap.
-
-        `ix` is where `row` points, if that may be near an edge.
-        """
+    def input_row(self, vector: "_Vector", readers: Sequence[tuple[list[Name], Int]], line: "_Line", taps: int) -> None:
+        """Add consecutive taps to each reader, which is a row of sums together with its first tap."""
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
         if recipe.stage_weights:
             starts = [(self.staged_weights, (vector.slot * problem.taps + tap) * recipe.lanes) for _, tap in readers]
@@ -292,8 +293,10 @@ class Writer:
 
         def value(place: int) -> Expr:
             if recipe.strip:
-                return k.load(f"in_x{place}", row, place * self.pitch, vector.register_lanes)
-            return self.raw_input(vector, row, place * self.pitch, f"in_x{place}")
+                return k.load(f"in_x{place}", line.x, place * self.pitch, vector.register_lanes)
+            column = (line.ix + place) * recipe.phases.count + self.first_input
+            at = Coord(self.image, self.sources, origin(problem.rows, self.oy) + line.down, column)
+            return self.read_pixel(vector, line.x, place * self.pitch, f"in_x{place}", at)
 
         for part in chunks(taps, recipe.taps_at_once):
             products = [
@@ -304,7 +307,18 @@ class Writer:
                 for place in [cols.place(column, kx)]
                 if place is not None
             ]
-            accumulate(k, products, weight, value, lambda place: ix is None or within(ix + place, self.width))
+            accumulate(
+                k, products, weight, value, lambda place: line.is_interior or within(line.ix + place, self.width)
+            )
+
+
+class _Line(NamedTuple):
+    """The part of an input row that a tile reads."""
+
+    x: Pointer
+    down: Int  # the rows below the tile's first input row
+    ix: Int  # the column at which `x` points, counted within the phase
+    is_interior: bool
 
 
 @dataclass(frozen=True)
