@@ -90,7 +90,9 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
         filled = min(1, walk.expected_tiles / recipe.strip) * min(1, across / recipe.segment)
         beginning += rates.generic_strip
         compute += problem.multiplier * walk.expected_tiles * (rates.generic_row + across * rates.generic_tile)
-    staged = rates.staged * recipe.plane_size / recipe.lanes + rates.staged_row * recipe.staged_rows
+    staged = (
+        rates.staged + problem.prologue_cost / 2
+    ) * recipe.plane_size / recipe.lanes + rates.staged_row * recipe.staged_rows
     staging = strips * (filled * staged + beginning / recipe.planes)
     crowding = 1 + rates.crowding * max(0, filled**0.5 * recipe.bytes / STRIP_BYTES - 1) ** 0.5
     scatter = rates.segment * _far_lines(recipe) * (recipe.segment < across and rows.size is not None)
@@ -112,7 +114,7 @@ def planes_cycles(recipe: "CpuPlanes", rates: Rates) -> float:
     row_cycles += rates.miss * loads * recipe.registers * (1 - 1 / (1 + (window / FIRST_CACHE) ** 2))
     strips = ceil_div(rows.nominal_outputs, recipe.strip)
     per_row = walk.tiles * (rows.products_inside() / rows.nominal_outputs * row_cycles + rates.plane_tile)
-    moves = rates.transpose_in * recipe.inputs + rates.transpose_out * recipe.outputs
+    moves = (rates.transpose_in + problem.prologue_cost / 2) * recipe.inputs + rates.transpose_out * recipe.outputs
     moves += rates.spill * (recipe.inputs + recipe.outputs) * (1 - 1 / (1 + (recipe.scratch_bytes / FIRST_CACHE) ** 2))
     cycles = strips * (recipe.strip * per_row + moves * recipe.registers)
     cycles += rates.transpose_weight * problem.taps * recipe.registers

@@ -20,6 +20,7 @@ from depthwise.ir import (
     resize,
     shuffle,
 )
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.windows import origin
 from depthwise.kernels.cpu.tiles import first_lanes
@@ -40,9 +41,13 @@ class Staging:
                 k.store(self.staged, cleared, Const(0.0, Type(k.accumulator, recipe.lanes)))
         self.last_corner = [k.variable(name, Const(_NOWHERE, k.index)) for name in ("last_left", "last_top")]
 
-    def stage(self, x: Pointer, planes: Int, left: Int, first: Int, stop: Int) -> Int:
-        """The input of the tiles from `first` down to `stop`. It returns the image's row that is staged first."""
+    def stage(self, x: Pointer, image: Int, channel: Int, planes: Int, left: Int, first: Int, stop: Int) -> Int:
+        """Stage the input of the tiles from `first` down to `stop`, and return the image's row that is staged first.
+
+        `x` points at the first of the planes, which is that of `channel` in `image`.
+        """
         k, recipe, rows = self.k, self.recipe, self.problem.rows
+        self.image, self.channel = image, channel
         source = origin(rows, first * recipe.rows)
         self.left, self.top = left, k.let("top", source if rows.size is None else maximum(source, 0))
         if rows.size is None:
@@ -50,23 +55,37 @@ class Staging:
             self.stage_padded(x, planes, k.let("height", height))
         else:
             bottom = k.let("bottom", minimum(source + rows.reach(recipe.strip * recipe.rows), k.height))
-            with k.loop("plane", 0, planes) as plane, k.loop("iy", self.top, bottom) as iy:
-                x_row = k.offset("x_row", x, plane * (k.height * k.width) + iy * k.width)
-                self.stage_row(x_row, self.row(plane, iy - self.top))
+            with k.loop("plane", 0, planes) as plane:
+                corner = self.corner(plane)
+                with k.loop("iy", self.top, bottom) as iy:
+                    x_row = k.offset("x_row", x, plane * (k.height * k.width) + iy * k.width)
+                    self.stage_row(x_row, self.row(plane, iy - self.top), corner.moved(iy - self.top, 0))
         return self.top
 
     def row(self, plane: Int, row: Int) -> Pointer:
         return self.k.offset("staged_row", self.staged, plane * self.recipe.plane_size + row * self.recipe.row_size)
 
-    def put(self, staged: Pointer, slot: Int, loaded: Expr, guard: Bool = True) -> None:
-        """Stage a vector's worth of each phase."""
-        k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
-        step, widened = recipe.lanes * stride, loaded
-        if not isinstance(loaded, Const):
-            is_real = guard if loaded.type.lanes == step else iota(step) < loaded.type.lanes
-            widened = k.widen_input("widened", k.let("loaded", resize(loaded, step)), is_real)
+    def corner(self, plane: Int) -> Coord:
+        """Return the place in the input with which a staged plane begins. It may lie in the padding."""
+        column = self.left * self.problem.cols.stride - self.recipe.lead
+        return Coord(self.image, self.k.input.for_channels(self.channel + plane), self.top, column)
+
+    def put(self, staged: Pointer, start: Coord, slot: Int, loaded: Expr, guard: Bool = True) -> None:
+        """Stage the inputs of one slot, in a row that begins at `start`."""
+        k, step = self.k, self.recipe.lanes * self.problem.cols.stride
+        inside = guard if loaded.type.lanes == step else iota(step) < loaded.type.lanes
+        at = start.moved(0, slot * step, step)
+        self.split(staged, slot, k.input.value("widened", k.let("loaded", resize(loaded, step)), at, inside))
+
+    def clear(self, staged: Pointer, slot: Int) -> None:
+        self.split(staged, slot, Const(0.0, Type(self.k.accumulator, self.recipe.lanes * self.problem.cols.stride)))
+
+    def split(self, staged: Pointer, slot: Int, values: Expr) -> None:
+        """Store one vector in each phase of the stride."""
+        recipe, stride = self.recipe, self.problem.cols.stride
         for phase in range(stride):
-            k.store(staged, phase * recipe.pitch + slot * recipe.lanes, shuffle(widened, range(phase, step, stride)))
+            own = shuffle(values, range(phase, values.type.lanes, stride))
+            self.k.store(staged, phase * recipe.pitch + slot * recipe.lanes, own)
 
     def slots_of_row(self) -> tuple[Int, Int, Int, Int]:
         """A staged row's first column, the bounds of its slots that are wholly inside, and how many it uses."""
@@ -97,7 +116,7 @@ class Staging:
                 k.loop("plane", 0, recipe.planes * self.problem.fan_in) as plane,
                 k.loop("row", *rows) as row,
             ):
-                self.put(self.row(plane, row), slot, Const(0.0, Type(k.accumulator, step)))
+                self.clear(self.row(plane, row), slot)
 
         last_left, last_top = self.last_corner
         with k.when(differs(last_left, self.left)):
@@ -111,16 +130,17 @@ class Staging:
             k.assign(last_top, as_expr(self.top, k.index))
         with k.loop("plane", 0, planes) as plane:
             source = k.offset("x_corner", x, (plane * k.height + self.top) * k.width + start)
+            corner = self.corner(plane)
             with k.when(stop > first), k.loop("row", low, high) as row:
                 x_row, staged_row = k.offset("x_row", source, row * k.width), self.row(plane, row)
                 with k.loop("slot", first, stop) as slot:
-                    self.put(staged_row, slot, k.load("loaded", x_row, slot * step, step))
+                    self.put(staged_row, corner.moved(row, 0), slot, k.load("loaded", x_row, slot * step, step))
             with k.when(has_part), k.loop("row", low, high) as row:
                 part = k.load("loaded", source, row * k.width + stop * step, step, guard)
-                self.put(self.row(plane, row), stop, part, guard)
+                self.put(self.row(plane, row), corner.moved(row, 0), stop, part, guard)
 
-    def stage_row(self, source: Pointer, staged: Pointer) -> None:
-        k, recipe, put = self.k, self.recipe, partial(self.put, staged)
+    def stage_row(self, source: Pointer, staged: Pointer, at: Coord) -> None:
+        k, recipe, put = self.k, self.recipe, partial(self.put, staged, at)
         step, slots = recipe.lanes * self.problem.cols.stride, recipe.pitch // recipe.lanes
         if recipe.has_whole_rows and isinstance(k.width, int):
             skipped = recipe.lead // step
@@ -137,7 +157,7 @@ class Staging:
 
         start, first, stop, used = self.slots_of_row()
         with k.loop("slot", 0, first) as each:
-            put(each, Const(0.0, Type(k.accumulator, step)))
+            self.clear(staged, each)
         with k.loop("slot", first, stop) as each:
             put(each, k.load("loaded", source, start + each * step, step))
         with k.loop("slot", stop, used) as each:

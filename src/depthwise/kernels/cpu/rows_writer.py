@@ -14,6 +14,7 @@ from depthwise.ir import (
     Kernel,
     Name,
     Pointer,
+    all_of,
     as_expr,
     broadcast,
     ceil_div,
@@ -25,7 +26,8 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.common.frame import Frame, Image
+from depthwise.kernels.common.accessors import Accessor, Coord
+from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.windows import origin, taps_inside
 from depthwise.kernels.cpu.rows_staging import Staging
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches, first_lanes
@@ -64,15 +66,18 @@ class Writer:
             planes = 1 if recipe.planes == 1 else k.let("planes", minimum(sources - channel, recipe.planes))
             x = k.offset("x_planes", k.x, image * k.x_image + channel * fan_in * in_plane)
 
-            self.top = staging.stage(x, planes * fan_in, self.left, first, stop)
+            self.image, self.top = (
+                image,
+                staging.stage(x, image, channel * fan_in, planes * fan_in, self.left, first, stop),
+            )
             with k.loop("plane", 0, planes) as plane, k.loop("copy", 0, problem.multiplier) as copy:
                 out_channel = k.let("out_channel", (channel + plane) * problem.multiplier + copy)
                 self.x = k.offset("x_plane", x, plane * fan_in * in_plane)
                 self.staged = k.offset("staged_plane", staging.staged, plane * fan_in * recipe.plane_size)
                 self.w = k.offset("w_channel", k.w, k.weight_index(out_channel * fan_in, 0))
                 self.y = k.offset("y_plane", k.y, image * k.y_image + out_channel * out_plane)
-                self.start = k.let("start", broadcast(k.initial(out_channel), recipe.lanes))
-                self.ending = k.ending(out_channel)
+                self.start = k.let("start", broadcast(k.output.initial(out_channel), recipe.lanes))
+                self.channel = k.output.for_channels(out_channel)
                 if recipe.skips_rows:
                     recipe.walk.emit(k, k.height, k.out_height, first, stop, self.tile_row)
                 else:
@@ -147,7 +152,7 @@ class Writer:
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
         line = CACHE_LINE // self.problem.itemsize
 
-        def fetch(plane: Pointer, image: Image, down: tuple[int, int], across: int, planes: int) -> None:
+        def fetch(plane: Pointer, image: Accessor, down: tuple[int, int], across: int, planes: int) -> None:
             """`down` is the image's rows for so many of the outputs'."""
             if recipe.strip * recipe.rows < rows.nominal_outputs:
                 ahead = recipe.strip * recipe.rows * down[0] // down[1] * image.width
@@ -168,7 +173,7 @@ class Writer:
         """With run-time sizes, as much for a row of tiles, in one run: an address for each row would cost too much."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
 
-        def fetch(plane: Pointer, image: Image, down: tuple[int, int], across: int, planes: int) -> None:
+        def fetch(plane: Pointer, image: Accessor, down: tuple[int, int], across: int, planes: int) -> None:
             strip, tall = recipe.strip * recipe.rows * down[0] // down[1], ceil_div(count * down[0], down[1])
             ahead = select(image.height > strip, strip, as_expr(planes * image.height))
             start = k.offset(
@@ -223,8 +228,18 @@ class Writer:
         spread = self.problem.cols.spread
         first = k.let("first_output", (self.left + ox) * spread)
         y = k.offset("y_tile", self.y_tiles, ox * spread)
+        # Whole rows of a known width have tiles that overlap rather than overhang, unless a row is narrower than one.
+        is_known = recipe.has_whole_rows and isinstance(width, int)
+        is_whole = is_known and width % spread == 0 and width >= recipe.columns * spread
+
+        def finish(total: Expr, row: int, vector: int) -> Expr:
+            at = Coord(self.image, self.channel, oy + row, first + vector * lanes, lanes)
+            has_row = is_interior or oy + row < k.out_height
+            exists = all_of(has_row, is_whole or first_lanes(width - at.column, lanes))
+            return k.let("result", k.output.finish(total, at, exists))
+
         results = {
-            (row, vector * spread + part): k.let("result", k.finish(_interleaved(k, phases, part), self.ending))
+            (row, vector * spread + part): finish(_interleaved(k, phases, part), row, vector * spread + part)
             for row, vector, part in sums
             for phases in [[sums[row, vector, phase] for phase in range(spread)]]
         }
@@ -238,11 +253,7 @@ class Writer:
                     elif left > 0:
                         k.store(y, index, resize(result, min(left, lanes)))
 
-        if (
-            recipe.has_whole_rows
-            and isinstance(width, int)
-            and (width % spread == 0 or width < recipe.columns * spread)
-        ):
+        if is_whole or (is_known and width < recipe.columns * spread):
             write(width)
             return
         room = k.let("room", as_expr(width - first))
