@@ -1,9 +1,10 @@
 """Writes the kernel of `cpu_planes`. Its scratch memory is [pixel][lane]."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from depthwise.ir import (
     WORK_BEGIN,
@@ -14,7 +15,6 @@ from depthwise.ir import (
     Kernel,
     Pointer,
     as_expr,
-    cast,
     ceil_div,
     differs,
     maximum,
@@ -24,6 +24,7 @@ from depthwise.ir import (
     shuffle,
     within,
 )
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.common.windows import origin, taps_inside
 from depthwise.kernels.cpu.packing import first_filter
@@ -31,6 +32,9 @@ from depthwise.kernels.cpu.tiles import accumulate, chunks
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu.planes import CpuPlanes
+
+# Given a vector and the number of its pixel, it returns what is to be staged.
+_Transform: TypeAlias = Callable[[Expr, Int], Expr]
 
 
 class Writer:
@@ -58,19 +62,33 @@ class Writer:
             # The last strip overlaps the one before, rather than being shorter.
             first = k.let("first_row", minimum(strip * recipe.strip, k.out_height - recipe.strip))
             top = k.let("top", minimum(maximum(origin(rows, first), 0), k.height - recipe.staged_rows))
-            x = k.offset("x_strip", k.x, k.element(k.input, image, channel // problem.multiplier, top, 0))
+            x = k.offset("x_strip", k.x, k.input.element(image, channel // problem.multiplier, top, 0))
             skipped = 0 if problem.filters % recipe.lanes == recipe.lanes % problem.multiplier == 0 else channel
             planes = [(skipped % problem.multiplier + lane) // problem.multiplier for lane in range(recipe.lanes)]
-            self.transpose_in(self.inputs, x, [each * (k.height * k.width) for each in planes], recipe.inputs)
+            corner = image, channel // problem.multiplier, top
+            starts = [each * (k.height * k.width) for each in planes]
+            self.transpose_in(self.inputs, x, starts, recipe.inputs, partial(self.prologue, *corner, planes))
 
-            self.start = k.initial(channel, recipe.lanes)
+            self.start = k.output.initial(channel, recipe.lanes)
+            channels = k.output.for_channels(channel, recipe.lanes)
             with k.loop("row", 0, recipe.strip) as row:
+                self.row_start = Coord(image, channels, first + row, 0)
                 self.filter_rows = taps_inside(k, "ky", rows, k.height, first + row)
                 self.x = k.offset("x_top", self.inputs, (origin(rows, first + row) - top) * k.width * recipe.lanes)
                 self.y = k.offset("y_row", self.results, row * k.out_width * recipe.lanes)
                 recipe.walk.emit(k, k.width, k.out_width, 0, recipe.walk.tiles, self.tile)
-            self.transpose_out(k.offset("y_strip", k.y, k.element(k.output, image, channel, first, 0)))
+            self.transpose_out(k.offset("y_strip", k.y, k.output.element(image, channel, first, 0)))
         return k.kernel
+
+    def prologue(self, image: Int, channel: Int, top: Int, planes: Sequence[Int], lanes: slice) -> _Transform:
+        """Return the function that runs the prologue on some lanes of a strip's transposed pixels.
+
+        The strip begins at row `top`, and each lane's plane is so many `planes` after that of `channel`.
+        """
+        k = self.k
+        # Rows of a plane are adjacent, so a pixel's number in the strip serves as a column of its first row.
+        corner = Coord(image, k.input.for_channels(channel, planes[lanes]), top, 0)
+        return lambda value, pixel: k.input.value("value", value, corner.moved(0, pixel))
 
     def stage_weights(self, channel: Int) -> None:
         """With the taps in the order in which they lie."""
@@ -99,7 +117,9 @@ class Writer:
                     lambda place: is_interior or within(ix + place, k.width),
                 )
         for column, total in enumerate(sums):
-            k.store(self.y, (ox + column) * lanes, k.activated(total), is_interior or ox + column < k.out_width)
+            exists = is_interior or ox + column < k.out_width
+            result = k.output.transform(total, self.row_start.moved(0, ox + column), exists)
+            k.store(self.y, (ox + column) * lanes, result, exists)
 
     @contextmanager
     def each_square(self, pixels: int) -> Iterator[tuple[Int, int]]:
@@ -119,16 +139,26 @@ class Writer:
             ]
         return rows
 
-    def transpose_in(self, to: Pointer, source: Pointer, starts: Sequence[Int], pixels: int) -> None:
-        """Each lane takes a run of pixels, from its own start."""
+    def transpose_in(
+        self,
+        to: Pointer,
+        source: Pointer,
+        starts: Sequence[Int],
+        pixels: int,
+        prologue: Callable[[slice], _Transform] | None = None,
+    ) -> None:
+        """Give each lane a run of pixels, which begins at that lane's entry in `starts`."""
         k, side, lanes = self.k, self.side, self.recipe.lanes
         for first in range(0, lanes, self.native):
+            transform = prologue and prologue(slice(first, first + self.native))
             with self.each_square(pixels) as (pixel, count):
                 at = k.offset("source", source, pixel)
                 runs = [resize(k.load("run", at, start, count), side) for start in starts[first : first + self.native]]
                 rows = [k.widen("widened", k.let("runs", _joined(runs[row::side]))) for row in range(side)]
                 for offset, value in enumerate(self.transposed(rows)[:count]):
-                    k.store(to, (pixel + offset) * lanes + first, value)
+                    k.store(
+                        to, (pixel + offset) * lanes + first, transform(value, pixel + offset) if transform else value
+                    )
 
     def transpose_out(self, y: Pointer) -> None:
         k, side, lanes, plane = self.k, self.side, self.recipe.lanes, self.k.out_height * self.k.out_width
@@ -137,7 +167,7 @@ class Writer:
                 at, to = k.offset("summed", self.results, pixel * lanes + first), k.offset("y_square", y, pixel)
                 pixels = [k.load("sums", at, min(offset, count - 1) * lanes, self.native) for offset in range(side)]
                 for row, runs in enumerate(self.transposed(pixels)):
-                    stored = k.let("stored", cast(runs, self.problem.dtype))
+                    stored = k.let("stored", k.output.round(runs))
                     for lane in range(0, self.native, side):
                         k.store(to, (first + lane + row) * plane, shuffle(stored, range(lane, lane + count)))
 
