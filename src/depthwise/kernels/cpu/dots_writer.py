@@ -27,7 +27,8 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.common.frame import Frame, Image
+from depthwise.kernels.common.accessors import Accessor
+from depthwise.kernels.common.frame import Frame
 from depthwise.kernels.cpu.packing import first_filter
 from depthwise.kernels.cpu.tiles import CACHE_LINE, chunks
 
@@ -39,8 +40,7 @@ class Writer:
     def __init__(self, recipe: "CpuDots") -> None:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = Frame(recipe, "int64")
-        assert self.problem.scaling
-        self.zero, self.size = self.problem.scaling.input_zero, recipe.lanes * recipe.depth
+        self.size = recipe.lanes * recipe.depth
         self.slot_size = recipe.block * self.size
         self.row_size = recipe.slots * self.slot_size
         self.ring_rows = k.allocate("ring_rows", "int64", self.problem.rows.taps, "scratch")
@@ -51,7 +51,7 @@ class Writer:
     def write(self) -> Kernel:
         k, recipe, rows = self.k, self.recipe, self.problem.rows
         with k.loop("filled", 0, self.row_size, self.size) as filled:
-            k.store(self.ring, filled, Const(self.zero + recipe.shift, Type(recipe.staged_dtype, self.size)))
+            k.store(self.ring, filled, Const(k.input.zero_point + recipe.shift, Type(recipe.staged_dtype, self.size)))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             block, segment, strip, image = k.unflatten(
                 item,
@@ -70,9 +70,9 @@ class Writer:
                 first = k.let_index("iy", oy * rows.stride - rows.pad)
                 stop = k.let("stop_row", minimum(first + rows.span, k.height))
                 with k.loop("staged_row", maximum(unstaged, first), stop, apart) as iy:
-                    self.stage(k.offset("x_row", k.x, k.element(k.input, image, 0, iy, 0)), iy)
+                    self.stage(k.offset("x_row", k.x, k.input.element(image, 0, iy, 0)), iy)
                 k.assign(unstaged, maximum(unstaged, first + rows.span - 1 + apart))
-                y = k.offset("y_row", k.y, k.element(k.output, image, 0, oy, self.left))
+                y = k.offset("y_row", k.y, k.output.element(image, 0, oy, self.left))
                 self.row(y, first)
         return k.kernel
 
@@ -126,7 +126,7 @@ class Writer:
     def prefetches(self, place: int) -> bool:
         return bool(self.recipe.prefetch) and place * self.recipe.lanes % CACHE_LINE == 0
 
-    def ahead(self, image: Image, rows: int) -> Int:
+    def ahead(self, image: Accessor, rows: int) -> Int:
         """How far on the same pixel's data is for the next output row or, in one dimension, the next block."""
         if self.problem.rows.outputs == 1:
             return max(CACHE_LINE, self.recipe.block * self.recipe.lanes) * image.channels // self.problem.filters
@@ -135,7 +135,7 @@ class Writer:
     def pixel(self, source: Pointer, ix: Int, guard: Bool) -> Expr:
         k, recipe, multiplier = self.k, self.recipe, self.problem.multiplier
         loaded = k.load("pixel", source, ix * self.problem.x_pitch, recipe.lanes // multiplier, guard)
-        value = select(guard, loaded, Const(self.zero, loaded.type)) if self.zero else loaded
+        value = k.input.with_zero_point(loaded, guard)
         repeated = shuffle(value, [lane // multiplier for lane in range(recipe.lanes)])
         return k.let("pixel", cast(repeated, recipe.staged_dtype) + recipe.shift)
 
@@ -188,15 +188,15 @@ class Writer:
     def tile(self, x: Pointer, vector: Int, columns: int, starts: list[Expr]) -> Iterator[Expr]:
         k, recipe, taps = self.k, self.recipe, self.problem.rows.taps
         w = k.offset("w_vector", k.w, vector * (taps * recipe.groups * self.size))
-        start = k.initial(vector * recipe.lanes, recipe.lanes)
+        start = k.output.initial(vector * recipe.lanes, recipe.lanes)
         sums = [k.variable(f"acc_x{column}", start) for column in range(columns)]
         for ky, row in enumerate(starts):
             self.filter_row(sums, k.offset("x_row", x, row), w, ky)
         with k.loop("ky", len(starts), taps) as each:
             self.filter_row(sums, k.offset("x_row", x, k.load("ring_row", self.ring_rows, each)), w, each)
-        ending = k.ending(vector * recipe.lanes, recipe.lanes)
+        channels = k.output.for_channels(vector * recipe.lanes, recipe.lanes)
         for total in sums:
-            result = k.finish(total, ending, recipe.is_shifted)
+            result = k.output.requantize(total, channels, recipe.is_shifted)
             yield shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
 
     def filter_row(self, sums: list[Name], x: Pointer, w: Pointer, ky: Int) -> None:
