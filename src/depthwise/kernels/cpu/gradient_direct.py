@@ -68,14 +68,14 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
             with k.loop("oy", top, minimum(bottom, k.out_height)) as oy, k.loop("run", left, right, self.run) as first:
                 part = k.variable("part", k.zero())
                 with k.loop("ox", first, minimum(first + self.run, right)) as ox:
-                    grad = k.widen("grad", k.load("grad", k.y, k.element(k.output, image, channel, oy, ox)))
+                    grad = k.grad.read("grad", image, channel, oy, ox)
                     if tap is None:
                         k.assign(part, part + grad)
                     else:
                         iy = oy * rows.stride - rows.pad + ky * rows.dilation
                         ix = ox * cols.stride - cols.pad + kx * cols.dilation
-                        value = k.load("in", k.x, k.element(k.input, image, channel // self.problem.multiplier, iy, ix))
-                        k.assign(part, multiply_add(k.widen("in", value), grad, part))
+                        value = k.input.read("in", image, channel // self.problem.multiplier, iy, ix)
+                        k.assign(part, multiply_add(value, grad, part))
                 k.assign(plane, plane + part)
             k.assign(total, total + plane)
         k.put(0, 1, channel, tap, total)

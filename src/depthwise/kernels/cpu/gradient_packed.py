@@ -121,6 +121,7 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
         summing = down * (across * tile + 3 * cols.taps // self.tap_columns) + turns * blocks * (25 + 2 * taps)
         pixels = turns * (x.height * x.width + grad.height * grad.width)
         packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > FIRST_CACHE)) + turns * 25 * (x.height + grad.height)
+        packing += turns * x.height * x.width * problem.prologue_cost / 2
         if problem.layout == "NHWC" and self.parts > 1:  # memory serves short runs slowly
             packing += pixels * 3 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
         return float(self.parts * self.block * (summing + packing + 2 * pixels * (problem.layout == "NCHW")))
@@ -155,7 +156,7 @@ class _Writer:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = GradientFrame(recipe, "int64")
         self.x = Packer(k, "x_packed", k.input, recipe.windows[0], recipe.block)
-        self.grad = Packer(k, "grad_packed", k.output, recipe.windows[1], recipe.block)
+        self.grad = Packer(k, "grad_packed", k.grad, recipe.windows[1], recipe.block)
         self.size = recipe.totals * recipe.lanes
         self.totals = k.allocate("totals", k.accumulator, recipe.block * self.size, "scratch")
 

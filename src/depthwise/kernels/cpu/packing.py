@@ -5,13 +5,17 @@ The lanes are adjacent filters, so NCHW is transposed on the way, and a multipli
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from depthwise.ir import Builder, Const, Expr, Int, Pointer, Type, maximum, minimum, mix, pack, resize, shuffle, within
-from depthwise.kernels.common.frame import Image, LayerFrame
+from depthwise.kernels.common.accessors import Coord, Input
+from depthwise.kernels.common.frame import LayerFrame
 from depthwise.kernels.cpu.tiles import CACHE_LINE
 
 # How many pixels ahead NHWC is fetched, when only a part of each is read.
 _PREFETCH_DISTANCE = 8
+# An image, a row and a column.
+_Pixel: TypeAlias = tuple[Int, Int, Int]
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
 
 
 class Packer:
-    def __init__(self, k: LayerFrame, name: str, tensor: Image, window: Window, block: int) -> None:
+    def __init__(self, k: LayerFrame, name: str, tensor: Input, window: Window, block: int) -> None:
         self.k, self.tensor, self.window, self.block = k, tensor, window, block
         self.buffer = k.allocate(name, k.accumulator, block * window.size, "scratch")
         self.repeats = k.problem.filters // tensor.channels
@@ -63,13 +67,7 @@ class Packer:
                 self.clear(to, 0, first)
                 self.clear(to, stop, window.width)
                 if not is_nhwc:
-                    self.transpose(
-                        to,
-                        k.offset("source", tensor.pointer, k.element(tensor, image, 0, top + row, left)),
-                        vector,
-                        first,
-                        stop,
-                    )
+                    self.transpose(to, (image, top + row, left), vector, first, stop)
             with k.unless(is_inside):
                 self.clear(to, 0, window.width)
         if is_nhwc:
@@ -77,18 +75,19 @@ class Packer:
                 k.loop("row", maximum(-top, 0), minimum(tensor.height - top, window.height)) as row,
                 k.loop("column", first, stop) as column,
             ):
-                pixel = k.offset("pixel", tensor.pointer, k.element(tensor, image, 0, top + row, left + column))
-                self.copy(
-                    k.offset("packed_pixel", self.buffer, (row * window.width + column) * window.lanes), pixel, vectors
-                )
+                self.copy((row * window.width + column) * window.lanes, (image, top + row, left + column), vectors)
 
     def clear(self, row: Pointer, first: Int, stop: Int) -> None:
         k, lanes = self.k, self.window.lanes
         with k.loop("cleared", first, stop) as column:
             k.store(row, column * lanes, Const(0.0, Type(k.accumulator, lanes)))
 
-    def copy(self, to: Pointer, pixel: Pointer, vectors: tuple[Int, Int]) -> None:
+    def copy(self, index: Int, place: _Pixel, vectors: tuple[Int, Int]) -> None:
+        """Pack one NHWC pixel at this index of each vector's window."""
         k, lanes, repeats, problem = self.k, self.window.lanes, self.repeats, self.k.problem
+        tensor, (image, row, column) = self.tensor, place
+        pixel = k.offset("pixel", tensor.pointer, tensor.element(image, 0, row, column))
+        to = k.offset("packed_pixel", self.buffer, index)
         for slot in range(self.block):
             # A last block that is short repeats its last vector.
             is_whole = -(-problem.filters // lanes) % self.block == 0
@@ -97,27 +96,34 @@ class Packer:
             if slot * lanes // repeats * problem.itemsize % CACHE_LINE == 0:
                 k.prefetch(pixel, first // repeats + _PREFETCH_DISTANCE * self.tensor.pitch)
             if lanes % repeats == 0:
-                loaded = k.widen("widened", k.load("loaded", pixel, first // repeats, lanes // repeats))
+                at = Coord(image, tensor.for_channels(first // repeats, lanes // repeats), row, column)
+                loaded = tensor.value("widened", k.load("loaded", pixel, first // repeats, lanes // repeats), at)
                 value = shuffle(loaded, [lane // repeats for lane in range(lanes)])
             else:
-                value = k.widen(
-                    "widened", pack([k.load("loaded", pixel, (first + i) // repeats) for i in range(lanes)])
-                )
+                sources = [(first + lane) // repeats for lane in range(lanes)]
+                at = Coord(image, tensor.for_channels(0, sources), row, column)
+                value = tensor.value("widened", pack([k.load("loaded", pixel, each) for each in sources]), at)
             k.store(to, slot * self.window.size, value)
 
-    def transpose(self, to: Pointer, source: Pointer, vector: Int, first: Int, stop: Int) -> None:
-        k, tensor, lanes = self.k, self.tensor, self.window.lanes
+    def transpose(self, to: Pointer, place: _Pixel, vector: Int, first: Int, stop: Int) -> None:
+        """Pack the columns from `first` up to `stop` of an NCHW row, whose column 0 is at `place`."""
+        k, tensor, lanes, (image, row, left) = self.k, self.tensor, self.window.lanes, place
+        source = k.offset("source", tensor.pointer, tensor.element(image, 0, row, left))
         start = k.let("first_filter", first_filter(vector, lanes, k.problem.filters))
         plane = tensor.height * tensor.width
         source = k.offset("planes", source, start // self.repeats * plane)
         skipped = 0 if lanes % self.repeats == 0 else k.let("skipped", start % self.repeats)
-        planes = [(skipped + lane) // self.repeats * plane for lane in range(lanes)]
+        offsets = [(skipped + lane) // self.repeats for lane in range(lanes)]
+        planes, channels = [each * plane for each in offsets], tensor.for_channels(start // self.repeats, offsets)
+
+        def put(column: Int, pixel: Expr) -> None:
+            k.store(to, column * lanes, tensor.value("widened", pixel, Coord(image, channels, row, left + column)))
 
         def square(column: Int, count: int) -> None:
             lines = [k.load("line", source, at + column, count) for at in planes]
             columns = transposed(k, [k.widen("widened", k.let("line", resize(line, lanes))) for line in lines])
             for offset, pixel in enumerate(columns[:count]):
-                k.store(to, (column + offset) * lanes, pixel)
+                put(column + offset, pixel)
 
         count = stop - first
         if isinstance(count, int) and count < lanes:
@@ -127,5 +133,4 @@ class Packer:
         with k.when(count >= lanes), k.loop("column", first, stop, lanes) as column:
             square(k.let("square", minimum(column, stop - lanes)), lanes)
         with k.when(count < lanes), k.loop("column", first, stop) as column:
-            pixel = pack([k.load("value", source, at + column) for at in planes])
-            k.store(to, column * lanes, k.widen("widened", pixel))
+            put(column, pack([k.load("value", source, at + column) for at in planes]))
