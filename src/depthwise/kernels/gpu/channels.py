@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from depthwise.dtypes import ITEMSIZE
-from depthwise.ir import GROUP, THREAD, Bool, Const, Expr, Int, Pointer, Type, all_of, cast, ceil_div, lane
+from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Pointer, all_of, cast, ceil_div
+from depthwise.kernels.common.accessors import Coord, lanes_of
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, register_use
-from depthwise.kernels.gpu.memory import Copier, access_width, finished, load_run
+from depthwise.kernels.gpu.memory import Copier, access_width, load_run
 from depthwise.kernels.gpu.tiles import Moved, TileWriter, Tiling, tiling
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
@@ -146,6 +147,7 @@ class ChannelRecipe(GpuRecipe):
         conversions = (size <= 2) * (3 - size) * (reads * self.inputs + outputs * lanes / 2) + (
             weight_size <= 2
         ) * weights * filters
+        conversions += reads * self.inputs * problem.prologue_cost
         # Neighbouring tiles of a group share their columns through the L1 cache.
         shared_columns = min(max(1, self.group / self.span), self.tilings[1].nominal_count)
         own = min(
@@ -192,6 +194,8 @@ class ChannelWriter(TileWriter):
     def __init__(self, recipe: ChannelRecipe) -> None:
         super().__init__(recipe.frame(), *recipe.tilings)
         self.recipe = recipe
+        # This is how many input channels one load brings.
+        self.load_width = recipe.x_width
         self.weight_pieces: dict[int, list[Expr]] = {}
 
     @contextmanager
@@ -218,18 +222,16 @@ class ChannelWriter(TileWriter):
         with k.when(image < k.batch):
             self.locate(row_tile, column_tile)
             self.row_step, self.column_step = k.width * problem.x_pitch, problem.x_pitch
-            corner = (
-                self.iy * self.row_step + self.ix * problem.x_pitch + channel * problem.fan_in // problem.multiplier
-            )
+            source = channel * problem.fan_in // problem.multiplier
+            corner = self.iy * self.row_step + self.ix * problem.x_pitch + source
             self.x = k.offset("x_tile", k.x, image * k.x_image + corner)
             corner = (self.oy * k.out_width + self.ox) * problem.y_pitch + channel
             self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
-            self.start = [Const(0.0, Type(k.accumulator))] * recipe.lanes
-            if problem.bias_dtype:
-                width = access_width(ITEMSIZE[problem.bias_dtype], problem.access.weight_alignment, recipe.lanes)
-                self.start = load_run(k, "start", k.bias, channel, recipe.lanes, width)
+            self.start = k.output.initial_each(channel, recipe.lanes)
             starts = range(0, recipe.lanes, recipe.y_width)
-            self.endings = {start: k.ending(channel + start, recipe.y_width) for start in starts}
+            self.outputs = {start: k.output.for_channels(channel + start, recipe.y_width) for start in starts}
+            starts = range(0, recipe.inputs, self.load_width)
+            self.sources = [k.input.for_channels(source + start, self.load_width) for start in starts]
             self.channel, self.image = channel, image
             yield
 
@@ -241,15 +243,19 @@ class ChannelWriter(TileWriter):
             for start in range(0, self.recipe.inputs, width)
         ]
 
-    def spread(self, place: int, pieces: Sequence[Expr], guard: Bool) -> list[Expr]:
-        """A pixel's value for each filter."""
-        wide = [self.k.widen_input(f"value_x{place}", piece, guard) for piece in pieces]
-        values = [lane(piece, index) for piece in wide for index in range(piece.type.lanes)]
+    def for_filters(self, place: int, vectors: Sequence[Expr], guard: Bool, moved: Moved) -> list[Expr]:
+        """Turn the vectors that were loaded from one pixel into a value for each of the thread's filters."""
+        row, column = self.iy + moved.rows, self.ix + (moved.columns or 0) + place
+        wide = [
+            self.k.input.value(f"value_x{place}", vector, Coord(self.image, channels, row, column), guard)
+            for vector, channels in zip(vectors, self.sources, strict=True)
+        ]
+        values = [each for vector in wide for each in lanes_of(vector)]
         return [values[index * len(values) // self.recipe.filters] for index in range(self.recipe.filters)]
 
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
         pixels = {place: self.fetch(x, index, place, guard) for place, guard in guards.items()}
-        return {place: self.spread(place, pieces, guards[place]) for place, pieces in pixels.items()}
+        return {place: self.for_filters(place, vectors, guards[place], moved) for place, vectors in pixels.items()}
 
     def weights(self, first: Int, tap: int) -> list[Expr]:
         k, recipe, taps = self.k, self.recipe, self.problem.taps
@@ -278,6 +284,7 @@ class ChannelWriter(TileWriter):
             wanted = all_of(guard, self.cols.has_output(self.ox, column, k.out_width))
             index = (row * k.out_width + column * self.cols.spacing) * pitch
             for start in range(0, len(channels), width):
+                at = Coord(self.image, self.outputs[start], self.oy + row, self.ox + column * self.cols.spacing)
                 k.store(
-                    self.y, index + start, finished(k, channels[start : start + width], self.endings[start]), wanted
+                    self.y, index + start, k.output.finish_each(channels[start : start + width], at, wanted), wanted
                 )

@@ -15,7 +15,8 @@ import numpy as np
 
 from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, HostArray
-from depthwise.ir import Bool, Const, Expr, Kernel, all_of, ceil_div, dot, lane, pack, select, shuffle
+from depthwise.ir import Bool, Expr, Kernel, all_of, ceil_div, dot, lane, pack, shuffle
+from depthwise.kernels.common.accessors import lanes_of
 from depthwise.kernels.gpu.channels import ChannelRecipe, ChannelWriter, lane_choices, span_choices
 from depthwise.kernels.gpu.cost import Usage
 from depthwise.kernels.gpu.memory import access_width
@@ -116,12 +117,10 @@ class _Writer(ChannelWriter):
 
     def pixel(self, row: int, place: int, guard: Bool) -> list[Expr]:
         """Each input channel's byte."""
-        assert self.problem.scaling
-        zero, values = self.problem.scaling.input_zero, []
-        for piece in self.fetch(self.x, row * self.row_step, place, guard):
-            whole = self.k.let(f"pixel_x{place}", select(guard, piece, Const(zero, piece.type))) if zero else piece
-            values += [lane(whole, index) for index in range(piece.type.lanes)]
-        return values
+        k, vectors = self.k, self.fetch(self.x, row * self.row_step, place, guard)
+        if k.input.zero_point:
+            vectors = [k.let(f"pixel_x{place}", k.input.with_zero_point(vector, guard)) for vector in vectors]
+        return [each for vector in vectors for each in lanes_of(vector)]
 
     def windows(self, row: int, guards: dict[int, Bool]) -> list[list[list[Expr]]]:
         """By column, quad of taps and input channel: the bytes that those taps read."""

@@ -125,6 +125,7 @@ class _Writer(ChannelWriter):
         k, problem = self.k, self.problem
         self.w_texture = k.texture(k.w, *image_size(problem, "weights"), False) if recipe.weight_image else None
         self.x_texture = k.texture(k.x, *image_size(problem, "input"), True) if recipe.input_image else None
+        self.load_width = TEXEL if recipe.input_image else recipe.x_width
         self.is_paired = problem.sums_halves and recipe.lanes % 2 == 0
 
     def paired(self, values: list[Expr]) -> list[Expr]:
@@ -154,7 +155,7 @@ class _Writer(ChannelWriter):
                 k.load_texel(f"in_x{place}", self.x_texture, column + piece, guarded)
                 for piece in range(self.recipe.inputs // TEXEL)
             ]
-            values[place] = self.paired(self.spread(place, pieces, guard))
+            values[place] = self.paired(self.for_filters(place, pieces, guard, moved))
         return values
 
     def weights(self, first: Int, tap: int) -> list[Expr]:
