@@ -13,12 +13,13 @@ from itertools import product
 from typing import Self
 
 from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Kernel, all_of, cast, ceil_div
-from depthwise.kernels.common.frame import GradientFrame, Image
+from depthwise.kernels.common.accessors import Accessor, Coord, Input, lanes_of
+from depthwise.kernels.common.frame import GradientFrame
 from depthwise.kernels.gpu.channels import lane_choices
 from depthwise.kernels.gpu.cost import Usage, blocks_per_run, register_use
 from depthwise.kernels.gpu.gradient_tiles import Read, TapSums, TileGradientRecipe, gradient_tiles, tap_blocks
 from depthwise.kernels.gpu.gradients import each_turn
-from depthwise.kernels.gpu.memory import access_width, load_run
+from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.windows import LONGEST_WINDOW, read_window
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import UNIT_AXIS, Problem
@@ -183,19 +184,23 @@ class GpuGradientRegisters(_Streaming):
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None:
         k = sums.k
 
-        def reader(name: str, tensor: Image, first: Int, top: Int, left: Int, count: int) -> Read:
-            pointer = k.offset(f"{name}_tile", tensor.pointer, k.element(tensor, image, first, top, left))
+        def reader(name: str, tensor: Input, first: Int, top: Int, left: Int, count: int) -> Read:
+            pointer = k.offset(f"{name}_tile", tensor.pointer, tensor.element(image, first, top, left))
+            width = self.width(count, tensor.pitch)
+            channels = {start: tensor.for_channels(first + start, width) for start in range(0, count, width)}
 
             def pixel(row: int, place: int, guard: Bool) -> list[Expr]:
-                index, width = (row * tensor.width + place) * tensor.pitch, self.width(count, tensor.pitch)
-                values = load_run(k, f"{name}_x{place}", pointer, index, count, width, guard)
+                index, label, values = (row * tensor.width + place) * tensor.pitch, f"{name}_x{place}", []
+                vectors = [k.load(label, pointer, index + start, width, guard) for start in channels]
+                for vector, own in zip(vectors, channels.values(), strict=True):
+                    values += lanes_of(tensor.value(label, vector, Coord(image, own, top + row, left + place), guard))
                 return [values[each * count // self.lanes] for each in range(self.lanes)]
 
             return lambda row, guards: {place: pixel(row, place, guard) for place, guard in guards.items()}
 
         sums.add_tile(
             reader("in", k.input, channel // self.problem.multiplier, sums.iy, sums.ix, self.inputs),
-            reader("grad", k.output, channel, sums.oy, sums.ox, self.lanes),
+            reader("grad", k.grad, channel, sums.oy, sums.ox, self.lanes),
         )
 
 
@@ -224,8 +229,8 @@ class GpuGradientDirect(_Streaming):
 
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None:
         k = sums.k
-        x = k.offset("x_plane", k.x, k.element(k.input, image, channel // self.problem.multiplier, 0, 0))
-        y = k.offset("y_plane", k.y, k.element(k.output, image, channel, 0, 0))
+        x = k.offset("x_plane", k.x, k.input.element(image, channel // self.problem.multiplier, 0, 0))
+        y = k.offset("y_plane", k.y, k.grad.element(image, channel, 0, 0))
         sums.add_plane_tile(x, y, self.problem.access.alignment)
 
 
@@ -279,10 +284,10 @@ class GpuGradientLines(_Streaming):
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None:
         k = sums.k
 
-        def reader(tensor: Image, line: Int, start: Int, length: int, is_aligned: bool) -> Read:
+        def reader(tensor: Accessor, line: Int, start: Int, length: int, is_aligned: bool) -> Read:
             own = k.offset("image", tensor.pointer, image * tensor.step)
             values = read_window(k, tensor, own, line, start, length, self.width, is_aligned)
             return lambda row, guards: {place: [values[place]] for place in guards}
 
         read_x = reader(k.input, channel // self.problem.multiplier, sums.ix, self.window, False)
-        sums.add_tile(read_x, reader(k.output, channel, sums.ox, self.columns, True), is_clipped=False)
+        sums.add_tile(read_x, reader(k.grad, channel, sums.ox, self.columns, True), is_clipped=False)

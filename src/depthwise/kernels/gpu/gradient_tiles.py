@@ -114,6 +114,7 @@ class TileGradientRecipe(GpuGradientRecipe):
         outputs, words = self.rows * self.columns, 1 + (problem.itemsize == 8)
         arithmetic = (row_pairs * pairs + outputs * bool(problem.bias_dtype)) * words
         arithmetic += (problem.itemsize == 2) * (rows_read * places + outputs)
+        arithmetic += rows_read * places * problem.prologue_cost
         open_rows = min(self.rows, ceil_div(down.taps, problem.rows.stride))
         live = (self.sums / self.filters + open_rows * self.columns + min(places, 16)) * words
         return arithmetic, guarded_rows * places + (rows_read - guarded_rows) * guarded, live
