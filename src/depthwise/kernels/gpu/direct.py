@@ -86,5 +86,5 @@ class GpuDirect(PlaneRecipe):
             own = channel * problem.fan_in
             x = k.offset("x_plane", k.x, image * k.x_image + own // problem.multiplier * (k.height * k.width))
             y = k.offset("y_plane", k.y, image * k.y_image + channel * (k.out_height * k.out_width))
-            writer.sum(x, y, k.offset("w_channel", k.w, k.weight_index(own, 0)), channel)
+            writer.sum(x, y, k.offset("w_channel", k.w, k.weight_index(own, 0)), image, channel)
         return k.kernel

@@ -13,7 +13,8 @@ from itertools import product
 from typing import NamedTuple, Self
 
 from depthwise.ir import GROUP, THREAD, Int, Kernel, Pointer, all_of, ceil_div, maximum, minimum, shared_size
-from depthwise.kernels.common.frame import GradientFrame, Image
+from depthwise.kernels.common.accessors import Accessor
+from depthwise.kernels.common.frame import GradientFrame
 from depthwise.kernels.gpu.cost import Usage, bank_passes
 from depthwise.kernels.gpu.gradient_tiles import TapSums, TileGradientRecipe, gradient_tiles
 from depthwise.kernels.gpu.gradients import register_budget
@@ -201,7 +202,7 @@ class _Writer:
             with k.when(round + 1 < rounds):
                 self.stage(round + 1)
             with k.when(all_of(round >= 0, is_active)):
-                self.add_turn(sums, round, plane, member)
+                self.add_turn(sums, round, plane, first_filter + plane, member)
             k.barrier()
 
         @contextmanager
@@ -237,11 +238,11 @@ class _Writer:
 
     def stage(self, round: Int) -> None:
         _, first_image, parts = self.locate(round)
-        for tensor, staged, part in zip((self.k.input, self.k.output), self.recipe.staged, parts, strict=True):
+        for tensor, staged, part in zip((self.k.input, self.k.grad), self.recipe.staged, parts, strict=True):
             self.copy(tensor, staged, first_image, *part)
         self.copier.flush()
 
-    def copy(self, tensor: Image, staged: _Staged, first_image: Int, buffer: Pointer, top: Int, bottom: Int) -> None:
+    def copy(self, tensor: Accessor, staged: _Staged, first_image: Int, buffer: Pointer, top: Int, bottom: Int) -> None:
         k, recipe, first = self.k, self.recipe, self.chunk * staged.planes
         planes = (
             staged.planes if tensor.channels % staged.planes == 0 else minimum(tensor.channels - first, staged.planes)
@@ -249,9 +250,7 @@ class _Writer:
         run = k.let("run", (bottom - top) * tensor.width * (planes if recipe.strips == 1 else 1))
         (piece, plane, image), passes = staged.box.walk(k)
         index = k.let("copied", piece * staged.width)
-        source = k.offset(
-            "source", tensor.pointer, k.element(tensor, first_image + image, first + plane, top, 0) + index
-        )
+        source = k.offset("source", tensor.pointer, tensor.element(first_image + image, first + plane, top, 0) + index)
         to = k.let("destination", image * staged.image_size + plane * staged.plane_size + index)
         for (along, across, further), is_wanted in passes:
             wanted = all_of(
@@ -261,7 +260,7 @@ class _Writer:
                 recipe.images == 1 or first_image + image + further < k.batch,
             )
             moved = further * staged.image_size + across * staged.plane_size + along * staged.width
-            start = k.element(tensor, further, across, 0, along * staged.width)
+            start = tensor.element(further, across, 0, along * staged.width)
             self.copier.copy(buffer, to + moved, source, start, staged.width, wanted)
 
     @contextmanager
@@ -276,7 +275,7 @@ class _Writer:
                 sums.locate(row_tile, column_tile)
                 yield image
 
-    def add_turn(self, sums: TapSums, round: Int, plane: Int, member: Int) -> None:
+    def add_turn(self, sums: TapSums, round: Int, plane: Int, channel: Int, member: Int) -> None:
         k = self.k
         strip, first_image, parts = self.locate(round)
         with self.each_tile(sums, strip, first_image, member) as image:
@@ -285,4 +284,4 @@ class _Writer:
                 k.offset("plane", buffer, image * staged.image_size + own * staged.plane_size - top * length)
                 for (buffer, top, _), staged, (own, length) in zip(parts, self.recipe.staged, owners, strict=True)
             )
-            sums.add_plane_tile(x, y, FULL_ALIGNMENT)
+            sums.add_plane_tile(x, y, FULL_ALIGNMENT, first_image + image, channel)

@@ -231,7 +231,7 @@ class GpuGradientDirect(_Streaming):
         k = sums.k
         x = k.offset("x_plane", k.x, k.input.element(image, channel // self.problem.multiplier, 0, 0))
         y = k.offset("y_plane", k.y, k.grad.element(image, channel, 0, 0))
-        sums.add_plane_tile(x, y, self.problem.access.alignment)
+        sums.add_plane_tile(x, y, self.problem.access.alignment, image, channel)
 
 
 @dataclass(frozen=True)

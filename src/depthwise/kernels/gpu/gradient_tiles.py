@@ -11,6 +11,7 @@ from itertools import product
 from typing import TypeAlias
 
 from depthwise.ir import Bool, Const, Expr, Int, Pointer, all_of, ceil_div, multiply_add, within
+from depthwise.kernels.common.accessors import Coord, Input
 from depthwise.kernels.common.frame import GradientFrame
 from depthwise.kernels.common.non_finite import has_nan
 from depthwise.kernels.common.windows import origin
@@ -176,19 +177,24 @@ class TapSums:
             fetch(row)
             k.assign(total, total + sum((grads[row][at][each] for at in list(outputs)[1:]), grads[row][0][each]))
 
-    def add_plane_tile(self, x: Pointer, y: Pointer, alignment: int) -> None:
-        """In NCHW, given where the planes' first rows are, or would be."""
-        k, (x_width, y_width) = self.k, self.recipe.plane_widths(alignment)
+    def add_plane_tile(self, x: Pointer, y: Pointer, alignment: int, image: Int, channel: Int) -> None:
+        """Add an NCHW tile of one filter. The pointers are to where the planes' first rows are, or would be."""
+        k, problem, (x_width, y_width) = self.k, self.problem, self.recipe.plane_widths(alignment)
         x = k.offset("x_tile", x, self.iy * k.width + self.ix)
         y = k.offset("y_tile", y, self.oy * k.out_width + self.ox)
 
-        def reader(name: str, pointer: Pointer, length: Int, pad: int, width: int) -> Read:
-            return lambda row, guards: {
-                at: [value] for at, value in read_row(k, name, pointer, row * length, guards, pad, width).items()
-            }
+        def reader(name: str, tensor: Input, pointer: Pointer, corner: Coord, pad: int, width: int) -> Read:
+            def read(row: int, guards: dict[int, Bool]) -> dict[int, list[Expr]]:
+                values = read_row(tensor, name, pointer, row * tensor.width, corner.moved(row, 0), guards, pad, width)
+                return {place: [value] for place, value in values.items()}
 
+            return read
+
+        x_corner = Coord(image, k.input.for_channels(channel // problem.multiplier), self.iy, self.ix)
+        y_corner = Coord(image, k.grad.for_channels(channel), self.oy, self.ox)
         self.add_tile(
-            reader("in", x, k.width, self.problem.cols.pad, x_width), reader("grad", y, k.out_width, 0, y_width)
+            reader("in", k.input, x, x_corner, problem.cols.pad, x_width),
+            reader("grad", k.grad, y, y_corner, 0, y_width),
         )
 
     def recompute_nans(self, each_tile: Callable[[], AbstractContextManager[Int]], first_filter: Int) -> None:

@@ -16,12 +16,11 @@ from depthwise.ir import (
     Int,
     Pointer,
     all_of,
-    lane,
 )
-from depthwise.kernels.common.frame import LayerFrame
+from depthwise.kernels.common.accessors import Coord, Input, lanes_of
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import GpuRecipe, finishing_instructions
-from depthwise.kernels.gpu.memory import access_width, finished
+from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.tiles import (
     UNROLLED_TAPS,
     Moved,
@@ -50,15 +49,18 @@ def pieces(places: Sequence[int], pad: int, width: int) -> list[tuple[int, int]]
 
 
 def read_row(
-    k: LayerFrame, name: str, pointer: Pointer, index: Int, guards: dict[int, Bool], pad: int, width: int
+    tensor: Input, name: str, pointer: Pointer, index: Int, start: Coord, guards: dict[int, Bool], pad: int, width: int
 ) -> dict[int, Expr]:
-    """The value at each guarded place. The width divides the row's, so a piece is wholly inside it or outside."""
+    """Return the value at each guarded place of a row. Place 0 is at `pointer[index]`, and at `start` in the tensor.
+
+    The width of the loads divides the row's, so each lies wholly inside the row or wholly outside it.
+    """
     values: dict[int, Expr] = {}
     for first, length in pieces(list(guards), pad, width):
         guard = next(guards[place] for place in range(first, first + length) if place in guards)
-        loaded = k.load(f"{name}_x{first}", pointer, index + first, length, guard)
-        wide = k.widen_input(f"{name}_value_x{first}", loaded, guard)
-        values |= {first + offset: lane(wide, offset) for offset in range(length)}
+        loaded = tensor.k.load(f"{name}_x{first}", pointer, index + first, length, guard)
+        wide = tensor.value(f"{name}_value_x{first}", loaded, start.moved(0, first, length), guard)
+        values |= dict(enumerate(lanes_of(wide), first))
     return values
 
 
@@ -141,6 +143,7 @@ class PlaneRecipe(GpuRecipe):
         outputs, words = self.rows * self.columns, 1 + (size == 8)
         conversions = (size <= 2) * (counts.rows_read * places + outputs / 2)
         conversions += (ITEMSIZE[problem.weight_dtype] == 2) * counts.weights_read
+        conversions += counts.rows_read * places * problem.prologue_cost
         arithmetic = (counts.products * words + conversions) * problem.fan_in
         arithmetic += outputs * finishing_instructions(problem)
         guards = counts.guarded_rows * places + (counts.rows_read - counts.guarded_rows) * guarded
@@ -165,12 +168,15 @@ class PlaneWriter(TileWriter):
         self.recipe = recipe
         self.row_step, self.column_step = self.k.width, 1
 
-    def sum(self, x: Pointer, y: Pointer, w: Pointer, channel: Int) -> None:
-        """Given where the planes' first rows are, or would be."""
-        k = self.k
+    def sum(self, x: Pointer, y: Pointer, w: Pointer, image: Int, channel: Int) -> None:
+        """Sum a tile of one output channel. The pointers are to where the planes' first rows are, or would be."""
+        k, problem = self.k, self.problem
         self.x = k.offset("x_tile", x, self.iy * k.width + self.ix)
         self.y = k.offset("y_tile", y, self.oy * k.out_width + self.ox)
-        self.w, self.start, self.ending = w, [k.initial(channel)], k.ending(channel)
+        self.w, self.start = w, [k.output.initial(channel)]
+        self.out_corner = Coord(image, k.output.for_channels(channel), self.oy, self.ox)
+        sources = (channel * problem.fan_in // problem.multiplier + summed for summed in range(problem.fan_in))
+        self.corners = [Coord(image, k.input.for_channels(source), self.iy, self.ix) for source in sources]
         if self.recipe.unroll:
             self.sum_unrolled()
         else:
@@ -178,9 +184,10 @@ class PlaneWriter(TileWriter):
 
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
         k, lead, width = self.k, self.problem.cols.lead, self.recipe.widths[0] if moved.columns is None else 1
+        starts = [corner.moved(moved.rows, moved.columns or 0) for corner in self.corners]
         planes = [
-            read_row(k, "in", x, index + summed * (k.height * k.width), guards, lead, width)
-            for summed in range(self.problem.fan_in)
+            read_row(k.input, "in", x, index + summed * (k.height * k.width), start, guards, lead, width)
+            for summed, start in enumerate(starts)
         ]
         return {place: [plane[place] for plane in planes] for place in guards}
 
@@ -193,9 +200,5 @@ class PlaneWriter(TileWriter):
         k, width = self.k, self.recipe.widths[1]
         for column in range(0, len(sums), width):
             wanted = all_of(guard, self.cols.has_output(self.ox, column, k.out_width))
-            k.store(
-                self.y,
-                row * k.out_width + column,
-                finished(k, [each[0] for each in sums[column : column + width]], self.ending),
-                wanted,
-            )
+            totals, at = [each[0] for each in sums[column : column + width]], self.out_corner.moved(row, column, width)
+            k.store(self.y, row * k.out_width + column, k.output.finish_each(totals, at, wanted), wanted)

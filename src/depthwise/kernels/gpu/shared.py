@@ -218,6 +218,7 @@ class GpuShared(PlaneRecipe, InStrips):
                 k.offset("x_plane", x, plane // multiplier * in_plane - top * k.width),
                 k.offset("y_plane", y, plane * out_plane - out_top * k.out_width),
                 k.offset("w_channel", w, k.weight_index(plane * problem.fan_in, 0)),
+                image,
                 first * multiplier + plane,
             )
         if self.stage_output:
