@@ -13,7 +13,7 @@ from itertools import product
 from typing import Self
 
 from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Kernel, all_of, cast, ceil_div
-from depthwise.kernels.common.accessors import Accessor, Coord, Input, lanes_of
+from depthwise.kernels.common.accessors import Coord, Input, lanes_of
 from depthwise.kernels.common.frame import GradientFrame
 from depthwise.kernels.gpu.channels import lane_choices
 from depthwise.kernels.gpu.cost import Usage, blocks_per_run, register_use
@@ -284,9 +284,11 @@ class GpuGradientLines(_Streaming):
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None:
         k = sums.k
 
-        def reader(tensor: Accessor, line: Int, start: Int, length: int, is_aligned: bool) -> Read:
+        def reader(tensor: Input, line: Int, start: Int, length: int, is_aligned: bool) -> Read:
             own = k.offset("image", tensor.pointer, image * tensor.step)
-            values = read_window(k, tensor, own, line, start, length, self.width, is_aligned)
+            values = read_window(
+                tensor, own, Coord(image, tensor.for_channels(line), 0, start), length, self.width, is_aligned
+            )
             return lambda row, guards: {place: [values[place]] for place in guards}
 
         read_x = reader(k.input, channel // self.problem.multiplier, sums.ix, self.window, False)

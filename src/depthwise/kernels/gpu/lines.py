@@ -21,9 +21,10 @@ from depthwise.ir import (
     multiply_add,
     within,
 )
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions
-from depthwise.kernels.gpu.memory import access_width, finished
+from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.windows import LONGEST_WINDOW, read_window
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import UNIT_AXIS, Problem
@@ -87,6 +88,7 @@ class GpuLines(GpuRecipe):
         stores, warps = self.columns / self.width, self.group / 32
         lines = min(32, max(1, 32 * self.columns * size / 128))
         conversions = (size == 2) * (self.window + self.columns / 2) + (ITEMSIZE[problem.weight_dtype] == 2) * taps
+        conversions += self.window * problem.prologue_cost
         return Usage(
             registers=24
             + (self.pieces * self.width * size / 4 + self.columns + min(taps, self.columns)) * (1 + size // 8),
@@ -122,9 +124,10 @@ class GpuLines(GpuRecipe):
             ix = k.let("ix", ox * cols.stride - cols.pad)
             w = k.offset("w_channel", k.w, k.weight_index(channel, 0))
             weights = [k.load(f"w_x{kx}", w, k.weight_step(0, kx)) for kx in range(cols.taps)]
-            sums = [k.initial(channel)] * self.columns
+            sums = [k.output.initial(channel)] * self.columns
             x = k.offset("x_image", k.x, image * k.x_image)
-            values = read_window(k, k.input, x, channel // problem.multiplier, ix, self.window, width)
+            first = Coord(image, k.input.for_channels(channel // problem.multiplier), 0, ix)
+            values = read_window(k.input, x, first, self.window, width)
             for kx, stored in enumerate(weights):
                 weight = k.widen(f"w_x{kx}", stored)
                 sums = [
@@ -134,19 +137,18 @@ class GpuLines(GpuRecipe):
                     for column, total in enumerate(sums)
                 ]
             y = k.offset("y_tile", k.y, image * k.y_image + (line + ox))
-            ending = k.ending(channel)
+            at = Coord(image, k.output.for_channels(channel), 0, ox)
+            exists = [within(ox + column, k.out_width) for column in range(self.columns)]
             results = {
-                start: finished(k, sums[start : start + width], ending) for start in range(0, self.columns, width)
+                start: k.output.finish_each(
+                    sums[start : start + width], at.moved(0, start, width), exists[start : start + width]
+                )
+                for start in range(0, self.columns, width)
             }
             with k.when(all_of(ox >= 0, ox + self.columns <= k.out_width)):
                 for start, result in results.items():
                     k.store(y, start, result)
             with k.otherwise():
                 for column in range(self.columns):
-                    k.store(
-                        y,
-                        column,
-                        lane(results[column - column % width], column % width),
-                        within(ox + column, k.out_width),
-                    )
+                    k.store(y, column, lane(results[column - column % width], column % width), exists[column])
         return k.kernel

@@ -1,23 +1,20 @@
 """GPU, NCL: wide loads from lines that begin at any alignment, by shifting the aligned pieces around a window."""
 
-from depthwise.ir import Const, Expr, Int, Pointer, Type, all_of, as_expr, ceil_div, lane, pack, select, within
-from depthwise.kernels.common.frame import Image, LayerFrame
+from depthwise.ir import Const, Expr, Pointer, Type, all_of, as_expr, ceil_div, lane, pack, select, within
+from depthwise.kernels.common.accessors import Coord, Input
 
 LONGEST_WINDOW = 112
 
 
 def read_window(
-    k: LayerFrame,
-    image: Image,
-    pointer: Pointer,
-    channel: Int,
-    ix: Int,
-    length: int,
-    width: int,
-    is_aligned: bool = False,
+    tensor: Input, pointer: Pointer, start: Coord, length: int, width: int, is_aligned: bool = False
 ) -> list[Expr]:
-    """`length` values from `ix` in a line of one image, with zeros outside the line, in loads of `width`."""
-    source, size = k.let("source", as_expr(channel * image.width + ix)), image.channels * image.width
+    """Return `length` values of a line from `start` on, with zeros outside the line, using loads of `width`.
+
+    `pointer` is to the beginning of the line's image.
+    """
+    k, channel, ix = tensor.k, start.channels.first, start.column
+    source, size = k.let("source", as_expr(channel * tensor.width + ix)), tensor.channels * tensor.width
     skew = as_expr(0) if is_aligned else k.let("skew", source & (width - 1))
     base, count = k.let("base", source - skew), ceil_div(length + (0 if is_aligned else width - 1), width)
     x, stored = k.offset("window", pointer, base), Type(pointer.scalar, width)
@@ -45,15 +42,19 @@ def read_window(
             for near, far in zip(words, words[distance // per_word :], strict=False)
         ]
         distance //= 2
-    values = [k.widen_input("value", lane(word, index)) for word in words for index in range(per_word)]
+    values = [tensor.widen("value", lane(word, index)) for word in words for index in range(per_word)]
     while distance:
         moves = k.let(f"moves_{distance}", (skew & distance) > 0)
         values = [
             k.let("value", select(moves, far, near)) for near, far in zip(values, values[distance:], strict=False)
         ]
         distance //= 2
-    window = [k.variable(f"in_x{place}", value) for place, value in enumerate(values[:length])]
-    with k.when((as_expr(ix) < 0) | (as_expr(ix) + length > image.width)):
+    values = [
+        k.widen("value", tensor.transform(value, start.moved(0, place), within(ix + place, tensor.width)))
+        for place, value in enumerate(values[:length])
+    ]
+    window = [k.variable(f"in_x{place}", value) for place, value in enumerate(values)]
+    with k.when((as_expr(ix) < 0) | (as_expr(ix) + length > tensor.width)):
         for place, value in enumerate(window):
-            k.assign(value, select(within(ix + place, image.width), value, 0.0))
+            k.assign(value, select(within(ix + place, tensor.width), value, 0.0))
     return list(window)
