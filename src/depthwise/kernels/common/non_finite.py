@@ -5,11 +5,34 @@ Zero times a NaN or an infinity is a NaN. So a kernel looks at its sums once the
 it computes them again from their real terms alone. Finite data pays only for looking.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from depthwise.ir import Expr, Int, Name, is_nan, maximum, minimum, multiply_add
-from depthwise.kernels.common.frame import GradientFrame
-from depthwise.kernels.common.windows import outputs_inside
+from depthwise.kernels.common.accessors import Coord
+from depthwise.kernels.common.frame import Frame, GradientFrame
+from depthwise.kernels.common.windows import each_tap, outputs_inside
+
+
+def probed(probe: Expr, sums: Sequence[Expr]) -> Expr:
+    """Return a probe that stays zero while all these sums are finite, and becomes a NaN otherwise."""
+    for total in reversed(sums):
+        probe = multiply_add(total, 0.0, probe)
+    return probe
+
+
+def exact_sum(k: Frame, image: Int, channel: Int, oy: Int, ox: Int, start: Expr) -> Expr:
+    """Sum one output tap by tap from global memory, with the weights rounded as tensor cores have them."""
+    problem, total = k.problem, k.variable("exact", start)
+    with (
+        each_tap(k, "ky", problem.rows, k.height, oy) as (ky, iy),
+        each_tap(k, "kx", problem.cols, k.width, ox) as (kx, ix),
+    ):
+        source, row = k.let_index("source", channel // problem.multiplier), k.let_index("iy", iy)
+        raw = k.load("in", k.x, k.input.element(image, source, row, ix))
+        weight = k.load("weight", k.w, k.weight_index(channel, ky * problem.cols.taps + kx))
+        value = k.input.value("in", raw, Coord(image, k.input.for_channels(source), row, ix))
+        k.assign(total, multiply_add(value, k.widen("weight", k.rounded(weight)), total))
+    return total
 
 
 def has_nan(k: GradientFrame, sums: Iterable[Expr]) -> Expr:

@@ -7,9 +7,9 @@ added to every output row that it reaches. Results overwrite the rows that the w
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Self
 
@@ -33,13 +33,14 @@ from depthwise.ir import (
     lane,
     maximum,
     minimum,
-    multiply_add,
     pack,
     within,
 )
+from depthwise.kernels.common.accessors import Accessor, Channels, Coord
+from depthwise.kernels.common.non_finite import exact_sum, probed
 from depthwise.kernels.common.windows import meets_tap
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, no_tensor_cores_reason
-from depthwise.kernels.gpu.memory import Box, Copier, exact_sum, finished
+from depthwise.kernels.gpu.memory import Box, Copier
 from depthwise.kernels.gpu.tiles import Tiling, tiling
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
@@ -152,7 +153,9 @@ class GpuInterleaved(GpuRecipe):
         weight_lines = 3 if problem.weight_order == "taps" else 2
         return Usage(
             registers=12 + weights + 4 * ceil_div(problem.rows.taps, problem.rows.stride) + 4 * blocks,
-            arithmetic=products + self.rows * 4 * (1.5 + finishing_instructions(problem)),
+            arithmetic=products
+            + copies_in * _QUAD * problem.prologue_cost
+            + self.rows * 4 * (1.5 + finishing_instructions(problem)),
             loads=copies_in + 2 * copies_out + weights + rows_in * blocks / 2 + 2 * self.rows,
             overhead=140 + 3 * (copies_in + copies_out + weights),
             cache_cycles=self.warps
@@ -190,46 +193,55 @@ class _Writer:
         k, recipe, problem, rows, cols = self.k, self.recipe, self.problem, self.problem.rows, self.problem.cols
         copier = Copier(k, recipe.target)
         corner = (self.top * rows.stride - rows.pad + recipe.staged_rows.start, self.left * cols.stride - cols.pad)
-        for index, x, source, is_wanted, exists in self.quads(
-            recipe.boxes[0], k.x, k.x_image, corner, (k.height, k.width), problem.x_pitch
-        ):
-            copier.copy(self.staged, index, x, source, _QUAD, is_wanted, exists)
+        for index, x, source, at, is_wanted, exists in self.quads(recipe.boxes[0], k.input, corner):
+            copier.stage(self.staged, index, k.input, x, source, at(), is_wanted, exists)
         self.thread, warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)
         # A warp beyond the channels works on zeros, with the last channels' weights.
         self.channel = k.let("channel", minimum(warp * _QUAD + self.first_channel, problem.channels - _QUAD))
         self.plane = k.offset("plane", self.staged, warp * recipe.strides[2])
         weights = self.weight_blocks()
-        start = [k.initial(self.channel + self.thread % 2 * 2 + side) for side in (0, 1)]
+        start = [k.output.initial(self.channel + self.thread % 2 * 2 + side) for side in (0, 1)]
         copier.finish()
         self.slide(weights, start)
         k.barrier()
-        sizes = (k.out_height, k.out_width)
-        for index, y, destination, is_wanted, exists in self.quads(
-            recipe.boxes[1], k.y, k.y_image, (self.top, self.left), sizes, problem.y_pitch
-        ):
+        for index, y, destination, _, is_wanted, exists in self.quads(recipe.boxes[1], k.output, (self.top, self.left)):
             is_kept = k.let_condition("is_kept", all_of(is_wanted, exists))
             k.store(y, destination, k.load("gathered", self.staged, index, _QUAD, is_wanted), is_kept)
         return k.kernel
 
     def quads(
-        self, box: Box, tensor: Pointer, image_step: Int, corner: tuple[Int, Int], sizes: tuple[Int, Int], pitch: int
-    ) -> Iterator[tuple[Int, Pointer, Int, Bool, Bool]]:
-        """For each of a thread's copies: the staged index, the global address, and whether each exists."""
+        self, box: Box, tensor: Accessor, corner: tuple[Int, Int]
+    ) -> Iterator[tuple[Int, Pointer, Int, Callable[[], Coord], Bool, Bool]]:
+        """Yield each of a thread's copies of four channels.
+
+        A copy has its staged index, its global pointer and index, a function that gives its coordinates, whether the
+        thread has a copy in this pass, and whether that lies inside the tensor.
+        """
         k, (staged_image, staged_row, staged_warp) = self.k, self.recipe.strides
+        image_step, sizes, pitch = tensor.step, (tensor.height, tensor.width), tensor.pitch
         (quad, column, row, image), passes = box.walk(k)
         channel = k.let("box_channel", quad * _QUAD + self.first_channel)
         top, left = k.let_index("box_top", corner[0] + row), k.let_index("box_left", corner[1] + column)
         index = k.let("box_index", quad * staged_warp + row * staged_row + image * staged_image + column * _QUAD)
         first = (self.first_image + image) * image_step + ((top * sizes[1] + left) * pitch + channel)
-        pointers = {0: k.offset("global", tensor, first)}
+        pointers = {0: k.offset("global", tensor.pointer, first)}
         has_channel = self.problem.channels % (_QUAD * self.recipe.warps) == 0 or channel < self.problem.channels
+
+        @cache
+        def channels() -> Channels:
+            return tensor.for_channels(minimum(channel, tensor.channels - _QUAD), _QUAD)
+
+        def locate(further: int, down: int, across: int) -> Coord:
+            return Coord(self.first_image + image + further, channels(), top + down, left + across)
+
         for (_, across, down, further), is_wanted in passes:
             if further not in pointers:
                 pointers[further] = k.offset("global", pointers[0], further * image_step)
             has_image = self.recipe.images == 1 or self.first_image + image + further < k.batch
             exists = all_of(has_channel, has_image, within(left + across, sizes[1]), within(top + down, sizes[0]))
             moved = down * staged_row + further * staged_image + across * _QUAD
-            yield index + moved, pointers[further], (down * sizes[1] + across) * pitch, is_wanted, exists
+            at = partial(locate, further, down, across)
+            yield index + moved, pointers[further], (down * sizes[1] + across) * pitch, at, is_wanted, exists
 
     def weight_blocks(self) -> list[list[Expr]]:
         """For each filter row and input pair, this thread's word of the 8×8 block."""
@@ -266,8 +278,12 @@ class _Writer:
         is_real = [
             k.let_condition("is_real", 8 * half + 8 <= used or self.thread // 4 + 8 * half < used) for half in (0, 1)
         ]
+        channels = k.output.for_channels(self.channel + self.thread % 2 * 2, 2)
+        corners = [
+            Coord(self.first_image + image, channels, self.top, self.left + 2 * pair + self.thread % 4 // 2)
+            for pair, image in owners
+        ]
         sums: dict[int, Name] = {}
-        # Zero times any finite sum is zero, and NaN otherwise.
         probe = k.variable("probe", Const(0.0, Type("float32")))
         stored = 0
 
@@ -285,8 +301,10 @@ class _Writer:
                 k.barrier(whole_group=False)
                 for half in (0, 1):
                     both = [lane(sum_of(stored), 2 * half + side) for side in (0, 1)]
-                    k.assign(probe, multiply_add(both[0], 0.0, multiply_add(both[1], 0.0, probe)))
-                    k.store(results[half], stored * row_step, finished(k, both), is_real[half])
+                    k.assign(probe, probed(probe, both))
+                    at = corners[half].moved(stored, 0)
+                    exists = all_of(at.image < k.batch, at.row < k.out_height, at.column < k.out_width)
+                    k.store(results[half], stored * row_step, k.output.finish_each(both, at, exists), is_real[half])
                 stored += 1
 
         for place, uses in recipe.tiling.uses.items():
@@ -302,15 +320,13 @@ class _Writer:
                     k.matrix_product(sum_of(row), words, weights[ky][block : block + 2], self.problem.dtype)
         store_rows_before(None)
         with k.when(is_nan(probe)):
-            for (pair, image), y, is_owned in zip(owners, results, is_real, strict=True):
-                self.recompute(
-                    self.first_image + image, self.left + 2 * pair + self.thread % 4 // 2, y, is_owned, start
-                )
+            for corner, y, is_owned in zip(corners, results, is_real, strict=True):
+                self.recompute(corner, y, is_owned, start)
 
-    def recompute(self, image: Int, ox: Int, y: Pointer, is_owned: Bool, start: list[Expr]) -> None:
-        """The blocks' zeros spread a NaN or an infinity beyond its windows, so redo these outputs tap by tap."""
-        k, channel = self.k, self.channel + self.thread % 2 * 2
+    def recompute(self, corner: Coord, y: Pointer, is_owned: Bool, start: list[Expr]) -> None:
+        """Sum a column of outputs again tap by tap, since the blocks' zeros spread a NaN or an infinity."""
+        k, image, channel, ox = self.k, corner.image, corner.channels.first, corner.column
         rows = minimum(k.out_height - self.top, self.recipe.rows)
         with k.when(all_of(is_owned, image < k.batch, ox < k.out_width)), k.loop("row", 0, rows) as row:
             totals = [exact_sum(k, image, channel + side, self.top + row, ox, each) for side, each in enumerate(start)]
-            k.store(y, row * self.recipe.strides[1], finished(k, totals))
+            k.store(y, row * self.recipe.strides[1], k.output.finish_each(totals, corner.moved(row, 0)))

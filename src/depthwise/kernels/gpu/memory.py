@@ -16,12 +16,11 @@ from depthwise.ir import (
     cast,
     ceil_div,
     lane,
-    multiply_add,
     pack,
 )
+from depthwise.kernels.common.accessors import Coord, Input
 from depthwise.kernels.common.frame import Frame, LayerFrame
 from depthwise.kernels.common.requantization import Ending
-from depthwise.kernels.common.windows import each_tap
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.target import GpuTarget
 
@@ -53,20 +52,6 @@ def finished(k: Frame, sums: Sequence[Expr], ending: Ending | None = None) -> Ex
         return k.let("out", k.finish(k.let("sums", pack(sums)), ending))
     results = [k.activated(total) for total in sums]
     return k.let("out", cast(pack(results), k.problem.dtype))
-
-
-def exact_sum(k: Frame, image: Int, channel: Int, oy: Int, ox: Int, start: Expr) -> Expr:
-    """One output, tap by tap from global memory, with the weights rounded as tensor cores have them."""
-    problem, total = k.problem, k.variable("exact", start)
-    with (
-        each_tap(k, "ky", problem.rows, k.height, oy) as (ky, iy),
-        each_tap(k, "kx", problem.cols, k.width, ox) as (kx, ix),
-    ):
-        source = k.let_index("source", channel // problem.multiplier)
-        value = k.load("in", k.x, k.element(k.input, image, source, k.let_index("iy", iy), ix))
-        weight = k.load("weight", k.w, k.weight_index(channel, ky * problem.cols.taps + kx))
-        k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
-    return total
 
 
 @dataclass(frozen=True)
@@ -126,6 +111,27 @@ class Copier:
         else:
             self.put(destination, to, self.k.load("staging", source, start, width, all_of(wanted, is_real)), wanted)
             self.flush(beyond=_COPY_BATCH)
+
+    def stage(
+        self,
+        destination: Pointer,
+        to: Int,
+        tensor: Input,
+        source: Pointer,
+        start: Int,
+        at: Coord,
+        wanted: Bool,
+        is_real: Bool,
+    ) -> None:
+        """Copy the vector of `tensor` that lies at `at`, as `copy` does, and run any prologue on the way."""
+        width = len(at.channels.offsets) * at.columns
+        if not tensor.has_prologue:
+            self.copy(destination, to, source, start, width, wanted, is_real)
+            return
+        inside = self.k.let_condition("is_inside", all_of(wanted, is_real))
+        raw = self.k.load("staging", source, start, width, inside)
+        self.put(destination, to, tensor.transform(raw, at, inside), wanted)
+        self.flush(beyond=_COPY_BATCH)
 
     def put(self, destination: Pointer, to: Int, value: Expr, wanted: Bool) -> None:
         """Store a value that is still being loaded, once other loads have been started."""

@@ -36,10 +36,11 @@ from depthwise.ir import (
     pack,
 )
 from depthwise.kernels.common.frame import Image
+from depthwise.kernels.common.non_finite import exact_sum
 from depthwise.kernels.common.windows import meets_tap
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, no_tensor_cores_reason
-from depthwise.kernels.gpu.memory import Box, Copier, access_width, exact_sum, finished
+from depthwise.kernels.gpu.memory import Box, Copier, access_width, finished
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Axis, Problem
 from depthwise.target import GpuTarget
