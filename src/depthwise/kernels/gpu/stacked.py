@@ -32,15 +32,14 @@ from depthwise.ir import (
     lane,
     maximum,
     minimum,
-    multiply_add,
     pack,
 )
-from depthwise.kernels.common.frame import Image
-from depthwise.kernels.common.non_finite import exact_sum
+from depthwise.kernels.common.accessors import Accessor, Coord
+from depthwise.kernels.common.non_finite import exact_sum, probed
 from depthwise.kernels.common.windows import meets_tap
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, no_tensor_cores_reason
-from depthwise.kernels.gpu.memory import Box, Copier, access_width, finished
+from depthwise.kernels.gpu.memory import Box, Copier, access_width
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Axis, Problem
 from depthwise.target import GpuTarget
@@ -192,6 +191,7 @@ class GpuStacked(GpuRecipe):
         runs = [2 * each.channels * each.plane for each in self.staged]
         sectors, lines = (TILE_ROWS * sum(blocks_per_run(run, run, block) for run in runs) for block in (32, 128))
         arithmetic = len(sizes) + reads * odd_in + writes * (3 + 2 * finishing_instructions(problem))
+        arithmetic += 2 * reads * problem.prologue_cost
         copies = x.box.passes * (1 + (x.width == 1)) + 2 * y.box.passes
         return Usage(
             registers=25 + band.registers,
@@ -233,7 +233,7 @@ class _Writer:
         copier = Copier(k, recipe.target)
         for index, source, at, is_wanted, exists in self.runs(inputs, k.input):
             copier.copy(x, index, source, at, inputs.width, is_wanted, exists)
-        weights, start = self.weight_blocks(), k.initial(self.channel)
+        weights, start = self.weight_blocks(), k.output.initial(self.channel)
         copier.finish()
         own_x = self.quad * inputs.image + self.slot // self.problem.multiplier * inputs.plane + self.pair
         own_y = self.quad * outputs.image + self.slot * outputs.plane + self.pair
@@ -244,7 +244,7 @@ class _Writer:
             k.store(destination, at, k.load("gathered", y, index, outputs.width, is_wanted), is_kept)
         return k.kernel
 
-    def runs(self, planes: _Planes, tensor: Image) -> Iterator[tuple[Int, Pointer, int, Bool, Bool]]:
+    def runs(self, planes: _Planes, tensor: Accessor) -> Iterator[tuple[Int, Pointer, int, Bool, Bool]]:
         """For each of a thread's copies: the staged index, the global address, and whether each exists."""
         k, run = self.k, planes.channels * planes.plane
         (piece, image), passes = planes.box.walk(k)
@@ -284,18 +284,24 @@ class _Writer:
     def multiply(self, x: Pointer, y: Pointer, weights: dict[tuple[int, int], Expr], start: Expr) -> None:
         k, recipe, cols, (inputs, outputs) = self.k, self.recipe, self.problem.cols, self.recipe.staged
         loaded: dict[tuple[int, int], list[Expr]] = {}
+        source = k.input.for_channels(self.channel // self.problem.multiplier)
+        self.out_channel = k.output.for_channels(self.channel)
 
         def load(row: int, block: int) -> list[Expr]:
-            """A word from each of two images."""
+            """Return a word from each of two images. A warp reads each input once, so the prologue runs here."""
             for image in () if (row, block) in loaded else (0, 8):
                 first = image * inputs.image + row * cols.nominal_size
-                pieces = self.pieces(block, cols.nominal_size)
-                parts = [k.load("in", x, first + at, lanes, exists) for at, lanes, exists in pieces]
+                own, parts = self.first_image + self.quad + image, []
+                for column, lanes, exists in self.pieces(block, cols.nominal_size):
+                    at, raw = (
+                        Coord(own, source, row, self.pair + column, lanes),
+                        k.load("in", x, first + column, lanes, exists),
+                    )
+                    parts.append(k.input.transform(raw, at, all_of(exists, own < k.batch)))
                 word = k.let(f"in_y{row}_b{block}", bitcast(pack(parts), "int32"))
                 loaded.setdefault((row, block), []).append(word)
             return loaded[row, block]
 
-        # Zero times any finite sum is zero, and NaN otherwise.
         probe = k.variable("probe", Const(0.0, Type("float32")))
         for (row, block), products in recipe.band.products.items():
             total = k.variable(f"acc_y{row}_b{block}", broadcast(start, 4))
@@ -306,10 +312,14 @@ class _Writer:
                 load(row, block)
             for half in (0, 1):
                 sums = [lane(total, 2 * half + side) for side in (0, 1)]
-                k.assign(probe, multiply_add(sums[0], 0.0, multiply_add(sums[1], 0.0, probe)))
-                both, first = finished(k, sums), 8 * half * outputs.image + row * cols.nominal_outputs
-                for at, lanes, exists in self.pieces(block, cols.nominal_outputs):
-                    k.store(y, first + at, both if lanes == 2 else lane(both, at % 2), exists)
+                k.assign(probe, probed(probe, sums))
+                at = Coord(self.first_image + self.quad + 8 * half, self.out_channel, row, self.pair + block * BLOCK, 2)
+                stores = list(self.pieces(block, cols.nominal_outputs))
+                inside = [all_of(exists, at.image < k.batch) for _, _, exists in stores]
+                both = k.output.finish_each(sums, at, inside if len(stores) == 2 else inside[0])
+                first = 8 * half * outputs.image + row * cols.nominal_outputs
+                for column, lanes, exists in stores:
+                    k.store(y, first + column, both if lanes == 2 else lane(both, column % 2), exists)
         with k.when(is_nan(probe)):
             self.recompute(y, start)
 
@@ -321,4 +331,5 @@ class _Writer:
             image, column = self.first_image + self.quad + 8 * half, k.let("column", block * BLOCK + side)
             with k.when(all_of(image < k.batch, self.pair + column < width)):
                 total = exact_sum(k, image, self.channel, row, self.pair + column, start)
-                k.store(y, 8 * half * self.recipe.staged[1].image + row * width + column, finished(k, [total]))
+                result = k.output.finish_each([total], Coord(image, self.out_channel, row, self.pair + column))
+                k.store(y, 8 * half * self.recipe.staged[1].image + row * width + column, result)
