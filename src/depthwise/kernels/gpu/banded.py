@@ -40,10 +40,12 @@ from depthwise.ir import (
     shared_size,
     within,
 )
+from depthwise.kernels.common.accessors import Coord
+from depthwise.kernels.common.non_finite import probed
 from depthwise.kernels.common.windows import meets_tap, taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
 from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions, no_tensor_cores_reason
-from depthwise.kernels.gpu.memory import Box, Copier, finished
+from depthwise.kernels.gpu.memory import Box, Copier
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
@@ -217,11 +219,12 @@ class _Writer:
                 slot * recipe.table_channel + self.pair + (7 - self.quad) * stride,
             )
             resident = [self.band_blocks(ky) for ky in range(problem.rows.taps)] if recipe.is_resident else []
-            start = k.initial(data.first_out_channel + slot)
+            start = k.output.initial(data.first_out_channel + slot)
+            self.out_channel = k.output.for_channels(data.first_out_channel + slot)
             with k.loop("tile", first_tile, recipe.tiles, recipe.sharers) as tile:
                 self.tile(slot, tile, start, resident)
         k.barrier()
-        data.store()
+        data.store(k.output)
         return k.kernel
 
     def fill_table(self) -> None:
@@ -305,18 +308,26 @@ class _Writer:
             image, row = k.unflatten(tile * TILE_ROWS + self.quad + 8 * half, image=recipe.images)
             with k.when(recipe.images * recipe.rows % TILE_ROWS == 0 or row < recipe.rows):
                 y = k.offset("y_row", self.data.y, self.data.y_index(slot, image, row) + self.pair)
-                # Zero times any finite sum is zero, and NaN otherwise.
                 probe: Expr = Const(0.0, Type("float32"))
                 for block, total in enumerate(sums):
                     pair = [lane(total, 2 * half + part) for part in (0, 1)]
-                    probe = k.let("probe", multiply_add(pair[0], 0.0, multiply_add(pair[1], 0.0, probe)))
+                    probe = k.let("probe", probed(probe, pair))
                     step = 2 - staging.out_columns % 2
                     for part in range(0, 2, step):
                         column = block * BLOCK + part
                         is_kept = column + BLOCK <= staging.out_columns or self.pair < staging.out_columns - column
-                        k.store(y, column, finished(k, pair[part : part + step]), is_kept)
+                        result = self.finished(pair[part : part + step], image, row, self.pair + column)
+                        k.store(y, column, result, is_kept)
                 with k.when(is_nan(probe)):
                     self.recompute(slot, image, row, start)
+
+    def finished(self, sums: list[Expr], image: Int, row: Int, column: Int) -> Expr:
+        """Finish the sums of adjacent columns at a place in the group's tile, which may lie beyond the tensor."""
+        k, data = self.k, self.data
+        at = Coord(data.first_image + image, self.out_channel, data.top + row, data.left + column, len(sums))
+        has_row = all_of(at.image < k.batch, at.row < k.out_height)
+        inside = [all_of(has_row, at.column + each < k.out_width) for each in range(len(sums))]
+        return k.output.finish_each(sums, at, inside)
 
     def recompute(self, slot: Int, image: Int, row: Int, start: Expr) -> None:
         """The band's zeros spread a NaN or an infinity beyond its windows, so redo these outputs tap by tap."""
@@ -336,4 +347,4 @@ class _Writer:
                     )
                     weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, ky * cols.taps + kx))
                     k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
-                k.store(data.y, data.y_index(slot, image, row) + column, finished(k, [total]))
+                k.store(data.y, data.y_index(slot, image, row) + column, self.finished([total], image, row, column))

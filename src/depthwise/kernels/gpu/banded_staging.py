@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from depthwise.ir import THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, pack, within
-from depthwise.kernels.common.frame import Image, LayerFrame
+from depthwise.ir import THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, minimum, pack, within
+from depthwise.kernels.common.accessors import Accessor, Coord, Input
+from depthwise.kernels.common.frame import LayerFrame
 from depthwise.kernels.gpu.cost import Usage, bank_passes, blocks_per_run
 from depthwise.kernels.gpu.memory import Box, Copier, access_width
 from depthwise.problem.layer import Problem
@@ -200,12 +201,13 @@ class Staging:
                 2 * self.out_columns * (self.rows * planes if self.has_whole_rows else 1),
                 2 * problem.cols.nominal_size,
             )
+        prologue = read / self.threads * problem.prologue_cost
         runs = 2 * (read + written) / run
         sectors, lines = (runs * blocks_per_run(run, math.gcd(run, step), block) for block in (32, 128))
         if not self.is_transposed:
             return Usage(
                 registers=32,
-                arithmetic=0,
+                arithmetic=prologue,
                 loads=x_passes * (1 + (x_width == 1)) + 2 * y_passes,
                 overhead=80 + 3 * (x_passes + y_passes),
                 cache_cycles=2 * warps * (x_passes * max(1, x_width / 2) + y_passes * max(1, y_width / 2)),
@@ -215,7 +217,7 @@ class Staging:
             )
         return Usage(
             registers=32 + min(x_passes, _PAIRS_IN_FLIGHT) * x_width,
-            arithmetic=shuffles,
+            arithmetic=shuffles + prologue,
             loads=shuffles + 2 * (x_passes + y_passes),
             overhead=80 + 8 * x_passes + 4 * y_passes,
             cache_cycles=warps * shuffles + lines,
@@ -243,7 +245,7 @@ class _Place:
 
 
 class StagingWriter:
-    def __init__(self, k: LayerFrame, staging: Staging, copier: Copier, source: Image, place: Sequence[Int]) -> None:
+    def __init__(self, k: LayerFrame, staging: Staging, copier: Copier, source: Input, place: Sequence[Int]) -> None:
         """`place` is along each axis of the grid, and then along the batch."""
         self.k, self.staging, self.problem, self.copier, self.source = k, staging, staging.problem, copier, source
         chunk, segment, strip, turn = place
@@ -276,15 +278,12 @@ class StagingWriter:
         has_channel = channels % staging.channels == 0 or channel < channels - self.first_channel
         return all_of(staging.images == 1 or image < self.k.batch - self.first_image, has_channel)
 
-    def walk(self, box: Box, width: int, is_output: bool) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
+    def walk(
+        self, tensor: Accessor, box: Box, width: int, corner: _Place
+    ) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
         """For each of a thread's items: its place in the group, its address in global memory, and whether it exists."""
         k = self.k
-        tensor = k.output if is_output else self.source
         image_step, height, length, pitch = tensor.step, tensor.height, tensor.width, tensor.pitch
-        if is_output:
-            corner = _Place(self.first_out_channel, self.first_image, self.top, self.left)
-        else:
-            corner = _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
 
         def named(at: Sequence[Int]) -> _Place:
             if self.staging.is_transposed:
@@ -311,27 +310,33 @@ class StagingWriter:
         zero = Const(0, Type(problem.dtype, BLOCK))
         k.store(self.x, THREAD * BLOCK + staging.zeros, zero, staging.x_image // BLOCK >= THREAD)
         has_every_column = staging.has_whole_rows and staging.in_columns % BLOCK == 0
-        for at, x, source, is_wanted in self.walk(staging.x_box, width, is_output=False):
+        tensor, corner = self.source, _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
+        lanes = width if staging.is_transposed else 1
+        for at, x, source, is_wanted in self.walk(tensor, staging.x_box, width, corner):
             iy, ix = self.in_top + at.row, self.in_left + at.column
             has_row = all_of(self.exists(at.image, at.channel), staging.has_every_row or iy < self.source.height)
             is_real = [all_of(has_row, has_every_column or within(ix + side, self.source.width)) for side in (0, 1)]
             index = self.x_index(at.channel, at.image, at.row) + at.column
+            # Channels beyond the tensor are staged as zeros, so the operands of any real channel will do for them.
+            channels = tensor.for_channels(minimum(self.first_channel + at.channel, tensor.channels - lanes), lanes)
+            first = Coord(self.first_image + at.image, channels, iy, ix)
             if not staging.is_transposed:
-                self.copier.copy(self.x, index, x, source, width, is_wanted, is_real[0])
+                self.copier.stage(self.x, index, tensor, x, source, first.moved(0, 0, width), is_wanted, is_real[0])
                 continue
-            pixels = [
-                k.load("pixel", x, source + side * problem.x_pitch, width, all_of(is_wanted, is_real[side]))
-                for side in (0, 1)
-            ]
+            inside = [all_of(is_wanted, each) for each in is_real]
+            raws = [k.load("pixel", x, source + side * problem.x_pitch, width, inside[side]) for side in (0, 1)]
+            pixels = [tensor.transform(raws[side], first.moved(0, side), inside[side]) for side in (0, 1)]
             for offset in range(width):
                 word = pack([lane(pixel, offset) for pixel in pixels])
                 self.copier.put(self.x, index + offset * staging.in_rows * staging.x_row, word, is_wanted)
             self.copier.flush(beyond=_PAIRS_IN_FLIGHT * width)
 
-    def store(self) -> None:
+    def store(self, tensor: Accessor) -> None:
+        """Copy the group's finished results from shared memory to the output."""
         k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[1]
         is_run = staging.has_whole_planes and not staging.is_transposed
-        for at, y, destination, is_wanted in self.walk(staging.y_box, width, is_output=True):
+        corner = _Place(self.first_out_channel, self.first_image, self.top, self.left)
+        for at, y, destination, is_wanted in self.walk(tensor, staging.y_box, width, corner):
             oy, ox = self.top + at.row, self.left + at.column
             channel = (at.column // staging.y_strides[0] if is_run else at.channel) // problem.multiplier
             has_row = _divides(staging.rows, problem.rows.outputs) or oy < k.out_height

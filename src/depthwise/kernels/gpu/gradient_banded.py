@@ -106,7 +106,9 @@ class GpuGradientBanded(GpuGradientRecipe):
         problem, shape = self.problem, (self.images, self.rows, self.blocks, self.group_size)
         rows, cols = (Axis(axis.outputs, axis.outputs) for axis in (problem.rows, problem.cols))
         access = replace(problem.access, x_pitch=problem.y_pitch)
-        grad = replace(problem, channels=problem.filters, multiplier=1, rows=rows, cols=cols, access=access)
+        grad = replace(
+            problem, channels=problem.filters, multiplier=1, rows=rows, cols=cols, access=access, prologue=()
+        )
         return Staging(problem, self.channels, *shape), Staging(grad, self.out_channels, *shape)
 
     @property
@@ -209,7 +211,7 @@ class _Writer:
             place = [self.chunk, *k.unflatten(turn, segment=across, strip=down)]
             self.x, self.grad = (
                 StagingWriter(k, staging, copier, tensor, place)
-                for staging, tensor in zip(recipe.stagings, (k.input, k.output), strict=True)
+                for staging, tensor in zip(recipe.stagings, (k.input, k.grad), strict=True)
             )
             self.x.load()
             self.grad.load()

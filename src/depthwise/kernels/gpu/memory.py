@@ -1,7 +1,6 @@
 """How GPU threads move data: runs of elements in the widest aligned accesses, and copies by a whole group."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from depthwise.ir import (
@@ -13,14 +12,11 @@ from depthwise.ir import (
     Pointer,
     Type,
     all_of,
-    cast,
     ceil_div,
     lane,
-    pack,
 )
 from depthwise.kernels.common.accessors import Coord, Input
-from depthwise.kernels.common.frame import Frame, LayerFrame
-from depthwise.kernels.common.requantization import Ending
+from depthwise.kernels.common.frame import LayerFrame
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.target import GpuTarget
 
@@ -44,14 +40,6 @@ def load_run(
 ) -> list[Expr]:
     pieces = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
     return [value for piece in pieces for value in widened(k, name, piece)]
-
-
-def finished(k: Frame, sums: Sequence[Expr], ending: Ending | None = None) -> Expr:
-    """Complete sums, activated and rounded into one vector."""
-    if ending:
-        return k.let("out", k.finish(k.let("sums", pack(sums)), ending))
-    results = [k.activated(total) for total in sums]
-    return k.let("out", cast(pack(results), k.problem.dtype))
 
 
 @dataclass(frozen=True)
