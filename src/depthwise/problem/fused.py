@@ -79,6 +79,20 @@ class Activate(FusedOp):
         return repr(self.activation)
 
 
+@dataclass(frozen=True)
+class AddTensor(FusedOp):
+    """Adds a tensor of the same shape, as a residual connection does."""
+
+    image_operands = ("residual",)
+
+    @property
+    def cost(self) -> int:
+        return 4
+
+    def evaluate(self, value: HostArray, *operands: HostArray) -> HostArray:
+        return np.asarray(value + operands[0])
+
+
 def chain_of(activation: Activation) -> Chain:
     """Return the chain that applies just this activation. The identity gives an empty chain."""
     return () if activation == IDENTITY else (Activate(activation),)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from depthwise.ir import Builder, Expr, multiply_add
 from depthwise.kernels.common.activations import activate
-from depthwise.problem.fused import Activate, FusedOp, ScaleShift
+from depthwise.problem.fused import Activate, AddTensor, FusedOp, ScaleShift
 
 
 def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr]) -> Expr:
@@ -15,4 +15,6 @@ def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr]) -> Expr
             return k.let("scaled", multiply_add(value, scale, shift))
         case Activate(activation):
             return activate(k, activation, value)
+        case AddTensor():
+            return k.let("added", value + operands[0])
     raise NotImplementedError(f"there is no IR for {op}")
