@@ -51,10 +51,12 @@ class Call:
             "input_channels": (problem.channels,),
             "output_channels": (problem.out_channels,),
         }
-        self.arrays = {
-            each.name: rng.standard_normal(shape_of[each.extent]).astype(dtypes.NUMPY[each.dtype])
-            for each in self.problem.operands
-        }
+        self.arrays = {}
+        for each in self.problem.operands:
+            values = rng.standard_normal(shape_of[each.extent])
+            # With these coarse values a prologue's arithmetic is exact, up to its rounding to the data's type.
+            values = np.rint(values * 64) / 64 if prologue and each.extent.startswith("input") else values
+            self.arrays[each.name] = values.astype(dtypes.NUMPY[each.dtype])
 
     def _chain(self, chain, side, value):
         channels = (-1,) if self.case.is_channels_last else (-1, *(1,) * self.case.rank)
