@@ -98,13 +98,14 @@ def as_array(tensor):
     return tensor.detach().double().cpu().numpy()
 
 
-def oracle(x, w, bias, ids, initial, silu, dy, dfinal, size=lambda array: array):
+def oracle(x, w, bias, ids, initial, silu, dy, dfinal, size=lambda array: array, dilation=1):
     """y, the final states and the gradients of x, w, bias and initial. With `size=abs`, the scale of their errors."""
-    (batch, _, length), width = x.shape, w.shape[1]
+    (batch, _, length), history = x.shape, (w.shape[1] - 1) * dilation
+    read = [slice(first, first + length) for first in range(0, history + 1, dilation)]
     ids = np.zeros((batch, length), int) if ids is None else ids
-    padded, padded_ids = np.concatenate([initial, x], 2), np.concatenate([ids[:, :1].repeat(width - 1, 1), ids], 1)
-    masks = [((padded_ids[:, j : j + length] == ids) & (ids >= 0))[:, None] for j in range(width)]
-    terms = [np.where(mask, padded[..., j : j + length], 0) for j, mask in enumerate(masks)]
+    padded, padded_ids = np.concatenate([initial, x], 2), np.concatenate([ids[:, :1].repeat(history, 1), ids], 1)
+    masks = [((padded_ids[:, steps] == ids) & (ids >= 0))[:, None] for steps in read]
+    terms = [np.where(mask, padded[..., read[j]], 0) for j, mask in enumerate(masks)]
     total = size(bias[:, None]) + sum(size(term * w[:, j, None]) for j, term in enumerate(terms))
     y, slope = total, size(dy)
     if silu and size is abs:
@@ -117,10 +118,10 @@ def oracle(x, w, bias, ids, initial, silu, dy, dfinal, size=lambda array: array)
     dpadded = np.zeros_like(padded)
     dpadded[..., length:] = np.where(is_kept, size(dfinal), 0)
     for j, mask in enumerate(masks):
-        dpadded[..., j : j + length] += mask * slope * size(w[:, j, None])
+        dpadded[..., read[j]] += mask * slope * size(w[:, j, None])
     dw = np.stack([(size(term) * slope).sum((0, 2)) for term in terms], 1)
     final = np.where(is_kept, size(padded[..., length:]), 0)
-    return y, final, dpadded[..., width - 1 :], dw, slope.sum((0, 2)), dpadded[..., : width - 1]
+    return y, final, dpadded[..., history:], dw, slope.sum((0, 2)), dpadded[..., :history]
 
 
 def assert_close(name, found, expected, scale, summed, roundings=1):
@@ -144,6 +145,7 @@ class Case:
     ids: bool = False
     states: bool = False
     long_ids: bool = False
+    dilation: int = 1
 
     def __str__(self):
         return "-".join(name if value is True else str(value) for name, value in vars(self).items() if value)
@@ -158,7 +160,7 @@ def check(case, place):
 
     x, dy = draw(dtype, *case.shape), laid_out(draw(dtype, *case.shape), case.dy_layout or case.layout)
     w, bias = draw(weight_dtype, dim, case.width), draw(weight_dtype, dim) * case.bias
-    initial, dfinal = (draw(dtype, batch, dim, case.width - 1) * case.states for _ in range(2))
+    initial, dfinal = (draw(dtype, batch, dim, (case.width - 1) * case.dilation) * case.states for _ in range(2))
     ids = None
     if case.ids:
         ids = (torch.rand(batch, length, generator=generator) < 0.15).cumsum(1).to(place, torch.int32)
@@ -170,12 +172,14 @@ def check(case, place):
     leaves = [each.requires_grad_() for each in (x, w, bias, initial)]
 
     given = (x, w, bias if case.bias else None, ids, initial if case.states else None)
-    y, final = causal_conv1d_fn(*given, True, activation="silu" if case.silu else None)
+    y, final = causal_conv1d_fn(*given, True, activation="silu" if case.silu else None, dilation=case.dilation)
     outputs, incoming = ([y, final], [dy, dfinal]) if case.states else ([y], [dy])
     gradients = torch.autograd.grad(outputs, leaves, incoming, allow_unused=True)
 
     arrays = [*map(as_array, (x, w, bias)), ids if ids is None else ids.cpu().numpy(), as_array(initial), case.silu]
-    expected, scales = (oracle(*arrays, as_array(dy), as_array(dfinal), size) for size in (np.array, abs))
+    expected, scales = (
+        oracle(*arrays, as_array(dy), as_array(dfinal), size, case.dilation) for size in (np.array, abs)
+    )
     assert [each is not None for each in gradients] == [True, True, case.bias, case.states]
     names, summed = ("y", "final", "dx", "dw", "dbias", "dinitial"), torch.promote_types(dtype, torch.float32)
     for name, found, value, scale in zip(names, (y, final, *gradients), expected, scales, strict=True):
@@ -200,6 +204,10 @@ EDGES = [
     Case((2, 19, 150), 31, "channels", "bfloat16", ids=True, states=True),
     Case((1, 2, 70), 200, "strided", "float64", bias=False, states=True),
     Case((9, 1, 2100), 3, "lines", silu=False),
+    Case((2, 3, 37), 3, "lines", "bfloat16", ids=True, states=True, dilation=3),
+    Case((2, 8, 21), 4, "channels", ids=True, states=True, dilation=2),
+    Case((2, 19, 70), 4, "channels", ids=True, states=True, dilation=3),
+    Case((1, 2, 90), 9, "lines", ids=True, states=True, dilation=20),
 ]
 
 
@@ -209,7 +217,8 @@ def drawn_cases(count):
         shape = (rng.randint(1, 4), rng.choice([1, 2, 7, 8, 24, 130]), rng.choice([1, 2, 3, 8, 15, 64, 131, 520]))
         width, layout = rng.choice([1, 2, 3, 4, 4, 4, 5, 8, 9, 16, 31, 200]), rng.choice(LAYOUTS)
         switches = [rng.random() < 0.5 for _ in range(5)]
-        yield Case(shape, width, layout, *rng.choices(types, k=2), rng.choice([layout, rng.choice(LAYOUTS)]), *switches)
+        dtypes, dy_layout = rng.choices(types, k=2), rng.choice([layout, rng.choice(LAYOUTS)])
+        yield Case(shape, width, layout, *dtypes, dy_layout, *switches, rng.choice([1, 1, 1, 2, 3, 7]))
 
 
 @pytest.mark.parametrize(
@@ -241,18 +250,20 @@ def test_gradients_have_the_same_bits_for_any_thread_count(layout):
 
 
 @pytest.mark.parametrize(
-    ("width", "state_length", "length", "is_ring", "dtype"),
+    ("width", "dilation", "state_length", "length", "is_ring", "dtype"),
     [
-        (4, 4, None, False, torch.bfloat16),
-        (4, 3, 5, False, torch.float32),
-        (4, 7, None, True, torch.float16),
-        (3, 2, 5, True, torch.float64),
-        (31, 40, 2, False, torch.float32),
-        (31, 30, 3, True, torch.float32),
-        (1, 0, 2, True, torch.float32),
+        (4, 1, 4, None, False, torch.bfloat16),
+        (4, 1, 3, 5, False, torch.float32),
+        (4, 1, 7, None, True, torch.float16),
+        (3, 1, 2, 5, True, torch.float64),
+        (31, 1, 40, 2, False, torch.float32),
+        (31, 1, 30, 3, True, torch.float32),
+        (1, 1, 0, 2, True, torch.float32),
+        (4, 3, 9, None, False, torch.float32),
+        (17, 2, 35, 3, True, torch.float32),
     ],
 )
-def test_update(place, width, state_length, length, is_ring, dtype):
+def test_update(place, width, dilation, state_length, length, is_ring, dtype):
     torch.manual_seed(0)
     batch, dim, entries, steps = 6, 70, 5, length or 1
     x = laid_out(torch.randn(batch, dim, steps).to(place, dtype), "channels_slice")
@@ -260,21 +271,21 @@ def test_update(place, width, state_length, length, is_ring, dtype):
     w, bias = torch.randn(width, dim, device=place).T, torch.randn(dim, device=place)
     indices, positions = [3, -1, 0, entries, 4, 2**31 - 1], [2**31 - 1, 0, -(2**31), 1, -3, 2]
 
-    after, history = as_array(state).copy(), np.zeros((batch, dim, width - 1))
+    after, history = as_array(state).copy(), np.zeros((batch, dim, (width - 1) * dilation))
     for row, t in itertools.product((0, 2, 4), range(steps)):
         line, start = after[indices[row]], positions[row] if is_ring else 0
         if t == 0:
-            history[row] = line[:, [(start + back) % state_length for back in range(1 - width, 0)]]
+            history[row] = line[:, [(start + back) % state_length for back in range(-history.shape[2], 0)]]
         if state_length:
             line[:] = line if is_ring else np.roll(line, -1, 1)
             line[:, (start + t) % state_length if is_ring else -1] = as_array(x)[row, :, t]
     ids = np.array([0, -1] * 3)[:, None].repeat(steps, 1)
     arrays = [*map(as_array, (x, w, bias)), ids, history, True, np.zeros(x.shape), history]
-    expected, scale = (oracle(*arrays, size)[0] for size in (np.array, abs))
+    expected, scale = (oracle(*arrays, size, dilation)[0] for size in (np.array, abs))
 
     ring = torch.tensor(positions, dtype=torch.int32, device=place) if is_ring else None
     chosen = torch.tensor(indices, dtype=torch.int64 if is_ring else torch.int32, device=place)
-    y = causal_conv1d_update(x if length else x[..., 0], state, w, bias, "silu", ring, chosen)
+    y = causal_conv1d_update(x if length else x[..., 0], state, w, bias, "silu", ring, chosen, dilation)
     assert y.ndim == (3 if length else 2)
     assert_close("y", y.reshape(x.shape), expected, scale, torch.promote_types(dtype, torch.float32))
     np.testing.assert_array_equal(as_array(state), after)

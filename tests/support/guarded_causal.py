@@ -50,6 +50,8 @@ def calls(seed, end):
     torch.manual_seed(seed)
     batch, dim = rng.randint(1, 4), rng.choice([1, 2, 7, 8, 17, 24, 64, 130])
     length, width = rng.choice([1, 2, 3, 8, 15, 64, 131, 520, 4500]), rng.choice([1, 2, 3, 4, 4, 4, 5, 8, 9, 31, 200])
+    dilation = rng.choice([1, 1, 1, 2, 3, 7])
+    history = (width - 1) * dilation
     dtype, silu, is_channels_last = rng.choice(_TYPES), rng.random() < 0.5, seed % 2
     weight_dtype = dtype if dtype is torch.float64 else rng.choice(_TYPES[:3])
 
@@ -67,9 +69,9 @@ def calls(seed, end):
         return tensor if rng.random() < 0.5 else None
 
     x, dy, w = lines(batch, length), lines(batch, length), placed(torch.randn(dim, width).to(weight_dtype))
-    bias, initial = perhaps(placed(torch.randn(dim).to(weight_dtype))), perhaps(lines(batch, width - 1))
+    bias, initial = perhaps(placed(torch.randn(dim).to(weight_dtype))), perhaps(lines(batch, history))
     ids = perhaps(placed(((torch.rand(batch, length) < 0.15).cumsum(1) % 4 - 1).int()))
-    step, state = lines(batch, rng.choice([1, 1, 2, 5, 40])), lines(batch + 1, width - 1 + rng.choice([0, 1, 4, 20]))
+    step, state = lines(batch, rng.choice([1, 1, 2, 5, 40])), lines(batch + 1, history + rng.choice([0, 1, 4, 20]))
     positions = perhaps(placed(torch.tensor(rng.choices([0, 1, 5, -3, 2**31 - 1, -(2**31)], k=batch)).int()))
     # The last two are outside the state, and must be passed over.
     indices = perhaps(placed(torch.tensor(rng.sample([*range(batch + 1), -1, batch + 1], batch))))
@@ -83,10 +85,10 @@ def calls(seed, end):
 
         def call(function=function, tensors=tensors):
             with _guarded_results(end):
-                results = function(*tensors, silu)
+                results = function(*tensors, silu, dilation)
             # Memory that nothing has written, scratch too, holds NaNs.
             for result in results if isinstance(results, tuple) else [results]:
                 assert result is None or not result.isnan().any()
 
         facts = [each if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in tensors]
-        yield f"causal {function.__name__} {seed=} {silu=} on {facts}", call
+        yield f"causal {function.__name__} {seed=} {silu=} {dilation=} on {facts}", call

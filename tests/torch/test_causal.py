@@ -54,6 +54,29 @@ def test_it_is_a_padded_convolution(place):
     assert_close(*(torch.autograd.grad(each.sum(), inputs[:3]) for each in (found, expected)))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_dilation_in_a_prompt_and_the_steps_after_it(place, is_compiled):
+    def continued(x, w, bias):
+        y, state = causal_conv1d_fn(x[..., :11], w, bias, return_final_states=True, dilation=3)
+        return y, causal_conv1d_update(x[..., 11:], state.detach().clone(), w, bias, dilation=3)
+
+    x, w, bias = inputs = layer(place, length=13)[:3]
+    expected = F.conv1d(F.pad(x, (9, 0)), w[:, None], bias, dilation=3, groups=3).split(11, dim=2)
+    function = torch.compile(continued, fullgraph=True, backend="aot_eager") if is_compiled else continued
+    assert_close(function(*inputs), expected)
+    assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (function(*inputs)[0], expected[0])))
+    with torch.no_grad():
+        assert_close(continued(*inputs), expected)
+
+
+def test_derivatives_of_a_dilated_filter(place):
+    def dilated(x, w, bias, initial):
+        return causal_conv1d_fn(x, w, bias, ids_for(x), initial.repeat(1, 1, 2), True, None, "silu", 2)
+
+    assert torch.autograd.gradcheck(dilated, layer(place), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(dilated, layer(place), fast_mode=True)
+
+
 def test_packed_sequences_are_filtered_apart(place):
     x, w, bias, _ = layer(place, batch=1)
     ids = torch.tensor([[0, 0, 1, 2, 2, 2, 2, 2, 3]], device=place)
@@ -296,6 +319,10 @@ BAD_FOR_BOTH = [
     ("weight", torch.ones(3, 4, device="meta"), dw.ArgumentError, "weight is on meta"),
     ("bias", torch.ones(4), dw.ArgumentError, "bias has shape (4,); it must be (dim,) = (3,)"),
     ("activation", "relu", dw.ArgumentError, "activation is 'relu'"),
+    ("dilation", 0, dw.ArgumentError, "dilation is 0"),
+    ("dilation", 1.0, dw.ArgumentTypeError, "dilation is 1.0"),
+    ("dilation", 2, dw.ArgumentError, "(width - 1) * dilation"),
+    ("dilation", 2**40, dw.ArgumentError, 'use conv1d with padding="causal"'),
 ]
 
 

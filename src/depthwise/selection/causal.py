@@ -14,7 +14,7 @@ from depthwise.kernels.causal.walk import CausalWalk
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.target import GpuTarget, Target
 
-# Wider filters do not fit in a GPU thread's registers.
+# Filters that span more steps do not fit in a GPU thread's registers.
 _WIDEST_IN_REGISTERS = 8
 # Idle threads work out offsets past a tensor's end, so 32 bits are trusted only well short of their limit.
 _MOST_32_BIT_OFFSET = 2**30
@@ -54,11 +54,12 @@ def for_views(
         is_ragged = not is_channels_last and alike > aligned
         access = alike if is_ragged else aligned
 
-    extents = [batch * pair[0] + (shape[outer] + filter.width) * pair[1] + shape[inner] for pair in steps]
+    span = filter.history + 1
+    extents = [batch * pair[0] + (shape[outer] + span) * pair[1] + shape[inner] for pair in steps]
     extents.append(batch * dim * (length + 32) * 2)
     if initial_strides:
-        extents += [sum(size * step for size, step in zip((batch, dim, filter.width), initial_strides, strict=True))]
-    extents.append(batch * dim * filter.width)
+        extents += [sum(size * step for size, step in zip((batch, dim, span), initial_strides, strict=True))]
+    extents.append(batch * dim * span)
     is_small = isinstance(target, GpuTarget) and max(extents) <= _MOST_32_BIT_OFFSET
     problem = Causal(
         filter,
@@ -75,14 +76,16 @@ def for_views(
 
 
 def choose(problem: Causal, target: Target, dim: int) -> CausalRecipe[Target]:
-    if isinstance(target, GpuTarget) and problem.filter.width <= _WIDEST_IN_REGISTERS:
+    filter = problem.filter
+    if isinstance(target, GpuTarget) and filter.history < _WIDEST_IN_REGISTERS:
         if problem.is_channels_last:
             return CausalWalk.default(problem, target, dim)
         return CausalLines.default(problem, target)
     staged = CausalStaged.default(problem, target, dim)
     if isinstance(target, GpuTarget) and staged.nbytes > target.shared_bytes:
+        dilated = f" and dilation is {filter.dilation}" * (filter.dilation > 1)
         raise ArgumentError(
-            f"weight has width {problem.filter.width}, which needs {staged.nbytes} bytes of shared memory where this "
+            f"weight has width {filter.width}{dilated}, which needs {staged.nbytes} bytes of shared memory where this "
             f'GPU has {target.shared_bytes}; use conv1d with padding="causal" for such a filter'
         )
     return staged

@@ -1,7 +1,7 @@
 """What the causal convolution's kernels share: the problem, their parameters and their arithmetic.
 
-With X the input after its initial states, y[t] = act(bias + Σ w[j]·X[t − (width − 1) + j]). Given sequence ids,
-a term counts only if its two steps have one id, the states have the first step's, and a negative id gives zero.
+With X the input after its initial states, y[t] = act(bias + Σ w[j]·X[t − (width − 1 − j)·dilation]). Given sequence
+ids, a term counts only if its two steps have one id, the states have the first step's, and a negative id gives zero.
 """
 
 import math
@@ -54,10 +54,12 @@ class Filter:
     weight_dtype: DType
     bias_dtype: DType | None
     has_silu: bool
+    dilation: int = 1
 
     @property
     def history(self) -> int:
-        return self.width - 1
+        """The steps before an output's own that the filter spans."""
+        return (self.width - 1) * self.dilation
 
     @property
     def accumulator(self) -> DType:
@@ -66,7 +68,7 @@ class Filter:
 
 @dataclass(frozen=True)
 class Causal:
-    """What a kernel is built for. Every size but the filter's width is left to run time."""
+    """What a kernel is built for. Every size but the filter's width and dilation is left to run time."""
 
     filter: Filter
     is_backward: bool
@@ -199,7 +201,7 @@ class FilterBuilder(Builder):
 class CausalFrame(FilterBuilder):
     """A kernel of (x, w, bias, ids, initial, out, [dy, dinitial, partials], *CausalSizes, share).
 
-    ids: dense (batch, length), aligned to 16 bytes. dinitial: dense (batch, dim, width − 1).
+    ids: dense (batch, length), aligned to 16 bytes. dinitial: dense (batch, dim, history).
     partials: a row for each part, with the weights' sums and then the bias's.
     """
 
@@ -271,7 +273,8 @@ class Taps:
 
     def _sources(self, t: int) -> list[tuple[int, int]]:
         """Each tap, and the step that it reads for output t."""
-        return [(tap, t - len(self.weights) + 1 + tap) for tap in range(len(self.weights))]
+        filter = self.k.filter
+        return [(tap, t - filter.history + tap * filter.dilation) for tap in range(filter.width)]
 
     @staticmethod
     def _apart(ids: Window, a: int, b: int) -> Bool:
@@ -293,8 +296,9 @@ class Taps:
 
     def input_gradient(self, slopes: Window, ids: Window, t: int) -> Expr:
         total = self.k.zero(self.start.type.lanes)
-        for ahead, weight in enumerate(reversed(self.weights)):
-            total = self.k.let("dx", add_product(total, slopes[t + ahead], weight, self._apart(ids, t, t + ahead)))
+        for tap, weight in enumerate(reversed(self.weights)):
+            reader = t + tap * self.k.filter.dilation
+            total = self.k.let("dx", add_product(total, slopes[reader], weight, self._apart(ids, t, reader)))
         return total
 
     def new_sums(self) -> list[Name]:

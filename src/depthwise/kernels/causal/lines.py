@@ -51,7 +51,7 @@ class CausalLines(CausalRecipe[GpuTarget]):
     @classmethod
     def default(cls, problem: Causal, target: GpuTarget) -> Self:
         size = ITEMSIZE[problem.filter.dtype]
-        is_plain = problem.filter.width <= 4 and size < 8 and not problem.has_ids
+        is_plain = problem.filter.history < 4 and size < 8 and not problem.has_ids
         columns = 8 if size == 2 else 4
         if problem.is_backward:  # one long run has fewer slopes beyond it to compute again than two short ones
             return cls(problem, target, 2 * columns, 1, 128, 80 if is_plain else 128)

@@ -104,7 +104,7 @@ class CausalStaged(CausalRecipe[Target]):
     def arrays(self) -> dict[str, int]:
         """The elements of each staged array."""
         problem, width = self.problem, self.problem.filter.width
-        halo = _round_up(width - 1, self.stride)
+        halo = _round_up(problem.filter.history, self.stride)
         rows = self.steps + halo * (2 if problem.is_backward else 1)
         counts = {"weights": (width + 1) * self.channels, "xs": rows * self.channels, "ids": rows * problem.has_ids}
         if problem.is_backward:
@@ -260,7 +260,7 @@ class _Item:
         return 1 if self.is_along_time else self.lanes
 
     def id(self, place: Int, shift: Int) -> Expr:
-        """The id of a position's step less width − 1, plus `shift`."""
+        """The id of a position's step less the filter's history, plus `shift`."""
         return self.k.load("id", self.staged["ids"], place // self.channels + shift, self.lanes // self.across_lanes)
 
     def is_padding(self, place: Int) -> Bool:
@@ -270,8 +270,9 @@ class _Item:
         k = self.k
         totals = [k.variable("sum", start) for _ in places]
         own = [self.id(place, self.history) for place in places if k.problem.has_ids]
-        for shift in self.taps():
-            weight = self.weight(self.history - shift if is_reversed else shift, places[0])
+        for tap in self.taps():
+            weight = self.weight(k.filter.width - 1 - tap if is_reversed else tap, places[0])
+            shift = tap * k.filter.dilation
             for chain, (place, total) in enumerate(zip(places, totals, strict=True)):
                 value = k.load("value", source, place + shift * self.channels, self.lanes)
                 is_apart = bool(own) and differs(self.id(place, shift + self.history * is_reversed), own[chain])
@@ -306,11 +307,12 @@ class _Item:
                     k.store(sums, row * slots + slot, k.load("earlier", sums, row * slots + slot, lanes) + total)
 
     def with_term(self, total: Expr, slope: Expr, place: Int, tap: Int) -> Expr:
+        shift = tap * self.k.filter.dilation
         is_left_out: Bool = False
         if self.k.problem.has_ids:
             own = self.id(place, self.history)
-            is_left_out = (own < 0) | differs(self.id(place, tap), own)
-        value = self.k.load("value", self.staged["xs"], place + tap * self.channels, self.lanes)
+            is_left_out = (own < 0) | differs(self.id(place, shift), own)
+        value = self.k.load("value", self.staged["xs"], place + shift * self.channels, self.lanes)
         return add_product(total, value, slope, is_left_out)
 
     def store_sums(self) -> None:

@@ -166,7 +166,8 @@ class _Writer:
         total = k.variable("total", k.widen("start", bias))
         for tap in self.counted("tap", filter.width):
             weight = k.widen("weight", k.load("w", self.w, size["w_channel"] * channel + size["w_tap"] * tap))
-            k.assign(total, multiply_add(self.element(t + tap - filter.history, filter.accumulator), weight, total))
+            value = self.element(t + tap * filter.dilation - filter.history, filter.accumulator)
+            k.assign(total, multiply_add(value, weight, total))
         return total
 
     def remember(self) -> None:

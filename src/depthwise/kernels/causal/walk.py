@@ -1,7 +1,7 @@
 """GPU, channels innermost, narrow filters: a thread walks a few channels through a span of time.
 
 It carries the last steps in registers, so only those before its span are loaded twice. Backward, the gradient of
-step t is complete once the walk reaches t + width − 1; so the walk goes that far past the end, and its first
+step t is complete once the walk reaches t + history; so the walk goes that far past the end, and its first
 results are the initial states' gradients.
 """
 
@@ -46,7 +46,7 @@ class CausalWalk(CausalRecipe[GpuTarget]):
 
     @classmethod
     def default(cls, problem: Causal, target: GpuTarget, dim: int) -> Self:
-        size, is_narrow = ITEMSIZE[problem.filter.dtype], problem.filter.width <= 4
+        size, is_narrow = ITEMSIZE[problem.filter.dtype], problem.filter.history < 4
         channels = min(problem.access, (4 if is_narrow else 2) // (2 if size == 8 else 1))
         across = min(32, 1 << (dim // channels - 1).bit_length())
         registers, span = (128, 128) if problem.is_backward else (96, 8 if size > 2 else 16)

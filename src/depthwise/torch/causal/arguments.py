@@ -13,6 +13,8 @@ from depthwise.ir import Scalar
 FLOATS: dict[torch.dtype, DType] = {getattr(torch, name): name for name in dtypes.FLOATS}
 INTEGERS: dict[torch.dtype, Scalar] = {torch.int32: "int32", torch.int64: "int64"}
 UPDATE_NAMES = ("x", "conv_state", "weight", "bias", "cache_seqlens", "conv_state_indices")
+# The kernels stage every step that a filter spans, whether or not a tap reads it.
+_LONGEST_DILATED_HISTORY = 2**16
 
 
 def has_silu(activation: object) -> bool:
@@ -21,6 +23,22 @@ def has_silu(activation: object) -> bool:
     if isinstance(activation, str) and activation in ("silu", "swish"):
         return True
     raise ArgumentError(f"activation is {activation!r}; give None, 'silu' or 'swish'")
+
+
+def check_dilation(dilation: object) -> None:
+    if isinstance(dilation, bool) or not isinstance(dilation, (int, torch.SymInt)):
+        raise ArgumentTypeError(f"dilation is {dilation!r}; give an int")
+    if dilation < 1:
+        raise ArgumentError(f"dilation is {dilation}; give 1 or more")
+
+
+def history_of(weight: torch.Tensor, dilation: int) -> int:
+    """Return how many steps before an output's own the filter spans, which is the length of its states."""
+    return (weight.shape[1] - 1) * dilation
+
+
+def _history_name(dilation: int) -> str:
+    return "width - 1" if dilation == 1 else "(width - 1) * dilation"
 
 
 def _check_tensor(name: str, tensor: Any, types: dict[torch.dtype, Any], x: torch.Tensor) -> None:
@@ -43,7 +61,7 @@ def _check_optional(
             raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}; it must be {axes} = {shape}")
 
 
-def _check_filter(x: torch.Tensor, weight: Any, bias: Any) -> None:
+def _check_filter(x: torch.Tensor, weight: Any, bias: Any, dilation: int) -> None:
     _check_tensor("weight", weight, FLOATS, x)
     dim, shape = x.shape[1], weight.shape
     if len(shape) != 2 or shape[0] != dim or shape[1] < 1:
@@ -57,6 +75,12 @@ def _check_filter(x: torch.Tensor, weight: Any, bias: Any) -> None:
             f"weight must be (dim, width) with dim = {dim} and width >= 1{advice}"
         )
     _check_optional("bias", bias, FLOATS, x, "(dim,)", (dim,))
+    check_dilation(dilation)
+    if dilation > 1 and history_of(weight, dilation) > _LONGEST_DILATED_HISTORY:
+        raise ArgumentError(
+            f"dilation is {dilation} and weight has width {shape[1]}, so the filter reaches back more than "
+            f'{_LONGEST_DILATED_HISTORY} steps; use conv1d with padding="causal" for such a filter'
+        )
 
 
 def _check_writable(name: str, tensor: torch.Tensor) -> None:
@@ -67,16 +91,16 @@ def _check_writable(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_convolution(
-    x: Any, weight: Any, bias: Any, seq_idx: Any, initial_states: Any, final_states_out: Any = None
+    x: Any, weight: Any, bias: Any, seq_idx: Any, initial_states: Any, dilation: int, final_states_out: Any = None
 ) -> None:
     _check_tensor("x", x, FLOATS, x)
     if x.ndim != 3:
         raise ArgumentError(f"x has shape {tuple(x.shape)}; it must be (batch, dim, seqlen)")
-    _check_filter(x, weight, bias)
+    _check_filter(x, weight, bias, dilation)
     batch, dim, length = x.shape
     _check_optional("seq_idx", seq_idx, INTEGERS, x, "(batch, seqlen)", (batch, length))
     if initial_states is not None or final_states_out is not None:
-        axes, shape = "(batch, dim, width - 1)", (batch, dim, weight.shape[1] - 1)
+        axes, shape = f"(batch, dim, {_history_name(dilation)})", (batch, dim, history_of(weight, dilation))
         _check_optional("initial_states", initial_states, FLOATS, x, axes, shape)
         _check_optional("final_states_out", final_states_out, FLOATS, x, axes, shape)
         if final_states_out is not None:
@@ -88,17 +112,19 @@ def check_storage(x: Any, weight: Any, bias: Any, seq_idx: Any, initial_states: 
     refuse_freed(x=x, weight=weight, bias=bias, seq_idx=seq_idx, initial_states=initial_states)
 
 
-def check_update(x: Any, conv_state: Any, weight: Any, bias: Any, cache_seqlens: Any, conv_state_indices: Any) -> None:
+def check_update(
+    x: Any, conv_state: Any, weight: Any, bias: Any, cache_seqlens: Any, conv_state_indices: Any, dilation: int
+) -> None:
     _check_tensor("x", x, FLOATS, x)
     if x.ndim not in (2, 3):
         raise ArgumentError(f"x has shape {tuple(x.shape)}; it must be (batch, dim) or (batch, dim, seqlen)")
-    _check_filter(x, weight, bias)
+    _check_filter(x, weight, bias, dilation)
     _check_tensor("conv_state", conv_state, FLOATS, x)
-    batch, dim, history, shape = x.shape[0], x.shape[1], weight.shape[1] - 1, conv_state.shape
+    batch, dim, history, shape = x.shape[0], x.shape[1], history_of(weight, dilation), conv_state.shape
     if len(shape) != 3 or shape[1] != dim or shape[2] < history:
         raise ArgumentError(
             f"conv_state has shape {tuple(shape)}; it must be (batch, dim, state_len) "
-            f"with dim = {dim} and state_len >= width - 1 = {history}"
+            f"with dim = {dim} and state_len >= {_history_name(dilation)} = {history}"
         )
     if conv_state_indices is None and shape[0] != batch:
         raise ArgumentError(
@@ -125,7 +151,8 @@ def check_distinct(indices: list[int], entries: int) -> None:
             )
 
 
-def check_gradients(dy: Any, dfinal: Any, x: torch.Tensor, weight: torch.Tensor) -> None:
+def check_gradients(dy: Any, dfinal: Any, x: torch.Tensor, weight: torch.Tensor, dilation: int) -> None:
     _check_optional("dy", dy, FLOATS, x, "x's shape", tuple(x.shape))
-    _check_optional("dfinal", dfinal, FLOATS, x, "(batch, dim, width - 1)", (*x.shape[:2], weight.shape[1] - 1))
+    axes, shape = f"(batch, dim, {_history_name(dilation)})", (*x.shape[:2], history_of(weight, dilation))
+    _check_optional("dfinal", dfinal, FLOATS, x, axes, shape)
     refuse_freed(dy=dy, dfinal=dfinal)

@@ -43,9 +43,9 @@ def _cached_call(
     return memory.cached_call(runner, given["x"].device, results.values())
 
 
-def _filter(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Filter:
+def _filter(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, dilation: int) -> Filter:
     bias_dtype = None if bias is None else FLOATS[bias.dtype]
-    return Filter(weight.shape[1], FLOATS[x.dtype], FLOATS[weight.dtype], bias_dtype, silu)
+    return Filter(weight.shape[1], FLOATS[x.dtype], FLOATS[weight.dtype], bias_dtype, silu, dilation)
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -108,10 +108,17 @@ def _walkable(tensor: Tensor, x: Tensor, inner: int) -> Tensor:
 class _Inputs:
     """The arguments of a forward or backward pass, as the kernels take them. They are checked, and have memory."""
 
-    __slots__ = ("bias", "given", "ids", "initial", "inner", "key", "silu", "weight", "x")
+    __slots__ = ("bias", "dilation", "given", "ids", "initial", "inner", "key", "silu", "weight", "x")
 
     def __init__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None, silu: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ids: Tensor | None,
+        initial: Tensor | None,
+        silu: bool,
+        dilation: int,
     ) -> None:
         self.inner = 1 if is_channels_last(x) else 2
         # The result follows the strides of x as it was given.
@@ -120,10 +127,10 @@ class _Inputs:
         self.bias = bias = None if bias is None else _parameter(bias, x)
         self.ids = ids = None if ids is None else _dense(ids)
         self.initial = initial = None if initial is None else _as(initial, x.dtype).resolve_neg()
-        self.silu, address = silu, self.x.data_ptr()
+        self.silu, self.dilation, address = silu, dilation, self.x.data_ptr()
         self.key = (
             (x.shape, x.stride(), x.dtype, x.device, address % FULL_ALIGNMENT, self.inner),
-            (weight.shape, weight.dtype, bias is None or bias.dtype, silu),
+            (weight.shape, weight.dtype, bias is None or bias.dtype, silu, dilation),
             (ids is None or ids.dtype, initial is None or initial.stride()),
         )
 
@@ -136,7 +143,7 @@ class _Inputs:
         x, runtime, filter = (
             self.x,
             memory.runtime_of(self.x.device, "x"),
-            _filter(self.x, self.weight, self.bias, self.silu),
+            _filter(self.x, self.weight, self.bias, self.silu, self.dilation),
         )
         out = Form(tuple(x.shape), result_strides(self.given), x.dtype)
         views = [causal.View(x.stride(), x.data_ptr()), causal.View(out.strides, 0)]
@@ -160,23 +167,36 @@ class _Inputs:
 
 
 def forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None, silu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+    dilation: int,
 ) -> Tensor:
     if not x.numel():
         return new_result(x)
-    inputs = _Inputs(x, weight, bias, ids, initial, silu)
+    inputs = _Inputs(x, weight, bias, ids, initial, silu, dilation)
     return memory.launch(_passes.find(inputs.key, inputs.describe, None), inputs.tensors)[0]
 
 
 def backward(
-    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None, silu: bool
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+    dilation: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of x, the weight, the bias (even if there is none) and the initial states, in x's type."""
-    (batch, dim, _), width, like_bias = x.shape, weight.shape[1], weight if bias is None else bias
+    (batch, dim, _), like_bias = x.shape, weight if bias is None else bias
     if not x.numel():
-        dinitial = None if initial is None else x.new_zeros((batch, dim, width - 1))
+        dinitial = None if initial is None else x.new_zeros((batch, dim, arguments.history_of(weight, dilation)))
         return new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(dim), dinitial
-    inputs = _Inputs(x, weight, bias, ids, initial, silu)
+    inputs = _Inputs(x, weight, bias, ids, initial, silu, dilation)
     dy = _walkable(_as(dy, x.dtype), x, inputs.inner)
     call = _passes.find((inputs.key, dy.stride(), dy.data_ptr() % FULL_ALIGNMENT), inputs.describe, dy)
     dx, dweight, dbias, *rest = memory.launch(call, (*inputs.tensors, dy))
@@ -195,12 +215,13 @@ def _describe_update(
     positions: Tensor | None,
     indices: Tensor | None,
     silu: bool,
+    dilation: int,
 ) -> tuple[CachedCall, tuple[int, ...]]:
     batch, dim, length = (*x.shape, 1)[:3]
     strides, runtime = result_strides(x), memory.runtime_of(x.device, "x")
     recipe = Update(
         runtime.target,
-        _filter(x, weight, bias, silu),
+        _filter(x, weight, bias, silu, dilation),
         FLOATS[state.dtype],
         state.shape[2],
         length == 1,
@@ -222,6 +243,7 @@ def update(
     positions: Tensor | None,
     indices: Tensor | None,
     silu: bool,
+    dilation: int,
 ) -> Tensor:
     """One launch. The arguments are checked only when they lie a new way."""
     try:
@@ -233,26 +255,27 @@ def update(
             _signature(positions),
             _signature(indices),
             silu,
+            dilation,
         )
     except RuntimeError:  # a tensor has no strides, which the check explains
         key = None
     call, spans = _updates.get(key) or (None, ())
     tensors = (x, state, weight, bias, positions, indices)
     if call is None or not all(map(holds, tensors, spans)):
-        arguments.check_update(*tensors)
+        arguments.check_update(*tensors, dilation)
         if not x.numel():
             return new_result(x)
         named = zip(arguments.UPDATE_NAMES, tensors, strict=True)
         plain: list[Any] = [None if tensor is None else resolved(tensor, name) for name, tensor in named]
         if any(map(operator.is_not, plain, tensors)):
-            y = update(*plain, silu=silu)  # type: ignore[misc]
+            y = update(*plain, silu=silu, dilation=dilation)  # type: ignore[misc]
             if plain[1] is not state:
                 state.detach().copy_(plain[1])
             return y
-        call, spans = _updates.add(key, _describe_update(*tensors, silu))
+        call, spans = _updates.add(key, _describe_update(*tensors, silu, dilation))
     if indices is not None and indices.is_cpu:  # reading a GPU's would wait for it
         arguments.check_distinct(indices.tolist(), state.shape[0])
     address, kept, x_bytes, state_bytes = x.data_ptr(), state.data_ptr(), spans[0], spans[1]
     if address < kept + state_bytes and kept < address + x_bytes:  # x might change before it is read
-        return update(x.clone(), state, weight, bias, positions, indices, silu)
+        return update(x.clone(), state, weight, bias, positions, indices, silu, dilation)
     return memory.launch(call, tensors)[0]

@@ -14,18 +14,25 @@ def _padded(x: Tensor, initial: Tensor | None, history: int) -> Tensor:
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None, silu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    initial: Tensor | None,
+    silu: bool,
+    dilation: int,
 ) -> Tensor:
     length, width = x.shape[2], weight.shape[1]
-    summed = torch.promote_types(x.dtype, torch.float32)
-    inputs, weight = _padded(x, initial, width - 1).to(summed), weight.to(summed)
+    history, summed = (width - 1) * dilation, torch.promote_types(x.dtype, torch.float32)
+    inputs, weight = _padded(x, initial, history).to(summed), weight.to(summed)
     own = None if ids is None or not length else ids[:, None]
-    sources = None if own is None else _padded_ids(own[:, 0], width - 1)
+    sources = None if own is None else _padded_ids(own[:, 0], history)
     total = inputs.new_zeros(()) if bias is None else bias.to(summed)[:, None]
     for tap in range(width):
-        value = inputs[..., tap : tap + length]
+        steps = slice(tap * dilation, tap * dilation + length)
+        value = inputs[..., steps]
         if own is not None and sources is not None:
-            value = torch.where((sources[..., tap : tap + length] == own) & (own >= 0), value, 0)
+            value = torch.where((sources[..., steps] == own) & (own >= 0), value, 0)
         total = total + value * weight[:, tap, None]
     total = torch.nn.functional.silu(total) if silu else total
     return (total if own is None else torch.where(own >= 0, total, 0)).to(x.dtype)

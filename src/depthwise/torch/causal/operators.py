@@ -23,9 +23,10 @@ def run(
     initial: Tensor | None,
     silu: bool,
     wants_final: bool,
+    dilation: int,
 ) -> tuple[Tensor, Tensor | None]:
-    y = calls.forward(x, weight, bias, ids, initial, silu)
-    return y, _final_states(x, ids, initial, weight.shape[1] - 1) if wants_final else None
+    y = calls.forward(x, weight, bias, ids, initial, silu, dilation)
+    return y, _final_states(x, ids, initial, arguments.history_of(weight, dilation)) if wants_final else None
 
 
 def _run_backward(
@@ -37,8 +38,9 @@ def _run_backward(
     ids: Tensor | None,
     initial: Tensor | None,
     silu: bool,
+    dilation: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    dx, dweight, dbias, dinitial = calls.backward(dy, x, weight, bias, ids, initial, silu)
+    dx, dweight, dbias, dinitial = calls.backward(dy, x, weight, bias, ids, initial, silu, dilation)
     if dfinal is not None:
         # The final states are x's last steps, after what a short x leaves of the initial states.
         dfinal, length, history = composite.keep_last_sequence(dfinal, ids), x.shape[2], dfinal.shape[2]
@@ -59,10 +61,11 @@ def convolution(
     initial: Tensor | None,
     silu: bool,
     wants_final: bool,
+    dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    arguments.check_convolution(x, weight, bias, ids, initial)
+    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
     arguments.check_storage(x, weight, bias, ids, initial)
-    y, final = run(x, weight, bias, ids, initial, silu, wants_final)
+    y, final = run(x, weight, bias, ids, initial, silu, wants_final, dilation)
     return y, x.new_empty(0) if final is None else final
 
 
@@ -75,8 +78,11 @@ def _(
     initial: Tensor | None,
     silu: bool,
     wants_final: bool,
+    dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    return calls.new_result(x), calls.new_states(x, weight.shape[1] - 1) if wants_final else x.new_empty(0)
+    return calls.new_result(x), calls.new_states(
+        x, arguments.history_of(weight, dilation)
+    ) if wants_final else x.new_empty(0)
 
 
 @torch.library.custom_op("depthwise::causal_conv1d_backward", mutates_args=())
@@ -89,11 +95,12 @@ def convolution_backward(
     ids: Tensor | None,
     initial: Tensor | None,
     silu: bool,
+    dilation: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    arguments.check_convolution(x, weight, bias, ids, initial)
+    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
     arguments.check_storage(x, weight, bias, ids, initial)
-    arguments.check_gradients(dy, dfinal, x, weight)
-    dx, dweight, dbias, dinitial = _run_backward(dy, dfinal, x, weight, bias, ids, initial, silu)
+    arguments.check_gradients(dy, dfinal, x, weight, dilation)
+    dx, dweight, dbias, dinitial = _run_backward(dy, dfinal, x, weight, bias, ids, initial, silu, dilation)
     return dx, dweight, dbias, x.new_empty(0) if dinitial is None else dinitial
 
 
@@ -107,6 +114,7 @@ def _(
     ids: Tensor | None,
     initial: Tensor | None,
     silu: bool,
+    dilation: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dbias = (weight if bias is None else bias).new_empty(weight.shape[0])
     return (
@@ -126,8 +134,9 @@ def update(
     positions: Tensor | None,
     indices: Tensor | None,
     silu: bool,
+    dilation: int = 1,
 ) -> Tensor:
-    return calls.update(x, state, weight, bias, positions, indices, silu)
+    return calls.update(x, state, weight, bias, positions, indices, silu, dilation)
 
 
 @update.register_fake
@@ -139,13 +148,14 @@ def _(
     positions: Tensor | None,
     indices: Tensor | None,
     silu: bool,
+    dilation: int = 1,
 ) -> Tensor:
     return calls.new_result(x)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[:5])
-    ctx.silu, ctx.wants_final = inputs[5:]
+    ctx.silu, ctx.wants_final, ctx.dilation = inputs[5:]
 
 
 def _composite_gradients(
@@ -154,13 +164,13 @@ def _composite_gradients(
     # Without fresh views, an input that was made from another would add to that one's gradient here too.
     inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved]
     x, weight, bias, ids, initial = inputs
-    outputs, gradients = [composite.convolution(x, weight, bias, ids, initial, ctx.silu)], [dy]
+    outputs, gradients = [composite.convolution(x, weight, bias, ids, initial, ctx.silu, ctx.dilation)], [dy]
     if dfinal is not None and (final := composite.final_states(x, ids, initial, dfinal.shape[2])).requires_grad:
         outputs, gradients = [*outputs, final], [dy, dfinal]
     needs = ctx.needs_input_grad[:5]
     wanted = [tensor for tensor, is_needed in zip(inputs, needs, strict=True) if is_needed]
     found = iter(torch.autograd.grad(outputs, wanted, gradients, create_graph=True))
-    return (*(next(found) if is_needed else None for is_needed in needs), None, None)
+    return (*(next(found) if is_needed else None for is_needed in needs), None, None, None)
 
 
 def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -173,8 +183,8 @@ def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | No
     if torch.is_grad_enabled():
         return _composite_gradients(ctx, saved, dy, dfinal)
     backward: Callable[..., Any] = _run_backward if is_direct else convolution_backward
-    dx, dweight, dbias, dinitial = backward(dy, dfinal, x, weight, bias, ids, initial, ctx.silu)
-    return dx, dweight, None if bias is None else dbias, None, None if initial is None else dinitial, None, None
+    dx, dweight, dbias, dinitial = backward(dy, dfinal, x, weight, bias, ids, initial, ctx.silu, ctx.dilation)
+    return dx, dweight, None if bias is None else dbias, None, None if initial is None else dinitial, None, None, None
 
 
 convolution.register_autograd(_gradients, setup_context=_save)
