@@ -1,9 +1,9 @@
-"""LLVM's view of the host: what it can do, and machine code for it."""
+"""LLVM's view of the host, and machine code for it or for another machine."""
 
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,11 +13,13 @@ import llvmlite.binding as llvm
 
 from depthwise.errors import DeviceError
 from depthwise.runtimes import exits, forks, interrupts
+from depthwise.runtimes.native import arm_features
 from depthwise.target import CpuTarget
 
 # Calls native code without the GIL. Declaring no argument types spares a conversion of each.
 FUNCTION = ctypes.CFUNCTYPE(None)
 _LEVEL = 2
+VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, -O{_LEVEL}"
 # All that a kernel may call: the heap, fused multiply-adds where the processor has none, and Windows's stack probe.
 IMPORTS = ("malloc", "free", "fma", "fmaf", "__chkstk")
 
@@ -39,25 +41,37 @@ def _host() -> tuple[str, str, dict[str, bool]]:
             features = dict(llvm.get_host_cpu_features())
         except RuntimeError:  # LLVM cannot ask on every system; the processor's name still implies most
             features = {}
-        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+        triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return triple, name, features | arm_features.detect() if _architecture(triple) == "aarch64" else features
+
+
+def _architecture(triple: str) -> str:
+    return triple.split("-")[0].replace("arm64", "aarch64")
 
 
 def host_name() -> str:
     return _host()[1]
 
 
+def host_features() -> set[str]:
+    return {feature for feature, is_present in _host()[2].items() if is_present}
+
+
 def host_target() -> CpuTarget:
-    triple, name, features = _host()
-    architecture = triple.split("-")[0].replace("arm64", "aarch64")
+    return target_of(_architecture(_host()[0]), host_name(), host_features())
+
+
+def target_of(architecture: str, name: str, features: Collection[str]) -> CpuTarget:
+    """Describe a processor to the schedules, from LLVM's names for it and for the features that it has."""
     if architecture == "aarch64":
         plain = CpuTarget(architecture, 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
-        return replace(plain, quad_input="int8") if features.get("dotprod") else plain
+        return replace(plain, quad_input="int8") if "dotprod" in features else plain
     if architecture != "x86_64":
         raise DeviceError(f"the CPU back end runs on x86_64 and aarch64, and this is {architecture}")
-    if all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq")):
+    if all(f"avx512{part}" in features for part in ("f", "vl", "bw", "dq")):
         plain = CpuTarget(architecture, 64, 32, masked_loads=True, masked_stores=True, converts_float16=True)
-        return replace(plain, quad_input="uint8") if features.get("avx512vnni") else plain
-    has_avx = features.get("avx", False)
+        return replace(plain, quad_input="uint8") if "avx512vnni" in features else plain
+    has_avx = "avx" in features
     return CpuTarget(
         architecture,
         32 if has_avx else 16,
@@ -65,9 +79,9 @@ def host_target() -> CpuTarget:
         masked_loads=has_avx,
         # AMD's masked stores are microcoded before AVX-512.
         masked_stores=has_avx and not name.startswith(("znver", "bdver", "btver")),
-        converts_float16=features.get("f16c", False),
-        narrower_integers=None if features.get("avx2") else 16,
-        quad_input="uint8" if features.get("avxvnni") else None,
+        converts_float16="f16c" in features,
+        narrower_integers=None if "avx2" in features else 16,
+        quad_input="uint8" if "avxvnni" in features else None,
     )
 
 
@@ -77,10 +91,18 @@ def _machine() -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu=name, features=flags, opt=_LEVEL, jit=True)
 
 
+def _library_machine(triple: str, features: Collection[str]) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    baseline = "x86-64" if _architecture(triple) == "x86_64" else "generic"
+    flags = ",".join(f"+{feature}" for feature in features)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=baseline, features=flags, opt=_LEVEL, reloc="pic", codemodel="small"
+    )
+
+
 def identity() -> str:
-    triple, name, features = _host()
-    present = ",".join(sorted(feature for feature, is_present in features.items() if is_present))
-    return f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, -O{_LEVEL}, {triple}, {name}, {present}"
+    return f"{VERSION}, {_host()[0]}, {host_name()}, {','.join(sorted(host_features()))}"
 
 
 def for_system(source: str, triple: str) -> str:
@@ -88,11 +110,11 @@ def for_system(source: str, triple: str) -> str:
     return source.replace('"probe-stack"="inline-asm"', "") if "windows" in triple else source
 
 
-def _emit(source: str, as_text: bool) -> Any:
+def _emit(source: str, triple: str, new_machine: Callable[[], Any], as_text: bool) -> Any:
     # A context of its own, since types and constants live as long as theirs does.
-    with exits.gate, _in_llvm(), llvm.create_context() as context, _machine() as machine:
+    with exits.gate, _in_llvm(), llvm.create_context() as context, new_machine() as machine:
         try:
-            with llvm.parse_assembly(for_system(source, _host()[0]), context) as module:
+            with llvm.parse_assembly(for_system(source, triple), context) as module:
                 module.verify()
                 module.data_layout = str(machine.target_data)
                 return machine.emit_assembly(module) if as_text else machine.emit_object(module)
@@ -101,11 +123,16 @@ def _emit(source: str, as_text: bool) -> Any:
 
 
 def object_code(source: str) -> bytes:
-    return bytes(_emit(source, as_text=False))
+    return bytes(_emit(source, _host()[0], _machine, as_text=False))
 
 
 def assembly(source: str) -> str:
-    return str(_emit(source, as_text=True))
+    return str(_emit(source, _host()[0], _machine, as_text=True))
+
+
+def library_code(source: str, triple: str, features: Collection[str], as_text: bool = False) -> Any:
+    """Compile for a shared library on any system. Beyond its architecture's baseline, it uses only these features."""
+    return _emit(source, triple, lambda: _library_machine(triple, features), as_text)
 
 
 def _check_imports(binary: bytes) -> None:
