@@ -30,7 +30,6 @@ def triples(target):
         (job, name, chain)
         for job in trials.JOBS
         for name in trials.schedules(target, job)
-        if name != "im2col"
         for chain in CHAINS
         if (job, chain) != ("weight_gradient", "residual")
     ]

@@ -1,20 +1,14 @@
 """What all of a layer's kernels share: their parameters, and how a sum begins and ends."""
 
-import math
 from functools import cached_property
 from typing import Any
 
 from depthwise import dtypes
-from depthwise.activation import IDENTITY
-from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast, select
-from depthwise.kernels.common.accessors import Accessor, Input, Output
-from depthwise.kernels.common.activations import activate
-from depthwise.kernels.common.requantization import Ending, load_ending, requantize
+from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast
+from depthwise.kernels.common.accessors import Input, Output
 from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
-from depthwise.problem.fused import lone_activation, with_operands
+from depthwise.problem.fused import with_operands
 from depthwise.target import CpuTarget
-
-Image = Accessor
 
 
 class LayerFrame(Builder):
@@ -52,9 +46,6 @@ class LayerFrame(Builder):
     def input(self) -> Input:
         return Input(self, self.x, "input", self.problem.prologue)
 
-    def element(self, tensor: Image, image: Int, channel: Int, row: Int, column: Int) -> Int:
-        return tensor.element(image, channel, row, column)
-
     def weight_step(self, filters: Int, taps: Int) -> Int:
         """The elements from one weight to that which is so many filters and taps on."""
         problem = self.problem
@@ -70,13 +61,6 @@ class LayerFrame(Builder):
             return stored
         return self.let(name, cast(stored, self.accumulator))
 
-    def widen_input(self, name: str, stored: Expr, guard: Bool = True) -> Expr:
-        """Values of x that were loaded under a guard, as terms of a sum: zero in the padding."""
-        value, scaling = self.widen(name, stored), self.problem.scaling
-        if not scaling or not scaling.input_zero:
-            return value
-        return self.let(name, select(guard, value - scaling.input_zero, 0))
-
 
 class Frame(LayerFrame):
     """A convolution: a kernel of (x, w, bias, y, *Sizes)."""
@@ -91,31 +75,9 @@ class Frame(LayerFrame):
         self.declare_fused_operands()
         self.output = Output(self, self.y, self.bias if problem.bias_dtype else None)
 
-    def initial(self, channel: Int, lanes: int = 1) -> Expr:
-        """What the sums of adjacent output channels start from."""
-        if self.problem.bias_dtype is None:
-            return Const(0.0, Type(self.accumulator, lanes))
-        return self.widen("start", self.load("bias", self.bias, channel, lanes))
-
     def rounded(self, weight: Expr) -> Expr:
         """A weight in the data's type."""
         return self.let("rounded", cast(weight, self.problem.dtype))
-
-    def ending(self, channel: Int, lanes: int = 1) -> Ending:
-        """What `finish` needs to know of adjacent output channels, which for floats is nothing."""
-        return load_ending(self, self.problem, self.bias, channel, lanes, lanes if self.on_cpu else math.gcd(4, lanes))
-
-    def finish(self, total: Expr, ending: Ending, is_shifted: bool = False) -> Expr:
-        """A complete sum, activated and rounded for storing."""
-        if self.problem.scaling:
-            return requantize(self, self.problem, total, ending, self.bias, self.on_cpu, is_shifted)
-        return cast(self.activated(total), self.problem.dtype)
-
-    def activated(self, total: Expr) -> Expr:
-        """Activations are computed in float32 at least."""
-        if total.type.is_half and self.problem.epilogue:
-            total = self.let("total", cast(total, "float32"))
-        return activate(self, lone_activation(self.problem.epilogue) or IDENTITY, total)
 
 
 class GradientFrame(LayerFrame):
@@ -129,7 +91,7 @@ class GradientFrame(LayerFrame):
         self.w = self.pointer("grad_w", problem.weight_dtype, writable=True)
         self.bias = self.pointer("grad_bias", problem.bias_dtype or problem.dtype, writable=True)
         self.declare_fused_operands()
-        self.grad = self.output = Input(self, self.y, "output", ())
+        self.grad = Input(self, self.y, "output", ())
         self.writes_gradients = isinstance(recipe, GradientRecipe) and recipe.writes_gradients
         self.splits = self.let_index("splits", self.integer("arg_splits"))
 

@@ -7,7 +7,7 @@ channels and positions at a time, so the scratch memory is bounded. It holds, in
 a row for each filter (its taps, then its bias), the patches (each tap, then a one) and the products.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Self
@@ -31,7 +31,9 @@ from depthwise.ir import (
     select,
     within,
 )
+from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget, Target
@@ -103,6 +105,9 @@ class Im2col(TunableRecipe[Target]):
         rate = target.units * target.lanes_per_unit if isinstance(target, GpuTarget) else 8
         return 2 * instructions / rate + len(Step) * _LAUNCH_CYCLES
 
+    def sum_order(self, sizes: Sizes) -> Hashable:
+        return written_in(SumOrder.ROW_BY_ROW, self)
+
     def work(self, sizes: Sizes) -> int:
         return max(each.work for each in self.passes(sizes))
 
@@ -131,7 +136,7 @@ class _Writer:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = Frame(recipe, "int64")
         # No step needs both tensors, so they come through one parameter: OpenGL ES may bind only four.
-        k.x = k.y
+        k.x = k.input.pointer = k.y
         self.scratch = k.pointer("scratch", k.accumulator, writable=True)
         self.step, self.first_filter, self.first_position = (k.integer(name) for name in Pass._fields[1:])
         self.patches = k.offset("patches", self.scratch, recipe.filters * recipe.row_length)
@@ -174,7 +179,7 @@ class _Writer:
         with k.when(self.exists(own, rest)):
             is_tap = k.let_condition("is_tap", entry < self.problem.taps)
             weight = k.widen("weight", k.load("weight", k.w, k.weight_index(self.first_filter + own, entry), 1, is_tap))
-            k.store(self.scratch, flat, select(is_tap, weight, k.initial(self.first_filter + own)))
+            k.store(self.scratch, flat, select(is_tap, weight, k.output.initial(self.first_filter + own)))
 
     def gather(self, flat: Int) -> None:
         k, problem, rows, cols = self.k, self.problem, self.problem.rows, self.problem.cols
@@ -184,8 +189,9 @@ class _Writer:
             iy = k.let("iy", oy * rows.stride - rows.pad + ky * rows.dilation)
             ix = k.let("ix", ox * cols.stride - cols.pad + kx * cols.dilation)
             is_inside = k.let_condition("is_inside", all_of(ky < rows.taps, within(iy, k.height), within(ix, k.width)))
-            index = k.element(k.input, image, (self.first_filter + own) // problem.multiplier, iy, ix)
-            value = k.widen_input("in", k.load("in", k.x, index, 1, is_inside), is_inside)
+            source = (self.first_filter + own) // problem.multiplier
+            raw = k.load("in", k.x, k.input.element(image, source, iy, ix), 1, is_inside)
+            value = k.input.value("in", raw, Coord(image, k.input.for_channels(source), iy, ix), is_inside)
             one = k.widen("one", k.let("one", Const(1, Type("int32" if problem.scaling else "float32"))))
             k.store(self.patches, flat, select(ky < rows.taps, value, one))
 
@@ -194,9 +200,14 @@ class _Writer:
         own, _, _, rest = self.locate(flat, 1)
         with k.when(self.exists(own, rest)):
             total = k.variable("acc", Const(0, Type(k.accumulator)))
-            with k.loop("entry", 0, length) as entry:
+
+            def add(entry: Int) -> None:
                 value = k.load("patch", self.patches, entry * (self.count * self.recipe.filters) + flat)
                 k.assign(total, multiply_add(value, k.load("weight", self.scratch, own * length + entry), total))
+
+            add(length - 1)  # the bias comes first, as in the other schedules
+            with k.loop("entry", 0, length - 1) as entry:
+                add(entry)
             k.store(self.products, flat, total)
 
     def scatter(self, flat: Int) -> None:
@@ -204,5 +215,4 @@ class _Writer:
         own, position, _, rest = self.locate(flat, 1)
         with k.when(self.exists(own, rest)):
             (ox, oy, image), channel = self.place(position), k.let("channel", self.first_filter + own)
-            result = k.finish(k.load("product", self.products, flat), k.ending(channel))
-            k.store(k.y, k.element(k.output, image, channel, oy, ox), result)
+            k.output.write(k.load("product", self.products, flat), image, channel, oy, ox)
