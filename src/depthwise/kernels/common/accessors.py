@@ -17,7 +17,7 @@ from depthwise.problem.fused import Chain, Side, with_operands
 from depthwise.problem.layer import FULL_ALIGNMENT
 
 if TYPE_CHECKING:
-    from depthwise.kernels.common.frame import LayerFrame
+    from depthwise.kernels.common.builders import LayerBuilder
 
 # Whether a vector lies inside its tensor. A list gives the answer for each lane, and allows any alignment.
 Inside: TypeAlias = Bool | list[Bool]
@@ -63,7 +63,7 @@ def _joined(vectors: Sequence[Expr]) -> Expr:
 class Accessor:
     """A batch of images as a kernel sees it, and the chain of fused operations that applies to its values."""
 
-    def __init__(self, k: "LayerFrame", pointer: Pointer, side: Side, chain: Chain) -> None:
+    def __init__(self, k: "LayerBuilder", pointer: Pointer, side: Side, chain: Chain) -> None:
         problem, is_input = k.problem, side == "input"
         self.k, self.problem, self.pointer = k, problem, pointer
         # `step` counts the elements from one image to the next, and `pitch` those from one NHWC pixel to the next.
@@ -181,7 +181,7 @@ class Input(Accessor):
 class Output(Accessor):
     """Says what sums start from, and turns complete sums into the values that a schedule stores."""
 
-    def __init__(self, k: "LayerFrame", pointer: Pointer, bias: Pointer | None) -> None:
+    def __init__(self, k: "LayerBuilder", pointer: Pointer, bias: Pointer | None) -> None:
         super().__init__(k, pointer, "output", k.problem.epilogue)
         # An 8-bit layer has its table of requantization parameters here, whose first row is the bias.
         self.bias = bias

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from depthwise.ir import Expr, Int, Name, is_nan, maximum, minimum, multiply_add
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame, GradientFrame
+from depthwise.kernels.common.builders import ConvolutionBuilder, GradientBuilder
 from depthwise.kernels.common.windows import each_tap, outputs_inside
 
 
@@ -20,7 +20,7 @@ def probed(probe: Expr, sums: Sequence[Expr]) -> Expr:
     return probe
 
 
-def exact_sum(k: Frame, image: Int, channel: Int, oy: Int, ox: Int, start: Expr) -> Expr:
+def exact_sum(k: ConvolutionBuilder, image: Int, channel: Int, oy: Int, ox: Int, start: Expr) -> Expr:
     """Sum one output tap by tap from global memory, with the weights rounded as tensor cores have them."""
     problem, total = k.problem, k.variable("exact", start)
     with (
@@ -35,7 +35,7 @@ def exact_sum(k: Frame, image: Int, channel: Int, oy: Int, ox: Int, start: Expr)
     return total
 
 
-def has_nan(k: GradientFrame, sums: Iterable[Expr]) -> Expr:
+def has_nan(k: GradientBuilder, sums: Iterable[Expr]) -> Expr:
     """Test whether any of these scalars is a NaN. Infinities of both signs also pass for one, which does no harm."""
     probe = k.variable("probe", k.zero())
     for total in sums:
@@ -44,7 +44,7 @@ def has_nan(k: GradientFrame, sums: Iterable[Expr]) -> Expr:
 
 
 def add_tap_terms(
-    k: GradientFrame,
+    k: GradientBuilder,
     total: Name,
     image: Int,
     channel: Int,

@@ -51,26 +51,28 @@ class PartialSums(Recipe[Target]):
             size = _group_size(self.target)
             across = max(min(size, _NARROWEST), size >> max(0, ceil_div(rows, _LOADS_IN_FLIGHT) - 1).bit_length())
         length, cycles = weights + biases, rows * (weights + biases) / 4
-        # With no biases the kernel still has that parameter, but never reaches it.
-        arrays = {"grad_bias": arrays["grad_w"], **arrays}
         into.launch(self, ceil_div(length, across), (rows, weights, length, across), cycles, arrays)
 
     def build(self) -> Kernel:
-        return _build(self.weight_dtype, self.bias_dtype or self.weight_dtype, self.target)
+        return _build(self.weight_dtype, self.bias_dtype, self.target)
 
 
-def _build(weight_dtype: DType, bias_dtype: DType, target: Target) -> Kernel:
-    k = Builder("depthwise_partial_sums", f"Adds partial sums into {weight_dtype} weights and {bias_dtype} biases")
+def _build(weight_dtype: DType, bias_dtype: DType | None, target: Target) -> Kernel:
+    k = Builder(
+        "depthwise_partial_sums", f"Adds partial sums into {weight_dtype} weights and {bias_dtype or 'no'} biases"
+    )
     summed = dtypes.accumulator(weight_dtype)
     partial = k.pointer("partial", summed)
-    w, bias = k.pointer("grad_w", weight_dtype, writable=True), k.pointer("grad_bias", bias_dtype, writable=True)
+    w = k.pointer("grad_w", weight_dtype, writable=True)
+    bias = k.pointer("grad_bias", bias_dtype, writable=True) if bias_dtype else None
     rows, weights, length, across = (k.integer(name) for name in ("rows", "weights", "row_length", "across"))
 
     def put(column: Int, total: Expr) -> None:
-        with k.when(column < weights):
+        with k.when(bias is None or column < weights):
             k.store(w, column, cast(total, weight_dtype))
-        with k.otherwise():
-            k.store(bias, column - weights, cast(total, bias_dtype))
+        if bias:
+            with k.otherwise():
+                k.store(bias, column - weights, cast(total, bias.scalar))
 
     def add_rows(column: Int, lanes: int) -> None:
         total = k.variable("total", Const(0.0, Type(summed, lanes)))

@@ -27,7 +27,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin, taps_inside, taps_met
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches
 
@@ -43,7 +43,7 @@ _PREFETCHED_TAPS = 49
 class Writer:
     def __init__(self, recipe: "CpuChannels") -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = Frame(recipe, "int64")
+        self.k = ConvolutionBuilder(recipe, "int64")
 
     def write(self) -> Kernel:
         k, recipe, rows = self.k, self.recipe, self.problem.rows

@@ -21,7 +21,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.cpu.tiles import SUMS_IN_FLIGHT
@@ -70,7 +70,7 @@ class CpuDirect(TunableRecipe[CpuTarget]):
 
     def build(self) -> Kernel:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
-        k, tile = Frame(self, "int64"), self.lanes * self.vectors
+        k, tile = ConvolutionBuilder(self, "int64"), self.lanes * self.vectors
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             segment, oy, channel, image = k.unflatten(
                 item, segment=ceil_div(k.out_width, _SEGMENT), oy=k.out_height, channel=problem.out_channels

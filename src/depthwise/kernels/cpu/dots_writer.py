@@ -28,7 +28,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.accessors import Accessor
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.cpu.packing import first_filter
 from depthwise.kernels.cpu.tiles import CACHE_LINE, chunks
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 class Writer:
     def __init__(self, recipe: "CpuDots") -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = Frame(recipe, "int64")
+        self.k = k = ConvolutionBuilder(recipe, "int64")
         self.size = recipe.lanes * recipe.depth
         self.slot_size = recipe.block * self.size
         self.row_size = recipe.slots * self.slot_size

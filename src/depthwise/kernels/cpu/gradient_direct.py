@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from depthwise.ir import WORK_BEGIN, WORK_END, Int, Kernel, minimum, multiply_add
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.windows import outputs_inside
 from depthwise.kernels.recipe import GradientRecipe, Sizes
 from depthwise.problem.layer import Problem
@@ -47,7 +47,7 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
         return self.problem.filters * self.sums
 
     def build(self) -> Kernel:
-        k, problem = GradientFrame(self, "int64"), self.problem
+        k, problem = GradientBuilder(self, "int64"), self.problem
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             tap, channel = k.unflatten(item, tap=self.sums)
             with k.when(tap < problem.taps):
@@ -57,7 +57,7 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
                     self.sum(k, channel, None)
         return k.kernel
 
-    def sum(self, k: GradientFrame, channel: Int, tap: Int | None) -> None:
+    def sum(self, k: GradientBuilder, channel: Int, tap: Int | None) -> None:
         rows, cols = self.problem.rows, self.problem.cols
         kx, ky = k.unflatten(tap or 0, kx=cols.taps)
         top, bottom = (0, k.out_height) if tap is None else outputs_inside(rows, k.height, ky)

@@ -14,7 +14,7 @@ from typing import Self
 
 from depthwise import dtypes
 from depthwise.ir import WORK_BEGIN, WORK_END, Expr, Int, Kernel, Pointer, ceil_div, is_nan, lane, maximum, minimum
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms, has_nan
 from depthwise.kernels.common.windows import outputs_inside
 from depthwise.kernels.cpu.packing import Packer, Window, first_filter
@@ -154,7 +154,7 @@ def _visited(axis: Axis, block: int, tile: int) -> int:
 class _Writer:
     def __init__(self, recipe: CpuGradientPacked) -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = GradientFrame(recipe, "int64")
+        self.k = k = GradientBuilder(recipe, "int64")
         self.x = Packer(k, "x_packed", k.input, recipe.windows[0], recipe.block)
         self.grad = Packer(k, "grad_packed", k.grad, recipe.windows[1], recipe.block)
         self.size = recipe.totals * recipe.lanes

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from depthwise.ir import Builder, Const, Expr, Int, Pointer, Type, maximum, minimum, mix, pack, resize, shuffle, within
 from depthwise.kernels.common.accessors import Coord, Input
-from depthwise.kernels.common.frame import LayerFrame
+from depthwise.kernels.common.builders import LayerBuilder
 from depthwise.kernels.cpu.tiles import CACHE_LINE
 
 # How many pixels ahead NHWC is fetched, when only a part of each is read.
@@ -48,7 +48,7 @@ def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
 
 
 class Packer:
-    def __init__(self, k: LayerFrame, name: str, tensor: Input, window: Window, block: int) -> None:
+    def __init__(self, k: LayerBuilder, name: str, tensor: Input, window: Window, block: int) -> None:
         self.k, self.tensor, self.window, self.block = k, tensor, window, block
         self.buffer = k.allocate(name, k.accumulator, block * window.size, "scratch")
         self.repeats = k.problem.filters // tensor.channels

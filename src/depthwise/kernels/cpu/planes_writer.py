@@ -25,7 +25,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin, taps_inside
 from depthwise.kernels.cpu.packing import first_filter
 from depthwise.kernels.cpu.tiles import accumulate, chunks
@@ -40,7 +40,7 @@ _Transform: TypeAlias = Callable[[Expr, Int], Expr]
 class Writer:
     def __init__(self, recipe: "CpuPlanes") -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = Frame(recipe, "int64")
+        self.k = k = ConvolutionBuilder(recipe, "int64")
         # Shuffles are cheapest within 16 bytes, so squares of that side are transposed, a register's worth at once.
         self.side, self.native = 16 // recipe.itemsize, recipe.lanes // recipe.registers
         self.weights, self.inputs, self.results = (

@@ -21,7 +21,7 @@ from depthwise.ir import (
     shuffle,
 )
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin
 from depthwise.kernels.cpu.tiles import first_lanes
 
@@ -32,7 +32,7 @@ _NOWHERE = -(2**62)
 
 
 class Staging:
-    def __init__(self, k: Frame, recipe: "CpuRows", steps: Int) -> None:
+    def __init__(self, k: ConvolutionBuilder, recipe: "CpuRows", steps: Int) -> None:
         self.k, self.recipe, self.problem, self.steps = k, recipe, recipe.problem, steps
         size = recipe.planes * recipe.problem.fan_in * recipe.plane_size
         self.staged = k.allocate("staged", k.accumulator, size, "scratch")

@@ -27,7 +27,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.accessors import Accessor, Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin, taps_inside
 from depthwise.kernels.cpu.rows_staging import Staging
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches, first_lanes
@@ -42,7 +42,7 @@ _Sums: TypeAlias = dict[tuple[int, int, int], Name]
 class Writer:
     def __init__(self, recipe: "CpuRows") -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = Frame(recipe, "int64")
+        self.k = ConvolutionBuilder(recipe, "int64")
         self.steps = self.k.let("steps", ceil_div(self.k.out_width, recipe.problem.cols.spread))
 
     def write(self) -> Kernel:
@@ -283,7 +283,7 @@ class Writer:
                     k.assign(values, shuffle(values, [(lane + piece) % lanes for lane in range(lanes)]))
 
 
-def _interleaved(k: Frame, phases: Sequence[Expr], part: int) -> Expr:
+def _interleaved(k: ConvolutionBuilder, phases: Sequence[Expr], part: int) -> Expr:
     """One vector of the outputs in order, where output i is in lane i // len(phases) of phase i % len(phases)."""
     result, lanes = phases[0], phases[0].type.lanes
     places = [divmod(part * lanes + lane, len(phases)) for lane in range(lanes)]

@@ -22,7 +22,7 @@ from depthwise.ir import (
     minimum,
     multiply_add,
 )
-from depthwise.kernels.common.frame import LayerFrame
+from depthwise.kernels.common.builders import LayerBuilder
 from depthwise.kernels.common.windows import origin
 from depthwise.kernels.recipe import even_splits
 from depthwise.problem.layer import Axis
@@ -154,7 +154,7 @@ class Phases:
         return runs
 
 
-def exceeds_caches(k: LayerFrame) -> Expr:
+def exceeds_caches(k: LayerBuilder) -> Expr:
     """Whether a call's tensors come from main memory, where prefetching can halve the time; in cache it costs."""
     problem = k.problem
     image = k.height * k.width * problem.channels + k.out_height * k.out_width * problem.out_channels

@@ -190,7 +190,7 @@ class GpuBanded(GpuRecipe):
 class _Writer:
     def __init__(self, recipe: GpuBanded) -> None:
         self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.staging
-        self.k = k = recipe.frame()
+        self.k = k = recipe.builder()
         across, down = ceil_div(k.out_width, recipe.blocks * BLOCK), ceil_div(k.out_height, recipe.rows)
         place = k.unflatten(GROUP, chunk=recipe.staging.grid[0], segment=across, strip=down)
         self.data = StagingWriter(k, recipe.staging, Copier(k, recipe.target), k.input, place)

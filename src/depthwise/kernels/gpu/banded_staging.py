@@ -12,7 +12,7 @@ from functools import cached_property
 
 from depthwise.ir import THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, minimum, pack, within
 from depthwise.kernels.common.accessors import Accessor, Coord, Input
-from depthwise.kernels.common.frame import LayerFrame
+from depthwise.kernels.common.builders import LayerBuilder
 from depthwise.kernels.gpu.cost import Usage, bank_passes, blocks_per_run
 from depthwise.kernels.gpu.memory import Box, Copier, access_width
 from depthwise.problem.layer import Problem
@@ -245,7 +245,7 @@ class _Place:
 
 
 class StagingWriter:
-    def __init__(self, k: LayerFrame, staging: Staging, copier: Copier, source: Input, place: Sequence[Int]) -> None:
+    def __init__(self, k: LayerBuilder, staging: Staging, copier: Copier, source: Input, place: Sequence[Int]) -> None:
         """`place` is along each axis of the grid, and then along the batch."""
         self.k, self.staging, self.problem, self.copier, self.source = k, staging, staging.problem, copier, source
         chunk, segment, strip, turn = place

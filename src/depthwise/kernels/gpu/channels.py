@@ -192,7 +192,7 @@ class ChannelRecipe(GpuRecipe):
 
 class ChannelWriter(TileWriter):
     def __init__(self, recipe: ChannelRecipe) -> None:
-        super().__init__(recipe.frame(), *recipe.tilings)
+        super().__init__(recipe.builder(), *recipe.tilings)
         self.recipe = recipe
         # This is how many input channels one load brings.
         self.load_width = recipe.x_width

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
-from depthwise.kernels.common.frame import Frame, LayerFrame
+from depthwise.kernels.common.builders import ConvolutionBuilder, LayerBuilder
 from depthwise.kernels.recipe import NO_TRANSPOSED, Sizes, TunableRecipe, group_violation
 from depthwise.problem.fused import chain_cost
 from depthwise.problem.layer import Problem
@@ -17,7 +17,7 @@ from depthwise.target import GpuTarget
 NOMINAL_BATCH = 48
 # Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
 _ATOMIC_STORES = 8
-FrameT = TypeVar("FrameT", bound=LayerFrame)
+BuilderT = TypeVar("BuilderT", bound=LayerBuilder)
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,11 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
             return f"a group needs {shared_bytes} bytes of shared memory, and may have {self.target.shared_bytes}"
         return None
 
-    def frame(self) -> Frame:
+    def builder(self) -> ConvolutionBuilder:
         """The start of this recipe's kernel."""
-        return self.begin(Frame)
+        return self.begin(ConvolutionBuilder)
 
-    def begin(self, kind: type[FrameT]) -> FrameT:
+    def begin(self, kind: type[BuilderT]) -> BuilderT:
         k = kind(self, "int64" if self.problem.access.wide else "int32")
         k.kernel.group_size = self.group_size
         k.kernel.register_budget = self.usage().register_budget

@@ -35,7 +35,7 @@ from depthwise.ir import (
     shuffle,
     within,
 )
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
@@ -189,7 +189,7 @@ class GpuGradientBanded(GpuGradientRecipe):
 class _Writer:
     def __init__(self, recipe: GpuGradientBanded) -> None:
         self.recipe, self.problem, self.staging = recipe, recipe.problem, recipe.stagings[0]
-        self.k = k = recipe.begin(GradientFrame)
+        self.k = k = recipe.begin(GradientBuilder)
         self.chunk, block, self.split = k.unflatten(GROUP, chunk=self.staging.grid[0], block=recipe.row_blocks)
         self.first_ky = k.let("first_ky", block * (2 * recipe.pairs))
         self.thread, self.warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 
 from depthwise.ir import GROUP, THREAD, Int, Kernel, Pointer, all_of, ceil_div, maximum, minimum, shared_size
 from depthwise.kernels.common.accessors import Accessor
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.gpu.cost import Usage, bank_passes
 from depthwise.kernels.gpu.gradient_tiles import TapSums, TileGradientRecipe, gradient_tiles
 from depthwise.kernels.gpu.gradients import register_budget
@@ -183,7 +183,7 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
 class _Writer:
     def __init__(self, recipe: GpuGradientShared) -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = recipe.begin(GradientFrame)
+        self.k = k = recipe.begin(GradientBuilder)
         self.copier = Copier(k, recipe.target)
         self.buffers = [
             k.allocate(name, self.problem.dtype, 2 * recipe.images * staged.image_size, "shared")

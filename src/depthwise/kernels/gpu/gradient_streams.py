@@ -14,7 +14,7 @@ from typing import Self
 
 from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Kernel, all_of, cast, ceil_div
 from depthwise.kernels.common.accessors import Coord, Input, lanes_of
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.gpu.channels import lane_choices
 from depthwise.kernels.gpu.cost import Usage, blocks_per_run, register_use
 from depthwise.kernels.gpu.gradient_tiles import Read, TapSums, TileGradientRecipe, gradient_tiles, tap_blocks
@@ -84,7 +84,7 @@ class _Streaming(TileGradientRecipe):
         return down.counts[0] * columns + self.rows * self.columns
 
     def build(self) -> Kernel:
-        k, problem, rows = self.begin(GradientFrame), self.problem, self.tilings[0]
+        k, problem, rows = self.begin(GradientBuilder), self.problem, self.tilings[0]
         chunk, block, split = k.unflatten(cast(GROUP, k.index.scalar), chunk=self.chunks, block=self.blocks)
         if problem.layout == "NHWC":
             slot, member = k.unflatten(THREAD, slot=self.span)
@@ -230,7 +230,7 @@ class GpuGradientDirect(_Streaming):
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None:
         k = sums.k
         x = k.offset("x_plane", k.x, k.input.element(image, channel // self.problem.multiplier, 0, 0))
-        y = k.offset("y_plane", k.y, k.grad.element(image, channel, 0, 0))
+        y = k.offset("y_plane", k.grad.pointer, k.grad.element(image, channel, 0, 0))
         sums.add_plane_tile(x, y, self.problem.access.alignment, image, channel)
 
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from depthwise.ir import Bool, Const, Expr, Int, Pointer, all_of, ceil_div, multiply_add, within
 from depthwise.kernels.common.accessors import Coord, Input
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import has_nan
 from depthwise.kernels.common.windows import origin
 from depthwise.kernels.gpu.gradients import GpuGradientRecipe
@@ -122,7 +122,7 @@ class TileGradientRecipe(GpuGradientRecipe):
 
 
 class TapSums:
-    def __init__(self, k: GradientFrame, recipe: TileGradientRecipe, block: Int) -> None:
+    def __init__(self, k: GradientBuilder, recipe: TileGradientRecipe, block: Int) -> None:
         self.k, self.recipe, self.problem, (self.rows, self.cols) = k, recipe, k.problem, recipe.tilings
         self.first_taps = self.corner(block)
         self.sums = {

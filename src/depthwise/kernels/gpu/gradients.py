@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from depthwise.ir import Int, ceil_div
-from depthwise.kernels.common.frame import GradientFrame
+from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.gpu.cost import Estimate, GpuRecipe, Rates, Usage
 from depthwise.kernels.recipe import GradientRecipe, Sizes
 from depthwise.target import GpuTarget
@@ -77,7 +77,7 @@ class GpuGradientRecipe(GpuRecipe, GradientRecipe[GpuTarget]):
 
 
 @contextmanager
-def each_turn(k: GradientFrame, split: Int, turns: Int) -> Iterator[Int]:
+def each_turn(k: GradientBuilder, split: Int, turns: Int) -> Iterator[Int]:
     """Neighbouring groups take neighbouring turns, so that they find each other's edges in the L2 cache."""
     with k.loop("round", 0, ceil_div(turns - split, k.splits)) as round:
         yield k.let("turn", round * k.splits + split)

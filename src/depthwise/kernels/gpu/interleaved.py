@@ -181,7 +181,7 @@ class GpuInterleaved(GpuRecipe):
 class _Writer:
     def __init__(self, recipe: GpuInterleaved) -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = recipe.frame()
+        self.k = k = recipe.builder()
         across, down = ceil_div(k.out_width, 2 * recipe.pairs), ceil_div(k.out_height, recipe.rows)
         chunk, segment, strip, turn = k.unflatten(GROUP, chunk=recipe.chunks, segment=across, strip=down)
         self.first_channel = k.let("first_channel", chunk * (_QUAD * recipe.warps))

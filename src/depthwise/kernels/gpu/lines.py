@@ -113,7 +113,7 @@ class GpuLines(GpuRecipe):
 
     def build(self) -> Kernel:
         problem, cols, width = self.problem, self.problem.cols, self.width
-        k = self.frame()
+        k = self.builder()
         flat = k.let("flat", cast(GROUP, k.index.scalar) * self.group + THREAD)
         tile, channel, image = k.unflatten(
             flat, tile=k.let("tiles", self.tiles(k.out_width)), channel=problem.out_channels

@@ -16,7 +16,7 @@ from depthwise.ir import (
     lane,
 )
 from depthwise.kernels.common.accessors import Coord, Input
-from depthwise.kernels.common.frame import LayerFrame
+from depthwise.kernels.common.builders import LayerBuilder
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.target import GpuTarget
 
@@ -29,14 +29,14 @@ def access_width(itemsize: int, alignment: int, *counts: int) -> int:
     return math.gcd(max(1, min(alignment, FULL_ALIGNMENT) // itemsize), *counts)
 
 
-def widened(k: LayerFrame, name: str, loaded: Expr) -> list[Expr]:
+def widened(k: LayerBuilder, name: str, loaded: Expr) -> list[Expr]:
     """A loaded vector's lanes, in the accumulator's type."""
     whole = k.widen(name, loaded)
     return [lane(whole, index) for index in range(loaded.type.lanes)]
 
 
 def load_run(
-    k: LayerFrame, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
+    k: LayerBuilder, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
 ) -> list[Expr]:
     pieces = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
     return [value for piece in pieces for value in widened(k, name, piece)]

@@ -164,7 +164,7 @@ class PlaneWriter(TileWriter):
     w: Pointer
 
     def __init__(self, recipe: PlaneRecipe) -> None:
-        super().__init__(recipe.frame(), *recipe.tilings)
+        super().__init__(recipe.builder(), *recipe.tilings)
         self.recipe = recipe
         self.row_step, self.column_step = self.k.width, 1
 

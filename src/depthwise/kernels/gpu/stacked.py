@@ -218,7 +218,7 @@ class GpuStacked(GpuRecipe):
 class _Writer:
     def __init__(self, recipe: GpuStacked) -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = recipe.frame()
+        self.k = k = recipe.builder()
         chunk, turn = k.unflatten(GROUP, chunk=ceil_div(self.problem.channels, recipe.channels))
         self.chunk, self.first_image = chunk, k.let("first_image", turn * TILE_ROWS)
         self.slot = k.let("slot", THREAD // 32)

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from depthwise.ir import Bool, Const, Expr, Int, Name, Pointer, all_of, ceil_div, multiply_add, within
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin, taps_inside
 from depthwise.problem.layer import Axis
 
@@ -146,7 +146,7 @@ class Moved(NamedTuple):
 class TileWriter(ABC):
     """Sums a tile. A subclass says how its layout reads inputs and weights, and writes outputs."""
 
-    def __init__(self, k: Frame, rows: Tiling, cols: Tiling) -> None:
+    def __init__(self, k: ConvolutionBuilder, rows: Tiling, cols: Tiling) -> None:
         self.k, self.problem, self.rows, self.cols = k, k.problem, rows, cols
 
     def locate(self, row_tile: Int, column_tile: Int) -> None:

@@ -9,7 +9,7 @@ from typing import Self
 
 from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Int, Kernel, cast, ceil_div, multiply_add
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.common.windows import each_tap
 from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
@@ -49,7 +49,7 @@ class Gather(TunableRecipe[Target]):
         return ceil_div(sizes.batch * self.problem.out_channels * sizes.out_height * sizes.out_width, self.group)
 
     def build(self) -> Kernel:
-        k = Frame(self, "int64")
+        k = ConvolutionBuilder(self, "int64")
         if isinstance(self.target, GpuTarget):
             k.kernel.group_size = self.group
             self.compute(k, k.let("flat", cast(GROUP, "int64") * self.group + THREAD))
@@ -58,7 +58,7 @@ class Gather(TunableRecipe[Target]):
                 self.compute(k, flat)
         return k.kernel
 
-    def compute(self, k: Frame, flat: Int) -> None:
+    def compute(self, k: ConvolutionBuilder, flat: Int) -> None:
         problem = self.problem
         if problem.layout == "NHWC":
             channel, ox, oy, image = k.unflatten(flat, channel=problem.out_channels, ox=k.out_width, oy=k.out_height)

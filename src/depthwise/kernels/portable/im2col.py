@@ -32,7 +32,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.accessors import Coord
-from depthwise.kernels.common.frame import Frame
+from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
@@ -134,7 +134,7 @@ class Im2col(TunableRecipe[Target]):
 class _Writer:
     def __init__(self, recipe: Im2col) -> None:
         self.recipe, self.problem = recipe, recipe.problem
-        self.k = k = Frame(recipe, "int64")
+        self.k = k = ConvolutionBuilder(recipe, "int64")
         # No step needs both tensors, so they come through one parameter: OpenGL ES may bind only four.
         k.x = k.input.pointer = k.y
         self.scratch = k.pointer("scratch", k.accumulator, writable=True)

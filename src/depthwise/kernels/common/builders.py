@@ -1,21 +1,19 @@
-"""What all of a layer's kernels share: their parameters, and how a sum begins and ends."""
+"""The kernel builders of a layer, which declare its parameters and give schedules its sizes and accessors."""
 
-from functools import cached_property
 from typing import Any
 
 from depthwise import dtypes
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast
 from depthwise.kernels.common.accessors import Input, Output
 from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
-from depthwise.problem.fused import with_operands
 from depthwise.target import CpuTarget
 
 
-class LayerFrame(Builder):
-    """A kernel whose integers begin with `Sizes`. Each size is an `int` where the problem fixes it."""
+class LayerBuilder(Builder):
+    """Builds a kernel with a parameter for each of the problem's operands, and whose integers begin with `Sizes`.
 
-    x: Pointer
-    y: Pointer
+    Each size is an `int` where the problem fixes it, and an expression otherwise.
+    """
 
     def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         problem = self.problem = recipe.problem
@@ -34,17 +32,12 @@ class LayerFrame(Builder):
         self.height, self.width = size("height", problem.rows.size), size("width", problem.cols.size)
         self.out_height = size("out_height", problem.rows.outputs)
         self.out_width = size("out_width", problem.cols.outputs)
-
-    def declare_fused_operands(self) -> None:
-        """Add a parameter for each array that the fused operations read."""
-        problem = self.problem
-        steps = with_operands(problem.prologue, "input", problem.dtype)
-        steps += with_operands(problem.epilogue, "output", problem.dtype)
-        self.arrays = {each.name: self.pointer(each.name, each.dtype) for _, operands in steps for each in operands}
-
-    @cached_property
-    def input(self) -> Input:
-        return Input(self, self.x, "input", self.problem.prologue)
+        self.arrays: dict[str, Pointer] = {}
+        for operand in problem.operands:
+            dtype = recipe.weight_dtype if operand.extent == "weights" else operand.dtype
+            self.arrays[operand.name] = self.pointer(operand.name, dtype, writable=operand.is_written)
+        self.x = self.arrays["x"]
+        self.input = Input(self, self.x, "input", problem.prologue)
 
     def weight_step(self, filters: Int, taps: Int) -> Int:
         """The elements from one weight to that which is so many filters and taps on."""
@@ -62,36 +55,26 @@ class LayerFrame(Builder):
         return self.let(name, cast(stored, self.accumulator))
 
 
-class Frame(LayerFrame):
-    """A convolution: a kernel of (x, w, bias, y, *Sizes)."""
+class ConvolutionBuilder(LayerBuilder):
+    """Builds a kernel that computes y."""
 
     def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         super().__init__(recipe, index)
-        problem = self.problem
-        self.x = self.pointer("x", problem.dtype)
-        self.w = self.pointer("w", recipe.weight_dtype)
-        self.bias = self.pointer("bias", problem.bias_dtype or problem.dtype)
-        self.y = self.pointer("y", problem.dtype, writable=True)
-        self.declare_fused_operands()
-        self.output = Output(self, self.y, self.bias if problem.bias_dtype else None)
+        self.w, self.y = self.arrays["w"], self.arrays["y"]
+        self.output = Output(self, self.y, self.arrays.get("bias"))
 
     def rounded(self, weight: Expr) -> Expr:
         """A weight in the data's type."""
         return self.let("rounded", cast(weight, self.problem.dtype))
 
 
-class GradientFrame(LayerFrame):
-    """A weight gradient: a kernel of (x, y's gradient, partial sums, w's, bias's, *Sizes, splits)."""
+class GradientBuilder(LayerBuilder):
+    """Builds a kernel that computes weight gradients. It also takes the array `partial` and the number of splits."""
 
     def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         super().__init__(recipe, index)
-        problem = self.problem
-        self.x, self.y = self.pointer("x", problem.dtype), self.pointer("grad_y", problem.dtype)
         self.partial = self.pointer("partial", self.accumulator, writable=True)
-        self.w = self.pointer("grad_w", problem.weight_dtype, writable=True)
-        self.bias = self.pointer("grad_bias", problem.bias_dtype or problem.dtype, writable=True)
-        self.declare_fused_operands()
-        self.grad = Input(self, self.y, "output", ())
+        self.grad = Input(self, self.arrays["grad_y"], "output", ())
         self.writes_gradients = isinstance(recipe, GradientRecipe) and recipe.writes_gradients
         self.splits = self.let_index("splits", self.integer("arg_splits"))
 
@@ -102,7 +85,11 @@ class GradientFrame(LayerFrame):
         """Store a tap's sum, or for None the bias's: in one of several rows of partial sums, or else for good."""
         problem = self.problem
         weights = problem.filters * problem.taps
-        final, index = (self.bias, channel) if tap is None else (self.w, self.weight_index(channel, tap))
+        final, index = (
+            (self.arrays["grad_bias"], channel)
+            if tap is None
+            else (self.arrays["grad_w"], self.weight_index(channel, tap))
+        )
         length, index = weights + problem.filters * bool(problem.bias_dtype), self.let("sum_index", index)
         first = cast(row, "int64") * length if isinstance(row, Expr) else row * length
         is_partial, is_final = (rows > 1, rows <= 1) if self.writes_gradients else (True, False)
