@@ -53,7 +53,7 @@ class GpuTarget:
     # Multiply-adds a cycle and unit, in float32.
     lanes_per_unit: int = 128
     # The most arrays that a kernel may use, and the bytes of each that it can reach, if that is limited.
-    arrays: int = 8
+    arrays: int = 16
     array_bytes: int | None = None
     # Stores of less than 32 bits are instructions, rather than atomic updates of a word.
     narrow_stores: bool = True

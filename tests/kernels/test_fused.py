@@ -10,6 +10,8 @@ from cases import Case
 from direct_calls import Call
 
 from depthwise import Activation, runtimes
+from depthwise.engine import compile, lower
+from depthwise.executable import ExecutableBuilder
 from depthwise.problem import fused
 from depthwise.problem.fused import Activate, AddTensor, ScaleShift
 from depthwise.selection import heuristics
@@ -27,17 +29,19 @@ def _trials(device, one_in):
 
 @pytest.mark.parametrize(
     ("device", "job", "name", "chain", "twist", "seed"),
-    [*_trials("cpu", 3), *_trials("opencl", 43), *_trials("cuda", 1), *_trials("simulated", 5)],
+    [*_trials("cpu", 5), *_trials("opencl", 43), *_trials("gles", 17), *_trials("cuda", 1), *_trials("simulated", 7)],
     indirect=["device"],
 )
 def test_schedule(device, job, name, chain, twist, seed):
     runtime = runtimes.get(device)
     trials.skip_without_tensor_cores(runtime.target, name, job)
-    call, recipe = fused_trials.find(runtime.target, job, name, chain, twist, seed, runtime.device.dtypes)
+    # Separate launches round between the steps, which a test below covers for 16 bits.
+    dtypes = ["float32"] if device == "gles" and chain != "norm" else runtime.device.dtypes
+    call, recipe = fused_trials.find(runtime.target, job, name, chain, twist, seed, dtypes)
     call.verify(recipe, device)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda", "simulated"], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "gles", "cuda", "simulated"], indirect=True)
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_padding_is_zero_after_the_prologue_whose_result_is_rounded(device, layout):
     call = Call(Case((4, 5), layout=layout, dtype="bfloat16", has_bias=False), prologue=(ScaleShift(),))
@@ -62,6 +66,45 @@ def test_an_input_that_is_read_as_a_texture(opencl, dtype):
     call = Call(Case((5, 6), dtype=dtype), "forward", (AddTensor(), *BLOCK[0]), BLOCK[1])
     recipes = trials.offered(call.problem, runtimes.get(opencl).target, "registers")
     call.verify(next(recipe for recipe in recipes if recipe.input_image), opencl)
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("float16", "NHWC"), ("bfloat16", "NCHW")])
+def test_separate_launches_in_16_bits(gles, dtype, layout):
+    chains = fused_trials.CHAINS["everything"](BLOCK[0][1], Activate(Activation("abs")))
+    call = Call(Case((5, 7), 3, layout=layout, dtype=dtype), "forward", *chains, spare=3)
+    for values in call.arrays.values():  # small integers survive every rounding
+        values[...] = np.rint(values)
+    call.verify(heuristics.choose(call.problem, runtimes.get(gles).target), gles)
+
+
+@pytest.mark.parametrize(
+    ("device", "has_bias", "chains", "kernels"),
+    [
+        ("cuda", True, BLOCK, ["registers"]),
+        ("gles", True, BLOCK, ["separate_ops", "registers", "separate_ops"]),
+        ("gles", False, BLOCK, ["separate_ops", "registers"]),
+        ("gles", True, (BLOCK[0][1:], BLOCK[0][1:]), ["registers"]),
+        ("gles", True, ((AddTensor(), ScaleShift()), ()), ["separate_ops", "separate_ops", "registers"]),
+    ],
+)
+def test_only_what_a_device_cannot_bind_runs_separately(device, has_bias, chains, kernels):
+    target, call = trials.TARGETS[device], Call(Case(has_bias=has_bias), "forward", *chains)
+    into, stage = ExecutableBuilder(target), lower.Stage(heuristics.choose(call.problem, target), call.sizes)
+    lower.layers([stage], list(call.arrays), None, into)
+    executable = into.finish(lambda recipe: compile.write(recipe, "opencl", target))
+    launched = [executable.programs[launch.program].kernel for launch in executable.launches]
+    assert [kernel.name.removeprefix("depthwise_") for kernel in launched] == kernels
+    assert all(len(kernel.pointers) <= target.arrays for kernel in launched)
+
+
+def test_a_separate_prologue_of_images_that_overlap(gles):
+    call = Call(Case((4, 4), 4, layout="NCHW"), prologue=BLOCK[0])
+    x = call.arrays["x"]
+    # The second image begins two planes into the first.
+    call.sizes, recipe = call.sizes._replace(x_image=32), heuristics.choose(call.problem, runtimes.get(gles).target)
+    y = call.run(recipe, gles)["y"]
+    call.arrays["x"] = np.stack([x[0], np.concatenate([x[0, 2:], x[1, :2]])])
+    call.case.check(y, call.expected()["y"])
 
 
 def test_operands_are_named_by_their_side_and_numbered_if_they_repeat():

@@ -41,6 +41,12 @@ def test_every_schedule(first, stop):
     assert {kind.name for kind in kinds} <= {key[-1] for key in ran}
 
 
+@_seeds(1, 21, 5)
+def test_fused_operations(first, stop):
+    ran = {tuple(key.split()) for key in _counts("fused", first, stop)}
+    assert {(job, name) for job in trials.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job)} <= ran
+
+
 @_seeds(1, 151, 5)
 def test_every_candidate(first, stop):
     counts = _counts("layers", first, stop)

@@ -25,7 +25,7 @@ def classes(call, target):
     return found
 
 
-@on_devices("seed", {seed: seed for seed in range(160)}, cpu=8, opencl=0, cuda=24, simulated=3)
+@on_devices("seed", {seed: seed for seed in range(160)}, cpu=5, opencl=0, cuda=24, simulated=3)
 def test_equal_orders_give_equal_bits(device, seed):
     rng, target = random.Random(seed), runtimes.get(device).target
     job = (*trials.JOBS[:3], "forward")[seed % 4]

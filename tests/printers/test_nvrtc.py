@@ -7,6 +7,7 @@ import re
 from contextlib import nullcontext
 from dataclasses import replace
 
+import fused_trials
 import public_data
 import pytest
 import trials
@@ -68,6 +69,17 @@ def test_schedule_compiles(nvrtc, capability, job, name, dtype):
         if recipes := trials.offered(trials.layer_of(replace(case, dtype=dtype), job).problem, target, name):
             _assert_compiles(nvrtc, trials.cheapest(recipes).build(), capability)
             return
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "chain"),
+    [
+        pytest.param(*each, marks=() if each[0] == "forward" and each[2] == "everything" else pytest.mark.full)
+        for each in fused_trials.triples(HOPPER)
+    ],
+)
+def test_fused_operations_compile(nvrtc, job, name, chain):
+    _assert_compiles(nvrtc, fused_trials.find(_target(90), job, name, chain, "plain", 1)[1].build(), 90)
 
 
 @pytest.mark.parametrize("capability", GPUS)

@@ -7,6 +7,7 @@ import trials
 from views import View
 
 from depthwise import dtypes, reference, runtimes
+from depthwise.arrays import inspect
 from depthwise.arrays.device import allocate_lasting
 from depthwise.engine import lower, specialize
 from depthwise.engine.constants import Constants
@@ -92,7 +93,10 @@ class Call:
                 values, device, 77 if each.is_written else np.nan, 0, axis, self.spare * each.is_image
             )
         _launch(
-            recipe, self.sizes, runtimes.get(device), {name: each.array._tensor.address for name, each in views.items()}
+            recipe,
+            self.sizes,
+            runtimes.get(device),
+            {name: inspect(each.array, name).address for name, each in views.items()},
         )
         results = {each.name: views[each.name].read() for each in self.problem.operands if each.is_written}
         return {

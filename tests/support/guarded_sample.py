@@ -3,6 +3,7 @@
 For each seed from FIRST up to STOP, KIND runs:
   layers      a random layer, with every kernel that the tuner may pick and a few that only a user would
   schedules   one kernel of each schedule in each job
+  fused       one kernel of each float schedule in each job, with every fused operation on both sides
   causal      a random causal convolution, forward and backward, and an update of its state
 """
 
@@ -11,6 +12,7 @@ import random
 import sys
 from collections import Counter
 
+import fused_trials
 import guarded_cpu
 import sweeps
 import trials
@@ -70,6 +72,21 @@ def schedules(seed):
         counts.update(["problems", processor])
 
 
+def fused(seed):
+    triples = [each for each in fused_trials.triples(trials.TARGETS["cpu"]) if each[2] == "everything"]
+    for turn, (job, name, chain) in enumerate(triples, seed * len(triples)):
+        processor, twist = _processor(turn), ("plain", "any_size", "channel_slice", "plain", "long_filter")[turn % 5]
+        with guarded_cpu.installed(processor) as cpu:
+            call, recipe = fused_trials.find(cpu.target, job, name, chain, twist, turn)
+            for end in ENDS:
+                print(f"{processor}, {end} guarded: {recipe.schedule} on fused {job} {call.case}", flush=True)
+                cpu.guard(end)
+                call.verify(
+                    recipe, "cpu", lambda values, device, *rest, end=end: sweeps.ExactView(values, device, end, *rest)
+                )
+        counts.update(["problems", processor, f"{job} {name}"])
+
+
 def causal(seed):
     import guarded_causal
 
@@ -90,5 +107,5 @@ if __name__ == "__main__":
     faulthandler.enable()
     kind, first, stop = sys.argv[1:]
     for seed in range(int(first), int(stop)):
-        {"layers": layers, "schedules": schedules, "causal": causal}[kind](seed)
+        {"layers": layers, "schedules": schedules, "fused": fused, "causal": causal}[kind](seed)
     print(dict(sorted(counts.items())))

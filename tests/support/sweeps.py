@@ -46,7 +46,7 @@ def strangers(recipes, rng, count):
     return [recipe for recipe in found if recipe not in recipes][:count]
 
 
-class _ExactView:
+class ExactView:
     """As `views.View`, in an allocation that ends where the view does. On the CPU, one end has a guard page."""
 
     def __init__(self, values, device, end, filler, shift, axis, spare):
@@ -118,7 +118,7 @@ class Layer:
             )
 
         def view(values, device, filler, shift, axis, spare):
-            return _ExactView(values, device, end, filler, shift, axis, spare)
+            return ExactView(values, device, end, filler, shift, axis, spare)
 
         trial = trials._Trial(self.device, self.case, self.job, self.twist, random.Random(self.case.channels))
         special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}

@@ -9,7 +9,9 @@ from depthwise.engine import compile, split
 from depthwise.engine.constants import Weights
 from depthwise.executable import Buffer, Executable, ExecutableBuilder, ProgramSpec, Ref, Role
 from depthwise.kernels import GradientRecipe, Sizes, TunableRecipe
+from depthwise.kernels.common.fused import fusion_of
 from depthwise.kernels.common.partial_sums import PartialSums
+from depthwise.kernels.portable.separate_ops import lower_steps
 from depthwise.kernels.recipe import Recipe
 from depthwise.runtimes import Runtime, forks
 from depthwise.target import Target
@@ -71,7 +73,19 @@ def layer(recipe: TunableRecipe[Any], sizes: Sizes, arrays: Mapping[str, Ref], i
         _weight_gradient(recipe, chunks, arrays, into)
     else:
         for chunk in chunks:
-            chunk.recipe.lower(chunk.sizes, chunk.arrays, into)
+            _chunk(*chunk, into)
+
+
+def _chunk(recipe: TunableRecipe[Any], sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+    """Append a recipe's launches, and around them those of the fused operations that its kernel has no room for."""
+    problem, fusion = recipe.problem, fusion_of(recipe.problem, recipe.target)
+    x_bytes = split.span_bytes(problem.operands[0], problem, sizes)
+    with into.scratch(x_bytes) if fusion.before else nullcontext(arrays["x"]) as x:
+        lower_steps(fusion.before, "input", problem, sizes, {**arrays, "source": arrays["x"], "result": x}, into)
+        recipe.lower(sizes, {**arrays, "x": x}, into)
+    if fusion.after:
+        in_place = dict.fromkeys(("source", "result"), arrays["y"])
+        lower_steps(fusion.after, "output", problem, sizes, {**arrays, **in_place}, into)
 
 
 def _weight_gradient(
@@ -86,7 +100,7 @@ def _weight_gradient(
     split.check_size("the gradient's scratch", sum(rows) * row_bytes, into.target)
     with nullcontext(arrays["grad_w"]) if is_final else into.scratch(sum(rows) * row_bytes) as partial:
         for index, (each, sizes, own) in enumerate(chunks):
-            each.lower(sizes, {**own, "partial": partial.advanced(sum(rows[:index]) * row_bytes)}, into)
+            _chunk(each, sizes, {**own, "partial": partial.advanced(sum(rows[:index]) * row_bytes)}, into)
         if not is_final:
             adder = PartialSums(into.target, problem.weight_dtype, problem.bias_dtype)
             adder.lower((sum(rows), weights, biases), {**arrays, "partial": partial}, into)

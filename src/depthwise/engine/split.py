@@ -11,6 +11,7 @@ from depthwise.errors import ArgumentError
 from depthwise.executable import Ref
 from depthwise.ir import ceil_div
 from depthwise.kernels import Schedule, Sizes, TunableRecipe
+from depthwise.kernels.common.fused import fusion_of
 from depthwise.problem.layer import Axis, Problem
 from depthwise.problem.operands import Extent, Operand
 from depthwise.target import GpuTarget, Target
@@ -33,7 +34,7 @@ class _Cut(NamedTuple):
 
 def chunks(recipe: TunableRecipe[Any], sizes: Sizes, arrays: Mapping[str, Ref], target: Target) -> Iterator[Chunk]:
     """Yield the call itself if it fits, or else its parts. Part of an image keeps the schedule where it can."""
-    cuts = _for_bindings(recipe.problem, sizes, target) or _halves(recipe, sizes)
+    cuts = _for_bindings(recipe.problem, sizes, target) or _for_scratch(recipe, sizes) or _halves(recipe, sizes)
     if not cuts:
         yield Chunk(recipe, sizes, arrays)
     for problem, part, skips in cuts:
@@ -68,6 +69,13 @@ def _batches(problem: Problem, sizes: Sizes, count: int) -> list[_Cut]:
         )
         for first in range(0, sizes.batch, count)
     ]
+
+
+def _for_scratch(recipe: TunableRecipe[Any], sizes: Sizes) -> list[_Cut]:
+    """Take overlapping or reversed images singly if a prologue must store its result with the strides of x."""
+    problem = recipe.problem
+    is_regular = sizes.batch == 1 or sizes.x_image * problem.itemsize >= _image_bytes(problem, sizes)[0]
+    return [] if is_regular or not fusion_of(problem, recipe.target).before else _batches(problem, sizes, 1)
 
 
 def _halves(recipe: TunableRecipe[Any], sizes: Sizes) -> list[_Cut]:

@@ -43,6 +43,8 @@ class FusedOp(ABC):
 
 
 Chain: TypeAlias = tuple[FusedOp, ...]
+# These are some of a chain's operations, each with its operands.
+Steps: TypeAlias = tuple[tuple[FusedOp, tuple[Operand, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def chain_cost(chain: Chain) -> int:
     return sum(op.cost for op in chain)
 
 
-def with_operands(chain: Chain, side: Side, dtype: DType) -> list[tuple[FusedOp, list[Operand]]]:
+def with_operands(chain: Chain, side: Side, dtype: DType) -> Steps:
     """Pair each operation of a chain with its operands, for data of the given type.
 
     An operand's name begins with its side, as in `input_scale`. A second one of that name is `input_scale2`.
@@ -131,7 +133,7 @@ def with_operands(chain: Chain, side: Side, dtype: DType) -> list[tuple[FusedOp,
             for role in op.channel_operands
         ] + [Operand(named(role), dtype, side) for role in op.image_operands]
 
-    return [(op, operands(op)) for op in chain]
+    return tuple((op, tuple(operands(op))) for op in chain)
 
 
 def evaluate(chain: Chain, side: Side, value: HostArray, arrays: Mapping[str, HostArray]) -> HostArray:

@@ -13,7 +13,7 @@ from depthwise import dtypes
 from depthwise.ir import Bool, Const, Expr, Int, Pointer, Type, cast, lane, pack, resize, select
 from depthwise.kernels.common.fused import emit
 from depthwise.kernels.common.requantization import Ending, load_ending, requantize
-from depthwise.problem.fused import Chain, Side, with_operands
+from depthwise.problem.fused import Side, Steps
 from depthwise.problem.layer import FULL_ALIGNMENT
 
 if TYPE_CHECKING:
@@ -63,14 +63,14 @@ def _joined(vectors: Sequence[Expr]) -> Expr:
 class Accessor:
     """A batch of images as a kernel sees it, and the chain of fused operations that applies to its values."""
 
-    def __init__(self, k: "LayerBuilder", pointer: Pointer, side: Side, chain: Chain) -> None:
+    def __init__(self, k: "LayerBuilder", pointer: Pointer, side: Side, steps: Steps) -> None:
         problem, is_input = k.problem, side == "input"
         self.k, self.problem, self.pointer = k, problem, pointer
         # `step` counts the elements from one image to the next, and `pitch` those from one NHWC pixel to the next.
         self.step, self.pitch = (k.x_image, problem.x_pitch) if is_input else (k.y_image, problem.y_pitch)
         self.height, self.width = (k.height, k.width) if is_input else (k.out_height, k.out_width)
         self.channels = problem.channels if is_input else problem.out_channels
-        self._steps = with_operands(chain, side, problem.dtype)
+        self._steps = steps
         self._operands = [operand for _, operands in self._steps for operand in operands]
 
     def element(self, image: Int, channel: Int, row: Int, column: Int) -> Int:
@@ -182,7 +182,7 @@ class Output(Accessor):
     """Says what sums start from, and turns complete sums into the values that a schedule stores."""
 
     def __init__(self, k: "LayerBuilder", pointer: Pointer, bias: Pointer | None) -> None:
-        super().__init__(k, pointer, "output", k.problem.epilogue)
+        super().__init__(k, pointer, "output", k.fusion.epilogue)
         # An 8-bit layer has its table of requantization parameters here, whose first row is the bias.
         self.bias = bias
 

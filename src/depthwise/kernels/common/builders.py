@@ -5,6 +5,7 @@ from typing import Any
 from depthwise import dtypes
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast
 from depthwise.kernels.common.accessors import Input, Output
+from depthwise.kernels.common.fused import fusion_of
 from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
 from depthwise.target import CpuTarget
 
@@ -37,7 +38,9 @@ class LayerBuilder(Builder):
             dtype = recipe.weight_dtype if operand.extent == "weights" else operand.dtype
             self.arrays[operand.name] = self.pointer(operand.name, dtype, writable=operand.is_written)
         self.x = self.arrays["x"]
-        self.input = Input(self, self.x, "input", problem.prologue)
+        # The engine runs any other operations in launches of their own, and drops their unused parameters.
+        self.fusion = fusion_of(problem, recipe.target)
+        self.input = Input(self, self.x, "input", self.fusion.prologue)
 
     def weight_step(self, filters: Int, taps: Int) -> Int:
         """The elements from one weight to that which is so many filters and taps on."""

@@ -1,10 +1,13 @@
-"""The IR of each fused operation. Every schedule gets it from here, through the accessors."""
+"""Emits the IR of each fused operation, and decides which of a layer's operations run inside its kernel."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from depthwise.ir import Builder, Expr, multiply_add
 from depthwise.kernels.common.activations import activate
-from depthwise.problem.fused import Activate, AddTensor, FusedOp, ScaleShift
+from depthwise.problem.fused import Activate, AddTensor, FusedOp, ScaleShift, Steps, with_operands
+from depthwise.problem.layer import Problem
+from depthwise.target import GpuTarget, Target
 
 
 def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr]) -> Expr:
@@ -18,3 +21,36 @@ def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr]) -> Expr
         case AddTensor():
             return k.let("added", value + operands[0])
     raise NotImplementedError(f"there is no IR for {op}")
+
+
+class Fusion(NamedTuple):
+    """A layer's operations in the order in which they run. `before` and `after` need launches of their own."""
+
+    before: Steps
+    prologue: Steps
+    epilogue: Steps
+    after: Steps
+
+
+def fusion_of(problem: Problem, target: Target) -> Fusion:
+    """Keep in the kernel as many operations as the device can bind the operands of."""
+    prologue = with_operands(problem.prologue, "input", problem.dtype)
+    epilogue = with_operands(problem.epilogue, "output", problem.dtype)
+    if not isinstance(target, GpuTarget):
+        return Fusion((), prologue, epilogue, ())
+    # A weight gradient may also bind its partial sums.
+    own = len(problem.operands) - _arrays(prologue + epilogue) + (problem.computes == "weight_gradient")
+    room = max(0, target.arrays - own)
+    # A prologue stays whole, so that its result is rounded just once wherever one launch can hold it.
+    before, prologue = ((), prologue) if _arrays(prologue) <= room else (prologue, ())
+    kept = leading_steps(epilogue, room - _arrays(prologue))
+    return Fusion(before, prologue, kept, epilogue[len(kept) :])
+
+
+def leading_steps(steps: Steps, arrays: int) -> Steps:
+    """Return as many of the first steps as have at most so many operands in all."""
+    return next(steps[:count] for count in range(len(steps), -1, -1) if _arrays(steps[:count]) <= arrays)
+
+
+def _arrays(steps: Steps) -> int:
+    return sum(len(operands) for _, operands in steps)
