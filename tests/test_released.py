@@ -18,6 +18,7 @@ import depthwise as dw
 import depthwise.torch as dwt
 from depthwise import bench, runtimes
 from depthwise.runtimes.cpu.runtime import CpuRuntime
+from depthwise.selection import entries
 
 FOLDER = Path(__file__).parent / "data" / "released"
 TUNED_SCHEDULES = {
@@ -66,6 +67,9 @@ def test_the_results_of_autotune():
     assert (problem.layout, problem.dtype, problem.channels) == ("NHWC", "float32", 8)
     assert (problem.rows.size, problem.cols.size, problem.taps, problem.access.alignment) == (6, 7, 9, 16)
     assert all("channels" in str(result.problem) and "schedule=" in repr(result) for result in results)
+    stored = [entry["problem"] for entry in json.loads((FOLDER / "tuning.json").read_text())["entries"]]
+    opened = [entries.key(result.problem, runtimes.get("cpu").device)["problem"] for result in results]
+    assert all(each in stored for each in opened) and all(each in opened for each in stored)
 
 
 def test_values_equal_those_made_today():

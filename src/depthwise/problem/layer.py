@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from depthwise.dtypes import ITEMSIZE, DType
-from depthwise.problem.fused import Chain, chain_cost, with_operands
+from depthwise.problem.fused import Chain, chain_cost, chain_of, with_operands
 from depthwise.problem.operands import Operand
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
@@ -185,6 +185,13 @@ class Problem:
     sums_halves: bool = False
     # The name of a GPU whose choices are to be made, in place of the device's own.
     planned_as: str | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Migrate the problems in pickled tuning results of 0.1.0, which had two other fields."""
+        if "activation" in state:
+            state["epilogue"] = chain_of(state.pop("activation"))
+            state["computes"] = "weight_gradient" if state.pop("is_weight_gradient") else "output"
+        vars(self).update(state)
 
     @property
     def operands(self) -> tuple[Operand, ...]:
