@@ -84,6 +84,11 @@ class ExecutableBuilder:
     def launch_count(self) -> int:
         return len(self._launches)
 
+    @property
+    def recipes(self) -> list[Any]:
+        """Return the distinct recipes of the launches so far."""
+        return list(dict.fromkeys(recipe for recipe, *_ in self._launches))
+
     def buffer(self, buffer: Buffer) -> Ref:
         self._buffers.append(buffer)
         return Ref(len(self._buffers) - 1)

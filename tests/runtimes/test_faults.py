@@ -181,16 +181,16 @@ def test_ctrl_c_during_tuning(tmp_path, target):
     code = f"""
         import os, signal
         from cases import Case
-        from depthwise.engine import specialize
-        from depthwise.tuning import workers
+        from depthwise.engine import specialize, workers
+        from depthwise.tuning import compiling
         import depthwise as dw
-        compile, case = workers._Worker.compile, Case((28, 28), 32)
+        compile, case = workers.Worker.run, Case((28, 28), 32)
         def interrupted(*arguments):
-            workers._Worker.compile = compile
+            workers.Worker.run = compile
             {target}
             return compile(*arguments)
-        workers._Worker.compile = interrupted
-        workers._take = lambda *arguments: None  # leaves every candidate to the workers
+        workers.Worker.run = interrupted
+        compiling._take = lambda *arguments: None  # leaves every candidate to the workers
         try:
             with dw.autotune("exhaustive", budget=200):
                 case.verify("cpu")

@@ -17,10 +17,10 @@ from simulator import HOPPER, SimulatedRuntime
 import depthwise as dw
 from depthwise import reference, runtimes
 from depthwise.cli import main
-from depthwise.engine import compile, specialize
+from depthwise.engine import compile, specialize, workers
 from depthwise.selection import heuristics, results
 from depthwise.selection.entries import Winner
-from depthwise.tuning import efforts, harness, search, workers
+from depthwise.tuning import compiling, efforts, harness, search
 from depthwise.tuning.efforts import Level
 from depthwise.tuning.race import Race
 from depthwise.tuning.shortlist import shortlist
@@ -269,9 +269,9 @@ def test_bad_budget(budget):
 
 
 def _compiled_by_a_worker(recipe, runtime):
-    worker = workers.prepare(runtime, 1)[0]
-    worker.has_greeted = worker.has_greeted or worker.receive() == workers.FINGERPRINT
-    return worker.compile(recipe, runtime)
+    [worker] = compiling.prepare(runtime, 1)
+    assert worker.greet()
+    return worker.run(compiling.job(recipe, runtime))
 
 
 def test_a_worker_makes_binaries_that_load(device):
@@ -296,8 +296,8 @@ def test_a_worker_compiles_cuda_with_no_device():
 
 def test_candidates_that_workers_cannot_compile_come_back(timed, monkeypatch):
     workers.stop()
-    monkeypatch.setattr(workers._Worker, "receive", lambda self: workers.FINGERPRINT)
-    monkeypatch.setattr(workers._Worker, "compile", lambda *arguments: None)
+    monkeypatch.setattr(workers.Worker, "receive", lambda self: workers.FINGERPRINT)
+    monkeypatch.setattr(workers.Worker, "run", lambda *arguments: None)
     CASE.plan(*OPERANDS, tune="normal")
     assert len(timed) == 4
 
@@ -308,9 +308,9 @@ def test_an_interruption_stops_the_workers():
 
     workers.stop()
     runtime = runtimes.get("cpu")
-    team, recipes = workers.prepare(runtime, 2), heuristics.candidates(trials.layer_of(CASE).problem, runtime.target)
+    team, recipes = compiling.prepare(runtime, 2), heuristics.candidates(trials.layer_of(CASE).problem, runtime.target)
     with pytest.raises(KeyboardInterrupt):
-        list(workers.compile_all(recipes * 100, runtime, interrupt))
+        list(compiling.compile_all(recipes * 100, runtime, interrupt))
     assert team and all(worker.process.poll() is not None for worker in team)
 
 
@@ -325,10 +325,9 @@ def test_tuning_goes_on_when_workers_cannot_start(timed, monkeypatch):
 def test_workers_die_with_their_parent():
     code = """if True:
         import os, subprocess
-        from depthwise import runtimes
-        from depthwise.tuning import workers
+        from depthwise.engine import workers
         subprocess.DEVNULL = None  # so that the worker holds our stderr open while it lives
-        workers.prepare(runtimes.get("cpu"), 1)[0].receive()
+        workers.prepare(1)[0].receive()
         print("started", flush=True)
         os._exit(0)
     """

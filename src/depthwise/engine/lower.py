@@ -28,7 +28,8 @@ def build(
         into = ExecutableBuilder(target)
         with forks.guard:
             fill(into)
-        return into.finish(lambda recipe: (compiled or {}).get(recipe) or compile.program(recipe, runtime))
+        with compile.side_by_side(into.recipes, runtime):
+            return into.finish(lambda recipe: (compiled or {}).get(recipe) or compile.program(recipe, runtime))
 
     return compile.within_group_limit(attempt, runtime.target)
 

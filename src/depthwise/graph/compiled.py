@@ -46,6 +46,7 @@ class Compiled:
         self.runtime, target = runtime, runtime.target
         has_arrays = isinstance(target, CpuTarget) or target.arrays >= _ARRAYS_WITH_RESIDUAL
         self.graph = graph = optimise(source, shapes, options.dtype, adds_residuals=has_arrays)
+        compile.expect([f"{node.operator} {node.output.dtype} {node.output.shape}" for node in graph.nodes], runtime)
         layers: dict[Node, DepthwiseLayer] = {}
         pairs: dict[Node, Task] = {}
 

@@ -12,7 +12,7 @@ from depthwise.engine.specialize import Request
 from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.runtimes import forks
 from depthwise.selection import heuristics, results
-from depthwise.tuning import workers
+from depthwise.tuning import compiling
 from depthwise.tuning.efforts import Effort
 from depthwise.tuning.entries import Result
 from depthwise.tuning.harness import Harness
@@ -63,7 +63,7 @@ def _search(request: Request, effort: Effort, within: Schedule | None, earlier: 
     def seconds_left(share: float) -> float:
         return start + share * effort.seconds - monotonic()
 
-    workers.prepare(runtime, effort.level.candidates)
+    compiling.prepare(runtime, effort.level.candidates)
     default = specialize.loaded_default(request.problem, runtime, within)
     with forks.guard:
         champion = heuristics.choose(request.problem, runtime.target, earlier.schedule) if earlier else None
@@ -71,7 +71,7 @@ def _search(request: Request, effort: Effort, within: Schedule | None, earlier: 
     with ExitStack() as loaded:
         harness = Harness(request, default)
         race: Race[TunableRecipe[Any]] = Race(default, harness.timer(default))
-        with closing(workers.compile_all(rivals, runtime, lambda: seconds_left(_COMPILING))) as compiled:
+        with closing(compiling.compile_all(rivals, runtime, lambda: seconds_left(_COMPILING))) as compiled:
             for recipe, spec in compiled:
                 harness.compiled[recipe] = spec
                 try:

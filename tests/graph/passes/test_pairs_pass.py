@@ -2,8 +2,8 @@ import pytest
 from pass_tools import SHAPE, after, begin, finish, layer, operators
 
 import depthwise as dw
-from depthwise.graph import pairing, timing
 from depthwise.graph.passes.pairs import fuse_pairs
+from depthwise.runtimes.cpu.runtime import CpuRuntime
 
 
 def _fused(graph, verdict=True):
@@ -24,10 +24,7 @@ def test_no_pair_with_a_larger_filter_or_another_reader():
     assert _fused(_block(3)[0]) == _fused(finish(*_block())) == ["conv2d"] * 2
 
 
-@pytest.mark.parametrize(("seconds", "pairs"), [([1, 2], 1), ([2, 1], 0)])
-def test_measurement_decides_and_is_remembered(seconds, pairs, own_cache, monkeypatch):
-    graph, verdicts = _block(shape=(1, 130, 130, 4))[0], [seconds]
-    monkeypatch.setattr(timing, "seconds", lambda *_: verdicts.pop())
-    assert pairing._SMALLEST_BETWEEN <= 128 * 128 * 16
-    for _ in range(2):
-        assert f"; {pairs} depthwise + pointwise pairs" in dw.Model(graph).summary()
+@pytest.mark.parametrize(("size", "threads", "pairs"), [(128, 1, 1), (512, 2, 1), (128, 256, 0), (64, 1, 0)])
+def test_a_pair_needs_a_large_tensor_between_and_work_for_every_thread(size, threads, pairs, monkeypatch):
+    monkeypatch.setattr(CpuRuntime, "expected_threads", threads)
+    assert f"; {pairs} depthwise + pointwise pairs" in dw.Model(_block(shape=(1, size, size, 4))[0]).summary()

@@ -22,6 +22,7 @@ from depthwise.problem.arguments import Spec
 from depthwise.problem.folding import fold
 from depthwise.runtimes import Runtime
 from depthwise.selection import results
+from depthwise.target import CpuTarget
 from depthwise.tuning.efforts import Effort
 
 # What lies between the two layers of a pair, at most: a share of the L2 cache.
@@ -58,7 +59,9 @@ class DepthwiseLayer:
         return {"x": readable(self.node.inputs[0]), **self.weights.arranged(recipe)}
 
     def task(self) -> Task:
-        recipe = specialize.loaded_choice(self.problem, self.runtime, None)
+        # Only a GPU's driver may refuse a kernel. A CPU's is left to be compiled with the rest of the network.
+        is_on_cpu = isinstance(self.runtime.target, CpuTarget)
+        recipe = self.recipe if is_on_cpu else specialize.loaded_choice(self.problem, self.runtime, None)
         return Task(recipe, self.sizes, self._inputs(recipe) | {"y": self.node.output})
 
     @cached_property

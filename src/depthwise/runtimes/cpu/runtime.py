@@ -60,6 +60,11 @@ class CpuRuntime(Runtime):
     def compiler(self) -> Compiler:
         return _Llvm()
 
+    @property
+    def expected_threads(self) -> int:
+        """Return the number of threads that a network is planned for."""
+        return threads.get_num_threads()
+
     def load(self, spec: ProgramSpec) -> Program:
         return _CpuProgram(spec)
 

@@ -1,5 +1,6 @@
-"""A process that compiles candidates. It reads pickled jobs from stdin, and ends when its parent does."""
+"""A process that compiles kernels. It reads pickled jobs from stdin, and ends when its parent does."""
 
+import importlib
 import os
 import pickle
 import queue
@@ -7,10 +8,8 @@ import signal
 import sys
 import threading
 import time
-from dataclasses import replace
 from typing import Any
 
-from depthwise.engine import compile
 from depthwise.storage.fingerprint import FINGERPRINT
 
 IDLE_SECONDS = 30
@@ -40,16 +39,17 @@ def serve() -> None:
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read, args=[jobs], daemon=True).start()
     threading.Thread(target=_watch, args=[os.getppid()], daemon=True).start()
+    # The first job need not wait for LLVM to load.
+    importlib.import_module("depthwise.runtimes.cpu.runtime")
     answer: Any = FINGERPRINT
     try:
         while True:
             pickle.dump(answer, answers)
             answers.flush()
-            kind, problem, planned, options, language, target, compiler = jobs.get(timeout=IDLE_SECONDS)
+            job = jobs.get(timeout=IDLE_SECONDS)
             try:
-                spec = compile.without_body(compile.write(kind(problem, planned, **options), language, target))
-                answer = replace(spec, binary=compiler.compile(spec.source, spec.kernel))
-            except Exception:  # the candidate is dropped, whatever the reason
+                answer = job()
+            except Exception:  # the parent drops the job or repeats it, whatever the reason
                 answer = None
     finally:
         os._exit(0)
