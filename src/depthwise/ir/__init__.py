@@ -1,4 +1,4 @@
-"""A small typed kernel language: (scalar, lanes) values, loops, loads, stores and barriers."""
+"""This is a small typed language for kernels, with scalars and vectors, loops, loads, stores and barriers."""
 
 from depthwise.ir.builder import WORK_BEGIN, WORK_END, Builder, shared_size
 from depthwise.ir.expressions import (

@@ -1,4 +1,4 @@
-"""Which arrays a kernel touches, and how finely: what a language without pointers must know to declare them."""
+"""Finds which arrays a kernel touches and how narrowly, which a language without pointers must know to declare them."""
 
 from collections.abc import Iterator
 from dataclasses import replace

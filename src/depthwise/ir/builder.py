@@ -67,7 +67,7 @@ class Builder:
         return target
 
     def let_index(self, name: str, value: Int) -> Int:
-        """As `let`, in the kernel's index type, and a plain `int` if the value turns out to be constant."""
+        """Do as `let` does in the kernel's index type, but return a plain `int` if the value is constant."""
         if isinstance(value, Const):
             return int(value.value)
         return value if isinstance(value, int) else self.let(name, cast(value, self.index.scalar))
@@ -164,7 +164,7 @@ class Builder:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        """The other arm of the run-time `when` that has just ended."""
+        """Begin the other arm of the run-time `when` that has just ended."""
         branch = self._block[-1]
         if not isinstance(branch, st.Branch):
             raise TypeError("otherwise() must follow a when() on a run-time condition")
@@ -172,13 +172,13 @@ class Builder:
             yield
 
     def unless(self, condition: Bool) -> AbstractContextManager[None]:
-        """The other arm of the `when(condition)` that has just ended, even if the condition is known."""
+        """Begin the other arm of the `when(condition)` that has just ended, even if the condition is known."""
         return self.when(not condition) if isinstance(condition, bool) else self.otherwise()
 
     def inline(
         self, kernel: Kernel, begin: Int, end: Int, pointers: Mapping[str, Pointer], integers: Sequence[Int]
     ) -> None:
-        """On a CPU: do a part of another kernel's work here, with these arguments."""
+        """Do a part of another CPU kernel's work here, with these arguments."""
         self.kernel.body[:0] = [each for each in kernel.body if isinstance(each, st.Allocate)]
         for name, value in zip((WORK_BEGIN, WORK_END, *kernel.integers), (begin, end, *integers), strict=True):
             self._block.append(st.Let(name, cast(as_expr(value), "int64")))
@@ -187,7 +187,7 @@ class Builder:
         self._block += [each for each in kernel.body if not isinstance(each, st.Allocate)]
 
     def unflatten(self, flat: Int, **extents: Int) -> list[Int]:
-        """Split an index into named coordinates, the first the fastest, and last what is left over."""
+        """Split an index into named coordinates, of which the first varies fastest. What is left over comes last."""
         coordinates = []
         for name, extent in extents.items():
             coordinates.append(self.let_index(name, flat % extent))
@@ -197,5 +197,5 @@ class Builder:
 
 
 def shared_size(nbytes: int) -> int:
-    """The shared memory that an array takes up."""
+    """Return the shared memory that an array takes up."""
     return ceil_div(nbytes, SHARED_ALIGNMENT) * SHARED_ALIGNMENT

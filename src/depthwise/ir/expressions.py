@@ -1,4 +1,4 @@
-"""Pure expressions, folded as they are built.
+"""Defines pure expressions, which are folded as they are built.
 
 A quantity known when the kernel is generated is a plain `int` or `bool`, and any other is an
 `Expr`. Arithmetic takes both, so one schedule serves compiled-in and run-time sizes.
@@ -13,7 +13,7 @@ from depthwise.ir.types import INT32, INT64, Scalar, Type
 
 
 class Expr:
-    """A value that is computed on the device. `//` and `%` are for non-negative integers only."""
+    """Stands for a value that is computed on the device. `//` and `%` are for non-negative integers only."""
 
     __slots__ = ("type",)
     type: Type
@@ -70,7 +70,7 @@ class Expr:
         return _binary("shl", self, bits)
 
     def __rshift__(self, bits: Int) -> Expr:
-        """A shift that keeps the sign."""
+        """Shift right, keeping the sign."""
         return _binary("shr", self, bits)
 
     def __and__(self, other: Int) -> Expr:
@@ -98,7 +98,7 @@ Operand: TypeAlias = float | Expr
 
 
 class Const(Expr):
-    """The same number in every lane."""
+    """Holds the same number in every lane."""
 
     __slots__ = ("value",)
 
@@ -108,7 +108,7 @@ class Const(Expr):
 
 
 class Name(Expr):
-    """A parameter, a named value or a variable."""
+    """Refers to a parameter, a named value or a variable."""
 
     __slots__ = ("name",)
 
@@ -118,7 +118,7 @@ class Name(Expr):
 
 
 class Op(Expr):
-    """An operation on other expressions. `lanes` is the pattern of a shuffle."""
+    """Applies an operation to other expressions. `lanes` is the pattern of a shuffle."""
 
     __slots__ = ("lanes", "op", "operands")
 
@@ -145,7 +145,7 @@ def as_expr(value: Operand, like: Type = INT32) -> Expr:
 
 
 def split_constant(value: Expr) -> tuple[Expr | None, int]:
-    """An integer as its variable and constant parts; the latter become address displacements."""
+    """Split an integer into its variable and constant parts. The constant becomes an address displacement."""
     if isinstance(value, Const):
         return None, int(value.value)
     if isinstance(value, Op) and value.op == "add" and isinstance(value.operands[1], Const):
@@ -220,7 +220,7 @@ def all_of(*conditions: Bool) -> Bool:
 
 
 def within(index: Int, size: Int) -> Bool:
-    """Whether 0 <= index < size, in one unsigned comparison."""
+    """Test whether 0 <= index < size, in one unsigned comparison."""
     if isinstance(index, int):
         return index >= 0 and index < size
     return _compare("below", index, size)
@@ -239,7 +239,7 @@ def minimum(a: Expr, b: Operand) -> Expr: ...
 @overload
 def minimum(a: Int, b: Int) -> Int: ...
 def minimum(a: Operand, b: Operand) -> Operand:
-    """The smaller value; a NaN in `a` is kept."""
+    """Return the smaller value. A NaN in `a` is kept."""
     return _binary("min", a, b) if isinstance(a, Expr) or isinstance(b, Expr) else min(a, b)
 
 
@@ -248,7 +248,7 @@ def maximum(a: Expr, b: Operand) -> Expr: ...
 @overload
 def maximum(a: Int, b: Int) -> Int: ...
 def maximum(a: Operand, b: Operand) -> Operand:
-    """The larger value; a NaN in `a` is kept."""
+    """Return the larger value. A NaN in `a` is kept."""
     return _binary("max", a, b) if isinstance(a, Expr) or isinstance(b, Expr) else max(a, b)
 
 
@@ -267,12 +267,12 @@ def _ternary(op: str, a: Expr, b: Operand, c: Operand) -> Expr:
 
 
 def fma(a: Expr, b: Operand, c: Operand) -> Expr:
-    """a·b + c with one rounding, whatever that costs."""
+    """Compute a·b + c with one rounding, whatever that costs."""
     return _ternary("fma", a, b, c)
 
 
 def multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
-    """a·b + c, fused where the device can."""
+    """Compute a·b + c, with one rounding where the device can fuse them."""
     return _ternary("mad", a, b, c) if a.type.is_float else a * b + c
 
 
@@ -281,17 +281,17 @@ def sqrt(value: Expr) -> Expr:
 
 
 def rough_exp2(value: Expr) -> Expr:
-    """A GPU's own 2^value in float32: good to about 20 bits, and it may flush subnormals to zero."""
+    """Use a GPU's own 2^value in float32. It is good to about 20 bits, and may flush subnormals to zero."""
     return Op("rough_exp2", value.type, value)
 
 
 def rough_reciprocal(value: Expr) -> Expr:
-    """A GPU's own 1/value, on the terms of `rough_exp2`."""
+    """Use a GPU's own 1/value, which is as accurate as `rough_exp2`."""
     return Op("rough_reciprocal", value.type, value)
 
 
 def multiply_high(a: Expr, b: Operand) -> Expr:
-    """The upper 32 bits of the product of two int32 values."""
+    """Return the upper 32 bits of the product of two int32 values."""
     return _binary("multiply_high", a, b)
 
 
@@ -301,7 +301,7 @@ def dot(a: Expr, b: Expr, total: Expr) -> Expr:
 
 
 def saturate(value: Expr, scalar: Scalar) -> Expr:
-    """The nearest values of an 8-bit type to int32 ones."""
+    """Convert int32 values to the nearest values of an 8-bit type."""
     return Op("saturate", value.type.with_scalar(scalar), value)
 
 
@@ -321,7 +321,7 @@ def cast(value: Expr, scalar: Scalar) -> Expr:
 
 
 def bitcast(value: Expr, scalar: Scalar) -> Expr:
-    """The same bits, as as many lanes of `scalar` as they fill."""
+    """Reinterpret a value's bits as the number of lanes of `scalar` that they fill."""
     return Op("bitcast", Type(scalar, value.type.nbytes // Type(scalar).itemsize), value)
 
 
@@ -339,14 +339,14 @@ ZERO_LANE = -1
 
 
 def shuffle(value: Expr, lanes: Sequence[int]) -> Expr:
-    """The given lanes of a vector, in that order; `ZERO_LANE` gives a zero."""
+    """Take the given lanes of a vector, in that order. `ZERO_LANE` gives a zero."""
     if list(lanes) == list(range(value.type.lanes)):
         return value
     return Op("shuffle", value.type.with_lanes(len(lanes)), value, lanes=tuple(lanes))
 
 
 def mix(a: Expr, b: Expr, lanes: Sequence[int]) -> Expr:
-    """On a CPU: the given lanes of two vectors of one type, where b's are numbered after a's."""
+    """Take the given lanes of two vectors of one type, where b's are numbered after a's. Only CPUs have this."""
     return Op("mix", a.type.with_lanes(len(lanes)), a, b, lanes=tuple(lanes))
 
 
@@ -355,17 +355,17 @@ def lane(value: Expr, index: int) -> Expr:
 
 
 def resize(value: Expr, lanes: int) -> Expr:
-    """The first `lanes` lanes, followed by zeros if there are fewer."""
+    """Take the first `lanes` lanes, followed by zeros if the vector has fewer."""
     return shuffle(value, [i if i < value.type.lanes else ZERO_LANE for i in range(lanes)])
 
 
 def pack(scalars: Sequence[Expr]) -> Expr:
-    """A vector made of scalars."""
+    """Make a vector of scalars."""
     return scalars[0] if len(scalars) == 1 else Op("pack", scalars[0].type.with_lanes(len(scalars)), *scalars)
 
 
 def iota(lanes: int, step: int = 1) -> Expr:
-    """The vector 0, step, 2·step, …"""
+    """Return the vector 0, step, 2·step and so on."""
     like = as_expr(step * lanes).type
     return pack([Const(index * step, like) for index in range(lanes)])
 

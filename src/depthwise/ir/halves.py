@@ -1,4 +1,4 @@
-"""Conversions of 16-bit floats in integer arithmetic, for devices without instructions for them."""
+"""Converts 16-bit floats with integer arithmetic, for devices that have no instructions for them."""
 
 from depthwise.ir.expressions import Const, Expr, bitcast, cast, is_nan, select
 
@@ -12,7 +12,7 @@ def widen_bfloat16(value: Expr) -> Expr:
 
 
 def bfloat16_bits(value: Expr) -> Expr:
-    """A float32 rounded to nearest even, in the low half of an int32 whose high half is arbitrary."""
+    """Round a float32 to nearest even. The result is in the low half of an int32 whose high half is arbitrary."""
     bits = bitcast(value, "int32")
     # The rounding carry could turn a NaN into an infinity or a zero, so NaNs go round it.
     safe = select(is_nan(value), 0x7FC00000, bits)
@@ -29,7 +29,7 @@ def widen_float16(value: Expr) -> Expr:
 
 
 def float16_bits(value: Expr) -> Expr:
-    """A float32 rounded to nearest even, in the low half of an int32."""
+    """Round a float32 to nearest even. The result is in the low half of an int32."""
     size = abs(value)
     bits = bitcast(size, "int32")
     normal = (bits + (((bits >> 13) & 1) + (0xFFF - (112 << 23)))) >> 13

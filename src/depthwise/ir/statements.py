@@ -1,4 +1,4 @@
-"""Statements, and the kernel that holds them. Indices count elements, never bytes."""
+"""Defines the statements, and the kernel that holds them. Indices count elements, never bytes."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -35,7 +35,7 @@ class Assign:
 
 @dataclass(eq=False)
 class Allocate:
-    """An uninitialised array, aligned for any access."""
+    """Reserve an uninitialised array, which is aligned for any access."""
 
     target: Pointer
     count: int
@@ -43,7 +43,7 @@ class Allocate:
 
 @dataclass(eq=False)
 class Offset:
-    """A pointer some elements from another. It may lie outside the array until it is used."""
+    """Make a pointer that lies some elements from another. It may point outside the array until it is used."""
 
     target: Pointer
     base: Pointer
@@ -66,7 +66,7 @@ class Load:
 
 @dataclass(frozen=True, eq=False)
 class Texture:
-    """An array parameter, seen again through the texture path: rows of `width` texels of four elements each.
+    """Shows an array parameter again through the texture path, as rows of `width` texels of four elements each.
 
     If it `is_batched`, it has `rows` for each image; the kernel's first integers count the images and part them.
     """
@@ -100,7 +100,7 @@ class Store:
 
 @dataclass(eq=False)
 class Prefetch:
-    """A hint that an address, which need not be valid, is about to be used."""
+    """Hint that an address is about to be used. It need not be valid."""
 
     pointer: Pointer
     index: Expr
@@ -195,7 +195,7 @@ Statement: TypeAlias = (
 
 @dataclass(eq=False)
 class Kernel:
-    """A function of some arrays and integers, run once for each index of a range of work.
+    """Holds a function of some arrays and integers, which runs once for each index of a range of work.
 
     On a GPU each index is a group of `group_size` threads. On a CPU the body is given a part of
     the range, from `WORK_BEGIN` up to `WORK_END`.

@@ -1,4 +1,4 @@
-"""The types of values: a scalar kind and a number of lanes."""
+"""Defines the types of values. Each has a kind of scalar and a number of lanes."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -40,7 +40,7 @@ class Type:
 
     @property
     def is_half(self) -> bool:
-        """16-bit floats are for storage only: cast them before any arithmetic."""
+        """Say whether this is a 16-bit float. Those are for storage only, so cast them before any arithmetic."""
         return self.scalar in ("float16", "bfloat16")
 
     def with_lanes(self, lanes: int) -> "Type":

@@ -1,4 +1,4 @@
-"""What a kernel computes: frozen records, built from users' arguments by `arguments`."""
+"""Describes what a kernel computes, in frozen records that `arguments` builds from a user's arguments."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -22,7 +22,10 @@ NOMINAL_LENGTH = 1024
 
 
 def _points_before(end: int, a: int, b: int) -> int:
-    """How many i, j ≥ 0 have i·a + j·b < end. It counts as Euclid's algorithm divides, in few steps for any size."""
+    """Count the i, j ≥ 0 that have i·a + j·b < end.
+
+    It divides as Euclid's algorithm does, so it takes few steps for any size.
+    """
     if end <= 0:
         return 0
     # What is left to add is the sum of (i·a + rest) // b over i < count.
@@ -37,7 +40,7 @@ def _points_before(end: int, a: int, b: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _pairs_before(end: int, outputs: int, stride: int, taps: int, dilation: int) -> int:
-    """How many (output, tap) pairs have output·stride + tap·dilation < end."""
+    """Count the (output, tap) pairs that have output·stride + tap·dilation < end."""
     past_outputs, past_taps = outputs * stride, taps * dilation
     corners = ((0, 1), (past_outputs, -1), (past_taps, -1), (past_outputs + past_taps, 1))
     return sum(sign * _points_before(end - corner, stride, dilation) for corner, sign in corners)
@@ -45,13 +48,13 @@ def _pairs_before(end: int, outputs: int, stride: int, taps: int, dilation: int)
 
 @dataclass(frozen=True)
 class Axis:
-    """The filter's walk along one spatial axis.
+    """Describes how the filter moves along one spatial axis.
 
     `size` and `outputs` are None when they are run-time arguments. Padding at the far edge needs
     no field: it is whatever the last outputs reach beyond `size`.
 
-    A transposed convolution's stride is `spread`: its inputs lie that far apart, and a tap that falls
-    between two of them is skipped. Its `pad` is counted in the same units, and may be negative.
+    `spread` is the input dilation, which is a transposed convolution's stride. The inputs lie that far apart, and a
+    tap that falls between two of them is skipped. `pad` is counted in the same units, and may be negative.
     """
 
     size: int | None
@@ -66,7 +69,7 @@ class Axis:
 
     @property
     def span(self) -> int:
-        """The distance that one window covers."""
+        """Return the distance that one window covers."""
         return (self.taps - 1) * self.dilation + 1
 
     @property
@@ -79,24 +82,24 @@ class Axis:
 
     @property
     def lead(self) -> int:
-        """The inputs' worth of padding that the first output's window begins with."""
+        """Return how many inputs' worth of padding the first output's window begins with."""
         return self.pad // self.spread
 
     def place(self, output: int, tap: int) -> int | None:
-        """Which input a tap reads, counted from `lead` before the image; None if it falls between two."""
+        """Return the input that a tap reads, counted from `lead` before the image, or None if it falls between two."""
         place, between = divmod(output * self.stride + tap * self.dilation - self.pad % self.spread, self.spread)
         return None if between else place
 
     def reach(self, outputs: int) -> int:
-        """The inputs that the windows of consecutive outputs cover, if the first is a multiple of `spread`."""
+        """Count the inputs that the windows of consecutive outputs cover, if the first is a multiple of `spread`."""
         return ((outputs - 1) * self.stride + self.span - 1 - self.pad % self.spread) // self.spread + 1
 
     def transposed(self) -> "Axis":
-        """The walk that takes gradients back to the input. It meets the taps in reverse order."""
+        """Return the axis that takes gradients back to the input. It meets the taps in reverse order."""
         return Axis(self.outputs, self.size, self.taps, 1, self.dilation, self.span - 1 - self.pad, self.stride)
 
     def products_inside(self) -> int:
-        """How many (output, tap) pairs read the image rather than the padding."""
+        """Count the (output, tap) pairs that read the image rather than the padding."""
         if self.spread > 1:
             sizes, pad = (self.nominal_outputs, self.nominal_size), self.span - 1 - self.pad
             return Axis(*sizes, self.taps, self.spread, self.dilation, pad).products_inside()
@@ -104,7 +107,10 @@ class Axis:
         return _pairs_before(self.pad + self.nominal_size, *walk) - _pairs_before(self.pad, *walk)
 
     def typical_in(self, parts: int) -> int:
-        """`typical` for one of so many phases. Nothing is known of a 1-D length, so its phases count as long too."""
+        """Return `typical` for one of so many phases.
+
+        Nothing is known of a 1-D length, so its phases count as long too.
+        """
         return self.typical if self.typical == NOMINAL_LENGTH else -(-self.typical // parts)
 
     def with_runtime_size(self) -> "Axis":
@@ -121,7 +127,7 @@ UNIT_AXIS = Axis(size=1, outputs=1)
 
 @dataclass(frozen=True)
 class Access:
-    """How the tensors of a call lie in memory. The distance between images is a run-time argument."""
+    """Describes how the tensors of a call lie in memory. The distance between images is a run-time argument."""
 
     # Elements from one NHWC pixel to the next, where that is more than the channels (a channel slice).
     x_pitch: int | None = None
@@ -135,7 +141,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Scaling:
-    """What a kernel knows of an 8-bit layer. Each channel's own numbers come in a table, in place of the bias."""
+    """Holds what a kernel knows of an 8-bit layer. Each channel's own numbers come in a table, in place of the bias."""
 
     input_zero: int
     output_zero: int
@@ -157,7 +163,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Problem:
-    """One depthwise layer, for any batch. A 1-D layer has `UNIT_AXIS` for its rows."""
+    """Describes one depthwise layer, for any batch. A 1-D layer has `UNIT_AXIS` for its rows."""
 
     layout: Layout
     dtype: DType
@@ -216,7 +222,7 @@ class Problem:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is an ordinary convolution, but for the order of its taps."""
+        """Say whether this is an ordinary convolution, apart from the order of its taps."""
         return self.fan_in == 1 and all(axis.spread == 1 and axis.pad >= 0 for axis in (self.rows, self.cols))
 
     @property
@@ -237,7 +243,7 @@ class Problem:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether each output depends on the input at its own place alone, so that `out=x` is safe."""
+        """Say whether each output depends only on the input at its own place, so that `out=x` is safe."""
         return (
             self.is_plain
             and self.multiplier == 1
@@ -258,13 +264,13 @@ class Problem:
 
     @property
     def bytes_per_image(self) -> int:
-        """Every input and output, once."""
+        """Return the bytes of one image of x and one of y."""
         inputs = self.channels * self.rows.nominal_size * self.cols.nominal_size
         return (inputs + self.outputs_per_image) * self.itemsize
 
     @property
     def products_per_image(self) -> int:
-        """The multiply-adds that touch the image."""
+        """Count the multiply-adds that touch the image."""
         return self.filters * self.rows.products_inside() * self.cols.products_inside()
 
     def __str__(self) -> str:

@@ -1,1 +1,1 @@
-"""The parts that kernels for every device share."""
+"""Holds the parts that the kernels for every device share."""

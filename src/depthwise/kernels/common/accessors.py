@@ -1,4 +1,4 @@
-"""The two hooks through which every schedule turns what it loads into terms, and its sums into what it stores.
+"""Every schedule uses these two hooks to turn what it loads into terms, and its sums into what it stores.
 
 A schedule keeps its own address arithmetic for x and y, and tells the accessor where each vector lies. The accessor
 loads the operands of the fused operations from those coordinates, so coordinates that nothing uses leave no code.
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from depthwise import dtypes
 from depthwise.ir import Bool, Const, Expr, Int, Pointer, Type, cast, lane, pack, resize, select
 from depthwise.kernels.common.fused import emit
-from depthwise.kernels.common.requantization import Ending, load_ending, requantize
+from depthwise.kernels.common.requantization import Requantization, load_requantization, requantize
 from depthwise.problem.fused import Side, Steps
 from depthwise.problem.layer import FULL_ALIGNMENT
 
@@ -25,13 +25,13 @@ Inside: TypeAlias = Bool | list[Bool]
 
 @dataclass(frozen=True)
 class Channels:
-    """The channels in a vector's lanes, with their values of the per-channel operands already loaded."""
+    """Names the channels in a vector's lanes, and holds their values of the per-channel operands."""
 
     first: Int
     # Each lane's distance from the first channel. A single entry serves every lane.
     offsets: Sequence[Int]
     values: Mapping[str, Expr]
-    requantization: Ending = field(default_factory=dict)
+    requantization: Requantization = field(default_factory=dict)
 
 
 class Coord(NamedTuple):
@@ -61,7 +61,7 @@ def _joined(vectors: Sequence[Expr]) -> Expr:
 
 
 class Accessor:
-    """A batch of images as a kernel sees it, and the chain of fused operations that applies to its values."""
+    """Holds a batch of images as a kernel sees it, and the fused operations that apply to its values."""
 
     def __init__(self, k: "LayerBuilder", pointer: Pointer, side: Side, steps: Steps) -> None:
         problem, is_input = k.problem, side == "input"
@@ -206,7 +206,9 @@ class Output(Accessor):
             return channels
         count = register_lanes or len(channels.offsets)
         width = count if self.k.on_cpu else math.gcd(4, count)
-        return replace(channels, requantization=load_ending(self.k, self.problem, self.bias, first, count, width))
+        return replace(
+            channels, requantization=load_requantization(self.k, self.problem, self.bias, first, count, width)
+        )
 
     def finish(self, total: Expr, at: Coord, inside: Inside = True) -> Expr:
         """Run the epilogue on a vector of complete sums, and round it to the data's type."""

@@ -1,4 +1,4 @@
-"""Every activation, written once. Each keeps a NaN, and takes its limit at an infinity."""
+"""Emits the IR of every activation. Each keeps a NaN, and takes its limit at an infinity."""
 
 import math
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def _hard_sigmoid(k: Builder, x: Expr, alpha: float, beta: float) -> Expr:
 
 
 def _logistic_gate(x: Expr, magnitude: Expr, decay: Decay) -> Expr:
-    """x·sigmoid(u) for an odd u(x), given e^-|u|: relu(x) less what the gate holds back."""
+    """Compute x·sigmoid(u) for an odd u(x), given e^-|u|, as relu(x) less what the gate holds back."""
     return maximum(x, 0.0) - decay.times(magnitude / (decay.value() + 1.0))
 
 

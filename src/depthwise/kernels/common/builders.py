@@ -1,4 +1,4 @@
-"""The kernel builders of a layer, which declare its parameters and give schedules its sizes and accessors."""
+"""Defines the kernel builders of a layer, which declare its parameters and give schedules its sizes and accessors."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ class LayerBuilder(Builder):
         self.input = Input(self, self.x, "input", self.fusion.prologue)
 
     def weight_step(self, filters: Int, taps: Int) -> Int:
-        """The elements from one weight to that which is so many filters and taps on."""
+        """Return the elements from one weight to the weight that is so many filters and taps on."""
         problem = self.problem
         ahead = -taps if problem.is_flipped else taps
         return ahead * problem.filters + filters if problem.weight_order == "taps" else filters * problem.taps + ahead
@@ -52,7 +52,7 @@ class LayerBuilder(Builder):
         return self.weight_step(channel, tap - (self.problem.taps - 1) * self.problem.is_flipped)
 
     def widen(self, name: str, stored: Expr) -> Expr:
-        """A stored value in the accumulator's type."""
+        """Convert a stored value to the type of the sums."""
         if stored.type.scalar == self.accumulator:
             return stored
         return self.let(name, cast(stored, self.accumulator))
@@ -67,7 +67,7 @@ class ConvolutionBuilder(LayerBuilder):
         self.output = Output(self, self.y, self.arrays.get("bias"))
 
     def rounded(self, weight: Expr) -> Expr:
-        """A weight in the data's type."""
+        """Round a weight to the data's type."""
         return self.let("rounded", cast(weight, self.problem.dtype))
 
 
@@ -85,7 +85,10 @@ class GradientBuilder(LayerBuilder):
         return Const(0.0, Type(self.accumulator, lanes))
 
     def put(self, row: Int, rows: Int, channel: Int, tap: Int | None, total: Expr, guard: Bool = True) -> None:
-        """Store a tap's sum, or for None the bias's: in one of several rows of partial sums, or else for good."""
+        """Store a tap's sum, or the bias's if `tap` is None.
+
+        It goes to a row of partial sums, unless there is only one row.
+        """
         problem = self.problem
         weights = problem.filters * problem.taps
         final, index = (

@@ -1,4 +1,4 @@
-"""Elementary functions in the IR, to a few ulp in float32 and float64, on every back end alike."""
+"""Emits elementary functions that are accurate to a few ulp in float32 and float64, on every back end alike."""
 
 import math
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def precision(like: Expr) -> Precision:
 
 
 def split(number: Fraction, like: Expr) -> tuple[float, float]:
-    """A constant as the nearest float of a value's type, and what that leaves."""
+    """Split a constant into the nearest float of a value's type and the remainder."""
     high = float(np.dtype(like.type.scalar).type(float(number)))
     return high, float(number - Fraction(high))
 
@@ -64,7 +64,7 @@ def polynomial(k: Builder, x: Expr, highest_first: Sequence[float]) -> Expr:
 
 
 class Decay:
-    """e^-(a + low), for 0 <= a <= the type's `decay_limit`. `low` is what rounding took from a."""
+    """Computes e^-(a + low), for 0 <= a <= the type's `decay_limit`. `low` is what rounding took from a."""
 
     def __init__(self, k: Builder, a: Expr, low: Expr | None = None) -> None:
         facts = precision(a)
@@ -86,7 +86,7 @@ class Decay:
         return self._raised * self._lower
 
     def times(self, factor: Expr) -> Expr:
-        """Accurate even where the exponential alone would be subnormal."""
+        """Multiply by a factor, accurately even where the exponential alone would be subnormal."""
         return self._raised * factor * self._lower
 
     def minus_one(self) -> Expr:
@@ -95,7 +95,7 @@ class Decay:
 
 
 def log_one_plus(k: Builder, x: Expr) -> Expr:
-    """log(1 + x) for 0 <= x <= 1, as 2·atanh(u/2) with u = x/(1 + x/2)."""
+    """Compute log(1 + x) for 0 <= x <= 1, as 2·atanh(u/2) with u = x/(1 + x/2)."""
     u = k.let("ratio", x / multiply_add(x, 0.5, 1.0))
     square = k.let("ratio_squared", u * u)
     terms = [1 / ((2 * n + 1) * 4**n) for n in range(precision(x).log_terms, 0, -1)]
@@ -103,7 +103,7 @@ def log_one_plus(k: Builder, x: Expr) -> Expr:
 
 
 def times_normal_tail(k: Builder, a: Expr, factor: Expr | float) -> Expr:
-    """factor·Φ(-a), for 0 <= a <= the type's `normal_limit`."""
+    """Compute factor·Φ(-a), for 0 <= a <= the type's `normal_limit`."""
     fit = polynomial(k, k.let("mapped", (a - 4.0) / (a + 4.0)), precision(a).normal_tail)
     half = k.let("halved", a * 0.5)
     exponent = k.let("exponent", a * half)

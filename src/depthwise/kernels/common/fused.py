@@ -24,7 +24,7 @@ def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr]) -> Expr
 
 
 class Fusion(NamedTuple):
-    """A layer's operations in the order in which they run. `before` and `after` need launches of their own."""
+    """Lists a layer's operations in the order in which they run. `before` and `after` need launches of their own."""
 
     before: Steps
     prologue: Steps

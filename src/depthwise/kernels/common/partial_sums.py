@@ -95,8 +95,8 @@ def _build(weight_dtype: DType, bias_dtype: DType | None, target: Target) -> Ker
     depth, level = k.let("depth", size // width), k.let("level", THREAD // width)
     column = k.let("column", GROUP * across + THREAD % width)
     total = k.variable("total", Const(0.0, Type(summed)))
-    with k.loop("turn", 0, ceil_div(cast(rows, "int32"), depth), _LOADS_IN_FLIGHT) as turn:
-        own = [k.let("row", (turn + ahead) * depth + level) for ahead in range(_LOADS_IN_FLIGHT)]
+    with k.loop("iteration", 0, ceil_div(cast(rows, "int32"), depth), _LOADS_IN_FLIGHT) as iteration:
+        own = [k.let("row", (iteration + ahead) * depth + level) for ahead in range(_LOADS_IN_FLIGHT)]
         for part in [
             k.load("part", partial, at * length + column, 1, all_of(at < rows, column < length)) for at in own
         ]:

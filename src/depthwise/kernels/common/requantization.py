@@ -1,4 +1,4 @@
-"""From integer sums to 8-bit outputs: both roundings, written once. `folding` makes the table that they read.
+"""Turns integer sums into 8-bit outputs, with ONNX's rounding or TFLite's. `folding` makes the table that this reads.
 
 TFLite rounds twice: t = (sum·2^left·M + 2^30) >> 31, and then t / 2^right with ties away from zero.
 """
@@ -30,7 +30,7 @@ from depthwise.problem.folding import HEADROOM, Ratio, Row, row_length
 from depthwise.problem.layer import Scaling
 
 # Some channels' entries in those rows of the table that the layer's method reads.
-Ending: TypeAlias = dict[Row, Expr]
+Requantization: TypeAlias = dict[Row, Expr]
 # Adding this to a small float rounds it to an integer, ties to even, which is then in the low bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # Beyond this many steps from the zero point, every value saturates.
@@ -38,7 +38,7 @@ FAR = 512.0
 
 
 class Scaled(Protocol):
-    """A layer, depthwise or dense."""
+    """Describes an 8-bit layer, whether it is depthwise or dense."""
 
     @property
     def dtype(self) -> dtypes.DType: ...
@@ -49,7 +49,7 @@ class Scaled(Protocol):
 
 
 def nearest(k: Builder, value: Expr, offset: int = 0) -> Expr:
-    """The int32 nearest to a float below 2^22, ties to even, plus an offset."""
+    """Round a float below 2^22 to the nearest int32, with ties to even, and add an offset."""
     return bitcast(k.let("rounded", value + _ROUNDER), "int32") + (offset - _ROUNDER_BITS)
 
 
@@ -67,36 +67,41 @@ def _rows_read(scaling: Scaling) -> list[Row]:
     return [Row.MULTIPLIER, Row.OFFSET, Row.RIGHT] + [Row.LEFT, Row.GUARD] * scaling.has_large_ratio
 
 
-def load_ending(k: Builder, problem: Scaled, table: Pointer, channel: Int, lanes: int, width: int) -> Ending:
+def load_requantization(
+    k: Builder, problem: Scaled, table: Pointer, channel: Int, lanes: int, width: int
+) -> Requantization:
     scaling = problem.scaling
     if not scaling:
         return {}
 
     def load(row: Row) -> Expr:
         first = row * row_length(problem.filters) + channel
-        pieces = [k.load(row.name.lower(), table, first + start, width) for start in range(0, lanes, width)]
-        return pieces[0] if width == lanes else pack([lane(piece, i) for piece in pieces for i in range(width)])
+        vectors = [k.load(row.name.lower(), table, first + start, width) for start in range(0, lanes, width)]
+        return vectors[0] if width == lanes else pack([lane(vector, i) for vector in vectors for i in range(width)])
 
     return {row: load(row) for row in _rows_read(scaling)}
 
 
-def _in_float(k: Builder, scaling: Scaling, total: Expr, ending: Ending) -> Expr:
-    scaled = k.let("scaled", total * bitcast(ending[Row.MULTIPLIER], "float32"))
+def _in_float(k: Builder, scaling: Scaling, total: Expr, parameters: Requantization) -> Expr:
+    scaled = k.let("scaled", total * bitcast(parameters[Row.MULTIPLIER], "float32"))
     raised = k.let("above", maximum(scaled, float(scaling.lower - scaling.output_zero)))
     return nearest(k, minimum(raised, float(scaling.upper - scaling.output_zero)), scaling.output_zero)
 
 
-def _narrow(k: Builder, scaling: Scaling, total: Expr, ending: Ending, is_shifted: bool) -> Expr:
+def _narrow(k: Builder, scaling: Scaling, total: Expr, parameters: Requantization, is_shifted: bool) -> Expr:
     """With two spare bits the product's high word is 2t − 1 or 2t, so one offset and one shift round twice."""
-    shifted = total if is_shifted else k.let("shifted", total << ending.get(Row.LEFT, HEADROOM))
-    high = multiply_high(shifted, ending[Row.MULTIPLIER]) + ending[Row.OFFSET]
+    shifted = total if is_shifted else k.let("shifted", total << parameters.get(Row.LEFT, HEADROOM))
+    high = multiply_high(shifted, parameters[Row.MULTIPLIER]) + parameters[Row.OFFSET]
     if scaling.lower < scaling.output_zero:  # else negative results are clamped, however their ties go
-        high = high + ((shifted >> 31) & ending.get(Row.GUARD, -2))
-    return high >> ending[Row.RIGHT]
+        high = high + ((shifted >> 31) & parameters.get(Row.GUARD, -2))
+    return high >> parameters[Row.RIGHT]
 
 
 def _upper_product(total: Expr, multiplier: Expr, mask: Expr, rounds_once: bool) -> Expr:
-    """TFLite's first step, the product without its lower 31 bits. `mask` has the bits that the second drops."""
+    """Take TFLite's first step, which is the product without its lower 31 bits.
+
+    `mask` has the bits that the second drops.
+    """
     carry = ((((total * multiplier) >> 30) & 3) + 1) >> 1
     if rounds_once:  # where a right shift follows, that alone rounds
         carry = select(mask > 0, ((total * multiplier) >> 31) & 1, carry)
@@ -104,17 +109,17 @@ def _upper_product(total: Expr, multiplier: Expr, mask: Expr, rounds_once: bool)
 
 
 def _rounded_shift(value: Expr, right: Expr, mask: Expr, sign: Int) -> Expr:
-    """Ties go up where `sign` is 0, and down where it is −1."""
+    """Shift right and round. Ties go up where `sign` is 0, and down where it is −1."""
     return (value >> right) + select((value & mask) > (mask >> 1) - sign, 1, 0)
 
 
-def _wide(k: Builder, scaling: Scaling, total: Expr, ending: Ending) -> Expr:
+def _wide(k: Builder, scaling: Scaling, total: Expr, parameters: Requantization) -> Expr:
     if scaling.has_large_ratio:  # sums that would overflow saturate the output anyway
-        limit = ending[Row.GUARD]
-        total = k.let("shifted", minimum(k.let("above", maximum(total, -limit - 1)), limit) << ending[Row.LEFT])
-    mask, rounds_once = ending[Row.OFFSET], scaling.method == "single"
-    high = k.let("high", _upper_product(total, ending[Row.MULTIPLIER], mask, rounds_once))
-    steps = k.let("steps", _rounded_shift(high, ending[Row.RIGHT], mask, 0 if rounds_once else high >> 31))
+        limit = parameters[Row.GUARD]
+        total = k.let("shifted", minimum(k.let("above", maximum(total, -limit - 1)), limit) << parameters[Row.LEFT])
+    mask, rounds_once = parameters[Row.OFFSET], scaling.method == "single"
+    high = k.let("high", _upper_product(total, parameters[Row.MULTIPLIER], mask, rounds_once))
+    steps = k.let("steps", _rounded_shift(high, parameters[Row.RIGHT], mask, 0 if rounds_once else high >> 31))
     return (
         minimum(steps, 512) + scaling.output_zero
         if scaling.output_zero >= 0
@@ -122,12 +127,12 @@ def _wide(k: Builder, scaling: Scaling, total: Expr, ending: Ending) -> Expr:
     )
 
 
-def _long(k: Builder, total: LongSum, ending: Ending, rounds_once: bool) -> Expr:
+def _long(k: Builder, total: LongSum, parameters: Requantization, rounds_once: bool) -> Expr:
     """A float32 estimate is at most one step off. What it leaves of the product fits in 32 bits, and corrects it."""
-    multiplier, right = ending[Row.MULTIPLIER], ending[Row.RIGHT]
-    estimate = k.let("estimate", nearest(k, limited(k, total.as_float * bitcast(ending[Row.RATIO], "float32"))))
+    multiplier, right = parameters[Row.MULTIPLIER], parameters[Row.RIGHT]
+    estimate = k.let("estimate", nearest(k, limited(k, total.as_float * bitcast(parameters[Row.RATIO], "float32"))))
     mask = k.let("mask", Const(2**31 - 1, right.type) >> (31 - right))
-    high = _upper_product(k.let("shifted", total.wrapped << ending[Row.LEFT]), multiplier, mask, rounds_once)
+    high = _upper_product(k.let("shifted", total.wrapped << parameters[Row.LEFT]), multiplier, mask, rounds_once)
     rest = k.let("rest", high + ((total.wraps * multiplier) << 1) - (estimate << right))
     correction = k.let("correction", _rounded_shift(rest, right, mask, 0 if rounds_once else total.high >> 31))
     # Where the estimate was limited, the rest is meaningless.
@@ -135,16 +140,16 @@ def _long(k: Builder, total: LongSum, ending: Ending, rounds_once: bool) -> Expr
 
 
 def rescale_long(k: Builder, value: LongSum, ratio: Ratio) -> Expr:
-    """TFLite's product of a ratio and a long sum. Results are exact up to 511, and stay near that beyond it."""
+    """Multiply a long sum by a ratio as TFLite does. Results are exact up to 511, and stay near that beyond it."""
     in_float = np.float32(math.ldexp(ratio.multiplier, ratio.exponent - 31))
     rows = {Row.MULTIPLIER: ratio.multiplier, Row.RATIO: int(in_float.view(np.int32))}
     rows |= {Row.LEFT: max(ratio.exponent, 0), Row.RIGHT: max(-ratio.exponent, 0)}
-    ending: Ending = {row: Const(number, value.low.type) for row, number in rows.items()}
-    return k.let("rescaled", _long(k, value, ending, False))
+    parameters: Requantization = {row: Const(number, value.low.type) for row, number in rows.items()}
+    return k.let("rescaled", _long(k, value, parameters, False))
 
 
 def rescale(k: Builder, value: Expr, ratio: Ratio, bits: int = 31) -> Expr:
-    """TFLite's product of a ratio and a value below 2^bits. Results beyond 512 are exact only with bits to spare."""
+    """Multiply a value below 2^bits by a ratio as TFLite does. Results beyond 512 are exact only with bits to spare."""
     left, right = max(ratio.exponent, 0), max(-ratio.exponent, 0)
     is_narrow = bits + left + HEADROOM <= 31 and right < 30
     rows = {Row.MULTIPLIER: ratio.multiplier, Row.OFFSET: (1 << right) - 1, Row.RIGHT: right, Row.LEFT: left}
@@ -152,11 +157,11 @@ def rescale(k: Builder, value: Expr, ratio: Ratio, bits: int = 31) -> Expr:
     if is_narrow:
         rows |= {Row.OFFSET: 1 + (1 << right) * bool(right), Row.RIGHT: right + 1, Row.LEFT: left + HEADROOM}
         rows[Row.GUARD] = -2 * bool(right)
-    ending: Ending = {row: Const(number, value.type) for row, number in rows.items()}
+    parameters: Requantization = {row: Const(number, value.type) for row, number in rows.items()}
     scaling = Scaling(0, 0, -1, 1, "wide", has_large_ratio=left > 0)
     value = k.let("unscaled", value)
     return k.let(
-        "rescaled", _narrow(k, scaling, value, ending, False) if is_narrow else _wide(k, scaling, value, ending)
+        "rescaled", _narrow(k, scaling, value, parameters, False) if is_narrow else _wide(k, scaling, value, parameters)
     )
 
 
@@ -166,24 +171,34 @@ def clamped(k: Builder, value: Expr, bounds: tuple[int, int], known: tuple[int, 
 
 
 def requantize(
-    k: Builder, problem: Scaled, total: Expr, ending: Ending, table: Pointer, clamps_bytes: bool, is_shifted: bool
+    k: Builder,
+    problem: Scaled,
+    total: Expr,
+    parameters: Requantization,
+    table: Pointer,
+    clamps_bytes: bool,
+    is_shifted: bool,
 ) -> Expr:
-    """`clamps_bytes` suits a CPU, whose vectors hold four times as many. `is_shifted` sums have had their headroom."""
+    """Scale sums to the layer's 8-bit type.
+
+    `clamps_bytes` suits a CPU, whose vectors hold four times as many bytes as sums. Sums that are `is_shifted` already
+    have their headroom.
+    """
     scaling, limits = problem.scaling, dtypes.limits(problem.dtype)
     assert scaling
     bounds = (scaling.lower, scaling.upper)
     if scaling.method == "float":
-        steps, bounds = _in_float(k, scaling, cast(total, "float32"), ending), limits
+        steps, bounds = _in_float(k, scaling, cast(total, "float32"), parameters), limits
     elif scaling.method == "long_float":
-        real = LongSum.above(k, ending[Row.BASE], total).as_float + bitcast(ending[Row.EXCESS], "float32")
-        steps, bounds = _in_float(k, scaling, real, ending), limits
+        real = LongSum.above(k, parameters[Row.BASE], total).as_float + bitcast(parameters[Row.EXCESS], "float32")
+        steps, bounds = _in_float(k, scaling, real, parameters), limits
     elif scaling.is_long:
-        long_sum = LongSum.above(k, ending[Row.BASE], total)
-        steps = _long(k, long_sum, ending, scaling.method == "long_single") + scaling.output_zero
+        long_sum = LongSum.above(k, parameters[Row.BASE], total)
+        steps = _long(k, long_sum, parameters, scaling.method == "long_single") + scaling.output_zero
     elif scaling.method == "narrow":
-        steps = _narrow(k, scaling, total, ending, is_shifted)
+        steps = _narrow(k, scaling, total, parameters, is_shifted)
     else:
-        steps = _wide(k, scaling, total, ending)
+        steps = _wide(k, scaling, total, parameters)
     steps = k.let("steps", steps)
     if scaling.has_lookup:
         index = clamped(k, steps, limits, (-(2**31), 2**31)) + (len(Row) * row_length(problem.filters) - limits[0])

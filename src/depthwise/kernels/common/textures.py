@@ -1,4 +1,4 @@
-"""Which tensors can be read as images, through a GPU's texture path."""
+"""Says which tensors can be read as images, through a GPU's texture path."""
 
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
@@ -8,14 +8,14 @@ TEXEL = 4
 
 
 def image_size(problem: Problem, tensor: str) -> tuple[int, int]:
-    """The width in texels and the rows of the "weights", or of one image of the "input"."""
+    """Return the width in texels and the rows of the "weights", or of one image of the "input"."""
     if tensor == "weights":
         return problem.filters // TEXEL, problem.taps
     return problem.cols.nominal_size * problem.channels // TEXEL, problem.rows.nominal_size
 
 
 def image_obstacle(problem: Problem, target: GpuTarget, tensor: str) -> str | None:
-    """Why the "weights" or the "input" cannot be an image, if so."""
+    """Return the reason why the "weights" or the "input" cannot be an image, or None if it can."""
     is_input = tensor == "input"
     channels = problem.channels if is_input else problem.filters
     if not target.largest_image:

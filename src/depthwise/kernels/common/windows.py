@@ -1,4 +1,4 @@
-"""Where a filter's window meets the image."""
+"""Works out where a filter's window meets the image."""
 
 import math
 from collections.abc import Iterator
@@ -9,17 +9,17 @@ from depthwise.problem.layer import Axis
 
 
 def origin(axis: Axis, first: Int) -> Int:
-    """The input from which `Axis.place` counts, for a tile that begins on a multiple of the spread."""
+    """Return the input from which `Axis.place` counts, for a tile that begins on a multiple of the input dilation."""
     return first * axis.stride // axis.spread - axis.lead
 
 
 def meets_tap(axis: Axis, reach: Int) -> Bool:
-    """Whether a tap lies so many inputs into a window."""
+    """Test whether a tap lies so many inputs into a window."""
     return all_of(within(reach, axis.span), axis.dilation == 1 or reach % axis.dilation < 1)
 
 
 def taps_inside(k: Builder, name: str, axis: Axis, size: Int, first: Int, count: int = 1) -> tuple[Int, Int]:
-    """The range of taps that reach the image for any of `count` outputs from `first`."""
+    """Return the range of taps that reach the image for any of `count` outputs from `first`."""
     if axis.pad <= 0 and axis.size and axis.reach(axis.nominal_outputs) - axis.pad <= axis.size and axis.spread == 1:
         return 0, axis.taps
     source, extent = first * axis.stride - axis.pad, (size - 1) * axis.spread + 1
@@ -29,7 +29,7 @@ def taps_inside(k: Builder, name: str, axis: Axis, size: Int, first: Int, count:
 
 
 def taps_met(k: Builder, name: str, axis: Axis, size: Int, output: Int) -> tuple[Int, Int, int]:
-    """The start, stop and step of the taps that meet an input for one output."""
+    """Return the start, the stop and the step of the taps that meet an input for one output."""
     low, high = taps_inside(k, name, axis, size, output)
     if axis.spread == 1:
         return low, high, 1
@@ -45,13 +45,16 @@ def taps_met(k: Builder, name: str, axis: Axis, size: Int, output: Int) -> tuple
 
 @contextmanager
 def each_tap(k: Builder, name: str, axis: Axis, size: Int, output: Int) -> Iterator[tuple[Int, Int]]:
-    """Loop over the taps that meet an input for one output, giving each with that input."""
+    """Loop over the taps that meet an input for one output, and yield each together with that input."""
     with k.loop(name, *taps_met(k, name, axis, size, output)) as tap:
         yield tap, k.let(f"{name}_input", (output * axis.stride - axis.pad + tap * axis.dilation) // axis.spread)
 
 
 def outputs_inside(axis: Axis, size: Int, first_tap: Int, count: int = 1) -> tuple[Int, Int]:
-    """The outputs for which any of `count` taps from `first_tap` reaches the image; the stop may lie beyond them."""
+    """Return the range of outputs for which any of `count` taps from `first_tap` reaches the image.
+
+    The stop may lie beyond the last output.
+    """
     shift = first_tap * axis.dilation - axis.pad
     low = ceil_div(maximum(-shift - (count - 1) * axis.dilation, 0), axis.stride)
     return low, ceil_div(maximum(size - shift, 0), axis.stride)

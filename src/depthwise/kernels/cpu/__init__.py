@@ -1,1 +1,1 @@
-"""The schedules for CPUs."""
+"""Holds the schedules for CPUs."""

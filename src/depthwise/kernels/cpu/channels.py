@@ -1,4 +1,4 @@
-"""CPU, NHWC: vectors of channels, in register tiles along each output row.
+"""This CPU schedule for NHWC sums vectors of channels, in register tiles along each output row.
 
     channel block -> output row -> tile of columns -> channel vector -> filter row -> filter columns
 
@@ -16,7 +16,7 @@ from typing import Self
 from depthwise import dtypes
 from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH, Rates, cycles
+from depthwise.kernels.cpu.channels_cost import L2_REACH, Rates, cycles
 from depthwise.kernels.cpu.channels_writer import UNROLLED_TAPS, Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases, Walk, generous_outputs, tile_lengths
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
@@ -25,7 +25,7 @@ from depthwise.target import CpuTarget
 
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
-_SECOND_CACHE_SHARE = 256 * 1024
+_L2_SHARE = 256 * 1024
 # A tile of several rows is straight-line code.
 _TALL_TILE_PRODUCTS = 400
 # Larger filters are bound by arithmetic, where one long row of sums loads fewer weights.
@@ -58,7 +58,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native = target.sums_per_vector(problem.dtype)
         # Small filters are bound by memory, which is fastest in long runs: whole pixels, unless all is cached.
-        is_cached = problem.bytes_per_image < SECOND_CACHE_REACH // 2
+        is_cached = problem.bytes_per_image < L2_REACH // 2
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         across, down = (Phases(axis, is_split=True).first for axis in (problem.cols, problem.rows))
         shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
@@ -101,7 +101,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     @cached_property
     def taps_at_once(self) -> int:
-        """Of each filter row in use, the weights that fit in registers beside the sums and an input."""
+        """Count the weights of each filter row in use that fit in registers beside the sums and an input."""
         registers = self.target.registers // ceil_div(self.vector_bytes, self.target.vector_bytes)
         spare = 1 + (self.problem.multiplier > 1)
         return max(1, (registers - self.rows * self.columns - spare) // self.rows)
@@ -116,10 +116,10 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     @cached_property
     def segment_tiles(self) -> int:
-        """A segment's rows of input are used again by the next output rows, so they should stay in the L2 cache."""
+        """Return the tiles across a segment. Its input rows should stay in the L2 cache for the next output rows."""
         problem, count = self.problem, self.phases.count
         pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
-        fitting = _SECOND_CACHE_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
+        fitting = _L2_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
         outputs = _SEGMENT if self.strip or problem.rows.taps == 1 else min(_SEGMENT, fitting)
         most = max(1, outputs // (count * self.columns))
         if problem.cols.outputs is None and not self.strip:
@@ -129,7 +129,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     @cached_property
     def staged_size(self) -> tuple[int, int]:
-        """The rows and columns of input in an item's strip."""
+        """Return the rows and the columns of input in an item's strip."""
         rows, cols = self.problem.rows, self.problem.cols
         height, width = rows.reach(self.strip), cols.reach(self.segment_tiles * self.columns)
         return min(height, rows.size or height), min(width, cols.size or width)
@@ -167,12 +167,12 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     @property
     def row_phases(self) -> int:
-        """Output rows are visited this far apart, so that each shares input rows with the last."""
+        """Return how far apart output rows are visited, so that each shares input rows with the one before."""
         return Phases(self.problem.rows, is_split=not self.strip).count
 
     @property
     def item_rows(self) -> int:
-        """The output rows over which an item of work ranges."""
+        """Count the output rows over which an item of work ranges."""
         return self.strip or self.rows * self.row_phases
 
     def strips(self, out_height: IntT) -> IntT:

@@ -1,4 +1,4 @@
-"""The cost model of `cpu_channels`: arithmetic, then what the caches add to it."""
+"""Estimates the cycles of the `channels` schedule: first its arithmetic, and then what the caches add."""
 
 import math
 from dataclasses import dataclass
@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 
 from depthwise import dtypes
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu.tiles import CACHE_LINE, FIRST_CACHE, Phases, blended, inputs_loaded
+from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, Phases, blended, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu.channels import CpuChannels
 
 _PAGE = 4096
 # Tensors of this size in all no longer gain from the L2 cache.
-SECOND_CACHE_REACH = 2**21
+L2_REACH = 2**21
 _CYCLES_PER_TEST = 0.8
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Cycles for each thing that the cost counts, fitted by `benchmarks/fit.py`."""
+    """Holds the cycles for each thing that the cost counts, as fitted by `benchmarks/fit.py`."""
 
     load: float = 0.746
     latency: float = 2.04  # of one tap's multiply-adds, which follow the last tap's
@@ -88,25 +88,25 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     if blocks > 1:
         per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
         scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)
-    distance = moved / SECOND_CACHE_REACH
+    distance = moved / L2_REACH
     return float(cycles + moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3))
 
 
 def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:
-    """What one vector's filter row loses to lines that have left the L1 cache."""
+    """Estimate the cycles that one vector's filter row loses to lines that have left the L1 cache."""
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
     places, height = min(inputs, cols.reach(recipe.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
     window = height * min(problem.cols.nominal_size, recipe.segment_tiles * recipe.columns * recipe.phases.count)
     nbytes = recipe.vector_bytes if recipe.strip else recipe.lanes * problem.itemsize
     # Between two uses of a line, the block's whole window of input and all its weights go by.
-    crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / FIRST_CACHE
+    crowd = recipe.block * (window * nbytes + height * cols.taps * recipe.vector_bytes) / L1_BYTES
     evicted = 1 - 1 / (1 + (crowd * rates.crowding) ** 2)
     missed = share * places * nbytes + cols.taps * recipe.vector_bytes / recipe.rows
     cycles = evicted * rates.miss * missed / CACHE_LINE
 
     def conflicts(lines: float, pitch: int) -> float:
         # Lines a power of two apart compete for a few of the cache's sets.
-        room = FIRST_CACHE // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
+        room = L1_BYTES // max(CACHE_LINE, math.gcd(pitch * problem.itemsize, _PAGE))
         return (1 - 1 / (1 + (rates.sets * lines / room) ** 2)) * ceil_div(nbytes, CACHE_LINE)
 
     stored = recipe.rows * recipe.columns

@@ -1,4 +1,4 @@
-"""Writes the kernel of `cpu_channels`."""
+"""Writes the kernel of the `channels` schedule."""
 
 import math
 from collections import defaultdict
@@ -67,8 +67,8 @@ class Writer:
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
             first = k.let("first_tile", segment * recipe.segment_tiles)
-            turn, row_phase = k.unflatten(strip, turn=ceil_div(k.out_height, recipe.item_rows))
-            top = k.let("first_row", turn * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
+            row_block, row_phase = k.unflatten(strip, row_block=ceil_div(k.out_height, recipe.item_rows))
+            top = k.let("first_row", row_block * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
             # The input's origin, and the elements between its pixels and between its rows.
             x = k.offset("x_image", k.x, image * k.x_image)
             pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
@@ -86,7 +86,7 @@ class Writer:
         return k.kernel
 
     def row(self, x: Pointer, pitch: int, y: Pointer, first_tile: Int) -> None:
-        """A segment of an output row, one phase of the dilation at a time."""
+        """Compute a segment of an output row, one phase of the dilation at a time."""
         k, recipe, count = self.k, self.recipe, self.recipe.phases.count
         self.pitch, self.y_pitch = pitch * count, self.problem.y_pitch * count
         for phases, shift, self.cols in recipe.phases.alike:
@@ -210,7 +210,7 @@ class Writer:
                         k.store(y_row, column * self.y_pitch, result, exists)
 
     def input_rows(self) -> dict[int, list[tuple[int, int]]]:
-        """Each input row of a tile, from its top, with the (output row, filter row) pairs that read it."""
+        """Map each input row of a tile, counted from its top, to the (output row, filter row) pairs that read it."""
         recipe, rows, readers = self.recipe, self.problem.rows, defaultdict(list)
         for row, ky in product(range(recipe.rows), range(rows.taps)):
             readers[row * recipe.row_phases * rows.stride + ky * rows.dilation].append((row, ky))
@@ -224,7 +224,7 @@ class Writer:
                 self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps)
 
     def folded(self, total: Expr) -> Expr:
-        """The sums of those adjacent lanes that belong to one output."""
+        """Add up the adjacent lanes that belong to one output."""
         count, lanes = self.problem.fan_in, total.type.lanes
         parts = [shuffle(total, range(first, lanes - lanes % count, count)) for first in range(count)]
         return total if count == 1 else self.k.let("folded", sum(parts[1:], parts[0]))
@@ -313,7 +313,7 @@ class Writer:
 
 
 class _Line(NamedTuple):
-    """The part of an input row that a tile reads."""
+    """Says which part of an input row a tile reads."""
 
     x: Pointer
     down: Int  # the rows below the tile's first input row
@@ -323,7 +323,7 @@ class _Line(NamedTuple):
 
 @dataclass(frozen=True)
 class _Vector:
-    """`lanes` output channels from `channel`, which read `inputs` input channels from `source`."""
+    """Describes `lanes` output channels from `channel` on, which read `inputs` input channels from `source` on."""
 
     slot: Int  # its place in the block
     source: Int
@@ -333,5 +333,5 @@ class _Vector:
 
     @property
     def register_lanes(self) -> int:
-        """Sums are held in a power of two of lanes, which is what registers come in."""
+        """Round the lanes up to a power of two, since registers come in those sizes."""
         return 1 << (self.lanes - 1).bit_length()

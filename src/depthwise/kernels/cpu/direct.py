@@ -1,4 +1,4 @@
-"""CPU, NCHW: vectors along a row, read straight from the input, for any geometry at all.
+"""This CPU schedule for NCHW sums vectors along a row, which it reads straight from the input. It takes any geometry.
 
 It needs no buffer, so it takes the strides, dilations and filters that are too large to stage.
 """

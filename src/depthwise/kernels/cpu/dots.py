@@ -1,4 +1,4 @@
-"""CPU, 8 bits, NHWC: vectors of channels, where one instruction multiplies and sums two or four taps of a filter row.
+"""This CPU schedule for 8-bit NHWC sums vectors of channels, with two or four taps of a filter row in one instruction.
 
     block of vectors -> input row -> stage it -> once a window is complete: tile of columns -> vector -> taps
 
@@ -19,7 +19,7 @@ from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
 from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH
+from depthwise.kernels.cpu.channels_cost import L2_REACH
 from depthwise.kernels.cpu.dots_writer import Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
@@ -86,23 +86,23 @@ class CpuDots(TunableRecipe[CpuTarget]):
 
     @property
     def shift(self) -> int:
-        """What staging adds to inputs, to bring them into the type that the instruction takes."""
+        """Return what staging adds to the inputs, to bring them into the type that the instruction takes."""
         return dtypes.limits(self.staged_dtype)[0] - dtypes.limits(self.problem.dtype)[0] if self.depth == 4 else 0
 
     @property
     def is_shifted(self) -> bool:
-        """Whether the weights and bias bring the sums' headroom with them."""
+        """Say whether the weights and the bias are already shifted by the sums' headroom."""
         scaling = self.problem.scaling
         return self.depth < 4 and scaling is not None and scaling.method == "narrow" and not scaling.has_large_ratio
 
     @property
     def groups(self) -> int:
-        """Of taps, in a filter row."""
+        """Count the groups of taps in a filter row. One instruction takes one group."""
         return ceil_div(self.problem.cols.taps, self.depth)
 
     @property
     def step(self) -> int:
-        """The input columns from one slot of a staged row to the next."""
+        """Return the input columns from one slot of a staged row to the next."""
         cols = self.problem.cols
         return math.gcd(cols.stride, self.depth * cols.dilation * (self.groups > 1))
 
@@ -112,7 +112,7 @@ class CpuDots(TunableRecipe[CpuTarget]):
 
     @property
     def width(self) -> int:
-        """A segment's outputs."""
+        """Count the outputs in a segment."""
         return min(self.segment * self.columns, max(self.problem.cols.outputs or _LONGEST_ROW**2, self.columns))
 
     @cached_property
@@ -127,7 +127,7 @@ class CpuDots(TunableRecipe[CpuTarget]):
 
     @cached_property
     def phases(self) -> Phases:
-        """A strip's rows lie one dilation apart, so that the ring holds only rows that it uses."""
+        """Split the rows by the dilation, so that the ring holds only rows that a strip uses."""
         return Phases(self.problem.rows, is_split=True)
 
     def strips(self, out_height: IntT) -> IntT:
@@ -135,13 +135,13 @@ class CpuDots(TunableRecipe[CpuTarget]):
 
     @property
     def ring_bytes(self) -> int:
-        """With one more row, of padding."""
+        """Return the size of the ring of staged rows, which has one extra row for the padding."""
         rows = self.block * (self.phases.first.span + 1)
         return rows * self.slots * self.lanes * self.depth * ITEMSIZE[self.staged_dtype]
 
     @cached_property
     def order(self) -> list[int]:
-        """The channel in each lane of the sums. x86 unpacks and packs within each 16 bytes of a register."""
+        """List the channel in each lane of the sums. x86 unpacks and packs within each 16 bytes of a register."""
         native = self.target.integer_bytes // 4
         if self.target.architecture != "x86_64" or self.lanes <= native:
             return list(range(self.lanes))
@@ -190,7 +190,7 @@ class CpuDots(TunableRecipe[CpuTarget]):
         # What a pixel's block leaves of a cache line, and of a longer run, is fetched again for the next block.
         run = self.block * self.lanes
         misses = 0 if run >= self.problem.filters else (CACHE_LINE / min(run, CACHE_LINE) + 1) / self.block
-        is_far = self.problem.bytes_per_image > SECOND_CACHE_REACH // 2
+        is_far = self.problem.bytes_per_image > L2_REACH // 2
         slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1 + 3 * is_far)
         staging = staged * (self.slots * (slot + 0.1 * self.prefetch) + 20 / self.block)
         return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
@@ -203,7 +203,7 @@ class CpuDots(TunableRecipe[CpuTarget]):
         return sizes.batch * ceil_div(self.vectors, self.block) * items
 
     def arrange(self, folded: Folded) -> tuple[HostArray, HostArray]:
-        """The weights as [vector][filter row][group][lane][tap], and the table in the same order of lanes."""
+        """Arrange the weights as [vector][filter row][group][lane][tap], and the table in the same order of lanes."""
         problem, scale = self.problem, 1 << HEADROOM * self.is_shifted
         assert problem.scaling
         firsts = np.minimum(np.arange(self.vectors) * self.lanes, problem.filters - self.lanes)

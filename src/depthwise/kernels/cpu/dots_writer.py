@@ -1,4 +1,4 @@
-"""Writes the kernel of `cpu_dots`."""
+"""Writes the kernel of the `dots` schedule."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -77,7 +77,7 @@ class Writer:
         return k.kernel
 
     def ring_row(self, iy: Int) -> Int:
-        """The ring is [row][slot][vector][lane][tap], and its first row is padding."""
+        """Find an input row in the ring, which is [row][slot][vector][lane][tap] and whose first row is padding."""
         phases = self.recipe.phases
         return (1 + iy // phases.count % phases.first.span) * self.row_size
 
@@ -127,7 +127,7 @@ class Writer:
         return bool(self.recipe.prefetch) and place * self.recipe.lanes % CACHE_LINE == 0
 
     def ahead(self, image: Accessor, rows: int) -> Int:
-        """How far on the same pixel's data is for the next output row or, in one dimension, the next block."""
+        """Return how far on a pixel's data lies for the next output row or, in one dimension, for the next block."""
         if self.problem.rows.outputs == 1:
             return max(CACHE_LINE, self.recipe.block * self.recipe.lanes) * image.channels // self.problem.filters
         return rows * self.recipe.phases.count * image.width * image.pitch
@@ -173,7 +173,7 @@ class Writer:
                 self.tiles(y, whole, narrow, starts, count)
 
     def tiles(self, y: Pointer, ox: Int, columns: int, starts: list[Expr], count: Int) -> None:
-        """Those of the block's vectors, one after another, so that a pixel's line is written while it is cached."""
+        """Compute a tile for each of the block's vectors, so that a pixel's line is written while it is cached."""
         k, recipe, pitch = self.k, self.recipe, self.problem.y_pitch
         y = k.offset("y_tile", y, ox * pitch)
         for column, line in product(range(columns), filter(self.prefetches, range(recipe.block))):

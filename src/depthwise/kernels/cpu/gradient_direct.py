@@ -1,4 +1,4 @@
-"""CPU, either layout: each tap's gradient is summed on its own, straight from the tensors, for any geometry.
+"""This CPU schedule for weight gradients sums each tap on its own, straight from the tensors, in either layout.
 
 It needs no buffer, so it takes the strides and dilations that are too large to stage.
 """

@@ -1,6 +1,6 @@
-"""CPU weight gradients, either layout: vectors of channels, with a block of taps summed in registers.
+"""This CPU schedule for weight gradients sums a block of taps in registers, for vectors of channels in either layout.
 
-    block of vectors -> turn (a strip of an image) -> pack -> vector -> block of taps -> row -> tile of columns
+    block of vectors -> strip of an image -> pack -> vector -> block of taps -> row -> tile of columns
 
 Both tensors' strips are first packed with their padding, so the innermost loop has no edges.
 """
@@ -18,7 +18,7 @@ from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms, has_nan
 from depthwise.kernels.common.windows import outputs_inside
 from depthwise.kernels.cpu.packing import Packer, Window, first_filter
-from depthwise.kernels.cpu.tiles import CACHE_LINE, FIRST_CACHE, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
+from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
 from depthwise.kernels.recipe import GradientRecipe, Sizes, even_splits
 from depthwise.problem.layer import Axis, Problem
 from depthwise.target import CpuTarget
@@ -36,8 +36,8 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
     tap_columns: int
     copies: int  # sums for each of them, which columns take in turn so as not to wait for each other
     columns: int  # gradients in a tile
-    strip: int  # output rows in a turn
-    segment: int  # tiles across a turn
+    strip: int  # output rows in an iteration
+    segment: int  # tiles across an iteration
 
     name = "packed"
     summary = "vectors of channels, packed a strip at a time; a block of taps is summed in registers"
@@ -61,7 +61,10 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
                         )
 
     def grown(self, budget: int) -> Self:
-        """With the widest and then the tallest turn that fits, though never a single row if it could be squarer."""
+        """Return this recipe with the widest and then the tallest strip that fits in the budget.
+
+        It avoids a single row where a squarer strip is possible.
+        """
         rows, tiles = self.problem.rows, ceil_div(self.problem.cols.nominal_outputs, self.columns)
         least = replace(self, strip=min(rows.nominal_outputs, ceil_div(rows.span, rows.stride) + 1))
         segment = next((n for n in even_splits(tiles, 64) if replace(least, segment=n).scratch_bytes <= budget), 1)
@@ -70,7 +73,7 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
 
     @cached_property
     def padded(self) -> tuple[Axis, Axis]:
-        """The axes with their taps rounded up to whole blocks."""
+        """Return the axes with their taps rounded up to whole blocks."""
         rows, cols = self.problem.rows, self.problem.cols
         return (
             replace(rows, taps=ceil_div(rows.taps, self.tap_rows) * self.tap_rows),
@@ -84,7 +87,7 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
 
     @property
     def totals(self) -> int:
-        """For each vector: the taps', and then the bias's."""
+        """Count the totals of one vector: one for each tap, and then the bias's."""
         return self.padded[0].taps * self.padded[1].taps + 1
 
     @property
@@ -111,28 +114,31 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
 
     def cost(self) -> float:
         problem, (rows, cols), (x, grad) = self.problem, self.padded, self.windows
-        taps, turns = self.tap_rows * self.tap_columns, self.turns(1, rows.nominal_outputs, cols.nominal_outputs)
+        taps, iterations = (
+            self.tap_rows * self.tap_columns,
+            self.iterations(1, rows.nominal_outputs, cols.nominal_outputs),
+        )
         inputs = min(self.columns * self.tap_columns, replace(cols, taps=self.tap_columns).reach(self.columns))
         loads, vector_bytes = self.columns + self.tap_rows * inputs, self.scratch_bytes / self.block
         tile = max(taps * self.columns / 2, loads / 2, 4 * ceil_div(self.columns, self.copies)) + 0.15 * loads + 1
-        tile += 0.05 * (self.columns + inputs) * (vector_bytes > FIRST_CACHE)
+        tile += 0.05 * (self.columns + inputs) * (vector_bytes > L1_BYTES)
         down, across = _visited(rows, self.tap_rows, 1), _visited(cols, self.tap_columns, self.columns)
         blocks = rows.taps * cols.taps // taps
-        summing = down * (across * tile + 3 * cols.taps // self.tap_columns) + turns * blocks * (25 + 2 * taps)
-        pixels = turns * (x.height * x.width + grad.height * grad.width)
-        packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > FIRST_CACHE)) + turns * 25 * (x.height + grad.height)
-        packing += turns * x.height * x.width * problem.prologue_cost / 2
+        summing = down * (across * tile + 3 * cols.taps // self.tap_columns) + iterations * blocks * (25 + 2 * taps)
+        pixels = iterations * (x.height * x.width + grad.height * grad.width)
+        packing = pixels * (1.5 + 0.3 * (self.scratch_bytes > L1_BYTES)) + iterations * 25 * (x.height + grad.height)
+        packing += iterations * x.height * x.width * problem.prologue_cost / 2
         if problem.layout == "NHWC" and self.parts > 1:  # memory serves short runs slowly
             packing += pixels * 3 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
         return float(self.parts * self.block * (summing + packing + 2 * pixels * (problem.layout == "NCHW")))
 
-    def turns(self, batch: IntT, out_height: IntT, out_width: IntT) -> IntT:
+    def iterations(self, batch: IntT, out_height: IntT, out_width: IntT) -> IntT:
         return batch * ceil_div(out_height, self.strip) * ceil_div(out_width, self.segment * self.columns)
 
     def splits(self, sizes: Sizes) -> int:
         cycles = sizes.batch * self.cost() * sizes.out_width / self.problem.cols.nominal_outputs / self.parts
-        turns = self.turns(sizes.batch, sizes.out_height, sizes.out_width)
-        return max(1, min(turns, ceil_div(_ITEMS, self.parts), int(cycles // _ITEM_CYCLES)))
+        iterations = self.iterations(sizes.batch, sizes.out_height, sizes.out_width)
+        return max(1, min(iterations, ceil_div(_ITEMS, self.parts), int(cycles // _ITEM_CYCLES)))
 
     def work(self, sizes: Sizes) -> int:
         return self.parts * self.splits(sizes)
@@ -142,7 +148,7 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
 
 
 def _visited(axis: Axis, block: int, tile: int) -> int:
-    """The tiles of outputs for which a block of taps reaches the image, over all blocks."""
+    """Count the tiles of outputs for which a block of taps reaches the image, over all the blocks."""
     total = 0
     for first_tap in range(0, axis.taps, block):
         low, high = outputs_inside(axis, axis.nominal_size, first_tap, block)
@@ -162,18 +168,18 @@ class _Writer:
 
     def write(self) -> Kernel:
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
-        self.turns = k.let("turns", recipe.turns(k.batch, k.out_height, k.out_width))
+        self.iterations = k.let("iterations", recipe.iterations(k.batch, k.out_height, k.out_width))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             part, split = k.unflatten(item, part=recipe.parts)
             first = k.let("first_vector", part * recipe.block)
             vectors = first, k.let("stop_vector", minimum(first + recipe.block, recipe.vectors))
             with k.loop("cleared", 0, recipe.block * self.size, recipe.lanes) as cleared:
                 k.store(self.totals, cleared, k.zero(recipe.lanes))
-            with self.each_turn(split) as (image, top, left):
+            with self.each_iteration(split) as (image, top, left):
                 self.x.pack(image, vectors, top * rows.stride - rows.pad, left * cols.stride - cols.pad)
                 self.grad.pack(image, vectors, top, left)
                 with k.loop("slot", 0, vectors[1] - first) as slot:
-                    self.add_turn(slot, top, left)
+                    self.add_iteration(slot, top, left)
             with k.loop("vector", *vectors) as vector:
                 totals = k.offset("own_totals", self.totals, (vector - first) * self.size)
                 self.recompute_nans(totals, vector, split)
@@ -181,16 +187,18 @@ class _Writer:
         return k.kernel
 
     @contextmanager
-    def each_turn(self, split: Int) -> Iterator[tuple[Int, Int, Int]]:
+    def each_iteration(self, split: Int) -> Iterator[tuple[Int, Int, Int]]:
         """Loop over a split's strips, and yield the image, the first row and the first column of each."""
         k, height, width = self.k, self.recipe.strip, self.recipe.windows[1].width
-        with k.loop("turn", self.turns * split // k.splits, self.turns * (split + 1) // k.splits) as turn:
+        with k.loop(
+            "iteration", self.iterations * split // k.splits, self.iterations * (split + 1) // k.splits
+        ) as iteration:
             segment, strip, image = k.unflatten(
-                turn, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, height)
+                iteration, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, height)
             )
             yield image, k.let("top", strip * height), k.let("left", segment * width)
 
-    def add_turn(self, slot: Int, top: Int, left: Int) -> None:
+    def add_iteration(self, slot: Int, top: Int, left: Int) -> None:
         k, recipe, lanes, (rows, cols) = self.k, self.recipe, self.recipe.lanes, self.recipe.padded
         x_window, grad_window = recipe.windows
         x = k.offset("x_vector", self.x.buffer, slot * x_window.size)
@@ -256,7 +264,7 @@ class _Writer:
             with k.when(is_nan(k.load("total", totals, index))):
                 channel = k.let("filter", first_filter(vector, lanes, problem.filters) + own)
                 total, window = k.variable("exact", k.zero()), recipe.windows[1]
-                with self.each_turn(split) as (image, top, left):
+                with self.each_iteration(split) as (image, top, left):
                     add_tap_terms(k, total, image, channel, (ky, kx), (top, left), (window.height, window.width))
                 k.store(totals, index, total)
 

@@ -1,12 +1,12 @@
-"""The cost models of `cpu_rows` and `cpu_planes`, which compete for NCHW layers and so are fitted together."""
+"""Estimates the cycles of the `rows` and `planes` schedules, which compete and so are fitted together."""
 
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from depthwise.ir import ceil_div
-from depthwise.kernels.cpu.channels_cost import SECOND_CACHE_REACH
-from depthwise.kernels.cpu.tiles import CACHE_LINE, FIRST_CACHE, Walk, generous_outputs, inputs_loaded
+from depthwise.kernels.cpu.channels_cost import L2_REACH
+from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, Walk, generous_outputs, inputs_loaded
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu.planes import CpuPlanes
@@ -18,7 +18,7 @@ STRIP_BYTES = 12288
 
 @dataclass(frozen=True)
 class Rates:
-    """Cycles for each thing that the costs count, fitted by `benchmarks/fit.py`."""
+    """Holds the cycles for each thing that the costs count, as fitted by `benchmarks/fit.py`."""
 
     load: float = 0.783
     latency: float = 4.55
@@ -52,15 +52,15 @@ class Rates:
 
 
 def _tap_cycles(products: float, loads: float, chain: float, rates: Rates) -> float:
-    """For multiply-adds of which `chain` must follow one another."""
+    """Estimate the cycles of some multiply-adds, of which `chain` must follow one another."""
     busy = (max(products, loads) + rates.load * loads) / 2
     return max(busy, chain * rates.latency)
 
 
 def _far_lines(recipe: "CpuRows | CpuPlanes") -> float:
-    """The lines moved, weighed by how far from the core they lie."""
+    """Count the cache lines that are moved, weighed by how far from the core they lie."""
     moved = recipe.problem.bytes_per_image
-    return moved / CACHE_LINE * min(moved / SECOND_CACHE_REACH, 1)
+    return moved / CACHE_LINE * min(moved / L2_REACH, 1)
 
 
 def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
@@ -111,11 +111,11 @@ def planes_cycles(recipe: "CpuPlanes", rates: Rates) -> float:
     # Between two uses of a line, a window's rows of input and all the weights go by.
     vector_bytes = recipe.lanes * recipe.itemsize
     window = min(rows.taps, rows.nominal_size) * (cols.nominal_size + cols.taps) * vector_bytes
-    row_cycles += rates.miss * loads * recipe.registers * (1 - 1 / (1 + (window / FIRST_CACHE) ** 2))
+    row_cycles += rates.miss * loads * recipe.registers * (1 - 1 / (1 + (window / L1_BYTES) ** 2))
     strips = ceil_div(rows.nominal_outputs, recipe.strip)
     per_row = walk.tiles * (rows.products_inside() / rows.nominal_outputs * row_cycles + rates.plane_tile)
     moves = (rates.transpose_in + problem.prologue_cost / 2) * recipe.inputs + rates.transpose_out * recipe.outputs
-    moves += rates.spill * (recipe.inputs + recipe.outputs) * (1 - 1 / (1 + (recipe.scratch_bytes / FIRST_CACHE) ** 2))
+    moves += rates.spill * (recipe.inputs + recipe.outputs) * (1 - 1 / (1 + (recipe.scratch_bytes / L1_BYTES) ** 2))
     cycles = strips * (recipe.strip * per_row + moves * recipe.registers)
     cycles += rates.transpose_weight * problem.taps * recipe.registers
     return ceil_div(problem.filters, recipe.lanes) * cycles + rates.streams * _far_lines(recipe)

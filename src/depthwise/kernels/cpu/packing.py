@@ -1,4 +1,4 @@
-"""CPU: copies a window of a tensor to scratch memory as [vector][row][column][lane], converted and padded with zeros.
+"""Copies a window of a tensor to scratch memory as [vector][row][column][lane], converted and padded with zeros.
 
 The lanes are adjacent filters, so NCHW is transposed on the way, and a multiplier repeats each channel.
 """
@@ -26,17 +26,20 @@ class Window:
 
     @property
     def size(self) -> int:
-        """The elements of one vector's window; odd in pixels, so that vectors fall in different cache sets."""
+        """Count the elements of one vector's window.
+
+        Its pixels are made odd, so that vectors fall in different cache sets.
+        """
         return (self.height * self.width | 1) * self.lanes
 
 
 def first_filter(vector: Int, lanes: int, filters: int) -> Int:
-    """The last vector overlaps the one before, rather than being narrower."""
+    """Return a vector's first filter. The last vector overlaps the one before, rather than being narrower."""
     return vector * lanes if filters % lanes == 0 else minimum(vector * lanes, filters - lanes)
 
 
 def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
-    """A square matrix's columns, by swapping ever smaller blocks across its diagonal."""
+    """Return the columns of a square matrix, by swapping ever smaller blocks across its diagonal."""
     rows, lanes = list(vectors), len(vectors)
     for distance in (lanes >> step for step in range(1, lanes.bit_length())):
         low = [lanes + lane - distance if lane & distance else lane for lane in range(lanes)]

@@ -1,4 +1,4 @@
-"""CPU, NCHW: several planes are transposed, so that a vector holds one pixel of each, and transposed back when summed.
+"""This CPU schedule for NCHW transposes several planes, so that a vector holds one pixel of each.
 
     vector of planes -> strip -> transpose it in -> output row -> tile of columns -> filter row -> transpose it out
 
@@ -67,7 +67,7 @@ class CpuPlanes(TunableRecipe[CpuTarget]):
 
     @property
     def inputs(self) -> int:
-        """An item's pixels."""
+        """Count the input pixels that an item stages."""
         return self.staged_rows * self.problem.cols.nominal_size
 
     @property
@@ -80,7 +80,7 @@ class CpuPlanes(TunableRecipe[CpuTarget]):
 
     @property
     def registers(self) -> int:
-        """That a vector takes."""
+        """Count the registers that one vector takes."""
         return ceil_div(self.lanes * self.itemsize, self.target.vector_bytes)
 
     @property

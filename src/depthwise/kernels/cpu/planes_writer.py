@@ -1,4 +1,4 @@
-"""Writes the kernel of `cpu_planes`. Its scratch memory is [pixel][lane]."""
+"""Writes the kernel of the `planes` schedule. Its scratch memory is [pixel][lane]."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -91,7 +91,7 @@ class Writer:
         return lambda value, pixel: k.input.value("value", value, corner.moved(0, pixel))
 
     def stage_weights(self, channel: Int) -> None:
-        """With the taps in the order in which they lie."""
+        """Copy a vector's weights to scratch memory, with the taps in the order in which they are stored."""
         k, lanes, problem = self.k, self.recipe.lanes, self.problem
         w = k.offset("w_channel", k.w, k.weight_step(channel, 0))
         if problem.weight_order == "channels":
@@ -123,13 +123,13 @@ class Writer:
 
     @contextmanager
     def each_square(self, pixels: int) -> Iterator[tuple[Int, int]]:
-        """Its first pixel, and how many it has. The last overlaps the one before."""
+        """Loop over the squares, and yield the first pixel and the size of each. The last overlaps the one before."""
         count = min(pixels, self.side)
         with self.k.loop("square", 0, pixels, count) as square:
             yield (self.k.let("pixel", minimum(square, pixels - count)) if pixels % count else square), count
 
     def transposed(self, vectors: Sequence[Expr]) -> list[Expr]:
-        """Within each 16 bytes. Interleaving the two halves of a square, once for each bit of its side, does it."""
+        """Transpose the square in each 16 bytes, by interleaving its two halves once for each bit of its side."""
         side, half, lanes, rows = self.side, self.side // 2, self.native, list(vectors)
         low = [lane // side * side + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
         for _ in range(side.bit_length() - 1):

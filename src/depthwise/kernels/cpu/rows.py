@@ -1,4 +1,4 @@
-"""CPU, NCHW: vectors along a row, in register tiles that slide down a strip of a plane.
+"""This CPU schedule for NCHW sums vectors along a row, in register tiles that slide down a strip of a plane.
 
     stage a strip -> tile of rows -> tile of columns -> filter column -> filter rows
 
@@ -33,7 +33,7 @@ _SKIPPING_SPAN = 7
 
 
 def _steps(cols: Axis) -> Axis:
-    """The walk over the inputs: each of its steps gives a transposed stride's worth of outputs."""
+    """Return the axis that walks over the inputs. Each of its steps gives a transposed stride's worth of outputs."""
     if cols.spread == 1:
         return cols
     outputs, typical = cols.outputs and ceil_div(cols.outputs, cols.spread), cols.typical_in(cols.spread)
@@ -99,19 +99,19 @@ class CpuRows(TunableRecipe[CpuTarget]):
 
     @cached_property
     def has_whole_rows(self) -> bool:
-        """Whether a strip is as wide as the plane, so that its zeros never move."""
+        """Say whether a strip is as wide as the plane, so that its zeros never move."""
         outputs = _steps(self.problem.cols).outputs
         return outputs is not None and self.segment * self.columns >= outputs
 
     @cached_property
     def lead(self) -> int:
-        """Staged inputs before the first output's own: the padding, rounded up to whole vectors."""
+        """Count the staged inputs before the first output's own. That is the padding, rounded up to whole vectors."""
         step = self.lanes * self.problem.cols.stride
         return max(0, ceil_div(self.problem.cols.lead, step) * step)
 
     @cached_property
     def pitch(self) -> int:
-        """The length of one phase of a staged row."""
+        """Return the length of one phase of a staged row."""
         cols = _steps(self.problem.cols)
         shift = (cols.span - 1 - cols.pad + self.lead) // cols.stride
         return ceil_div(self.segment * self.columns + shift, self.lanes) * self.lanes
@@ -174,13 +174,13 @@ class CpuRows(TunableRecipe[CpuTarget]):
 
     @property
     def skips_rows(self) -> bool:
-        """Whether tiles omit the rows in the padding, which are otherwise staged as zeros."""
+        """Say whether tiles omit the rows in the padding, which are otherwise staged as zeros."""
         rows = self.problem.rows
         return rows.size is not None or rows.span >= _SKIPPING_SPAN
 
     @property
     def short_tiles(self) -> list[int]:
-        """With padded rows: the heights of tile that serve the last rows of a plane."""
+        """List the heights of the tiles that serve the last rows of a plane, where the padding is staged."""
         spread = self.problem.rows.spread
         return sorted({ceil_div(self.rows * part, 2 * spread) * spread for part in (1, 2)})
 
@@ -202,7 +202,7 @@ class CpuRows(TunableRecipe[CpuTarget]):
         return rows_cycles(self, Rates())
 
     def sum_order(self, sizes: Sizes) -> Hashable:
-        """Adding row by row would keep a whole filter in registers, where this keeps one column of it."""
+        """Name the order of the taps. Row by row would need a whole filter in registers, so it is column by column."""
         problem, groups = self.problem, self.column_groups if self.is_unrolled else []
         columns = [(phase, kx) for group in groups for kx, phase, _ in group]
         is_in_order = sorted(columns, key=lambda each: each[0]) == sorted(columns)

@@ -1,4 +1,4 @@
-"""Copies strips of planes to the scratch memory of `cpu_rows`: converted, between zeros, and split by the stride."""
+"""Copies strips of planes to the `rows` schedule's scratch memory, converted, between zeros and split by the stride."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -88,7 +88,7 @@ class Staging:
             self.k.store(staged, phase * recipe.pitch + slot * recipe.lanes, own)
 
     def slots_of_row(self) -> tuple[Int, Int, Int, Int]:
-        """A staged row's first column, the bounds of its slots that are wholly inside, and how many it uses."""
+        """Return a staged row's first column, the range of slots that are wholly inside, and the slots in use."""
         k, recipe, stride = self.k, self.recipe, self.problem.cols.stride
         step, slots = recipe.lanes * stride, recipe.pitch // recipe.lanes
         start = k.let("start_column", self.left * stride - recipe.lead)
@@ -100,7 +100,10 @@ class Staging:
         return start, first, stop, used
 
     def stage_padded(self, x: Pointer, planes: Int, height: Int) -> None:
-        """With run-time rows. The zeros around the image stay from the last item, if that lay at the same place."""
+        """Stage rows whose number is known only at run time.
+
+        The zeros around the image stay from the last item, if that lay at the same place.
+        """
         k, recipe = self.k, self.recipe
         step = recipe.lanes * self.problem.cols.stride
         start, first, stop, used = self.slots_of_row()

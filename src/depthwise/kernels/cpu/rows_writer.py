@@ -1,4 +1,4 @@
-"""Writes the kernel of `cpu_rows`."""
+"""Writes the kernel of the `rows` schedule."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -85,7 +85,7 @@ class Writer:
         return k.kernel
 
     def padded_tiles(self, first: Int, stop: Int) -> None:
-        """Whole tiles, and then the rows that are left over in shorter ones."""
+        """Compute the whole tiles, and then the rows that are left over in shorter ones."""
         k, recipe = self.k, self.recipe
         whole = k.let("whole_tiles", minimum(stop, k.out_height // recipe.rows))
         with k.loop("tile", first, whole) as tile:
@@ -119,7 +119,7 @@ class Writer:
                 self.tile(oy, count, is_interior, column)
 
     def tile(self, oy: Int, count: int, is_interior: bool, ox: Int) -> None:
-        """The outputs from row `oy` of the plane and column `ox` of the strip."""
+        """Compute the tile that begins at row `oy` of the plane and column `ox` of the strip."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
         sums = {
             (row, vector, phase): k.variable(f"acc_y{row}_x{vector * cols.spread + phase}", self.start)
@@ -153,7 +153,7 @@ class Writer:
         line = CACHE_LINE // self.problem.itemsize
 
         def fetch(plane: Pointer, image: Accessor, down: tuple[int, int], across: int, planes: int) -> None:
-            """`down` is the image's rows for so many of the outputs'."""
+            """Prefetch one tensor. It has `down[0]` rows for every `down[1]` rows of outputs."""
             if recipe.strip * recipe.rows < rows.nominal_outputs:
                 ahead = recipe.strip * recipe.rows * down[0] // down[1] * image.width
             else:
@@ -170,7 +170,10 @@ class Writer:
             fetch(self.y, k.output, (1, 1), cols.spread, recipe.planes * self.problem.multiplier)
 
     def prefetch_run(self, oy: Int, count: int, columns: Int) -> None:
-        """With run-time sizes, as much for a row of tiles, in one run: an address for each row would cost too much."""
+        """Prefetch for a whole row of tiles in one run.
+
+        With run-time sizes, an address for each row would cost too much.
+        """
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
 
         def fetch(plane: Pointer, image: Accessor, down: tuple[int, int], across: int, planes: int) -> None:
@@ -272,19 +275,22 @@ class Writer:
                     self.store_part(k.offset("y_part", y, vector * lanes), rows, left, None if is_interior else oy)
 
     def store_part(self, y: Pointer, rows: dict[int, Expr], count: Expr, oy: Int | None) -> None:
-        """The first `count` lanes of each row's vector, in powers of two, where a masked store is slow."""
+        """Store the first `count` lanes of each row's vector in powers of two, where a masked store is slow."""
         k, lanes = self.k, self.recipe.lanes
         rest = {row: k.variable("rest", result) for row, result in rows.items()}
-        for piece in (lanes >> shift for shift in range(1, lanes.bit_length())):
-            with k.when(count % (2 * piece) >= piece):
-                done = k.let("done", count - count % (2 * piece))
+        for size in (lanes >> shift for shift in range(1, lanes.bit_length())):
+            with k.when(count % (2 * size) >= size):
+                done = k.let("done", count - count % (2 * size))
                 for row, values in rest.items():
-                    k.store(y, row * k.out_width + done, resize(values, piece), oy is None or oy + row < k.out_height)
-                    k.assign(values, shuffle(values, [(lane + piece) % lanes for lane in range(lanes)]))
+                    k.store(y, row * k.out_width + done, resize(values, size), oy is None or oy + row < k.out_height)
+                    k.assign(values, shuffle(values, [(lane + size) % lanes for lane in range(lanes)]))
 
 
 def _interleaved(k: ConvolutionBuilder, phases: Sequence[Expr], part: int) -> Expr:
-    """One vector of the outputs in order, where output i is in lane i // len(phases) of phase i % len(phases)."""
+    """Return one vector of the outputs in order. Output i is in lane i
+
+    len(phases) of phase i % len(phases).
+    """
     result, lanes = phases[0], phases[0].type.lanes
     places = [divmod(part * lanes + lane, len(phases)) for lane in range(lanes)]
     for phase, vector in enumerate(phases[1:], 1):

@@ -1,4 +1,4 @@
-"""Register tiles on a CPU: walking them along an axis, and summing taps with each input loaded once."""
+"""Walks a CPU's register tiles along an axis, and sums their taps with each input loaded once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -35,7 +35,7 @@ _SPECIALISED_TILES = 12
 # Two multiply-add units with four cycles of latency each need this many independent sums.
 SUMS_IN_FLIGHT = 8
 CACHE_LINE = 64
-FIRST_CACHE = 32768
+L1_BYTES = 32768
 _LAST_CACHE_BYTES = 16 << 20
 
 IntT = TypeVar("IntT", int, Int)
@@ -45,7 +45,7 @@ Tap = TypeVar("Tap", bound=Hashable)
 
 @dataclass(frozen=True)
 class Walk:
-    """Tiles of consecutive outputs along an axis. Interior tiles are whole and touch no padding."""
+    """Cuts an axis into tiles of consecutive outputs. Interior tiles are whole and touch no padding."""
 
     axis: Axis
     tile: int
@@ -57,7 +57,7 @@ class Walk:
 
     @property
     def expected_tiles(self) -> float:
-        """With run-time sizes, the last is half empty on average."""
+        """Return the mean number of tiles. With run-time sizes, the last is half empty on average."""
         return self.tiles if self.axis.outputs else self.axis.typical / self.tile + 0.5
 
     @property
@@ -73,7 +73,7 @@ class Walk:
 
     @property
     def is_specialised(self) -> bool:
-        """Whether each edge tile gets code of its own, which omits the taps in the padding."""
+        """Say whether each edge tile gets code of its own, which omits the taps in the padding."""
         products = self.edges * self.tile * self.products_per_output
         is_small = self.edges <= _SPECIALISED_TILES and products <= _SPECIALISED_PRODUCTS
         return self.axis.size is not None and is_small
@@ -117,7 +117,7 @@ class PhaseRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Phases:
-    """A dilated axis as `count` interleaved undilated ones, whose neighbouring outputs share inputs."""
+    """Treats a dilated axis as `count` interleaved undilated ones, whose neighbouring outputs share inputs."""
 
     axis: Axis
     is_split: bool
@@ -137,7 +137,7 @@ class Phases:
 
     @cached_property
     def alike(self) -> list[PhaseRun]:
-        """The phases in runs that can share code: at most four."""
+        """List the phases in runs that can share code. There are at most four runs."""
         axis, count = self.axis, self.count
         if count == 1:
             return [PhaseRun(range(1), 0, axis)]
@@ -155,7 +155,7 @@ class Phases:
 
 
 def exceeds_caches(k: LayerBuilder) -> Expr:
-    """Whether a call's tensors come from main memory, where prefetching can halve the time; in cache it costs."""
+    """Test whether a call's tensors come from main memory. Prefetching can halve the time then, but costs otherwise."""
     problem = k.problem
     image = k.height * k.width * problem.channels + k.out_height * k.out_width * problem.out_channels
     return k.let("is_streaming", as_expr(k.batch * image) > _LAST_CACHE_BYTES // problem.itemsize)
@@ -190,25 +190,28 @@ def accumulate(
 
 
 def generous_outputs(axis: Axis) -> int:
-    """What strips and segments are cut for: with run-time sizes, more than is typical, so that most images need one."""
+    """Return the outputs that strips and segments are cut for.
+
+    With run-time sizes that is more than is typical, so that most images need just one.
+    """
     return axis.outputs or 3 * axis.typical // 2
 
 
 def tile_lengths(axis: Axis, largest: int) -> list[int]:
-    """Even splits of the outputs, largest first; in whole strides, if the layer is transposed."""
+    """List the tile lengths that split the outputs evenly, largest first. A transposed layer's are whole strides."""
     total, most = ceil_div(axis.nominal_outputs, axis.spread), max(1, largest // axis.spread)
     steps = even_splits(total, most) if axis.outputs else range(min(total, most), 0, -1)
     return [count * axis.spread for count in steps]
 
 
 def chunks(count: int, largest: int) -> list[range]:
-    """`range(count)` in nearly equal parts."""
+    """Split `range(count)` into nearly equal parts."""
     size = ceil_div(count, ceil_div(count, largest))
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def inputs_loaded(axis: Axis, outputs: int, taps_at_once: int) -> int:
-    """By a tile of so many outputs, which takes its taps in `chunks`."""
+    """Count the inputs that a tile of so many outputs loads, if it takes its taps in `chunks`."""
     size = ceil_div(axis.taps, ceil_div(axis.taps, taps_at_once))
     whole, rest = divmod(axis.taps, size)
     parts = [(whole, size), (1, rest)] if rest else [(whole, size)]
@@ -216,12 +219,12 @@ def inputs_loaded(axis: Axis, outputs: int, taps_at_once: int) -> int:
 
 
 def blended(busy: float, waiting: float, norm: float) -> float:
-    """The cycles of work that is bound by throughput, by latency, or partly by each."""
+    """Estimate the cycles of work that is bound by throughput, by latency, or partly by each."""
     longest = max(busy, waiting)
     return longest and longest * float(1 + (min(busy, waiting) / longest) ** norm) ** (1 / norm)
 
 
 def first_lanes(count: Int, lanes: int) -> Expr:
-    """A mask of the first `count` lanes, compared in 32 bits to fit one register."""
+    """Return a mask of the first `count` lanes. It compares in 32 bits, to fit one register."""
     limit = maximum(minimum(count, lanes), 0)
     return iota(lanes) < (cast(limit, "int32") if isinstance(limit, Expr) else limit)

@@ -1,1 +1,1 @@
-"""The schedules for GPUs."""
+"""Holds the schedules for GPUs."""

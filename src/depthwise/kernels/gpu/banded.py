@@ -1,11 +1,11 @@
-"""GPU, 16-bit floats, either layout: each filter row is a banded matrix, multiplied on tensor cores.
+"""This GPU schedule for 16-bit floats makes each filter row a banded matrix for tensor cores, in either layout.
 
     Y[m, ox] += Σ X[row(m, ky), ix] · T(ky)[ix, ox],   T(ky)[ix, ox] = w[ky, (ix + pad - ox·stride) / dilation]
 
 A warp takes 16 output rows m of one channel, drawn from several images so that small maps fill
 them. T is cut into 8×8 blocks; those off the band are skipped, and the rest depend only on their
 distance from the diagonal, so they are read from one small table of tap pairs. A row in the padding
-is read from a row of zeros. `gpu_banded_staging` moves the data in and out.
+is read from a row of zeros. `banded_staging.py` moves the data in and out.
 """
 
 from collections.abc import Iterator
@@ -106,17 +106,17 @@ class GpuBanded(GpuRecipe):
 
     @property
     def sharers(self) -> int:
-        """The warps that work on one channel."""
+        """Count the warps that work on one channel."""
         return max(1, self.warps // self.out_channels)
 
     @property
     def table_row(self) -> int:
-        """The tap pairs that a warp's threads read for one filter row."""
+        """Count the tap pairs that a warp's threads read for one filter row."""
         return BLOCK * (self.staging.diagonals[-1] - self.staging.diagonals[0]) + 7 + 7 * self.problem.cols.stride
 
     @property
     def table_box(self) -> Box:
-        """Neighbouring threads read neighbouring weights."""
+        """Share the table's entries out so that neighbouring threads read neighbouring weights."""
         row = (self.table_row, self.problem.rows.taps)
         is_by_taps = self.problem.weight_order == "taps"
         return Box((self.out_channels, *row) if is_by_taps else (*row, self.out_channels), self.group_size)
@@ -146,7 +146,7 @@ class GpuBanded(GpuRecipe):
         pairs = sum((i ^ 1, j) in self.staging.band for i, j in self.staging.band) / 2
         singles = len(self.staging.band) - 2 * pairs
         covered = ceil_div(TILE_ROWS, self.images) * rows.stride
-        turns = (
+        iterations = (
             rows.taps
             if self.is_resident
             else min(rows.taps, rows.products_inside() / rows.nominal_outputs + min(covered, rows.nominal_size) / 2)
@@ -163,20 +163,20 @@ class GpuBanded(GpuRecipe):
                 + len(self.staging.diagonals) * (rows.taps if self.is_resident else 1),
             ),
             arithmetic=moved.arithmetic
-            + own * (turns * (pairs + singles) + outputs * (2.5 + finishing_instructions(problem))),
+            + own * (iterations * (pairs + singles) + outputs * (2.5 + finishing_instructions(problem))),
             loads=moved.loads
             + 3 * self.table_box.passes
-            + own * (turns * (staging.in_blocks / 2 + table_loads) + outputs / 2),
-            overhead=moved.overhead + 4 * self.table_box.passes + own * (40 + 5 * turns),
+            + own * (iterations * (staging.in_blocks / 2 + table_loads) + outputs / 2),
+            overhead=moved.overhead + 4 * self.table_box.passes + own * (40 + 5 * iterations),
             cache_cycles=moved.cache_cycles
             + 3 * self.table_box.passes * self.warps
-            + tasks * (turns * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
+            + tasks * (iterations * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
             sectors=moved.sectors + self.out_channels * problem.taps / 16,
-            round_trips=moved.round_trips + self.table_box.passes / 8 + own * turns / 25,
+            round_trips=moved.round_trips + self.table_box.passes / 8 + own * iterations / 25,
             requests=moved.requests,
             barriers=2,
             shared_bytes=self.shared_bytes,
-            matrix_cycles=tasks * turns * (pairs + 0.8 * singles),
+            matrix_cycles=tasks * iterations * (pairs + 0.8 * singles),
         )
 
     def work(self, sizes: Sizes) -> int:
@@ -228,16 +228,19 @@ class _Writer:
         return k.kernel
 
     def fill_table(self) -> None:
-        """Entry q of a row holds the two taps that lie q and q + 1 inputs into the band."""
+        """Fill the table of tap pairs.
+
+        Entry q of a row holds the two taps that lie q and q + 1 inputs into the band.
+        """
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
         origin = BLOCK * recipe.staging.diagonals[0] - 7 * cols.stride + cols.pad - self.staging.lead
-        turn = 1 if problem.weight_order == "taps" else 0  # how far the box's axes are rotated
+        rotation = 1 if problem.weight_order == "taps" else 0  # how far the box's axes are rotated
         place, passes = recipe.table_box.walk(k)
-        entry, ky, slot = place[turn:] + place[:turn]
+        entry, ky, slot = place[rotation:] + place[:rotation]
         w = k.offset("w_row", k.w, k.weight_index(self.data.first_out_channel + slot, ky * cols.taps))
         sides: dict[int, list[tuple[Pointer, Bool]]] = {}
         for moves, is_wanted in passes:
-            entry_move, ky_move, slot_move = moves[turn:] + moves[:turn]
+            entry_move, ky_move, slot_move = moves[rotation:] + moves[:rotation]
             if entry_move not in sides:
                 sides[entry_move] = [
                     (
@@ -330,7 +333,7 @@ class _Writer:
         return k.output.finish_each(sums, at, inside)
 
     def recompute(self, slot: Int, image: Int, row: Int, start: Expr) -> None:
-        """The band's zeros spread a NaN or an infinity beyond its windows, so redo these outputs tap by tap."""
+        """Sum a row of outputs again tap by tap, since the band's zeros spread a NaN or an infinity."""
         k, data, staging, rows, cols = self.k, self.data, self.staging, self.problem.rows, self.problem.cols
         with k.loop("output", 0, 2 * self.recipe.blocks) as output:
             column = k.let("column", output // 2 * BLOCK + output % 2 + self.pair)

@@ -1,4 +1,4 @@
-"""Moves a group's part of the tensors between global memory and the planes that `gpu_banded` multiplies.
+"""Moves a group's part of the tensors between global memory and the planes that the `banded` schedule multiplies.
 
 The staged input is [channel][row][image][column], with rows an odd number of 16-byte blocks apart so
 that matrix loads meet no bank conflict. NCHW is copied as it lies. NHWC is transposed in registers:
@@ -28,7 +28,7 @@ _PAIRS_IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class Staging:
-    """Sizes and strides, in elements, of what one group holds."""
+    """Holds the sizes and strides, in elements, of what one group stages."""
 
     problem: Problem
     channels: int
@@ -39,7 +39,7 @@ class Staging:
 
     @cached_property
     def grid(self) -> tuple[int, int, int]:
-        """The groups along the channels, the columns and the rows, for an image of the nominal size."""
+        """Count the groups along the channels, the columns and the rows, for an image of the nominal size."""
         problem = self.problem
         across = ceil_div(problem.cols.nominal_outputs, self.blocks * BLOCK)
         return (ceil_div(problem.channels, self.channels), across, ceil_div(problem.rows.nominal_outputs, self.rows))
@@ -54,12 +54,12 @@ class Staging:
 
     @property
     def real_columns(self) -> int:
-        """The most of a group's output columns that can be in the image."""
+        """Return the most of a group's output columns that can lie in the image."""
         return min(self.blocks * BLOCK, self.problem.cols.outputs or self.blocks * BLOCK)
 
     @cached_property
     def band(self) -> dict[tuple[int, int], int]:
-        """For each (input block, output block) that a tap joins, its distance from the diagonal."""
+        """Map each (input block, output block) pair that a tap joins to its distance from the diagonal."""
         cols = self.problem.cols
         joined = {
             (place // BLOCK, ox // BLOCK)
@@ -85,7 +85,10 @@ class Staging:
 
     @cached_property
     def lead(self) -> int:
-        """Staged columns before the first output's own. Whole rows need none: their padding is off the band."""
+        """Count the staged columns before the first output's own.
+
+        Whole rows need none, as their padding is off the band.
+        """
         return 0 if self.has_whole_rows else ceil_div(self.problem.cols.pad, BLOCK) * BLOCK
 
     @cached_property
@@ -116,12 +119,12 @@ class Staging:
         return self.images * self.x_image
 
     def skew(self, channels: int) -> int:
-        """What each eight channels are shifted by, so that a transposing warp meets every bank once."""
+        """Return the shift of each eight channels that lets a transposing warp meet every bank once."""
         return max(BLOCK, 64 // ceil_div(channels, 8) // BLOCK * BLOCK) % 64 if self.is_transposed else 0
 
     @property
     def zeros(self) -> int:
-        """Where the row of zeros is."""
+        """Return the index of the row of zeros."""
         return self.channels * self.in_rows * self.x_row + (self.channels - 1) // 8 * self.skew(self.channels)
 
     @property
@@ -130,7 +133,10 @@ class Staging:
 
     @cached_property
     def y_strides(self) -> tuple[int, int, int]:
-        """Between channels, images and rows. NCHW's order is the global one, for copying in long runs."""
+        """Return the staged output's strides between channels, images and rows.
+
+        NCHW keeps the order of global memory, so that it can be copied in long runs.
+        """
         if self.is_transposed:
             image = (self.blocks | 1) * BLOCK
             return self.rows * self.images * image, image, self.images * image
@@ -160,7 +166,7 @@ class Staging:
 
     @cached_property
     def widths(self) -> tuple[int, int]:
-        """The elements in each global load, and in each store."""
+        """Return the elements in each global load, and in each global store."""
         problem, alignment = self.problem, self.problem.access.alignment
         channels = math.gcd(self.channels, problem.channels)
         out_channels, out_width = channels * problem.multiplier, problem.cols.outputs or 1
@@ -246,11 +252,14 @@ class _Place:
 
 class StagingWriter:
     def __init__(self, k: LayerBuilder, staging: Staging, copier: Copier, source: Input, place: Sequence[Int]) -> None:
-        """`place` is along each axis of the grid, and then along the batch."""
+        """Locate a group's part of the tensor.
+
+        `place` has its index along each axis of the grid, and then the batch.
+        """
         self.k, self.staging, self.problem, self.copier, self.source = k, staging, staging.problem, copier, source
-        chunk, segment, strip, turn = place
+        chunk, segment, strip, image_block = place
         rows = self.problem.rows
-        self.first_image = k.let("first_image", turn * staging.images)
+        self.first_image = k.let("first_image", image_block * staging.images)
         self.first_channel = k.let("first_channel", chunk * staging.channels)
         self.first_out_channel = k.let("first_out_channel", self.first_channel * self.problem.multiplier)
         self.top, self.left = (k.let("top", strip * staging.rows), k.let("left", segment * (staging.blocks * BLOCK)))
@@ -273,7 +282,7 @@ class StagingWriter:
         return channel * channel_step + image * image_step + row * row_step + channel // 8 * skew
 
     def exists(self, image: Int, channel: Int) -> Bool:
-        """Whether the group's image and input channel are in the tensor."""
+        """Test whether one of the group's images and input channels lies in the tensor."""
         staging, channels = self.staging, self.problem.channels
         has_channel = channels % staging.channels == 0 or channel < channels - self.first_channel
         return all_of(staging.images == 1 or image < self.k.batch - self.first_image, has_channel)
@@ -281,7 +290,7 @@ class StagingWriter:
     def walk(
         self, tensor: Accessor, box: Box, width: int, corner: _Place
     ) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
-        """For each of a thread's items: its place in the group, its address in global memory, and whether it exists."""
+        """Yield each of a thread's items, with its place in the group, its global address and whether it exists."""
         k = self.k
         image_step, height, length, pitch = tensor.step, tensor.height, tensor.width, tensor.pitch
 

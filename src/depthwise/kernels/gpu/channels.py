@@ -1,4 +1,4 @@
-"""GPU, NHWC: what the schedules share in which a thread owns a few adjacent channels.
+"""Holds what the GPU schedules for NHWC share, in which a thread owns a few adjacent channels.
 
 Threads run along the channels first, so that a warp's accesses are contiguous. A group covers
 `span` threads' worth of channels at several tiles' positions.
@@ -25,7 +25,7 @@ _CACHED_WEIGHT_BYTES = 131072
 
 
 def lane_choices(problem: Problem) -> list[int]:
-    """Numbers of output channels that read whole input channels, or all the same one."""
+    """List the numbers of output channels that either read whole input channels or all read the same one."""
     multiplier, widest = problem.multiplier, min(8, 16 // problem.itemsize)
     powers = [lanes for lanes in (1, 2, 4, 8) if lanes <= widest]
     options = {lanes for lanes in powers if multiplier % lanes == 0}
@@ -36,7 +36,7 @@ def lane_choices(problem: Problem) -> list[int]:
 
 
 def span_choices(problem: Problem, lanes: int) -> list[int]:
-    """All the channels, and the divisors nearest to a few cache lines' worth."""
+    """List the spans to try: all the channels, and the divisors that come nearest to a few cache lines."""
     vectors, size = problem.out_channels // lanes, lanes * problem.itemsize
     divisors = [span for span in range(1, min(vectors, 128) + 1) if vectors % span == 0]
     in_sectors = [span for span in divisors if span * size % 32 == 0] or divisors
@@ -94,7 +94,7 @@ class ChannelRecipe(GpuRecipe):
 
     @cached_property
     def staged_bytes(self) -> int:
-        """Weights with channels outermost are scattered for a warp, so large filters go through shared memory."""
+        """Return the shared memory for weights. A large filter is staged if a warp's loads would be scattered."""
         problem = self.problem
         nbytes = self.span * self.filters * problem.taps * ITEMSIZE[problem.weight_dtype]
         pays = problem.weight_order == "channels" and problem.taps > 9 and self.span <= self.group
@@ -125,9 +125,12 @@ class ChannelRecipe(GpuRecipe):
         weights: float,
         live: float,
         exposure: float,
-        turns: float,
+        iterations: float,
     ) -> Usage:
-        """From one channel's counts. `exposure` is the share of a round trip that each turn of a loop waits."""
+        """Work out a group's usage from one channel's counts.
+
+        `exposure` is the share of a round trip that each iteration of a loop waits.
+        """
         problem, lanes, size = self.problem, self.lanes, self.problem.itemsize
         words, weight_size = 1 + (size == 8), ITEMSIZE[problem.weight_dtype]
         outputs, warps = self.rows * self.columns, self.group / 32
@@ -137,7 +140,7 @@ class ChannelRecipe(GpuRecipe):
         w_loads = weights * filters / (1 if is_scattered and self.is_looped else self.w_width(filters))
 
         def lines(run: int) -> float:
-            """The cache lines that a warp touches, if each thread takes `run` bytes."""
+            """Count the cache lines that a warp touches, if each thread takes `run` bytes."""
             along = min(self.span, 32)
             return 32 / along * blocks_per_run(along * run, along * run, 128)
 
@@ -157,7 +160,7 @@ class ChannelRecipe(GpuRecipe):
         runs = [(places, along * self.inputs * size, problem.x_pitch), (outputs, along * lanes * size, problem.y_pitch)]
 
         def blocks(block: int) -> float:
-            """How many of them the group touches in the L2 cache."""
+            """Count the blocks of this many bytes that the group touches in the L2 cache."""
             each = (count * blocks_per_run(run, math.gcd(run, pitch * size), block) for count, run, pitch in runs)
             return self.group / along * sum(each)
 
@@ -166,27 +169,27 @@ class ChannelRecipe(GpuRecipe):
         weight_bytes *= min(1, problem.out_channels * problem.taps * weight_size / _CACHED_WEIGHT_BYTES)
         needed = 20 + words * (live * filters + min(self.tilings[1].counts[0], 16) * self.inputs)
         loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * filters * weight_size / 4
-        budget, registers, waits = register_use(needed, loaded / max(1, turns))
+        budget, registers, waits = register_use(needed, loaded / max(1, iterations))
         return Usage(
             registers=registers,
             register_budget=budget,
             arithmetic=(products * filters * words + conversions + outputs * lanes * finishing_instructions(problem)),
             loads=x_loads + w_loads + stores,
-            overhead=60 + guarded * (1 + self.inputs * size / 8) + 10 * turns + self.staged_bytes / self.group / 4,
+            overhead=60 + guarded * (1 + self.inputs * size / 8) + 10 * iterations + self.staged_bytes / self.group / 4,
             cache_cycles=warps
             * (x_loads * lines(self.inputs * size) + stores * lines(lanes * size) + w_loads * w_lines),
             sectors=blocks(32) + weight_bytes / 32,
             global_loads=x_loads * lines(self.inputs * size) + (0 if self.staged_bytes else w_loads * w_lines),
             requests=blocks(128) + weight_bytes / 128,
-            unrolled=0 if turns else products * filters,
+            unrolled=0 if iterations else products * filters,
             barriers=bool(self.staged_bytes),
-            round_trips=(turns * exposure or waits) + bool(self.staged_bytes),
+            round_trips=(iterations * exposure or waits) + bool(self.staged_bytes),
             shared_bytes=self.staged_bytes,
         )
 
     @property
     def is_looped(self) -> bool:
-        """Whether the weights are read a filter row at a time."""
+        """Say whether the weights are read one filter row at a time."""
         return False
 
 
@@ -196,15 +199,15 @@ class ChannelWriter(TileWriter):
         self.recipe = recipe
         # This is how many input channels one load brings.
         self.load_width = recipe.x_width
-        self.weight_pieces: dict[int, list[Expr]] = {}
+        self.weight_vectors: dict[int, list[Expr]] = {}
 
     @contextmanager
     def thread(self) -> Iterator[None]:
-        """Find this thread's tile and pointers; the body runs if it has one."""
+        """Find this thread's tile and pointers. The body runs if the thread has a tile."""
         k, recipe, problem = self.k, self.recipe, self.problem
-        chunk, turn = k.unflatten(cast(GROUP, k.index.scalar), chunk=recipe.chunks)
+        chunk, tile_block = k.unflatten(cast(GROUP, k.index.scalar), chunk=recipe.chunks)
         slot, column_tile, row_tile, image = k.unflatten(
-            k.let("flat", turn * recipe.group + THREAD),
+            k.let("flat", tile_block * recipe.group + THREAD),
             slot=recipe.span,
             column_tile=self.cols.count(k.out_width),
             row_tile=self.rows.count(k.out_height),
@@ -222,8 +225,8 @@ class ChannelWriter(TileWriter):
         with k.when(image < k.batch):
             self.locate(row_tile, column_tile)
             self.row_step, self.column_step = k.width * problem.x_pitch, problem.x_pitch
-            source = channel * problem.fan_in // problem.multiplier
-            corner = self.iy * self.row_step + self.ix * problem.x_pitch + source
+            first_input = channel * problem.fan_in // problem.multiplier
+            corner = self.iy * self.row_step + self.ix * problem.x_pitch + first_input
             self.x = k.offset("x_tile", k.x, image * k.x_image + corner)
             corner = (self.oy * k.out_width + self.ox) * problem.y_pitch + channel
             self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
@@ -231,12 +234,12 @@ class ChannelWriter(TileWriter):
             starts = range(0, recipe.lanes, recipe.y_width)
             self.outputs = {start: k.output.for_channels(channel + start, recipe.y_width) for start in starts}
             starts = range(0, recipe.inputs, self.load_width)
-            self.sources = [k.input.for_channels(source + start, self.load_width) for start in starts]
+            self.sources = [k.input.for_channels(first_input + start, self.load_width) for start in starts]
             self.channel, self.image = channel, image
             yield
 
     def fetch(self, x: Pointer, index: Int, place: int, guard: Bool) -> list[Expr]:
-        """One pixel's channels, as stored."""
+        """Load one pixel's channels as they are stored."""
         width = self.recipe.x_width
         return [
             self.k.load(f"in_x{place}", x, index + place * self.column_step + start, width, guard)
@@ -269,13 +272,13 @@ class ChannelWriter(TileWriter):
                 k.widen(name, k.load(name, self.w, k.weight_index(channel, first + tap)))
                 for channel in range(recipe.filters)
             ]
-        # The thread's filters are one run, which is loaded in wide pieces as they are first needed.
+        # The thread's filters are one run, which is loaded in wide vectors as they are first needed.
         width, values = recipe.w_width(recipe.filters * taps), []
         for channel in range(recipe.filters):
-            piece, part = divmod(channel * taps + (taps - 1 - tap if self.problem.is_flipped else tap), width)
-            if piece not in self.weight_pieces:
-                self.weight_pieces[piece] = load_run(k, f"w_piece{piece}", self.w, piece * width, width, width)
-            values.append(self.weight_pieces[piece][part])
+            vector, part = divmod(channel * taps + (taps - 1 - tap if self.problem.is_flipped else tap), width)
+            if vector not in self.weight_vectors:
+                self.weight_vectors[vector] = load_run(k, f"w_vector{vector}", self.w, vector * width, width, width)
+            values.append(self.weight_vectors[vector][part])
         return values
 
     def write(self, row: Int, sums: Sequence[Sequence[Expr]], guard: Bool) -> None:

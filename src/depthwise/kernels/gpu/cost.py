@@ -1,4 +1,4 @@
-"""The cost model that all GPU schedules share: from what a group does, to how long a launch takes."""
+"""This cost model turns what a group does into the time that a launch takes. All GPU schedules share it."""
 
 import math
 from abc import abstractmethod
@@ -22,7 +22,7 @@ BuilderT = TypeVar("BuilderT", bound=LayerBuilder)
 
 @dataclass(frozen=True)
 class Usage:
-    """What one group needs. Instructions are those of one thread."""
+    """Says what one group needs. Its instructions are those of one thread."""
 
     registers: float
     arithmetic: float  # multiply-adds and conversions
@@ -42,7 +42,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Rates:
-    """Cycles for each thing in a `Usage`, fitted by `benchmarks/fit.py`."""
+    """Holds the cycles for each thing in a `Usage`, as fitted by `benchmarks/fit.py`."""
 
     memory_byte: float = 0.0861
     arithmetic: float = 0.903
@@ -66,7 +66,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A launch, as one unit sees it."""
+    """Describes a launch as one unit sees it."""
 
     usage: Usage
     queued: int  # groups in all
@@ -77,7 +77,10 @@ class Estimate:
     fixed: float = 0  # cycles that are spent besides
 
     def cycles(self, rates: Rates) -> float:
-        """The unit is held back by its busiest part, or by too few groups in flight to hide their waits."""
+        """Estimate the launch's cycles.
+
+        A unit is held back by its busiest part, or by too few groups to hide their waits.
+        """
         usage = self.usage
         instructions = usage.arithmetic * rates.arithmetic + usage.loads * rates.load + usage.overhead * rates.overhead
         instructions *= self.spills * (1 + rates.long_code * (usage.unrolled / 1000) ** 2)
@@ -118,7 +121,7 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         return None
 
     def builder(self) -> ConvolutionBuilder:
-        """The start of this recipe's kernel."""
+        """Begin this recipe's kernel."""
         return self.begin(ConvolutionBuilder)
 
     def begin(self, kind: type[BuilderT]) -> BuilderT:
@@ -140,16 +143,16 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
 
     @property
     def straight_products(self) -> int:
-        """The multiply-adds in a tile's straight-line code, where a large filter makes them many."""
+        """Count the multiply-adds in a tile's straight-line code, where a large filter makes them many."""
         return 0
 
     @property
     def shares_words(self) -> bool:
-        """Whether a thread stores its outputs less than 32 bits at a time."""
+        """Say whether a thread stores its outputs less than 32 bits at a time."""
         return False
 
     def capacity(self, usage: Usage) -> int:
-        """The groups that one unit can hold at once."""
+        """Count the groups that one unit can hold at once."""
         target = self.target
         threads = ceil_div(self.group_size, target.warp) * target.warp
         registers = min(target.registers, 8 * math.ceil(usage.registers / 8))
@@ -165,7 +168,7 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         return self.queue(self.usage(), queued, batch * self.problem.bytes_per_image)
 
     def queue(self, usage: Usage, queued: int, moved: float) -> Estimate:
-        """A unit's part of a launch that moves so many bytes in all."""
+        """Return one unit's part of a launch that moves so many bytes in all."""
         target, resident = self.target, self.capacity(usage)
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
         issue = ceil_div(self.group_size, target.warp) * target.warp / target.lanes_per_unit
@@ -173,13 +176,13 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
 
 
 def blocks_per_run(run: int, step: int, block: int) -> float:
-    """The mean number of aligned blocks that `run` bytes touch, if they start at any multiple of `step`."""
+    """Return the mean number of aligned blocks that `run` bytes touch, if they start at any multiple of `step`."""
     step = math.gcd(step, block)
     return (ceil_div(run, step) - 1) * step / block + 1
 
 
 def no_tensor_cores_reason(problem: Problem, target: GpuTarget, takes_any_size: bool = False) -> str | None:
-    """Why tensor cores cannot serve a problem, if so."""
+    """Return the reason why tensor cores cannot serve a problem, or None if they can."""
     if not problem.is_plain:
         return NO_TRANSPOSED
     if problem.sums_halves:
@@ -194,8 +197,9 @@ def no_tensor_cores_reason(problem: Problem, target: GpuTarget, takes_any_size: 
 
 
 def register_use(needed: float, loaded: float) -> tuple[int, float, float]:
-    """For straight-line code that must hold `needed` registers and loads `loaded` in all: the budget to
-    give the compiler, the registers that it will then use, and the round trips to memory.
+    """Return the register budget to give the compiler, the registers that it will use, and the round trips to memory.
+
+    The code is straight-line. It must hold `needed` registers, and loads `loaded` in all.
 
     Left to itself, NVIDIA's compiler saves registers by starting loads late, which costs up to a fifth.
     """
@@ -205,7 +209,7 @@ def register_use(needed: float, loaded: float) -> tuple[int, float, float]:
 
 
 def bank_passes(addresses: Iterable[int], nbytes: int) -> int:
-    """The cycles that shared memory takes to serve one warp's accesses at these byte addresses."""
+    """Count the cycles that shared memory takes to serve one warp's accesses at these byte addresses."""
     listed, together = list(addresses), min(32, 128 // nbytes)
     passes = 0
     for start in range(0, len(listed), together):
@@ -221,7 +225,7 @@ def blocks_touched(addresses: Iterable[int], block: int) -> int:
 
 
 def finishing_instructions(problem: Problem) -> int:
-    """Roughly what an activation, or requantizing, adds to each output."""
+    """Estimate the instructions that the epilogue, or requantization, adds to each output."""
     if problem.scaling:
         return (24 if problem.scaling.method == "wide" else 10) + 6 * problem.scaling.has_lookup
     return chain_cost(problem.epilogue)

@@ -1,4 +1,7 @@
-"""GPU, NCHW: tiles read straight from global memory, through the L1 cache. It takes any geometry."""
+"""This GPU schedule for NCHW reads its tiles straight from global memory, through the L1 cache.
+
+It takes any geometry.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,7 +53,7 @@ class GpuDirect(PlaneRecipe):
         read_bytes = self.group * problem.itemsize * self.columns * problem.cols.stride * counts.rows_read
         read_bytes *= problem.fan_in / problem.cols.spread
         budget, registers, waits = register_use(
-            registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.turns)
+            registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.iterations)
         )
         return Usage(
             registers=registers,
@@ -59,10 +62,10 @@ class GpuDirect(PlaneRecipe):
             loads=loads + stores + counts.weights_read,
             overhead=overhead,
             cache_cycles=warps * (loads * lines[0] + stores * lines[1] + counts.weights_read * lines[2]),
-            sectors=read_bytes / (counts.turns or 1) / 32 + warps * stores * blocks_touched(writes, 32),
+            sectors=read_bytes / (counts.iterations or 1) / 32 + warps * stores * blocks_touched(writes, 32),
             global_loads=loads * lines[0] + counts.weights_read * lines[2],
-            round_trips=counts.turns / 2 or waits,
-            requests=read_bytes / (counts.turns or 1) / 128 + warps * stores * lines[1],
+            round_trips=counts.iterations / 2 or waits,
+            requests=read_bytes / (counts.iterations or 1) / 128 + warps * stores * lines[1],
             unrolled=self.unroll * arithmetic,
         )
 

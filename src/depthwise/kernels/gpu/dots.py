@@ -1,4 +1,4 @@
-"""GPU, 8 bits, NHWC: register tiles in which one instruction sums four taps of a filter row.
+"""This GPU schedule for 8-bit NHWC sums register tiles, with four taps of a filter row in one instruction.
 
 A pixel's word holds four channels, so the bytes are first transposed: into pairs of neighbouring pixels, from
 which any window of a channel is one or two permutations away. Inputs are multiplied as they are stored,
@@ -54,12 +54,12 @@ class GpuDots(ChannelRecipe):
 
     @property
     def quads(self) -> int:
-        """In a filter row."""
+        """Count the groups of four taps in a filter row."""
         return ceil_div(self.problem.cols.taps, _DEPTH)
 
     @property
     def dots(self) -> int:
-        """One channel's, in a tile. Weights that need 16 bits take two instructions for each."""
+        """Count one channel's dot products in a tile. Weights that need 16 bits take two instructions for each."""
         return self.rows * self.columns * self.problem.rows.taps * self.quads
 
     def invalid_reason(self) -> str | None:
@@ -82,7 +82,7 @@ class GpuDots(ChannelRecipe):
         return replace(usage, arithmetic=max(products, others) + products + others, unrolled=products + others)
 
     def arrange(self, folded: Folded) -> tuple[HostArray, HostArray]:
-        """The weights as [filter row][quad][filter][tap]."""
+        """Arrange the weights as [filter row][quad][filter][tap]."""
         assert self.problem.scaling
         padded = np.pad(folded.weights, ((0, 0), (0, -self.problem.cols.taps % _DEPTH), (0, 0)))
         quads = padded.reshape(len(padded), self.quads, _DEPTH, -1).transpose(0, 1, 3, 2)
@@ -100,7 +100,7 @@ class _Writer(ChannelWriter):
     recipe: GpuDots
 
     def sum_quads(self) -> None:
-        """Straight-line code, down the rows. A row in the padding still counts, as the zero point."""
+        """Sum the tile in straight-line code, down its rows. A row in the padding still counts, as the zero point."""
         k, rows, cols = self.k, self.rows, self.cols
         places = cols.uses_of(self.problem.cols.taps, skip_padding=False)
         columns = {at: k.let_condition(f"has_x{at}", cols.is_inside(self.ix, at, k.width)) for at in places}
@@ -116,14 +116,14 @@ class _Writer(ChannelWriter):
                     self.write(row * rows.spacing, sums[row], rows.has_output(self.oy, row, k.out_height))
 
     def pixel(self, row: int, place: int, guard: Bool) -> list[Expr]:
-        """Each input channel's byte."""
+        """Load a pixel, and return each input channel's byte."""
         k, vectors = self.k, self.fetch(self.x, row * self.row_step, place, guard)
         if k.input.zero_point:
             vectors = [k.let(f"pixel_x{place}", k.input.with_zero_point(vector, guard)) for vector in vectors]
         return [each for vector in vectors for each in lanes_of(vector)]
 
     def windows(self, row: int, guards: dict[int, Bool]) -> list[list[list[Expr]]]:
-        """By column, quad of taps and input channel: the bytes that those taps read."""
+        """Return the bytes that each quad of taps reads, indexed by column, quad and input channel."""
         k, cols, inputs = self.k, self.problem.cols, self.recipe.inputs
         pixels = {place: self.pixel(row, place, guard) for place, guard in guards.items()}
         listed = list(pixels)
@@ -147,16 +147,16 @@ class _Writer(ChannelWriter):
         return [[window(column, first) for first in range(0, cols.taps, _DEPTH)] for column in range(self.cols.tile)]
 
     def row_weights(self, ky: int) -> list[list[Expr]]:
-        """By quad of taps and filter."""
+        """Load a filter row's weights, indexed by quad of taps and by filter."""
         k, recipe, problem = self.k, self.recipe, self.problem
         count = recipe.lanes * _DEPTH
         width, found = access_width(ITEMSIZE[problem.weight_dtype], FULL_ALIGNMENT, count), []
         for quad in range(recipe.quads):
             first = ((ky * recipe.quads + quad) * problem.filters + self.channel) * _DEPTH
-            pieces = [k.load(f"w_y{ky}_q{quad}", k.w, first + start, width) for start in range(0, count, width)]
+            vectors = [k.load(f"w_y{ky}_q{quad}", k.w, first + start, width) for start in range(0, count, width)]
             is_half_used = problem.weight_dtype == "int16" and problem.cols.taps - quad * _DEPTH <= 2
             taps = 2 if is_half_used else _DEPTH
-            found.append([shuffle(each, range(at, at + taps)) for each in pieces for at in range(0, width, _DEPTH)])
+            found.append([shuffle(each, range(at, at + taps)) for each in vectors for at in range(0, width, _DEPTH)])
         return found
 
     def add_row(self, sums: Row, windows: list[list[list[Expr]]], weights: list[list[Expr]]) -> None:

@@ -1,4 +1,4 @@
-"""GPU weight gradients of 16-bit floats, either layout, on tensor cores.
+"""This GPU schedule computes weight gradients of 16-bit floats on tensor cores, in either layout.
 
     G(ky)[ix, ox] = Σ X[row(m, ky), ix] · grad[m, ox]
     w's gradient[ky, kx] = Σ G(ky)[ox·stride + kx·dilation − pad, ox]
@@ -40,7 +40,7 @@ from depthwise.kernels.common.non_finite import add_tap_terms
 from depthwise.kernels.common.windows import taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
 from depthwise.kernels.gpu.cost import Usage, no_tensor_cores_reason
-from depthwise.kernels.gpu.gradients import GpuGradientRecipe, each_turn, register_budget
+from depthwise.kernels.gpu.gradients import GpuGradientRecipe, each_iteration, register_budget
 from depthwise.kernels.gpu.memory import Copier
 from depthwise.kernels.recipe import Sizes, even_splits
 from depthwise.problem.layer import Axis, Problem
@@ -54,9 +54,9 @@ _ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 @dataclass(frozen=True)
 class GpuGradientBanded(GpuGradientRecipe):
     channels: int  # a group's input channels
-    images: int  # in a turn
-    rows: int  # a turn's output rows
-    blocks: int  # a turn's output columns, in eights
+    images: int  # in an iteration
+    rows: int  # an iteration's output rows
+    blocks: int  # an iteration's output columns, in eights
     pairs: int  # a group's filter rows, in twos
     own: int  # a warp's output channels
     sharers: int  # warps that share the rows of one channel
@@ -102,7 +102,7 @@ class GpuGradientBanded(GpuGradientRecipe):
 
     @cached_property
     def stagings(self) -> tuple[Staging, Staging]:
-        """The gradient is staged as the input of a 1×1 layer would be."""
+        """Return how x and the gradient are staged. The gradient is staged as the input of a 1×1 layer would be."""
         problem, shape = self.problem, (self.images, self.rows, self.blocks, self.group_size)
         rows, cols = (Axis(axis.outputs, axis.outputs) for axis in (problem.rows, problem.cols))
         access = replace(problem.access, x_pitch=problem.y_pitch)
@@ -132,7 +132,7 @@ class GpuGradientBanded(GpuGradientRecipe):
     def sums(self) -> int:
         return 4 * self.own * self.pairs * len(self.diagonals)
 
-    def turns(self, sizes: Sizes) -> int:
+    def iterations(self, sizes: Sizes) -> int:
         _, across, down = self.stagings[0].grid
         return ceil_div(sizes.batch, self.images) * across * down
 
@@ -179,7 +179,7 @@ class GpuGradientBanded(GpuGradientRecipe):
 
     @property
     def skips_rows(self) -> bool:
-        """Whether it pays to ask which filter rows reach the image."""
+        """Say whether it pays to ask which filter rows reach the image."""
         return self.problem.rows.span > max(7, self.problem.rows.nominal_size // 4)
 
     def build(self) -> Kernel:
@@ -207,8 +207,8 @@ class _Writer:
     def write(self) -> Kernel:
         k, recipe, (_, across, down) = self.k, self.recipe, self.staging.grid
         copier = Copier(k, recipe.target)
-        with each_turn(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as turn:
-            place = [self.chunk, *k.unflatten(turn, segment=across, strip=down)]
+        with each_iteration(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as iteration:
+            place = [self.chunk, *k.unflatten(iteration, segment=across, strip=down)]
             self.x, self.grad = (
                 StagingWriter(k, staging, copier, tensor, place)
                 for staging, tensor in zip(recipe.stagings, (k.input, k.grad), strict=True)
@@ -262,7 +262,10 @@ class _Writer:
                     k.matrix_product(self.sums[each][pair, diagonal], words, grads[j], dtype)
 
     def finish(self) -> None:
-        """One filter row at a time, a warp lays its blocks out as [input][output] and sums their diagonals."""
+        """Store the sums.
+
+        For each filter row, a warp lays its blocks out as [input][output] and adds up their diagonals.
+        """
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.problem.cols
         places = len(recipe.diagonals) * BLOCK
         every = k.allocate("blocks", "float32", recipe.warps * places * BLOCK, "shared")
@@ -314,8 +317,8 @@ class _Writer:
         """Sum this warp's share of one tap's gradient from global memory, with no zeros among its terms."""
         k, recipe, (_, across, down) = self.k, self.recipe, self.staging.grid
         total, width = k.variable("exact", k.zero()), recipe.blocks * BLOCK
-        with each_turn(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as turn:
-            segment, strip, images = k.unflatten(turn, segment=across, strip=down)
+        with each_iteration(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as iteration:
+            segment, strip, images = k.unflatten(iteration, segment=across, strip=down)
             with (
                 k.loop("tile", self.sharer, recipe.tiles, recipe.sharers) as tile,
                 k.loop("line", tile * TILE_ROWS, minimum((tile + 1) * TILE_ROWS, recipe.images * recipe.rows)) as line,

@@ -1,7 +1,7 @@
-"""GPU weight gradients, NCHW: tiles read from shared memory.
+"""This GPU schedule for NCHW weight gradients reads its tiles from shared memory.
 
-Each turn a group copies whole planes of a few images, or a strip of them, exactly as they lie. The
-next turn's copy is under way while its threads, each tied to one plane and one block of taps, sum this one.
+In each iteration a group copies whole planes of a few images, or a strip of them, exactly as they lie. The
+next iteration's copy is under way while its threads, each tied to one plane and one block of taps, sum this one.
 """
 
 import math
@@ -28,7 +28,7 @@ _MOST_COPY_PASSES = 64
 
 
 class _Staged(NamedTuple):
-    """One tensor's part of a turn. Sizes count elements."""
+    """Describes the part of one tensor that an iteration stages. Sizes count elements."""
 
     planes: int
     plane_size: int
@@ -40,8 +40,8 @@ class _Staged(NamedTuple):
 @dataclass(frozen=True)
 class GpuGradientShared(TileGradientRecipe, InStrips):
     planes: int  # a group's input channels
-    images: int  # in a turn
-    strip: int  # tiles down a turn's strip, in each phase of the dilation
+    images: int  # in an iteration
+    strip: int  # tiles down an iteration's strip, in each phase of the dilation
     members: int  # threads that share the tiles of one plane
 
     name = "shared"
@@ -84,7 +84,7 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
                     yield replace(one, planes=planes, images=images, strip=down, members=members)
 
     @property
-    def turn_tiles(self) -> int:
+    def iteration_tiles(self) -> int:
         return self.images * self.tiles_down * self.tilings[1].nominal_count
 
     @property
@@ -99,12 +99,12 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
     def parts(self) -> int:
         return ceil_div(self.problem.channels, self.planes)
 
-    def turns(self, sizes: Sizes) -> int:
+    def iterations(self, sizes: Sizes) -> int:
         return ceil_div(sizes.batch, self.images) * self.strips
 
     @property
     def reach(self) -> int:
-        """The input rows that a strip reads. The last block of taps may overhang the filter."""
+        """Count the input rows that a strip reads. The last block of taps may overhang the filter."""
         rows = self.tilings[0]
         return replace(rows.axis, taps=rows.blocks * rows.taps).reach(self.tiles_down * self.rows)
 
@@ -138,7 +138,7 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
         return "its threads are too few for what they stage" if passes > _MOST_COPY_PASSES else None
 
     def conflicts(self, staged: _Staged, stride: tuple[int, int], length: int, width: int) -> int:
-        """The passes through shared memory of a first warp's load."""
+        """Count the passes through shared memory that the first warp's load takes."""
         (rows, cols), addresses = self.tilings, []
         for thread in range(32):
             owner, member = divmod(thread, self.members)
@@ -153,7 +153,7 @@ class GpuGradientShared(TileGradientRecipe, InStrips):
 
     def usage(self) -> Usage:
         problem, (x, y), cols = self.problem, self.staged, self.problem.cols
-        size, warps, each = problem.itemsize, self.group_size / 32, ceil_div(self.turn_tiles, self.members)
+        size, warps, each = problem.itemsize, self.group_size / 32, ceil_div(self.iteration_tiles, self.members)
         (arithmetic, guarded, live), widths = self.tile_counts, self.plane_widths(FULL_ALIGNMENT)
         x_loads, y_loads = self.plane_loads(FULL_ALIGNMENT)
         passes = x_loads * self.conflicts(x, (problem.rows.stride, cols.stride), cols.nominal_size, widths[0])
@@ -202,7 +202,7 @@ class _Writer:
             with k.when(round + 1 < rounds):
                 self.stage(round + 1)
             with k.when(all_of(round >= 0, is_active)):
-                self.add_turn(sums, round, plane, first_filter + plane, member)
+                self.add_iteration(sums, round, plane, first_filter + plane, member)
             k.barrier()
 
         @contextmanager
@@ -221,9 +221,9 @@ class _Writer:
         return k.kernel
 
     def locate(self, round: Int) -> tuple[Int, Int, list[tuple[Pointer, Int, Int]]]:
-        """A round's strip and first image; and for each tensor its buffer, and the rows that go there."""
+        """Return a round's strip and first image, and for each tensor its buffer and the rows that go there."""
         k, recipe, rows = self.k, self.recipe, self.problem.rows
-        strip, turn = k.unflatten(round * k.splits + self.split, strip=recipe.strips)
+        strip, iteration = k.unflatten(round * k.splits + self.split, strip=recipe.strips)
         ranges: list[tuple[Int, Int]] = [(0, k.height), (0, k.out_height)]
         if recipe.strips > 1:
             top = k.let("out_top", strip * (recipe.tiles_down * recipe.rows))
@@ -234,7 +234,7 @@ class _Writer:
             (k.offset("buffer", buffer, round % 2 * (recipe.images * staged.image_size)), *each)
             for buffer, staged, each in zip(self.buffers, recipe.staged, ranges, strict=True)
         ]
-        return strip, k.let("first_image", turn * recipe.images), parts
+        return strip, k.let("first_image", iteration * recipe.images), parts
 
     def stage(self, round: Int) -> None:
         _, first_image, parts = self.locate(round)
@@ -248,8 +248,8 @@ class _Writer:
             staged.planes if tensor.channels % staged.planes == 0 else minimum(tensor.channels - first, staged.planes)
         )
         run = k.let("run", (bottom - top) * tensor.width * (planes if recipe.strips == 1 else 1))
-        (piece, plane, image), passes = staged.box.walk(k)
-        index = k.let("copied", piece * staged.width)
+        (vector, plane, image), passes = staged.box.walk(k)
+        index = k.let("copied", vector * staged.width)
         source = k.offset("source", tensor.pointer, tensor.element(first_image + image, first + plane, top, 0) + index)
         to = k.let("destination", image * staged.image_size + plane * staged.plane_size + index)
         for (along, across, further), is_wanted in passes:
@@ -267,7 +267,7 @@ class _Writer:
     def each_tile(self, sums: TapSums, strip: Int, first_image: Int, member: Int) -> Iterator[Int]:
         """Loop over a thread's tiles in one round. Locate each, and yield its image's place in the round."""
         k, recipe, (rows, cols) = self.k, self.recipe, self.recipe.tilings
-        with k.loop("tile", member, recipe.turn_tiles, recipe.members) as tile:
+        with k.loop("tile", member, recipe.iteration_tiles, recipe.members) as tile:
             column_tile, row_tile, image = k.unflatten(tile, column_tile=cols.nominal_count, row_tile=recipe.tiles_down)
             row_tile = k.let("image_row_tile", strip * recipe.tiles_down + row_tile)
             has_image = recipe.images == 1 or first_image + image < k.batch
@@ -275,7 +275,7 @@ class _Writer:
                 sums.locate(row_tile, column_tile)
                 yield image
 
-    def add_turn(self, sums: TapSums, round: Int, plane: Int, channel: Int, member: Int) -> None:
+    def add_iteration(self, sums: TapSums, round: Int, plane: Int, channel: Int, member: Int) -> None:
         k = self.k
         strip, first_image, parts = self.locate(round)
         with self.each_tile(sums, strip, first_image, member) as image:

@@ -1,7 +1,7 @@
-"""GPU weight gradients whose tiles are read straight from global memory, through the L1 cache.
+"""These GPU schedules for weight gradients read their tiles straight from global memory, through the L1 cache.
 
 A group serves `span` threads' worth of channels and one block of taps. The threads of each channel
-take neighbouring tiles, one each turn, and their sums are added at the end.
+take neighbouring tiles, one in each iteration, and their sums are added at the end.
 """
 
 import math
@@ -18,7 +18,7 @@ from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.gpu.channels import lane_choices
 from depthwise.kernels.gpu.cost import Usage, blocks_per_run, register_use
 from depthwise.kernels.gpu.gradient_tiles import Read, TapSums, TileGradientRecipe, gradient_tiles, tap_blocks
-from depthwise.kernels.gpu.gradients import each_turn
+from depthwise.kernels.gpu.gradients import each_iteration
 from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.windows import LONGEST_WINDOW, read_window
 from depthwise.kernels.recipe import Sizes
@@ -47,16 +47,16 @@ class _Streaming(TileGradientRecipe):
     def shared_bytes(self) -> int:
         return self.reduction(self.span, self.members).shared_bytes
 
-    def turns(self, sizes: Sizes) -> int:
-        turns = ceil_div(sizes.batch * self.tiles(sizes.out_height, sizes.out_width), self.members)
-        assert isinstance(turns, int)
-        return turns
+    def iterations(self, sizes: Sizes) -> int:
+        iterations = ceil_div(sizes.batch * self.tiles(sizes.out_height, sizes.out_width), self.members)
+        assert isinstance(iterations, int)
+        return iterations
 
     def invalid_reason(self) -> str | None:
         return super().invalid_reason() or self.limit_violation(self.shared_bytes)
 
     def usage_of(self, loads: float, lines: float, fetched: float, run: float, overhead: float = 0) -> Usage:
-        """From a thread's loads, the cache lines that its warp's touch, and the bytes, in runs, of its group's."""
+        """Work out the usage from a thread's loads, its warp's cache lines, and its group's bytes and their runs."""
         problem, (arithmetic, guarded, live) = self.problem, self.tile_counts
         values = self.tilings[0].counts[0] * self.tilings[1].counts[0] + self.rows * self.columns
         loaded = max(loads, values * self.filters * problem.itemsize / 4)
@@ -77,7 +77,7 @@ class _Streaming(TileGradientRecipe):
         )
 
     def fetched_pixels(self) -> float:
-        """What a tile takes from the L2 cache, when its neighbours in the group share their columns."""
+        """Count the pixels that a tile takes from the L2 cache, if its neighbours in the group share their columns."""
         down, across = self.tilings
         own = min(across.counts[0], self.columns * self.problem.cols.stride)
         columns = own + (across.counts[0] - own) / min(self.members, across.nominal_count)
@@ -101,9 +101,13 @@ class _Streaming(TileGradientRecipe):
 
         @contextmanager
         def each_tile() -> Iterator[Int]:
-            with each_turn(k, split, ceil_div(k.batch * rows.count(k.out_height) * across, self.members)) as turn:
+            with each_iteration(
+                k, split, ceil_div(k.batch * rows.count(k.out_height) * across, self.members)
+            ) as iteration:
                 column_tile, row_tile, image = k.unflatten(
-                    k.let("flat", turn * self.members + member), column_tile=across, row_tile=rows.count(k.out_height)
+                    k.let("flat", iteration * self.members + member),
+                    column_tile=across,
+                    row_tile=rows.count(k.out_height),
                 )
                 with k.when(all_of(image < k.batch, has_channel)):
                     self.locate(sums, row_tile, column_tile, channel)

@@ -1,4 +1,4 @@
-"""A GPU thread's sums for a block of taps, to which it adds one tile of outputs after another.
+"""Keeps a GPU thread's sums for a block of taps, and adds one tile of outputs after another to them.
 
 sum[ky, kx] += grad[oy, ox] · x[oy·stride + ky·dilation − pad, ox·stride + kx·dilation − pad]
 """
@@ -17,7 +17,7 @@ from depthwise.kernels.common.non_finite import has_nan
 from depthwise.kernels.common.windows import origin
 from depthwise.kernels.gpu.gradients import GpuGradientRecipe
 from depthwise.kernels.gpu.memory import access_width
-from depthwise.kernels.gpu.planes import pieces, read_row
+from depthwise.kernels.gpu.planes import covering_loads, read_row
 from depthwise.kernels.gpu.reduction import Reduction
 from depthwise.kernels.gpu.tiles import Tiling, tile_sizes, tiling, unrolling_violation
 from depthwise.kernels.recipe import even_splits
@@ -29,7 +29,7 @@ Read: TypeAlias = Callable[[int, dict[int, Bool]], dict[int, list[Expr]]]
 
 
 def tap_blocks(problem: Problem) -> list[tuple[int, int]]:
-    """Plausible (rows, columns) of taps for one thread."""
+    """List the plausible (rows, columns) of taps for one thread."""
     rows, cols = problem.rows.taps, problem.cols.taps
     whole = [(rows, cols)] if problem.taps <= 100 and max(rows, cols) <= 64 else []
     if whole and problem.taps <= 49:
@@ -39,7 +39,7 @@ def tap_blocks(problem: Problem) -> list[tuple[int, int]]:
 
 
 def gradient_tiles(problem: Problem, is_spaced: bool, widest: int) -> Iterator[tuple[int, int, int, int]]:
-    """Plausible (rows, columns, tap rows, tap columns)."""
+    """Yield the plausible (rows, columns, tap rows, tap columns)."""
     widths = tile_sizes(problem.cols, 32 if problem.rows.taps == 1 else widest, is_spaced)
     for rows, columns, block in product(tile_sizes(problem.rows, 8), widths, tap_blocks(problem)):
         if rows * columns <= 64:
@@ -55,7 +55,7 @@ class TileGradientRecipe(GpuGradientRecipe):
 
     @property
     def filters(self) -> int:
-        """How many each thread serves."""
+        """Count the filters that each thread serves."""
         return 1
 
     @cached_property
@@ -75,14 +75,14 @@ class TileGradientRecipe(GpuGradientRecipe):
         return (self.tilings[0].taps * self.tilings[1].taps + bool(self.problem.bias_dtype)) * self.filters
 
     @property
-    def loop_iterations(self) -> int:
+    def inner_iterations(self) -> int:
         return 1 + self.rows * self.columns
 
     def tiles(self, out_height: Int, out_width: Int) -> Int:
         return self.tilings[0].count(out_height) * self.tilings[1].count(out_width)
 
     def reduction(self, owners: int, members: int) -> Reduction:
-        """Totals are handed to threads in the order in which they lie in memory."""
+        """Plan the sum across a group. Totals are handed to threads in the order in which they lie in memory."""
         problem = self.problem
         run = self.filters if problem.weight_order == "taps" else 0
         size = max(4, problem.itemsize)
@@ -94,7 +94,7 @@ class TileGradientRecipe(GpuGradientRecipe):
         return unrolling_violation(*self.tilings, self.filters, unroll=1)
 
     def plane_widths(self, alignment: int) -> tuple[int, int]:
-        """In NCHW, the elements in a tile's loads of x, and of the gradient."""
+        """Return the elements in an NCHW tile's loads of x, and in its loads of the gradient."""
         cols, size, across = self.problem.cols, self.problem.itemsize, self.tilings[1]
         step = self.columns * cols.stride if across.nominal_count > 1 else 0
         return (
@@ -104,12 +104,12 @@ class TileGradientRecipe(GpuGradientRecipe):
 
     def plane_loads(self, alignment: int) -> tuple[int, int]:
         (down, across), (x_width, y_width) = self.tilings, self.plane_widths(alignment)
-        row = pieces(list(across.uses), self.problem.cols.pad, x_width)
+        row = covering_loads(list(across.uses), self.problem.cols.pad, x_width)
         return down.counts[0] * len(row), self.rows * self.columns // y_width
 
     @cached_property
     def tile_counts(self) -> tuple[float, float, float]:
-        """For one filter and tile: the arithmetic, the loads that need a guard, and the values that are live."""
+        """Count the arithmetic, the loads that need a guard and the live values, for one filter and one tile."""
         problem, (down, across) = self.problem, self.tilings
         (rows_read, guarded_rows, row_pairs), (places, guarded, pairs) = down.counts, across.counts
         outputs, words = self.rows * self.columns, 1 + (problem.itemsize == 8)
@@ -133,7 +133,7 @@ class TapSums:
         self.biases = [k.variable(f"acc_bias_c{each}", k.zero()) for each in range(count)]
 
     def corner(self, block: Int) -> tuple[Int, Int]:
-        """A block's first taps."""
+        """Return the filter row and column at which a block of taps begins."""
         across, down, _ = self.k.unflatten(block, block_column=self.cols.blocks, block_row=self.rows.blocks)
         return down * self.rows.taps, across * self.cols.taps
 
@@ -145,7 +145,7 @@ class TapSums:
         self.ix = k.let_index("ix", origin(cols, self.ox) + self.first_taps[1] * cols.dilation)
 
     def add_tile(self, read_x: Read, read_grad: Read, is_clipped: bool = True) -> None:
-        """Load each value once. Unless `is_clipped`, the readers mind the ends of rows themselves."""
+        """Add a tile, loading each value once. Unless `is_clipped`, the readers handle the ends of rows themselves."""
         k, rows, cols = self.k, self.rows, self.cols
         inputs = {
             place: not is_clipped or k.let_condition(f"has_x{place}", cols.is_inside(self.ix, place, k.width))

@@ -1,4 +1,4 @@
-"""GPU, 16-bit floats, NHWC: tensor cores multiply pixels with their channels still interleaved.
+"""This GPU schedule for 16-bit NHWC multiplies pixels on tensor cores with their channels still interleaved.
 
 The 8 columns of a matrix block are 2 neighbouring pixels × 4 channels, so nothing is transposed,
 and the weights' blocks are zero wherever two channels differ. A warp owns 4 channels of 16 pixel
@@ -53,7 +53,7 @@ _MOST_PASSES = 384
 
 
 def _window_blocks(problem: Problem) -> int:
-    """The pixel pairs that a pair of outputs reads in one row."""
+    """Count the pixel pairs that a pair of outputs reads in one row."""
     return ceil_div(problem.cols.reach(2), 2)
 
 
@@ -95,7 +95,7 @@ class GpuInterleaved(GpuRecipe):
 
     @property
     def chunks(self) -> int:
-        """The groups along the channels."""
+        """Count the groups along the channels."""
         return ceil_div(self.problem.channels, _QUAD * self.warps)
 
     @cached_property
@@ -104,7 +104,7 @@ class GpuInterleaved(GpuRecipe):
 
     @cached_property
     def staged_rows(self) -> range:
-        """As distances from the first output's window; rows that are padding for every group are left out."""
+        """Return the staged rows, counted from the first output's window. Rows that are always padding are left out."""
         places = list(self.tiling.uses) or [0]
         return range(places[0], places[-1] + 1)
 
@@ -114,7 +114,7 @@ class GpuInterleaved(GpuRecipe):
 
     @cached_property
     def strides(self) -> tuple[int, int, int]:
-        """Elements between images, rows and warps. All are whole 16-byte blocks, spread over the banks."""
+        """Return the elements between images, rows and warps. All are whole 16-byte blocks, spread over the banks."""
         blocks = self.staged_columns // 2
         if self.images > 1:  # the next image's pairs go on in the banks where this one's stop
             blocks += (self.pairs * self.problem.cols.stride - blocks) % 8
@@ -123,7 +123,7 @@ class GpuInterleaved(GpuRecipe):
 
     @cached_property
     def boxes(self) -> tuple[Box, Box]:
-        """The quads that are copied in, and out."""
+        """Return the grids of quads that are copied in and copied out."""
         rows_in, size = len(self.staged_rows), self.group_size
         return (
             Box((self.warps, self.staged_columns, rows_in, self.images), size),
@@ -183,9 +183,9 @@ class _Writer:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = recipe.builder()
         across, down = ceil_div(k.out_width, 2 * recipe.pairs), ceil_div(k.out_height, recipe.rows)
-        chunk, segment, strip, turn = k.unflatten(GROUP, chunk=recipe.chunks, segment=across, strip=down)
+        chunk, segment, strip, image_block = k.unflatten(GROUP, chunk=recipe.chunks, segment=across, strip=down)
         self.first_channel = k.let("first_channel", chunk * (_QUAD * recipe.warps))
-        self.first_image = k.let("first_image", turn * recipe.images)
+        self.first_image = k.let("first_image", image_block * recipe.images)
         self.top, self.left = k.let("top", strip * recipe.rows), k.let("left", segment * (2 * recipe.pairs))
         self.staged = k.allocate("staged", self.problem.dtype, recipe.warps * recipe.strides[2], "shared")
 
@@ -244,7 +244,7 @@ class _Writer:
             yield index + moved, pointers[further], (down * sizes[1] + across) * pitch, at, is_wanted, exists
 
     def weight_blocks(self) -> list[list[Expr]]:
-        """For each filter row and input pair, this thread's word of the 8×8 block."""
+        """Return this thread's word of the 8×8 block of weights, for each filter row and input pair."""
         k, cols, thread = self.k, self.problem.cols, self.thread
         channel = k.let("own_channel", thread // 4 % _QUAD)
         # The word spans two input channels of one pixel; at most one of them is the output's own.

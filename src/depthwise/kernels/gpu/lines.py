@@ -1,7 +1,7 @@
-"""GPU, NCL: a thread sums consecutive outputs of one line, with wide accesses at any length.
+"""In this GPU schedule for NCL, a thread sums consecutive outputs of one line, with wide accesses at any length.
 
 Lines of a run-time length begin at any alignment. So tiles are laid on the output's own aligned
-grid, and a thread loads the aligned pieces around its window, then shifts them into place.
+grid, and a thread loads the aligned vectors around its window, then shifts them into place.
 """
 
 from collections.abc import Hashable, Iterator
@@ -68,7 +68,7 @@ class GpuLines(GpuRecipe):
         return self.problem.cols.reach(self.columns)
 
     @property
-    def pieces(self) -> int:
+    def loads(self) -> int:
         return ceil_div(self.window + self.width - 1, self.width)
 
     @property
@@ -91,13 +91,13 @@ class GpuLines(GpuRecipe):
         conversions += self.window * problem.prologue_cost
         return Usage(
             registers=24
-            + (self.pieces * self.width * size / 4 + self.columns + min(taps, self.columns)) * (1 + size // 8),
+            + (self.loads * self.width * size / 4 + self.columns + min(taps, self.columns)) * (1 + size // 8),
             arithmetic=self.columns * (taps + finishing_instructions(problem)) + conversions,
-            loads=self.pieces + stores + taps,
+            loads=self.loads + stores + taps,
             overhead=70 + self.window * (1 + (self.width.bit_length() - 1) * size / 4),
-            cache_cycles=warps * ((self.pieces * problem.cols.stride + stores) * lines + taps),
+            cache_cycles=warps * ((self.loads * problem.cols.stride + stores) * lines + taps),
             sectors=self.group * self.columns * size / 32 * (problem.cols.stride + (1 if stores == 1 else 2)),
-            global_loads=self.pieces * lines + taps,
+            global_loads=self.loads * lines + taps,
             round_trips=1.2,
             requests=warps * lines * (problem.cols.stride + stores),
             unrolled=self.columns * taps,

@@ -1,4 +1,4 @@
-"""How GPU threads move data: runs of elements in the widest aligned accesses, and copies by a whole group."""
+"""Moves data on a GPU, as runs of elements in the widest aligned accesses and as copies by a whole group."""
 
 import math
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ _COPY_BATCH = 16
 
 
 def access_width(itemsize: int, alignment: int, *counts: int) -> int:
-    """The most elements in one access, if addresses are `alignment` bytes plus multiples of the counts."""
+    """Return the most elements in one access, if addresses are `alignment` bytes plus multiples of the counts."""
     return math.gcd(max(1, min(alignment, FULL_ALIGNMENT) // itemsize), *counts)
 
 
 def widened(k: LayerBuilder, name: str, loaded: Expr) -> list[Expr]:
-    """A loaded vector's lanes, in the accumulator's type."""
+    """Return a loaded vector's lanes, in the type of the sums."""
     whole = k.widen(name, loaded)
     return [lane(whole, index) for index in range(loaded.type.lanes)]
 
@@ -38,13 +38,13 @@ def widened(k: LayerBuilder, name: str, loaded: Expr) -> list[Expr]:
 def load_run(
     k: LayerBuilder, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
 ) -> list[Expr]:
-    pieces = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
-    return [value for piece in pieces for value in widened(k, name, piece)]
+    vectors = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
+    return [value for vector in vectors for value in widened(k, name, vector)]
 
 
 @dataclass(frozen=True)
 class Box:
-    """A grid of items, innermost axis first, shared out among a group's threads.
+    """Shares a grid of items out among a group's threads. Its innermost axis comes first.
 
     A thread keeps its place along the inner axes, and moves along the outer ones by constants, so
     its addresses are computed once.
@@ -55,7 +55,7 @@ class Box:
 
     @property
     def steps(self) -> list[int]:
-        """How much of each axis one pass covers."""
+        """Return how much of each axis one pass covers."""
         steps, room = [], self.threads
         for extent in self.extents:
             steps.append(min(extent, room))
@@ -67,7 +67,7 @@ class Box:
         return math.prod(ceil_div(extent, step) for extent, step in zip(self.extents, self.steps, strict=True))
 
     def walk(self, k: Builder) -> tuple[list[Int], list[tuple[list[int], Bool]]]:
-        """A thread's first coordinates; and for each pass, how far it has moved and whether it has an item."""
+        """Return a thread's first coordinates and, for each pass, how far it has moved and whether it has an item."""
         steps, passes = self.steps, []
         *place, _ = k.unflatten(THREAD, **{f"box{axis}": step for axis, step in enumerate(steps)})
         is_active = math.prod(steps) == self.threads or k.let("is_active", math.prod(steps) > THREAD)
@@ -75,9 +75,9 @@ class Box:
             moves: list[int] = []
             guards: list[Bool] = [is_active]
             for start, extent, step in zip(place, self.extents, steps, strict=True):
-                number, turn = divmod(number, ceil_div(extent, step))
-                moves.append(turn * step)
-                guards.append((turn + 1) * step <= extent or start < extent - turn * step)
+                number, index = divmod(number, ceil_div(extent, step))
+                moves.append(index * step)
+                guards.append((index + 1) * step <= extent or start < extent - index * step)
             passes.append((moves, all_of(*guards)))
         return place, passes
 

@@ -1,4 +1,4 @@
-"""GPU, NCHW: what the schedules share in which a thread sums a tile of one plane, reading rows in wide pieces.
+"""Holds what the GPU schedules for NCHW share, in which a thread sums a tile of one plane and reads rows in vectors.
 
 Nothing is padded: taps that lie in the padding for every tile are left out of the code, and the rest are guarded.
 """
@@ -36,8 +36,8 @@ from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
 
 
-def pieces(places: Sequence[int], pad: int, width: int) -> list[tuple[int, int]]:
-    """Aligned (place, length) loads that cover the places, each as narrow as it can be."""
+def covering_loads(places: Sequence[int], pad: int, width: int) -> list[tuple[int, int]]:
+    """List aligned (place, length) loads that cover the places, each as narrow as it can be."""
     groups: dict[int, list[int]] = {}
     for place in places:
         groups.setdefault((place - pad) // width, []).append(place - pad)
@@ -56,7 +56,7 @@ def read_row(
     The width of the loads divides the row's, so each lies wholly inside the row or wholly outside it.
     """
     values: dict[int, Expr] = {}
-    for first, length in pieces(list(guards), pad, width):
+    for first, length in covering_loads(list(guards), pad, width):
         guard = next(guards[place] for place in range(first, first + length) if place in guards)
         loaded = tensor.k.load(f"{name}_x{first}", pointer, index + first, length, guard)
         wide = tensor.value(f"{name}_value_x{first}", loaded, start.moved(0, first, length), guard)
@@ -65,7 +65,7 @@ def read_row(
 
 
 def plane_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
-    """Plausible (rows, columns, unroll)."""
+    """Yield the plausible (rows, columns, unroll)."""
     widths = tile_sizes(problem.cols, 32 if problem.taps > 49 or problem.rows.taps == 1 else 16, is_spaced=False)
     for columns in widths:
         yield from ((rows, columns, 1) for rows in tile_sizes(problem.rows, 14) if rows * columns <= 100)
@@ -90,11 +90,11 @@ class PlaneRecipe(GpuRecipe):
     @property
     @abstractmethod
     def alignments(self) -> tuple[int, int]:
-        """Of the planes that tiles read, and of those that they write."""
+        """Return the alignment of the planes that tiles read, and of those that they write."""
 
     @cached_property
     def widths(self) -> tuple[int, int]:
-        """The elements in a tile's loads, and in its stores."""
+        """Return the elements in a tile's loads, and in its stores."""
         cols, size = self.problem.cols, self.problem.itemsize
         step = self.columns if self.tilings[1].nominal_count > 1 else 0
         x_width = access_width(size, self.alignments[0], cols.size or 1, step * cols.stride // cols.spread)
@@ -115,7 +115,7 @@ class PlaneRecipe(GpuRecipe):
         return written_in(SumOrder.ROW_BY_ROW, self)
 
     def warp_addresses(self, down: int) -> tuple[list[int], list[int], list[int]]:
-        """For the threads of a first warp: the byte offsets of their inputs and outputs, and their channels."""
+        """Return the byte offsets of the first warp's inputs and outputs, and its threads' channels."""
         problem, (rows, cols) = self.problem, self.tilings
         reads, writes, channels = [], [], []
         for thread in range(32):
@@ -134,11 +134,13 @@ class PlaneRecipe(GpuRecipe):
 
     @cached_property
     def thread_counts(self) -> tuple[TileCounts, float, float, float, float, float]:
-        """The tile's counts, then its input loads, stores, arithmetic, overhead and registers."""
+        """Return the tile's counts, and then its input loads, stores, arithmetic, overhead and registers."""
         problem, cols, size = self.problem, self.tilings[1], self.problem.itemsize
         counts, (places, guarded, _) = TileCounts.of(*self.tilings, self.unroll), cols.counts
         loads = (
-            places if cols.axis.taps > UNROLLED_TAPS else len(pieces(list(cols.uses), cols.axis.lead, self.widths[0]))
+            places
+            if cols.axis.taps > UNROLLED_TAPS
+            else len(covering_loads(list(cols.uses), cols.axis.lead, self.widths[0]))
         )
         outputs, words = self.rows * self.columns, 1 + (size == 8)
         conversions = (size <= 2) * (counts.rows_read * places + outputs / 2)
@@ -147,7 +149,7 @@ class PlaneRecipe(GpuRecipe):
         arithmetic = (counts.products * words + conversions) * problem.fan_in
         arithmetic += outputs * finishing_instructions(problem)
         guards = counts.guarded_rows * places + (counts.rows_read - counts.guarded_rows) * guarded
-        overhead = 50 + guards * size / 6 + 2 * counts.guarded_rows + 6 * counts.turns
+        overhead = 50 + guards * size / 6 + 2 * counts.guarded_rows + 6 * counts.iterations
         registers = 20 + words * (counts.live_values + min(counts.rows_read, 2) * min(places, 40)) * problem.fan_in**0.5
         return (
             counts,

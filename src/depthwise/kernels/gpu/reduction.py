@@ -12,7 +12,7 @@ _BUFFER_BYTES = 12288
 
 @dataclass(frozen=True)
 class Reduction:
-    """Each of `owners` has `members` threads, whose `count` values are summed one by one."""
+    """Sums `count` values, one by one, over the `members` threads of each of the `owners`."""
 
     owners: int
     members: int
@@ -25,7 +25,7 @@ class Reduction:
 
     @property
     def batch(self) -> int:
-        """The values that pass through shared memory at once."""
+        """Count the values that pass through shared memory at once."""
         unit = self.run or 1
         most = max(1, _BUFFER_BYTES // (self.itemsize * self.threads * unit))
         return ceil_div(self.count // unit, ceil_div(self.count // unit, most)) * unit
@@ -57,7 +57,10 @@ class Reduction:
     def _add_batch(
         self, k: Builder, buffer: Pointer, subtotals: Pointer, indices: range, emit: Callable[[Int, Int, Expr], None]
     ) -> None:
-        """Where there are fewer totals than threads, several threads first add a part of each."""
+        """Sum one batch of values.
+
+        Where there are fewer totals than threads, several threads first add a part of each.
+        """
         run, totals = self.run or len(indices), len(indices) * self.owners
         each = ceil_div(self.members, max(1, self.threads // totals))
         ways = ceil_div(self.members, each)

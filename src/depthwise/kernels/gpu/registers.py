@@ -1,4 +1,4 @@
-"""GPU, NHWC: a thread sums a tile of channels × rows × columns in its registers.
+"""In this GPU schedule for NHWC, a thread sums a tile of channels × rows × columns in its registers.
 
 Small filters are straight-line code that loads each input and weight once. Large ones loop over
 the filter's rows, skipping those in the padding.
@@ -64,7 +64,7 @@ class GpuRegisters(ChannelRecipe):
 
     @property
     def texel_hint(self) -> str:
-        """How to read whole texels where a multiplier leaves no candidate that does."""
+        """Tell the user how to read whole texels, where a multiplier leaves no candidate that does."""
         multiplier = self.problem.multiplier
         if multiplier == 1:
             return ""
@@ -102,7 +102,7 @@ class GpuRegisters(ChannelRecipe):
         reads = counts.rows_read * places
         guarded = reads - (counts.rows_read - counts.guarded_rows) * (places - guarded_places)
         products = counts.products / (2 if self.problem.sums_halves and self.lanes % 2 == 0 else 1)
-        usage = self.usage_of(products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.turns)
+        usage = self.usage_of(products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.iterations)
         if self.unroll and counts.rows_read > 1 and guarded_places > _PREDICATES:
             return replace(usage, overhead=usage.overhead + _LOST_GUARD * guarded / self.lanes)
         return usage
@@ -151,11 +151,11 @@ class _Writer(ChannelWriter):
         first = k.let("texel", first + self.channel * problem.fan_in // problem.multiplier // TEXEL)
         for place, guard in guards.items():
             column, guarded = first + place * (problem.channels // TEXEL), select(guard, as_expr(row), -1)
-            pieces = [
-                k.load_texel(f"in_x{place}", self.x_texture, column + piece, guarded)
-                for piece in range(self.recipe.inputs // TEXEL)
+            texels = [
+                k.load_texel(f"in_x{place}", self.x_texture, column + number, guarded)
+                for number in range(self.recipe.inputs // TEXEL)
             ]
-            values[place] = self.paired(self.for_filters(place, pieces, guard, moved))
+            values[place] = self.paired(self.for_filters(place, texels, guard, moved))
         return values
 
     def weights(self, first: Int, tap: int) -> list[Expr]:
@@ -164,8 +164,8 @@ class _Writer(ChannelWriter):
         k, problem = self.k, self.problem
         row = problem.taps - 1 - tap - first if problem.is_flipped else first + tap
         texels = [
-            k.load_texel("w_texel", self.w_texture, self.channel * problem.fan_in // TEXEL + piece, row)
-            for piece in range(self.recipe.filters // TEXEL)
+            k.load_texel("w_texel", self.w_texture, self.channel * problem.fan_in // TEXEL + number, row)
+            for number in range(self.recipe.filters // TEXEL)
         ]
         return self.paired([value for texel in texels for value in widened(k, "weight", texel)])
 

@@ -1,4 +1,4 @@
-"""The schedules for GPUs."""
+"""Lists the schedules for GPUs."""
 
 from depthwise.kernels.gpu.banded import GpuBanded
 from depthwise.kernels.gpu.direct import GpuDirect

@@ -1,4 +1,4 @@
-"""GPU, NCHW: tiles read from shared memory.
+"""This GPU schedule for NCHW reads its tiles from shared memory.
 
 A group first copies a contiguous part of the input, exactly as it lies: several whole planes if they
 are small, or a strip of rows of one. So the copy is wide and needs no indices, whatever the map's size.
@@ -43,7 +43,7 @@ def _sources(problem: Problem) -> int:
 class GpuShared(PlaneRecipe, InStrips):
     planes: int  # a group's input channels, or runs of those that are summed together
     strip: int  # tiles down the group's strip, in each phase of the dilation
-    stage_output: int  # gather the outputs in shared memory too, and store them in wide pieces
+    stage_output: int  # gather the outputs in shared memory too, and store them in wide vectors
 
     name = "shared"
     summary = "each group stages whole planes, or a strip of one, in shared memory; each thread sums a tile"
@@ -88,7 +88,7 @@ class GpuShared(PlaneRecipe, InStrips):
 
     @cached_property
     def staged(self) -> tuple[int, int, int]:
-        """The elements of input, output and weights in shared memory."""
+        """Count the elements of input, output and weights in shared memory."""
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
         out_rows = min(self.tiles_down * self.rows, rows.nominal_outputs)
         in_rows = rows.nominal_size if self.strips == 1 else min(rows.reach(out_rows), rows.nominal_size)

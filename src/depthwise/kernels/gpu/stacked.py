@@ -1,4 +1,4 @@
-"""GPU, 16-bit floats, NCHW: one channel's small planes from 16 images are the rows of a matrix, for tensor cores.
+"""This GPU schedule for 16-bit NCHW makes one channel's small planes from 16 images the rows of a tensor-core matrix.
 
     Y[image, oy, :] += X[image, iy(oy, ky), :] · T(ky),   T(ky)[ix, ox] = w[ky, (ix + pad - ox·stride) / dilation]
 
@@ -51,7 +51,7 @@ _MOST_PASSES = 320
 
 
 class _Term(NamedTuple):
-    """A block of inputs, and the block of T that takes it to a block of outputs."""
+    """Names a block of inputs, and the block of T that takes it to a block of outputs."""
 
     row: int
     block: int
@@ -70,7 +70,7 @@ class _Band(NamedTuple):
 @lru_cache(maxsize=64)
 def _band(rows: Axis, cols: Axis) -> _Band:
     def reads(axis: Axis, output: int) -> list[tuple[int, int]]:
-        """The (input, tap) pairs that lie in the image."""
+        """List the (input, tap) pairs of one output that lie in the image."""
         start = output * axis.stride - axis.pad
         places = range(max(start, start % axis.dilation), min(start + axis.span, axis.nominal_size), axis.dilation)
         return [(place, (place - start) // axis.dilation) for place in places]
@@ -95,7 +95,10 @@ def _band(rows: Axis, cols: Axis) -> _Band:
 
 @dataclass(frozen=True)
 class _Planes:
-    """A group's part of a tensor. Staged images lie an odd number of 16-byte blocks apart, to meet every bank."""
+    """Describes a group's part of a tensor.
+
+    Staged images lie an odd number of 16-byte blocks apart, to meet every bank.
+    """
 
     plane: int
     channels: int
@@ -151,7 +154,7 @@ class GpuStacked(GpuRecipe):
 
     @cached_property
     def staged(self) -> tuple[_Planes, _Planes]:
-        """The input, and the output."""
+        """Describe the staged input and the staged output."""
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
 
         def planes(plane: int, copies: int) -> _Planes:
@@ -164,7 +167,7 @@ class GpuStacked(GpuRecipe):
 
     @property
     def overwrites(self) -> bool:
-        """Whether results replace the staged input. Each thread then writes only what it alone has read."""
+        """Say whether results replace the staged input. Each thread then writes only what it alone has read."""
         return self.staged[0] == self.staged[1] and self.problem.cols.size == self.problem.cols.outputs
 
     @property
@@ -219,8 +222,8 @@ class _Writer:
     def __init__(self, recipe: GpuStacked) -> None:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = recipe.builder()
-        chunk, turn = k.unflatten(GROUP, chunk=ceil_div(self.problem.channels, recipe.channels))
-        self.chunk, self.first_image = chunk, k.let("first_image", turn * TILE_ROWS)
+        chunk, image_block = k.unflatten(GROUP, chunk=ceil_div(self.problem.channels, recipe.channels))
+        self.chunk, self.first_image = chunk, k.let("first_image", image_block * TILE_ROWS)
         self.slot = k.let("slot", THREAD // 32)
         self.quad, self.pair = k.let("quad", THREAD // 4 % 8), k.let("pair", THREAD % 4 * 2)
         # A warp beyond the channels works on zeros, with the last channel's weights.
@@ -245,11 +248,11 @@ class _Writer:
         return k.kernel
 
     def runs(self, planes: _Planes, tensor: Accessor) -> Iterator[tuple[Int, Pointer, int, Bool, Bool]]:
-        """For each of a thread's copies: the staged index, the global address, and whether each exists."""
+        """Yield each of a thread's copies, with its staged index, its global address and whether each exists."""
         k, run = self.k, planes.channels * planes.plane
-        (piece, image), passes = planes.box.walk(k)
-        index = k.let("box_index", image * planes.image + piece * planes.width)
-        place = k.let("box_place", k.let_index("box_chunk", self.chunk) * run + piece * planes.width)
+        (vector, image), passes = planes.box.walk(k)
+        index = k.let("box_index", image * planes.image + vector * planes.width)
+        place = k.let("box_place", k.let_index("box_chunk", self.chunk) * run + vector * planes.width)
         pointers = {0: k.offset("global", tensor.pointer, (self.first_image + image) * tensor.step + place)}
         for (across, further), is_wanted in passes:
             if further not in pointers:
@@ -260,7 +263,7 @@ class _Writer:
             yield index + further * planes.image + at, pointers[further], at, is_wanted, exists
 
     def weight_blocks(self) -> dict[tuple[int, int], Expr]:
-        """This thread's word of each block: the taps that take two neighbouring inputs to one output."""
+        """Return this thread's word of each block, with the taps that take two neighbouring inputs to one output."""
         k, cols = self.k, self.problem.cols
         sides: dict[int, list[tuple[Pointer, Bool]]] = {}
         for diagonal in sorted({diagonal for _, diagonal in self.recipe.band.weights}):
@@ -275,8 +278,11 @@ class _Writer:
             blocks[ky, diagonal] = k.let(f"w_y{ky}_d{diagonal}", bitcast(cast(pack(taps), self.problem.dtype), "int32"))
         return blocks
 
-    def pieces(self, block: int, width: int) -> Iterator[tuple[int, int, Bool]]:
-        """The thread's two columns of a block as (column, lanes, whether they exist): singly if the width is odd."""
+    def accesses(self, block: int, width: int) -> Iterator[tuple[int, int, Bool]]:
+        """Yield the thread's two columns of a block as (column, lanes, whether they exist).
+
+        An odd width takes them singly.
+        """
         lanes = 2 - width % 2
         for column in range(block * BLOCK, block * BLOCK + 2, lanes):
             yield column, lanes, column + BLOCK - 2 < width or self.pair < width - column
@@ -292,7 +298,7 @@ class _Writer:
             for image in () if (row, block) in loaded else (0, 8):
                 first = image * inputs.image + row * cols.nominal_size
                 own, parts = self.first_image + self.quad + image, []
-                for column, lanes, exists in self.pieces(block, cols.nominal_size):
+                for column, lanes, exists in self.accesses(block, cols.nominal_size):
                     at, raw = (
                         Coord(own, source, row, self.pair + column, lanes),
                         k.load("in", x, first + column, lanes, exists),
@@ -314,7 +320,7 @@ class _Writer:
                 sums = [lane(total, 2 * half + side) for side in (0, 1)]
                 k.assign(probe, probed(probe, sums))
                 at = Coord(self.first_image + self.quad + 8 * half, self.out_channel, row, self.pair + block * BLOCK, 2)
-                stores = list(self.pieces(block, cols.nominal_outputs))
+                stores = list(self.accesses(block, cols.nominal_outputs))
                 inside = [all_of(exists, at.image < k.batch) for _, _, exists in stores]
                 both = k.output.finish_each(sums, at, inside if len(stores) == 2 else inside[0])
                 first = 8 * half * outputs.image + row * cols.nominal_outputs
@@ -324,7 +330,7 @@ class _Writer:
             self.recompute(y, start)
 
     def recompute(self, y: Pointer, start: Expr) -> None:
-        """T's zeros spread a NaN or an infinity beyond its windows, so redo this thread's outputs tap by tap."""
+        """Sum this thread's outputs again tap by tap, since T's zeros spread a NaN or an infinity."""
         k, width = self.k, self.problem.cols.nominal_outputs
         with k.loop("output", 0, 4 * len(self.recipe.band.products)) as output:
             side, half, block, row = k.unflatten(output, side=2, half=2, block=ceil_div(width, BLOCK))

@@ -1,4 +1,4 @@
-"""A GPU thread's register tile of outputs, whatever the layout: where it lies, and how it is summed."""
+"""Locates and sums a GPU thread's register tile of outputs, in either layout."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ UNROLLED_PRODUCTS = 3600
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles of `tile` outputs along an axis. A `place` is an input's distance from a tile's first."""
+    """Cuts an axis into tiles of `tile` outputs. A `place` is an input's distance from a tile's first input."""
 
     axis: Axis
     tile: int
@@ -58,14 +58,14 @@ class Tiling:
 
     @cached_property
     def last_start(self) -> int:
-        """The first output of the last tile."""
+        """Return the first output of the last tile."""
         return (self.nominal_count - self.spacing) * self.tile + self.spacing - 1
 
     def last_place(self, output: int) -> int:
         return self.axis.reach(output * self.spacing + 1) - 1
 
     def known_inside(self, place: int) -> bool | None:
-        """Whether the place is in the image, if that is the same for every tile."""
+        """Say whether a place lies in the image, or return None if that differs between tiles."""
         axis = self.axis
         if axis.size is None or self.blocks > 1:
             return None
@@ -86,7 +86,7 @@ class Tiling:
 
     @cached_property
     def uses(self) -> dict[int, list[tuple[int, int]]]:
-        """For each place that some tile reads, in order, the (output, tap) pairs that read it."""
+        """Map each place that some tile reads, in order, to the (output, tap) pairs that read it."""
         return self.uses_of(self.taps, skip_padding=True)
 
     def uses_of(self, taps: int, skip_padding: bool) -> dict[int, list[tuple[int, int]]]:
@@ -100,7 +100,7 @@ class Tiling:
 
     @cached_property
     def counts(self) -> tuple[int, int, int]:
-        """A tile's places, how many of them need a guard, and its (output, tap) pairs."""
+        """Count a tile's places, those of them that need a guard, and its (output, tap) pairs."""
         if self.taps > UNROLLED_TAPS:
             reach = self.tile * self.spacing * self.axis.stride + _LOOPED_TAPS * self.axis.dilation
             places = min(self.tile * _LOOPED_TAPS, reach) * self.axis.taps // _LOOPED_TAPS
@@ -114,7 +114,7 @@ tiling = lru_cache(maxsize=1024)(Tiling)
 
 
 class InStrips(ABC):
-    """A recipe that cuts each plane into strips of whole rows of tiles."""
+    """Lets a recipe cut each plane into strips of whole rows of tiles."""
 
     strip: int
 
@@ -124,7 +124,7 @@ class InStrips(ABC):
 
     @property
     def tiles_down(self) -> int:
-        """In one strip, over all phases of the dilation."""
+        """Count the rows of tiles in one strip, over all phases of the dilation."""
         return min(self.strip * self.tilings[0].spacing, self.tilings[0].nominal_count)
 
     @property
@@ -137,7 +137,7 @@ Row = list[list[Name]]
 
 
 class Moved(NamedTuple):
-    """How far from a tile's first input a read begins."""
+    """Says how far from a tile's first input a read begins."""
 
     rows: Int
     columns: Int | None = None  # None at the tile's first column, which is aligned
@@ -164,11 +164,11 @@ class TileWriter(ABC):
 
     @abstractmethod
     def read(self, x: Pointer, index: Int, guards: dict[int, Bool], moved: Moved) -> dict[int, list[Expr]]:
-        """The value for each filter at each place in `guards`, counted from x[index]."""
+        """Return the value for each filter at each place in `guards`. Places are counted from x[index]."""
 
     @abstractmethod
     def weights(self, first: Int, tap: int) -> list[Expr]:
-        """Each filter's weight at tap `first + tap` of the flattened filter."""
+        """Load each filter's weight at tap `first + tap` of the flattened filter."""
 
     @abstractmethod
     def write(self, row: Int, sums: Sequence[Sequence[Expr]], guard: Bool) -> None:
@@ -194,7 +194,7 @@ class TileWriter(ABC):
                 self.k.assign(total, multiply_add(value, weight, total))
 
     def sum_unrolled(self) -> None:
-        """Straight-line code that loads each input once, and stores each row as soon as it is complete."""
+        """Sum the tile in straight-line code that loads each input once, and stores each row when it is complete."""
         k, rows, cols, width = self.k, self.rows, self.cols, self.problem.cols.taps
         columns = self.column_guards()
         sums = {row: self.new_row(f"acc_y{row}") for row in range(rows.tile)}
@@ -219,7 +219,7 @@ class TileWriter(ABC):
         store_rows_before(math.inf)
 
     def sum_looped(self) -> None:
-        """A tile of one row, with a loop over those filter rows that reach the image."""
+        """Sum a tile of one row, with a loop over those filter rows that reach the image."""
         k, rows, cols = self.k, self.problem.rows, self.problem.cols
         sums = self.new_row("acc")
         columns = self.column_guards() if cols.taps <= UNROLLED_TAPS else {}
@@ -257,7 +257,7 @@ class TileWriter(ABC):
 
 
 def straight_products(rows: Tiling, cols: Tiling, unroll: int) -> int:
-    """The multiply-adds that are written out for one channel."""
+    """Count the multiply-adds that are written out for one channel."""
     across = cols.counts[2] if cols.taps <= UNROLLED_TAPS else cols.tile * (_LOOPED_TAPS + cols.taps % _LOOPED_TAPS)
     return across * (rows.counts[2] if unroll else 1)
 
@@ -278,14 +278,14 @@ def unrolling_violation(rows: Tiling, cols: Tiling, channels: int, unroll: int) 
 
 @dataclass(frozen=True)
 class TileCounts:
-    """What summing a tile takes, for one channel."""
+    """Says what summing a tile takes, for one channel."""
 
     products: float
     rows_read: float
     guarded_rows: float
     weights_read: float
     live_values: float
-    turns: float  # of the loop over filter rows
+    iterations: float  # of the loop over filter rows
 
     @staticmethod
     def of(rows: Tiling, cols: Tiling, unroll: int) -> "TileCounts":
@@ -296,13 +296,13 @@ class TileCounts:
             weights = weight_rows * across.taps if rows.tile > 1 else min(across.taps, cols.tile * across.stride)
             live = open_rows * cols.tile + weights
             return TileCounts(rows.counts[2] * cols.counts[2], *rows.counts[:2], down.taps * across.taps, live, 0)
-        turns = min(down.taps, ceil_div(down.nominal_size, down.dilation))
+        iterations = min(down.taps, ceil_div(down.nominal_size, down.dilation))
         live = cols.tile + min(across.taps, UNROLLED_TAPS)
-        return TileCounts(turns * cols.counts[2], turns, 0, turns * across.taps, live, turns)
+        return TileCounts(iterations * cols.counts[2], iterations, 0, iterations * across.taps, live, iterations)
 
 
 def tile_sizes(axis: Axis, largest: int, is_spaced: bool = True) -> list[int]:
-    """Tile lengths that leave at most an eighth of their outputs unused."""
+    """List the tile lengths that leave at most an eighth of their outputs unused."""
     outputs = axis.nominal_outputs
     if axis.spread > 1:  # whole strides, so that every tile meets the inputs at the same taps
         steps = Axis(axis.size, axis.outputs and ceil_div(outputs, axis.spread))

@@ -1,4 +1,4 @@
-"""GPU, NCL: wide loads from lines that begin at any alignment, by shifting the aligned pieces around a window."""
+"""Reads a window of a line that begins at any alignment, by loading the aligned vectors around it and shifting them."""
 
 from depthwise.ir import Const, Expr, Pointer, Type, all_of, as_expr, ceil_div, lane, pack, select, within
 from depthwise.kernels.common.accessors import Coord, Input
@@ -18,20 +18,20 @@ def read_window(
     skew = as_expr(0) if is_aligned else k.let("skew", source & (width - 1))
     base, count = k.let("base", source - skew), ceil_div(length + (0 if is_aligned else width - 1), width)
     x, stored = k.offset("window", pointer, base), Type(pointer.scalar, width)
-    pieces = [k.variable(f"piece{number}", Const(0, stored)) for number in range(count)]
+    vectors = [k.variable(f"vector{number}", Const(0, stored)) for number in range(count)]
     with k.when(all_of(base >= 0, base + count * width <= size)):
-        for number, piece in enumerate(pieces):
-            k.assign(piece, k.load("in", x, number * width, width))
-    with k.otherwise():  # at either end of the image, where whole pieces would overrun it
-        for number, piece in enumerate(pieces):
+        for number, vector in enumerate(vectors):
+            k.assign(vector, k.load("in", x, number * width, width))
+    with k.otherwise():  # at either end of the image, where whole vectors would overrun it
+        for number, vector in enumerate(vectors):
             places = [number * width + offset for offset in range(width)]
-            k.assign(piece, pack([k.load("in", x, place, 1, within(base + place, size)) for place in places]))
+            k.assign(vector, pack([k.load("in", x, place, 1, within(base + place, size)) for place in places]))
 
     # The shift is made a power of two at a time, on whole 32-bit words while it can be.
     per_word = min(width, max(1, 4 // stored.itemsize))
     words = [
-        pack([lane(piece, start + i) for i in range(per_word)])
-        for piece in pieces
+        pack([lane(vector, start + i) for i in range(per_word)])
+        for vector in vectors
         for start in range(0, width, per_word)
     ]
     distance = 0 if is_aligned else width // 2

@@ -30,7 +30,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.long_sums import carry
-from depthwise.kernels.common.requantization import load_ending, requantize
+from depthwise.kernels.common.requantization import load_requantization, requantize
 from depthwise.kernels.network.dense import DenseWriter
 from depthwise.problem.folding import Row
 
@@ -138,9 +138,13 @@ class CpuDenseWriter:
         self.accumulate(sums, highs, x, k.offset("w_panel", k.w, channel * (steps * operation.depth)))
         y = k.offset("y_tile", k.y, pixel * layer.filters + channel)
         if layer.scaling:
-            ending = load_ending(k, layer, k.bias, channel, vectors * native, vectors * native)
+            parameters = load_requantization(k, layer, k.bias, channel, vectors * native, vectors * native)
             for place, own in enumerate(sums):
-                rows = ending | {Row.BASE: ending[Row.BASE] + _joined(highs[place])} if layer.carries else ending
+                rows = (
+                    parameters | {Row.BASE: parameters[Row.BASE] + _joined(highs[place])}
+                    if layer.carries
+                    else parameters
+                )
                 result = requantize(k, layer, k.let("sums", _joined(own)), rows, k.bias, True, operation.is_shifted)
                 k.store(y, place * layer.filters, resize(result, filters))
             return

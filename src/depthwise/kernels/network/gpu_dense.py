@@ -33,7 +33,7 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.long_sums import carry
-from depthwise.kernels.common.requantization import load_ending, requantize
+from depthwise.kernels.common.requantization import load_requantization, requantize
 from depthwise.kernels.network import split_reduction
 from depthwise.kernels.network.base import GPU_LANES
 from depthwise.kernels.network.dense import Dense, DenseLayer, DenseWriter
@@ -132,13 +132,13 @@ class _Writer:
         totals = [team.total(each, add) for each in sums]
         highs = [team.total(each, add) for each in self.highs]
         bias = k.load("bias", k.bias, self.channel, GPU_LANES)
-        ending = load_ending(k, layer, k.bias, self.channel, GPU_LANES, GPU_LANES)
+        parameters = load_requantization(k, layer, k.bias, self.channel, GPU_LANES, GPU_LANES)
         for place, (pixel, total) in enumerate(zip(own, totals, strict=True)):
             with k.when(all_of(team.is_first, pixel < pixels)):
                 total = k.let("sum", total + bias)
                 if layer.skip_channels:
                     total = total + self.skipped(pixel)
-                rows = ending | {Row.BASE: ending[Row.BASE] + highs[place]} if layer.carries else ending
+                rows = parameters | {Row.BASE: parameters[Row.BASE] + highs[place]} if layer.carries else parameters
                 self.store(
                     pixel,
                     requantize(k, layer, total, rows, k.bias, False, False) if layer.scaling else k.finish(total),

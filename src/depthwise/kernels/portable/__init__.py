@@ -1,1 +1,1 @@
-"""The schedules that run on every device."""
+"""Holds the recipes that are not tied to one kind of device."""

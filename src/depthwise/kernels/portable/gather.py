@@ -1,4 +1,4 @@
-"""Any transposed layer at all, on any device: each output walks over just the taps that meet an input.
+"""This schedule takes any transposed layer on any device. Each output walks over just the taps that meet an input.
 
 It takes the strides, filters and multipliers that are too large for the tiled schedules.
 """

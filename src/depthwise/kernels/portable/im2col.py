@@ -1,4 +1,4 @@
-"""Any device, either layout: depthwise convolution as one matrix–vector product for each channel.
+"""This schedule computes a layer as one matrix–vector product for each channel, on any device and in either layout.
 
     reshape the weights -> gather patches -> multiply -> scatter the results
 
@@ -53,7 +53,7 @@ class Step(IntEnum):
 
 
 class Pass(NamedTuple):
-    """One launch. All but `work` follow `Sizes` as the kernel's integers."""
+    """Describes one launch. All fields but `work` follow `Sizes` as the kernel's integers."""
 
     work: int
     step: int
@@ -158,7 +158,10 @@ class _Writer:
         return k.kernel
 
     def locate(self, flat: Int, entries: int) -> tuple[Int, Int, Int, Int]:
-        """An element's filter, position and entry, and what is left over, in the order of the tensors."""
+        """Return an element's filter, position and entry, and what is left over.
+
+        They vary in the order of the tensors.
+        """
         k, filters = self.k, self.recipe.filters
         if self.problem.layout == "NHWC":
             own, position, entry, rest = k.unflatten(flat, own=filters, position=self.count, entry=entries)
@@ -170,7 +173,7 @@ class _Writer:
         return all_of(rest < 1, self.first_filter + own < self.problem.filters)
 
     def place(self, position: Int) -> list[Int]:
-        """(ox, oy, image)."""
+        """Return the column, the row and the image of an output position."""
         return self.k.unflatten(self.first_position + position, ox=self.k.out_width, oy=self.k.out_height)
 
     def reshape(self, flat: Int) -> None:
