@@ -109,8 +109,8 @@ def test_repeated_backward_whether_or_not_the_inputs_gradient_can_be_the_scratch
         ours = [torch.randn(shape, generator=generator).to(place, torch.float64).requires_grad_() for shape in shapes]
         theirs, y = _exact(ours), dwt.conv2d(*ours, padding=2, groups=8)
         y.square().sum().backward()
-        [gradients] = y.grad_fn.plan.gradients.entries.values()
-        assert bool(gradients._call.runner.workspace_bytes) != has_room
+        [gradients] = dwt.launches.GRADIENTS._prepared.entries.values()
+        assert bool(gradients.runner.workspace_bytes) != has_room
         functional.conv2d(*theirs, padding=2, groups=8).square().sum().backward()
         for mine, other in zip(ours, theirs, strict=True):
             torch.testing.assert_close(mine.grad.cpu(), other.grad, rtol=1e-9, atol=1e-9)

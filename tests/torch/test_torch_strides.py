@@ -5,6 +5,8 @@ import copy
 import pytest
 from test_torch import place as place
 
+from depthwise.engine import dispatch
+
 torch = pytest.importorskip("torch")
 dwt = pytest.importorskip("depthwise.torch")
 launches = pytest.importorskip("depthwise.torch.launches")
@@ -56,11 +58,17 @@ def _inputs(name, place, dtype):
 @pytest.fixture
 def no_kernels(monkeypatch):
     """Strides are settled before a kernel is chosen, so thousands of cases need not be compiled."""
-    monkeypatch.setattr(launches.Convolution, "run", lambda self, *_: self.allocate())
+
+    def prepare(stages, inputs, results, channels_last):
+        device = inputs["x"].device
+        return lambda *_: launches.memory.allocate(device, results["y"])
+
+    monkeypatch.setattr(launches, "prepare", prepare)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # PyTorch would wake its threads for each group
     yield
     torch.set_num_threads(threads)
+    dispatch.forget()
 
 
 def _differences(name, place, dtype, autocast=False):

@@ -22,7 +22,7 @@ class Dispatcher(Generic[Entry]):
         self.entries, self._capacity = OrderedDict[Hashable, Entry](), capacity
         self.get = self.entries.get
         if follows_tuning:
-            _followers.append(self)
+            followers.append(self.entries.clear)
 
     def find(self, key: Hashable, describe: Callable[..., Entry], *arguments: Any) -> Entry:
         """Return the entry for a signature. Only on a miss is `describe` called, to validate the call and make one."""
@@ -37,13 +37,14 @@ class Dispatcher(Generic[Entry]):
         return entry
 
 
-_followers: list[Dispatcher[Any]] = []
+# Each empties one cache.
+followers: list[Callable[[], None]] = []
 
 
 def forget() -> None:
     """Make the next call of each signature choose its kernels again."""
-    for dispatcher in _followers:
-        dispatcher.entries.clear()
+    for clear in followers:
+        clear()
 
 
 results.listeners.append(forget)

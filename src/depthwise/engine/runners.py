@@ -61,21 +61,43 @@ class Runners:
         recipes = [select(part.request._replace(folded=folded)) for part in parts]
         if all(recipe.problem == request.problem for recipe, request in zip(recipes, requests, strict=True)):
             return load(recipes)
-        return _promoting(load(recipes), lambda: load(list(map(specialize.promoted, requests, recipes))))
+        promoting = _Promoting(load(recipes), lambda: load(list(map(specialize.promoted, requests, recipes))))
+        return Runner(promoting, None, promoting.runner.workspace_bytes)
 
 
-def _promoting(generic: Runner, specialised: Callable[[], Runner]) -> Runner:
-    """Count the calls of a size-generic runner, and change over to one that gives the same bits sooner."""
-    calls, runners = itertools.count(1), [generic]
+class _Promoting:
+    """Counts the calls of a size-generic runner, and changes over to one that gives the same bits sooner."""
 
-    def run(*arguments: Any) -> None:
-        runners[-1].run(*arguments)
-        if next(calls) == HOT_CALLS:
+    def __init__(self, generic: Runner, specialised: Callable[[], Runner]) -> None:
+        self.runner, self.is_settled = generic, False
+        self._specialised, self._calls = specialised, itertools.count(1)
+
+    def __call__(self, *arguments: Any) -> None:
+        self.runner.run(*arguments)
+        if next(self._calls) == HOT_CALLS:
+            self.promote()
+
+    def promote(self) -> None:
+        if not self.is_settled:
+            self.is_settled = True
             with suppress(DeviceError):  # the generic kernels still work
-                if (better := specialised()).workspace_bytes == generic.workspace_bytes:
-                    runners.append(better)
+                if (better := self._specialised()).workspace_bytes == self.runner.workspace_bytes:
+                    self.runner = better
 
-    return Runner(run, None, generic.workspace_bytes)
+
+def current(runner: Runner) -> tuple[Runner, int]:
+    """Return the runner that does this one's work for now, and after how many calls to `promote` it, or 0 for never.
+
+    This is for native code, which must do the counting for the calls that it makes.
+    """
+    if isinstance(runner.run, _Promoting):
+        return runner.run.runner, 0 if runner.run.is_settled else HOT_CALLS
+    return runner, 0
+
+
+def promote(runner: Runner) -> None:
+    if isinstance(runner.run, _Promoting):
+        runner.run.promote()
 
 
 SHARED = Runners(follows_tuning=True)

@@ -5,15 +5,14 @@
 
 import functools
 import operator
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
-from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
+from depthwise.arrays.pytorch_storage import refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import arguments
-from depthwise.torch import autograd, eager, formats
+from depthwise.torch import autograd, eager, formats, modes, native
 from depthwise.torch.geometry import (
     Geometry,
     Signature,
@@ -41,25 +40,56 @@ class Options(NamedTuple):
 
 
 def convolve(x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
-    if torch.compiler.is_compiling():
-        return first_call(None, x, w, bias, options)
-    # Unlike the options themselves, their text is hashable and tells 1 from 1.0 and True.
-    key = eager.key_of(repr(options[:]), x, w, bias)
-    y = eager.repeat(key, x, w, bias)
-    return first_call(key, x, w, bias, options) if y is None else y
+    if modes.is_traced():
+        return call_operator(x, w, bias, options)
+    y: torch.Tensor = _repeat(x, w, bias, options[:])
+    return y
 
 
-def first_call(key: Hashable, x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
-    """Validate a call and make it. With a key, it is planned for `eager.repeat`."""
-    rank = options.rank
-    _check_tensors(x, w, bias, rank)
-    if x.ndim == rank + 1:
+def call_operator(x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
+    """Validate a call, and make it where every mode, transform and tracer sees it."""
+    _check_tensors(x, w, bias, options.rank)
+    if x.ndim == options.rank + 1:
         return convolve(x.unsqueeze(0), w, bias, options).squeeze(0)
-    low = None if x.is_meta else eager.autocast_type(x)
+    low = _autocast_type(x)
     if _needs_cast(w, low) or _needs_cast(bias, low):
         w, bias = (each.to(low) if _needs_cast(each, low) else each for each in (w, bias))
         return convolve(x, w, bias, options)
+    x, _, shape, geometry, convert = _analyse(x, w, options, low, is_planned=False)
+    return autograd.convolution(options.is_transposed, convert(x) if convert else x, w, bias, shape, geometry)
 
+
+def plan(x: Any, w: Any, bias: Any, options: Options) -> native.Prepared | None:
+    """Validate a call on plain tensors, and return its fast path. With None, it is left to `call_operator`."""
+    _check_tensors(x, w, bias, options.rank)
+    low = _autocast_type(x)
+    if x.ndim == options.rank + 1 or _needs_cast(w, low) or _needs_cast(bias, low) or not x.numel():
+        return None
+    x, x_shape, shape, geometry, convert = _analyse(x, w, options, low, is_planned=True)
+    call = Signature(options.is_transposed, x_shape, shape, WeightForm.of(w, bias), geometry)
+    return eager.plan(call, x, w, bias, convert)
+
+
+def _unplanned(x: Any, w: Any, bias: Any, options: tuple[Any, ...]) -> torch.Tensor:
+    return call_operator(x, w, bias, Options(*options))
+
+
+def _describe(x: Any, w: Any, bias: Any, options: tuple[Any, ...]) -> native.Prepared:
+    return plan(x, w, bias, Options(*options)) or _unplanned
+
+
+_repeat = native.Calls(_describe, reads_settings=True).function(otherwise=_unplanned)
+
+
+def _autocast_type(x: torch.Tensor) -> torch.dtype | None:
+    return None if x.is_meta else modes.autocast_type("cuda" if x.is_cuda else "cpu")
+
+
+def _analyse(
+    x: torch.Tensor, w: torch.Tensor, options: Options, low: torch.dtype | None, is_planned: bool
+) -> tuple[torch.Tensor, Sizes, Sizes, Geometry, eager.Convert | None]:
+    """Return x, the shapes of the kernel's input and result, its geometry, and what makes that input of x."""
+    rank = options.rank
     stride = arguments.per_axis("stride", _unwrapped(options.stride), rank)[-rank:]
     dilation = arguments.per_axis("dilation", _unwrapped(options.dilation), rank)[-rank:]
     spans = [(w.shape[2 + axis] - 1) * dilation[axis] + 1 for axis in range(rank)]
@@ -83,25 +113,22 @@ def first_call(key: Hashable, x: Any, w: Any, bias: Any, options: Options) -> to
     geometry = Geometry(stride, padding, dilation, is_channels_last(x, channels), low is not None)
     # This may change a view's strides. A planned call converts x by itself, and throws this copy away once.
     cast = x if x.dtype == dtype else x.to(dtype)
-    x = cast if key is None else x
-    prepare = None if x.dtype == dtype else functools.partial(torch.Tensor.to, dtype=dtype)
+    x = x if is_planned else cast
+    convert = None if x.dtype == dtype else functools.partial(torch.Tensor.to, dtype=dtype)
     if options.backends:
         wanted = formats.is_pytorchs_channels_last(cast, w, shape, geometry, extra, options.backends)
         if wanted != geometry.channels_last and not is_walkable(cast, wanted):
             # Converting the input takes one copy. Converting the result would take another, of its gradient.
-            prepare = functools.partial(copy_as, dtype=dtype, channels_last=wanted)
+            convert = functools.partial(copy_as, dtype=dtype, channels_last=wanted)
         geometry = geometry._replace(channels_last=wanted)
     del cast
     # No convolution's input gradient has a whole stride of extra outputs; more inputs, all zero, give them.
     added = [extra[axis] // stride[axis] if extra else 0 for axis in range(rank)]
     if any(added):
         zeros = [count for axis in reversed(range(rank)) for count in (0, added[axis])]
-        prepare = functools.partial(_with_zeros, zeros=zeros, dtype=dtype, channels_last=geometry.channels_last)
-    if key is None or not (x.numel() and has_memory(x) and has_memory(w) and has_memory(bias)):
-        return autograd.convolution(options.is_transposed, prepare(x) if prepare else x, w, bias, shape, geometry)
+        convert = functools.partial(_with_zeros, zeros=zeros, dtype=dtype, channels_last=geometry.channels_last)
     x_shape = (*x.shape[:2], *(x.shape[2 + axis] + added[axis] for axis in range(rank)))
-    call = Signature(options.is_transposed, x_shape, shape, WeightForm.of(w, bias), geometry)
-    return eager.start(key, call, x, w, bias, prepare)
+    return x, x_shape, shape, geometry, convert
 
 
 def _with_zeros(x: torch.Tensor, zeros: list[int], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:

@@ -1,8 +1,8 @@
-"""Gives cached calls PyTorch's allocator, and its current CUDA stream or its own CPU threads."""
+"""Gives launches PyTorch's allocator, and its current CUDA stream or its own CPU threads."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,6 +24,12 @@ class Form(NamedTuple):
     shape: Sizes
     strides: Sizes
     dtype: torch.dtype
+    # An operator cannot return None, so it has an empty tensor for an absent result. No kernel is given that.
+    is_written: bool = True
+
+
+def absent(dtype: torch.dtype) -> Form:
+    return Form((0,), (1,), dtype, is_written=False)
 
 
 def runtime_of(device: torch.device, name: str) -> runtimes.Runtime:
@@ -62,14 +68,14 @@ def _reraise(error: RuntimeError) -> NoReturn:
 
 def allocate(device: torch.device, form: Form) -> torch.Tensor:
     try:
-        return _allocator(device)(*form)
+        return _allocator(device)(*form[:3])
     except RuntimeError as error:
         _reraise(error)
 
 
 def cached_call(runner: Runner, device: torch.device, results: Iterable[Form]) -> CachedCall:
     workspace = [Form((runner.workspace_bytes,), (1,), torch.uint8)] if runner.workspace_bytes else []
-    makers = [functools.partial(_allocator(device), *form) for form in (*results, *workspace)]
+    makers = [functools.partial(_allocator(device), *form[:3]) for form in (*results, *workspace)]
     return CachedCall(runner, stream_source(device), makers, torch.Tensor.data_ptr)
 
 
@@ -79,3 +85,35 @@ def launch(call: CachedCall, inputs: Iterable[torch.Tensor | None]) -> list[torc
         return call.launch([tensor.data_ptr() for tensor in inputs if tensor is not None])
     except RuntimeError as error:
         _reraise(error)
+
+
+class Launch:
+    """A call that only allocates its results and runs a runner, so that native code can repeat it.
+
+    The runner takes the addresses of the arguments with the indices in `inputs`, then those of the results that are
+    written, and then that of any workspace. A call returns a lone result as it is, and any others as a tuple.
+    """
+
+    def __init__(self, runner: Runner, device: torch.device, inputs: Sequence[int], results: Sequence[Form]) -> None:
+        self.runner, self.device, self.inputs, self.results = runner, device, inputs, results
+        workspace = [Form((runner.workspace_bytes,), (1,), torch.uint8)] if runner.workspace_bytes else []
+        self.allocations = [*results, *workspace]
+
+    def __call__(self, *arguments: Any) -> Any:
+        made = [allocate(self.device, form) for form in self.allocations]
+        addresses = [arguments[index].data_ptr() for index in self.inputs]
+        addresses += [each.data_ptr() for each, form in zip(made, self.allocations, strict=True) if form.is_written]
+        self.runner.run(stream_source(self.device)(), *addresses)
+        return made[0] if len(self.results) == 1 else tuple(made[: len(self.results)])
+
+
+def after_copies(launch: Launch, copies: Mapping[int, Form]) -> Callable[..., Any]:
+    """Return a function that first copies the arguments with these indices, to tensors of these forms."""
+
+    def call(*arguments: Any) -> Any:
+        held = list(arguments)
+        for index, form in copies.items():
+            held[index] = allocate(launch.device, form).copy_(held[index])
+        return launch(*held)
+
+    return call if copies else launch

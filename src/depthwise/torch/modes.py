@@ -10,8 +10,29 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from depthwise.arrays.pytorch_storage import has_memory
+
 # The classes of arguments that intercept no operator.
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has strides, and memory for all its elements."""
+    return tensor.layout == torch.strided and not tensor.is_nested and has_memory(tensor)
+
+
+def is_plain(argument: object) -> bool:
+    """Whether an argument is no tensor, or one whose values lie at its address and that intercepts no operator."""
+    return not isinstance(argument, torch.Tensor) or (type(argument) in PLAIN and is_dense(argument))
+
+
+def autocast_type(place: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else None
+
+
+def is_traced() -> bool:
+    """Whether `torch.compile` or forward mode is under way. Native code can see every other watcher by itself."""
+    return is_compiling() or forward_ad._current_level >= 0
 
 
 def is_transformed() -> bool:

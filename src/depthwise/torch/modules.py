@@ -1,17 +1,18 @@
 """The classes that `convert` gives to modules. They leave to PyTorch what the kernels lack."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import is_compiling
 
 from depthwise import dtypes, tuning
 from depthwise.arrays.pytorch_storage import FreedStorageError, refuse_freed
 from depthwise.errors import ArgumentError, ArgumentTypeError
-from depthwise.torch import eager, formats, front, modes, tracing
+from depthwise.torch import formats, front, modes, native, tracing
 from depthwise.tuning.efforts import Effort
 
 DTYPES = tuple(getattr(torch, name) for name in dtypes.FLOATS)
@@ -41,38 +42,43 @@ def _needs_pytorch(x: torch.Tensor) -> bool:
     return x.is_meta or modes.is_functionalized() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
-    """The result for the fields of `front.Options` before `backends`, or None if PyTorch must compute it."""
-    key = effort = None
-    backends = formats.enabled_backends()
-    if not is_compiling():
-        effort = module.__dict__.get("depthwise_effort")
-        # A layer that was tuned for inference is tuned again once it needs gradients.
-        wanted = effort and torch.is_grad_enabled() and tuple(getattr(each, "requires_grad", 0) for each in (x, w))
-        key = eager.key_of((options, backends, effort, wanted), x, w, bias)
-        try:
-            y = eager.repeat(key, x, w, bias)
-        except TypeError:  # a setting has been replaced by a list, which has no hash
-            key = y = None
-        if y is not None:
-            return y
+def _attempt(action: Callable[..., Any], x: Any, w: Any, bias: Any, options: tuple[Any, ...], effort: Any) -> Any:
+    """Return what a function of `front` does with the call, or None if PyTorch must compute it."""
     if not (_suits(x) and _suits(w) and (bias is None or _suits(bias))) or _needs_pytorch(x):
         return None
     # A lazy layer may turn out not to be depthwise, and a pruned one may cease to be.
-    named = front.Options(*options)._replace(backends=backends)
+    named = front.Options(*options)._replace(backends=formats.enabled_backends())
     if w.shape[1] != 1 and not (named.is_transposed and w.shape[0] == named.groups):
         return None
     if formats.is_ambiguous(x, w):
         return None
     try:
-        if effort is None or key is None:
-            return front.first_call(key, x, w, bias, named)
+        if effort is None:
+            return action(x, w, bias, named)
         with tuning.tuning(Effort(*effort)):
-            return front.first_call(key, x, w, bias, named)
+            return action(x, w, bias, named)
     except FreedStorageError:  # PyTorch might crash
         raise
     except (ArgumentError, ArgumentTypeError):  # the module's callers expect PyTorch's error, a RuntimeError
         return None
+
+
+def _watched(x: Any, w: Any, bias: Any, options: tuple[Any, ...], effort: Any) -> Any:
+    return _attempt(front.call_operator, x, w, bias, options, None)
+
+
+def _describe(x: Any, w: Any, bias: Any, options: tuple[Any, ...], effort: Any) -> native.Prepared:
+    return _attempt(front.plan, x, w, bias, options, effort) or functools.partial(_attempt, front.call_operator)
+
+
+_repeat = native.Calls(_describe, reads_settings=True).function(otherwise=_watched)
+
+
+def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> Any:
+    """The result for the fields of `front.Options` before `backends`, or None if PyTorch must compute it."""
+    if modes.is_traced():
+        return _watched(x, w, bias, options, None)
+    return _repeat(x, w, bias, options, module.__dict__.get("depthwise_effort"))
 
 
 class Converted(nn.Module):
@@ -97,7 +103,7 @@ class Converted(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
 
-def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor | None:
+def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> Any:
     if module.padding_mode == "zeros":
         return _convolve(
             module, (False, rank, module.stride, module.padding, module.dilation, module.groups), x, w, bias
@@ -109,7 +115,7 @@ def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor 
     return _convolve(module, (False, rank, module.stride, 0, module.dilation, module.groups), padded, w, bias)
 
 
-def _forward_transposed(module: Any, rank: int, x: Any, w: Any, bias: Any, extra: list[int]) -> torch.Tensor | None:
+def _forward_transposed(module: Any, rank: int, x: Any, w: Any, bias: Any, extra: list[int]) -> Any:
     options = (True, rank, module.stride, module.padding, module.dilation, module.groups, tuple(extra))
     return _convolve(module, options, x, w, bias)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from depthwise.torch import flops, launches, layers
+from depthwise.torch import flops, launches, layers, native
 from depthwise.torch.geometry import Geometry, WeightForm, strides_of
 
 _GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool channels_last, bool may_round_weights"
@@ -45,20 +45,11 @@ def _is_concrete(*arguments: Any) -> bool:
     return all(isinstance(size, int) for each in lists if isinstance(each, list | tuple) for size in each)
 
 
-def _convolve(is_transposed: bool, x: Any, w: Any, bias: Any, shape: list[int], *settings: Any) -> torch.Tensor:
-    return launches.convolution(is_transposed, x, w, bias, tuple(shape), geometry_of(settings))
-
-
 def _fake_convolve(is_transposed: bool, x: Any, w: Any, bias: Any, shape: list[int], *settings: Any) -> Any:
     geometry = geometry_of(settings)
     if _is_concrete(x, w, bias, shape, *settings):  # symbolic sizes are checked when the kernel runs
         layers.convolution(is_transposed, x, w, bias, tuple(shape), geometry)
     return x.new_empty_strided(shape, strides_of(shape, geometry.channels_last))
-
-
-def _correlate(x: Any, grad: Any, *settings: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    grad_w, grad_bias = launches.weight_gradient(x, grad, form_of(settings), geometry_of(settings))
-    return grad_w, grad_w.new_empty(0) if grad_bias is None else grad_bias
 
 
 def _fake_correlate(x: Any, grad: Any, *settings: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -98,21 +89,23 @@ def _map_correlate(info: Any, mapped: Any, x: Any, grad: Any, *settings: Any) ->
     return tuple(each.unflatten(0, (count, each.shape[0] // count)) for each in results), (0, 0)
 
 
-def _define(name: str, schema: str, rules: Sequence[Any], *leading: bool) -> Any:
-    real, fake, mapped = (functools.partial(rule, *leading) for rule in rules)
-    qualified = f"depthwise::{name}"
-    torch.library.define(qualified, schema, lib=LIBRARY, tags=_TAGS)
-    torch.library.register_kernel(qualified, None, real, lib=LIBRARY)
-    torch.library.register_fake(qualified, fake, lib=LIBRARY)
-    torch.library.register_vmap(qualified, mapped, lib=LIBRARY)
-    return getattr(torch.ops.depthwise, name).default
+def _define(name: str, schema: str, calls: native.Calls, rules: Sequence[Any], *leading: bool) -> Any:
+    fake, mapped = (functools.partial(rule, *leading) for rule in rules)
+    torch.library.define(f"depthwise::{name}", schema, lib=LIBRARY, tags=_TAGS)
+    operator = getattr(torch.ops.depthwise, name).default
+    native.register(operator, calls)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    torch.library.register_vmap(operator, mapped, lib=LIBRARY)
+    return operator
 
 
-_RULES = (_convolve, _fake_convolve, _map_convolve)
+_RULES = (_fake_convolve, _map_convolve)
 # Indexed by whether it is transposed. The transposed one is also the other's input gradient.
 CONVOLUTIONS = (
-    _define("convolution", _CONVOLUTION, _RULES, False),
-    _define("transposed_convolution", _CONVOLUTION, _RULES, True),
+    _define("convolution", _CONVOLUTION, launches.CONVOLUTIONS[False], _RULES, False),
+    _define("transposed_convolution", _CONVOLUTION, launches.CONVOLUTIONS[True], _RULES, True),
 )
-WEIGHT_GRADIENT = _define("weight_gradient", _WEIGHT_GRADIENT, (_correlate, _fake_correlate, _map_correlate))
+WEIGHT_GRADIENT = _define(
+    "weight_gradient", _WEIGHT_GRADIENT, launches.WEIGHT_GRADIENT, (_fake_correlate, _map_correlate)
+)
 flops.register()

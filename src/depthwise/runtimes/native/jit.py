@@ -142,6 +142,12 @@ def _check_imports(binary: bytes) -> None:
             raise RuntimeError(f"it calls {name}, which this system's C library lacks")
 
 
+def provide(name: str, address: int) -> None:
+    """Give an address to a name that code which is loaded later may import."""
+    with _in_llvm():
+        llvm.add_symbol(name, address)
+
+
 class Code:
     """Object code, loaded and linked; valid while this object lives."""
 
@@ -161,6 +167,10 @@ class Code:
     def address(self, function: str) -> int:
         with _in_llvm():
             return int(self._engine.get_function_address(function))
+
+    def variable(self, name: str) -> int:
+        with _in_llvm():
+            return int(self._engine.get_global_value_address(name))
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         # At exit llvmlite frees nothing, and a daemon thread may have been stopped with the lock in its hands.

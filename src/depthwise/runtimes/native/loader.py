@@ -13,7 +13,7 @@ from depthwise.runtimes.native import jit
 from depthwise.runtimes.native.cpython import address_of, immortal, python_function
 from depthwise.storage import blobs
 
-_METH_FASTCALL = 0x80
+_METH_KEYWORDS, _METH_FASTCALL = 0x02, 0x80
 _new_function = python_function(
     "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )
@@ -27,14 +27,17 @@ def source(*names: str) -> str:
 
 @functools.cache
 def code(*names: str) -> jit.Code:
-    """Load the module that `source` gives. It stays loaded, since native threads may be inside it at exit."""
-    text = source(*names)
+    """Load the module that `source` gives."""
+    return loaded(source(*names))
+
+
+def loaded(text: str) -> jit.Code:
+    """Load an LLVM module. It stays loaded, since native threads may be inside it at exit."""
     key = ("binary", jit.identity(), text)
     if (binary := blobs.get(key)) is None:
         blobs.put(key, binary := jit.object_code(text))
-    loaded = jit.Code(binary)
-    immortal(loaded)
-    return loaded
+    immortal(module := jit.Code(binary))
+    return module
 
 
 @functools.cache
@@ -69,12 +72,13 @@ class _Method(ctypes.Structure):
 
 
 @functools.cache
-def _method(module: jit.Code) -> _Method:
-    immortal(method := _Method(b"run", module.address("call"), _METH_FASTCALL, None))
+def _method(module: jit.Code, flags: int) -> _Method:
+    immortal(method := _Method(b"run", module.address("call"), flags, None))
     return method
 
 
-def builtin(module: jit.Code, fields: Record) -> Callable[..., Any]:
+def builtin(module: jit.Code, fields: Record, *, takes_keywords: bool = False) -> Callable[..., Any]:
     """Return a module's function `call` as a built-in Python function, with `fields` as its `self`."""
-    function: Callable[..., Any] = _new_function(ctypes.addressof(_method(module)), fields, None)
+    method = _method(module, _METH_FASTCALL | _METH_KEYWORDS * takes_keywords)
+    function: Callable[..., Any] = _new_function(ctypes.addressof(method), fields, None)
     return function
