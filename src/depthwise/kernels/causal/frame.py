@@ -134,7 +134,7 @@ class CausalRecipe(Recipe[TargetT]):
             return
         with into.scratch(parts * sizes.dim * (filter.width + 1) * dtypes.ITEMSIZE[filter.accumulator]) as partial:
             into.launch(self, work, integers, cycles, {**arrays, "partials": partial})
-            adder = PartialSums(self.target, filter.weight_dtype, filter.bias_dtype)
+            adder = PartialSums(self.target, filter.weight_dtype, filter.bias_dtype or filter.weight_dtype)
             adder.lower((parts, sizes.dim * filter.width, sizes.dim), {**arrays, "partial": partial}, into)
 
 

@@ -50,6 +50,7 @@ class PartialSums(Recipe[Target]):
         if isinstance(self.target, GpuTarget):  # the more rows there are, the fewer columns a group takes
             size = _group_size(self.target)
             across = max(min(size, _NARROWEST), size >> max(0, ceil_div(rows, _LOADS_IN_FLIGHT) - 1).bit_length())
+        assert self.bias_dtype or not biases
         length, cycles = weights + biases, rows * (weights + biases) / 4
         into.launch(self, ceil_div(length, across), (rows, weights, length, across), cycles, arrays)
 
