@@ -183,11 +183,11 @@ def test_bad_inputs(inputs, error, message):
         (lambda g, x: g.apply("add", x, np.ones(5)), "do not broadcast"),
         (lambda g, x: g.apply("conv2d", x, np.ones((3, 3, 3, 4))), "its weights have shape"),
         (lambda g, x: g.apply("conv2d", x, np.ones((9, 9, 8, 4))), "its window spans 9"),
-        (lambda g, x: g.apply("conv2d", x, x), "must be constants"),
+        (lambda g, x: g.apply("conv_transpose2d", x, x), "must be constants"),
         (lambda g, x: g.apply("reshape", x, shape=(7, -1)), "cannot take the shape"),
         (lambda g, x: g.apply("softmax", x, axis=4), "names axis 4"),
         (lambda g, x: g.apply("exp", g.apply("arg_max", x)), "it computes on int64"),
-        (lambda g, x: g.apply("power", g.apply("floor", x), 2), "cannot run: floor, power"),
+        (lambda g, x: g.apply("mod", g.apply("floor", x), 2), "cannot run: floor, mod"),
     ],
 )
 def test_bad_graphs(build, message):

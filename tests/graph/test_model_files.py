@@ -134,7 +134,7 @@ _BAD_TFLITE = {
     "written-twice": (lambda net: net.graph.operators.append(_first(net)), "written twice"),
     "constant-written": (_set(_first, outputs=[2]), "written twice"),
     "input-written": (_set(_first, outputs=[0]), "written twice"),
-    "sparse": (_set(_weights, sparsity=schema.SparsityParametersT()), "CONV_2D with sparse tensors"),
+    "sparse": (_set(_weights, sparsity=schema.SparsityParametersT()), "describe each of its axes"),
     "strings": (_set(_weights, type=schema.TensorType.STRING), "CONV_2D on string"),
 }
 
@@ -222,10 +222,12 @@ def test_inconsistent_onnx_file(tmp_path, change, message):
     assert_refused(net.save(tmp_path), message)
 
 
-def test_sparse_onnx_tensor(tmp_path):
+def test_sparse_onnx_tensor_cannot_claim_any_size(tmp_path):
     model = good(".onnx").model()
-    model.graph.sparse_initializer.add().dims.append(2**40)
-    assert_refused(written(tmp_path / "m.onnx", model.SerializeToString()), "sparse")
+    sparse = model.graph.sparse_initializer.add(dims=[2**29])
+    sparse.values.CopyFrom(model.graph.initializer.pop(0))
+    sparse.indices.CopyFrom(onnx.numpy_helper.from_array(np.arange(216)))
+    assert_refused(written(tmp_path / "m.onnx", model.SerializeToString()), "unpack to more than")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int8", "uint8", "int32", "int64", "bool"])

@@ -45,7 +45,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
 }
 _FROM_NUMPY: dict[str, Callable[..., Any]] = {
     **{name: _numpy(getattr(np, name)) for name in (*ON_CONSTANTS, "add", "subtract", "multiply", "exp")},
-    **{name: _numpy(getattr(np, name)) for name in ("maximum", "minimum")},
+    **{name: _numpy(getattr(np, name)) for name in ("maximum", "minimum", "power", "log")},
     **{name: _reduction(getattr(np, name)) for name in ("mean", "sum", "max", "min")},
     "erf": _numpy(reference.erf),
     "product": _reduction(np.prod),
@@ -55,13 +55,14 @@ _OTHERS: dict[str, Any] = {
     "activation": lambda node, x: x,
     "cast": lambda node, x: x,
     "pad": _pad,
+    "rearrange": lambda node, x: x.reshape(node["split"]).transpose(node["order"]),
     "concatenate": lambda node, *arrays: np.concatenate(arrays, node["axis"]),
     "gather": lambda node, x, indices: np.take(x, indices.astype(np.int64), node["axis"]),
     "expand": lambda node, x: np.broadcast_to(x, node.output.shape),
     "tile": lambda node, x: np.tile(x, node["repeats"]),
     "range": lambda node, start, stop, step: start.item() + np.arange(node.output.size) * step.item(),
 }
-_COPIES = ("pad", "concatenate", "gather", "expand", "tile", "max", "min")
+_COPIES = ("pad", "concatenate", "gather", "expand", "tile", "rearrange", "max", "min")
 _FUNCTIONS = _MOVES | _FROM_NUMPY | _OTHERS
 
 

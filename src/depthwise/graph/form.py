@@ -19,6 +19,12 @@ OpenShape: TypeAlias = tuple[int | str | None, ...]
 _INPUT_TYPES = ("float32", "float16", "int8", "uint8")
 
 
+class UnrunnableError(ModelError):
+    """A node that may well be valid has no kernel. `step` is the node's, once that is known."""
+
+    step: int | None = None
+
+
 @dataclass(eq=False)
 class Node:
     operator: str
@@ -31,6 +37,8 @@ class Node:
     fused: list[str] = field(default_factory=list)
     # The input whose memory the output takes.
     in_place: Value | None = None
+    # Which of a file's operators it comes from.
+    step: int | None = None
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]

@@ -13,9 +13,9 @@ from depthwise.activation import Activation
 from depthwise.errors import ModelError
 from depthwise.graph import inference_images as images
 from depthwise.graph import limits
-from depthwise.graph.form import Node
+from depthwise.graph.form import Node, UnrunnableError
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, ON_CONSTANTS, REDUCTIONS
-from depthwise.graph.values import Quantization, check_quantization
+from depthwise.graph.values import Quantization, Value, check_quantization
 from depthwise.problem.arguments import Shape
 
 
@@ -71,7 +71,9 @@ def _matmul(node: Node, a: Shape) -> Shape:
 
 def _batch_norm(node: Node, x: Shape) -> Shape:
     axis = node.attributes["axis"] = _axis(node["axis"], len(x))
-    if any(not each.is_constant or each.shape != (x[axis],) for each in node.inputs[1:]):
+    if any(not each.is_constant or each.shape not in ((x[axis],), x[axis:]) for each in node.inputs[1:]) or (
+        len({each.shape for each in node.inputs[1:]}) > 1
+    ):
         raise ModelError(f"its scale, bias, mean and variance must be constants of shape ({x[axis]},)")
     return x
 
@@ -109,7 +111,7 @@ def _pad(node: Node, x: Shape) -> Shape:
             or max(pair) > max(most, 0)
             or (min(pair) < 0 < max(pair) and node["mode"] != "constant")
         ):
-            raise ModelError(f"pads {pair} in {node['mode']} mode do not suit an axis of size {size}")
+            raise UnrunnableError(f"pads {pair} in {node['mode']} mode do not suit an axis of size {size}")
     return tuple(size + sum(pair) for size, pair in zip(x, pads, strict=True))
 
 
@@ -218,11 +220,9 @@ def _gather(node: Node, x: Shape) -> Shape:
     if indices.size:
         _index(int(indices.array.min()), x[axis]), _index(int(indices.array.max()), x[axis])
     node.attributes["axis"], shape = axis, (*x[:axis], *indices.shape, *x[axis + 1 :])
-    if not node.inputs[0].is_constant:
-        places = indices.array.ravel().astype(np.int64) % max(1, x[axis])
-        steps = set(np.diff(places).tolist()) or {1}
-        if len(steps) > 1 or 0 in steps or not places.size:
-            raise ModelError("its indices must be evenly spaced, unless they index a constant")
+    places = indices.array.ravel().astype(np.int64) % max(1, x[axis])
+    steps = set(np.diff(places).tolist()) or {1}
+    if not node.inputs[0].is_constant and len(steps) == 1 and 0 not in steps and places.size:
         step, first = steps.pop(), int(places[0])
         node.inputs.pop()
         _sliced(node, x, {axis: range(first, first + step * places.size, step)})
@@ -268,6 +268,9 @@ _RULES: dict[str, Callable[[Node, Shape], Shape]] = {
     **dict.fromkeys(("softmax", "arg_max"), _along_axis),
     **dict.fromkeys(("max_pool", "average_pool"), images.pool),
     "conv2d": images.convolution,
+    "conv_transpose2d": images.transposed_convolution,
+    **dict.fromkeys(("depth_to_space", "space_to_depth"), images.depth_and_space),
+    **dict.fromkeys(("batch_to_space", "space_to_batch"), images.batch_and_space),
     "resize": images.resize,
     "fully_connected": _fully_connected,
     "matmul": _matmul,
@@ -292,9 +295,9 @@ _RULES: dict[str, Callable[[Node, Shape], Shape]] = {
 }
 
 
-def infer(node: Node) -> None:
+def infer_type(node: Node, like: Value) -> None:
+    """`like` is its first computed input, or else its first."""
     output = node.output
-    like = next((each for each in node.inputs if not each.is_constant), node.inputs[0])
     if node.operator in ("quantize", "cast") and not output.dtype:
         raise ModelError("it needs a dtype")
     if node.operator == "quantize" and not output.quantization:
@@ -304,5 +307,10 @@ def infer(node: Node) -> None:
     output.dtype = output.dtype or own_types.get(node.operator, like.dtype)
     if is_inherited:
         output.quantization = output.quantization or like.quantization
+
+
+def infer(node: Node) -> None:
+    output = node.output
+    infer_type(node, next((each for each in node.inputs if not each.is_constant), node.inputs[0]))
     output.shape = _RULES[node.operator](node, node.inputs[0].shape)
     limits.check_shape("its output", output.shape)

@@ -84,13 +84,13 @@ _POOL: Attributes = {"window": (_pair, REQUIRED), **_WALK, "ceil_mode": (_flag, 
 _REDUCTION: Attributes = {"axes": (_integers, None), "keepdims": (_flag, False)}
 _COORDINATES = _choice("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel")
 
-ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu")
-FUNCTIONS = ("exp", "erf")
+ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "power")
+FUNCTIONS = ("exp", "erf", "log")
 REDUCTIONS = ("mean", "sum", "max")
 # Those of NumPy's functions, by its names, that exporters use on shapes.
 ON_CONSTANTS = {
     **dict.fromkeys(("floor", "ceil", "rint", "logical_not"), 1),
-    **dict.fromkeys(("floor_divide", "mod", "fmod", "power", "logical_and", "logical_or"), 2),
+    **dict.fromkeys(("floor_divide", "mod", "fmod", "logical_and", "logical_or"), 2),
     **dict.fromkeys(("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), 2),
     "where": 3,
 }
@@ -98,6 +98,17 @@ ON_CONSTANTS = {
 OPERATORS: dict[str, Operator] = {
     # x, w as (KH, KW, C / groups, filters), and a bias. `groups` follows from the shapes, and is checked if given.
     "conv2d": Operator((2, 3), {**_WALK, "groups": (_integer, None), **_FUSED}),
+    # As conv2d, and with weights of the same shape. `padding` crops the output, unless `size` says how much is kept.
+    "conv_transpose2d": Operator(
+        (2, 3),
+        {
+            **_WALK,
+            "groups": (_integer, None),
+            "output_padding": (_integers, (0, 0)),
+            "size": (_integers, None),
+            **_FUSED,
+        },
+    ),
     # Over the last axis: x, w as (inputs, outputs), and a bias.
     "fully_connected": Operator((2, 3), {**_FUSED}),
     "matmul": Operator((2, 2), {}),
@@ -119,7 +130,7 @@ OPERATORS: dict[str, Operator] = {
         {
             "pads": (_integers, REQUIRED),
             "axes": (_integers, None),
-            "mode": (_choice("constant", "edge", "reflect", "symmetric"), "constant"),
+            "mode": (_choice("constant", "edge", "reflect", "symmetric", "wrap"), "constant"),
             "value": (_real, 0.0),
         },
     ),
@@ -130,6 +141,13 @@ OPERATORS: dict[str, Operator] = {
     "unsqueeze": Operator((1, 1), {"axes": (_integers, REQUIRED)}),
     "identity": Operator((1, 1), {}),
     "transpose": Operator((1, 1), {"axes": (_integers, None)}),
+    # Between a block of pixels and the channels, in which the place in the block is the slower or the faster index.
+    **dict.fromkeys(
+        ("depth_to_space", "space_to_depth"),
+        Operator((1, 1), {"block": (_integer, REQUIRED), "order": (_choice("DCR", "CRD"), "DCR")}),
+    ),
+    # Between blocks along the axes after the first, and the first.
+    **dict.fromkeys(("batch_to_space", "space_to_batch"), Operator((1, 1), {"block": (_integers, REQUIRED)})),
     "concatenate": Operator((1, math.inf), {"axis": (_integer, -1)}),
     # As Python slices, with `stops` or else `sizes`, of which −1 takes the rest. Bit i of `from_start` and of
     # `to_end` omits slice i's start or stop, and that of `drops` makes its start an index.

@@ -16,7 +16,7 @@ from depthwise.graph.operators import FUNCTIONS
 from depthwise.graph.values import Value
 from depthwise.problem.folding import Ratio
 
-_FUNCTIONS: dict[str, Callable[[HostArray], HostArray]] = {"exp": np.exp, "erf": reference.erf}
+_FUNCTIONS: dict[str, Callable[[HostArray], HostArray]] = {"exp": np.exp, "erf": reference.erf, "log": np.log}
 
 
 def table(x: Value, y: Value, operator: str, activation: Activation, rounding: quant.Rounding) -> HostArray:

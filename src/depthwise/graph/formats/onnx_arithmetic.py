@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, tuple[str, float]]]] = {
 }
 # Those that have the same inputs in the graph form, and no attributes.
 _PLAIN = {
-    **{name: name.lower() for name in ("Add", "Exp", "Erf", "Floor", "Ceil", "Equal", "Less", "Greater")},
+    **{name: name.lower() for name in ("Add", "Exp", "Log", "Erf", "Floor", "Ceil", "Equal", "Less", "Greater")},
     **{name: name.lower() for name in ("Where", "Range")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Not")},
     "Sub": "subtract",
@@ -114,7 +114,7 @@ def _power(call: Call) -> Value:
     x, known = call.real(0), call.tensors.known(call[1])
     exponent = known.item() if known is not None and known.shape in ((), (1,)) else None
     if not call.tensors.is_computed(x) or exponent not in (0.5, 2, 3):
-        return call.apply("power", x, call[1])
+        return call.apply("power", x, call.real(1), dtype=call.tensors.type_of(x) or None)
     y = _activated(call, x, "sqrt" if exponent == 0.5 else "square")
     return call.apply("multiply", y, x) if exponent == 3 else y
 

@@ -11,7 +11,7 @@ from depthwise.graph import limits
 from depthwise.graph.formats.files import UnsupportedError, check_count, printable, text
 from depthwise.graph.formats.onnx_container import Operator
 from depthwise.graph.formats.onnx_schema import AttributeProto
-from depthwise.graph.formats.onnx_tensors import TensorReader
+from depthwise.graph.formats.onnx_tensors import TensorReader, is_narrow
 from depthwise.graph.formats.translation import Translation
 from depthwise.graph.values import Value
 from depthwise.problem.arguments import Shape
@@ -19,7 +19,7 @@ from depthwise.problem.arguments import Shape
 # Those whose output is stored as their first input is.
 _MOVES = (
     *("identity", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "concatenate", "slice", "split"),
-    *("gather", "expand", "tile", "pad", "resize", "max_pool", "max", "clip"),
+    *("gather", "expand", "tile", "pad", "resize", "max_pool", "max", "clip", "depth_to_space", "space_to_depth"),
 )
 # Those whose output's type is not that of an input.
 _OWN_TYPES = {
@@ -34,14 +34,14 @@ _LONGEST_CHAIN = 8
 class Tensors(Translation):
     def __init__(self, initializers: dict[str, Any], reader: TensorReader, opset: int) -> None:
         super().__init__("onnx")
-        self._initializers, self.reader, self.opset = initializers, reader, opset
+        self.initializers, self.reader, self.opset = initializers, reader, opset
         self.values: dict[str, Value] = {}
         self._moved_from: dict[Value, Value] = {}
         self._types: dict[Value, str] = {}
 
     def value(self, name: str) -> Value:
         if name not in self.values:
-            self.values[name] = self.graph.constant(self.reader.read(self._initializers[name]), name=name)
+            self.values[name] = self.graph.constant(self.reader.read(self.initializers[name]), name=name)
         return self.values[name]
 
     def apply(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
@@ -92,7 +92,7 @@ class Call:
 
     def optional(self, place: int) -> Value | None:
         self.skip(place)
-        name = self._operator.inputs[place] if place < self.input_count else ""
+        name = self._name(place)
         return self.tensors.value(name) if name else None
 
     def skip(self, place: int) -> None:
@@ -108,6 +108,11 @@ class Call:
 
     def rank(self, x: Value) -> Value:
         return self.apply("squeeze", self.apply("shape", self.apply("shape", x)))
+
+    def declared_rank(self, place: int, default: int) -> int:
+        """The number of an input's axes, if it is one of the model's own."""
+        graph = self.tensors.graph
+        return len(graph.input_shapes[graph.inputs.index(self[place])]) if self[place] in graph.inputs else default
 
     def inputs(self) -> list[Value]:
         return [self[place] for place in range(max(self.input_count, 1))]
@@ -157,6 +162,27 @@ class Call:
     def tensor(self, name: str) -> HostArray | None:
         found = self._attribute(name, "TENSOR")
         return self.tensors.reader.read(found.t) if found else None
+
+    def sparse_tensor(self, name: str) -> HostArray:
+        return self.tensors.reader.read(self._attribute(name, "SPARSE_TENSOR", True).sparse_tensor)
+
+    def is_narrow(self, place: int) -> bool:
+        """Whether an input is an initializer of integers that only `stored` reads."""
+        return is_narrow(self.tensors.initializers.get(self._name(place)))
+
+    def stored(self, place: int) -> HostArray | None:
+        """A constant input that is about to be dequantized, and so may hold integers of any width."""
+        if self.is_narrow(place):
+            self.skip(place)
+            return self.tensors.reader.read_narrow(self.tensors.initializers[self._name(place)])
+        if (value := self.optional(place)) is None:
+            return None
+        if (known := self.tensors.known(value)) is None:
+            raise UnsupportedError("of a computed tensor in blocks, or in other than 8 bits")
+        return known
+
+    def _name(self, place: int) -> str:
+        return self._operator.inputs[place] if place < self.input_count else ""
 
     def listed(self, name: str, place: int, most: int = 2 * limits.RANK) -> Value | list[int] | None:
         """Integers that are an attribute in early operator sets, and an input in later ones."""

@@ -49,8 +49,7 @@ def parse(content: bytes) -> Any:
     check_count("operator sets", len(model.opset_import))
     for what, listed in (("inputs", graph.input), ("initializers", graph.initializer)):
         check_count(what, len(listed), 8 * limits.NODES)
-    if graph.sparse_initializer:
-        raise ModelError("the model has sparse tensors; export it with dense ones")
+    check_count("sparse initializers", len(graph.sparse_initializer), 8 * limits.NODES)
     return model
 
 
@@ -70,10 +69,11 @@ def opset(model: Any) -> int:
 
 
 def initializers(model: Any) -> dict[str, Any]:
-    """Each TensorProto by its name."""
+    """Each TensorProto or SparseTensorProto by its name."""
     found = {}
-    for tensor in model.graph.initializer:
-        if (name := text(tensor.name)) in found:
+    named = [(each.name, each) for each in model.graph.initializer]
+    for raw, tensor in named + [(each.values.name, each) for each in model.graph.sparse_initializer]:
+        if (name := text(raw)) in found:
             raise ModelError(f"tensor {quoted(name)} is written twice")
         found[name] = tensor
     return found

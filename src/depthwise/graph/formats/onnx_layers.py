@@ -1,5 +1,6 @@
 """ONNX's convolutions, matrix products, pools and resizing. Its images are NCHW, and the graph's are NHWC."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,15 +44,74 @@ def _walk(call: Call, rank: int) -> dict[str, Any]:
     return {"stride": stride, "dilation": dilation, "padding": _AUTO_PADS.get(mode, padding)}
 
 
-def convolution(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
+def _filters(call: Call, w: Value) -> tuple[Value, int]:
+    """Return the weights with two spatial axes, and how many the layer has."""
     shape, taps = call.tensors.fixed_shape(w), call.integers("kernel_shape")
     if shape is not None and (len(shape) < 3 or (taps and tuple(taps) != shape[2:])):
         raise ModelError(f"the weights have shape {shape}; it must be (filters, C / group, *{taps or 'kernel_shape'})")
-    rank = len(shape[2:] if shape else taps or call.integers("strides") or (1, 1))
-    if rank == 1:
-        w = call.apply("unsqueeze", w, axes=(2,))
+    listed = taps or call.integers("strides") or call.integers("dilations") or (call.integers("pads") or [])[::2]
+    rank = len(shape[2:] if shape else listed) or call.declared_rank(0, 4) - 2
+    return call.apply("unsqueeze", w, axes=(2,)) if rank == 1 else w, rank
+
+
+def convolution(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
+    w, rank = _filters(call, w)
     w = call.apply("transpose", w, axes=(2, 3, 1, 0))
     return _on_image(call, "conv2d", rank, x, w, bias, groups=call.integer("group", 1), **_walk(call, rank))
+
+
+def _transposed(call: Call) -> Value:
+    """Its weights are (C, filters / group, KH, KW)."""
+    (w, rank), groups = _filters(call, call.real(1)), call.integer("group", 1)
+    if groups > 1:
+        taps = call.apply("slice", call.apply("shape", w), starts=1, stops=4)
+        w = call.apply("reshape", w, shape=call.apply("concatenate", np.array([groups, -1]), taps))
+        w = call.apply(
+            "reshape", call.apply("transpose", w, axes=(3, 4, 1, 0, 2)), shape=(0, 0, 0, -1), copies_zeros=True
+        )
+    else:
+        w = call.apply("transpose", w, axes=(2, 3, 0, 1))
+    walk, size = _walk(call, rank), call.integers("output_shape")
+    if size:
+        # The pads then follow from the size.
+        walk |= {"size": [1, *size[-rank:]][-2:], "padding": "same" if walk["padding"] == "same" else "same_lower"}
+    walk["output_padding"] = [0, *(call.integers("output_padding") or [0] * rank)][-2:]
+    return _on_image(call, "conv_transpose2d", rank, call.real(0), w, call.optional(2), groups=groups, **walk)
+
+
+def _causal(call: Call) -> list[Value]:
+    """The state is the last inputs, which go before the new ones. It is joined where the channels lie last."""
+    call.require("ndim", 1)
+    call.require("state_window", 0)
+    call.require("channels_last", 0)
+    if (activation := call.word("activation", "none")) not in ("none", "silu", "swish"):
+        raise UnsupportedError(f"with the activation {activation}")
+    w, dilation = call.real(1), call.integer("dilation", 1)
+    kept = call.apply("multiply", call.apply("subtract", _size(call, w, 2), 1), dilation)
+    x = call.apply("transpose", call.real(0), axes=(0, 2, 1))
+    if call.optional(3):
+        line = call.apply("concatenate", call.apply("transpose", call.real(3), axes=(0, 2, 1)), x, axis=1)
+    else:
+        line = call.apply("pad", x, pads=call.apply("concatenate", kept, np.array([0])), axes=(1,))
+    y = call.apply(
+        "conv2d",
+        call.apply("unsqueeze", line, axes=(1,)),
+        call.apply("unsqueeze", call.apply("transpose", w, axes=(2, 1, 0)), axes=(0,)),
+        call.optional(2),
+        groups=_size(call, w, 0),
+        dilation=(1, dilation),
+        activation=None if activation == "none" else "silu",
+    )
+    state = call.apply("slice", line, starts=_size(call, x, 1), sizes=kept, axes=(1,))
+    return [call.apply("transpose", each, axes=(0, 2, 1)) for each in (call.apply("squeeze", y, axes=(1,)), state)]
+
+
+def _size(call: Call, x: Value, axis: int) -> Value:
+    return call.apply("slice", call.apply("shape", x), starts=axis, sizes=1)
+
+
+def _blocks(operator: str, call: Call) -> Value:
+    return _on_image(call, operator, 2, call[0], block=call.integer("blocksize"), order=call.word("mode", "DCR"))
 
 
 def _pool(call: Call, operator: str, x: Value, **attributes: Any) -> Value:
@@ -97,7 +157,7 @@ def float_gemm(call: Call) -> Value:
 
 
 def _batch_norm(call: Call) -> Value:
-    call.require("spatial", 1)
+    call.integer("spatial", 1)  # the shapes of its parameters say the same
     call.require("training_mode", 0)
     call.require_inference()
     # From operator set 7 to 13, only the outputs for its statistics say so.
@@ -163,6 +223,10 @@ def _resize(call: Call) -> Value:
 
 TRANSLATORS: Translators = {
     "Conv": lambda call: convolution(call, call.real(0), call.real(1), call.optional(2)),
+    "ConvTranspose": _transposed,
+    **dict.fromkeys(("CausalConvWithState", "com.microsoft.CausalConvWithState"), _causal),
+    "DepthToSpace": partial(_blocks, "depth_to_space"),
+    "SpaceToDepth": partial(_blocks, "space_to_depth"),
     "Gemm": float_gemm,
     "MatMul": lambda call: call.apply("matmul", call.real(0), call.real(1)),
     "BatchNormalization": _batch_norm,

@@ -1,5 +1,6 @@
 """ONNX's 8-bit operators. Each QLinear one becomes its float operator between dequantize and quantize nodes."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from depthwise.graph.formats import onnx_arithmetic, onnx_layers
 from depthwise.graph.formats.files import OBJECT_BYTES, UnsupportedError
 from depthwise.graph.formats.onnx_call import Call, Translators
 from depthwise.graph.formats.onnx_tensors import type_name
+from depthwise.graph.formats.packing import dequantize_blocks, unpack
 from depthwise.graph.formats.translation import without_zeros
 from depthwise.graph.values import Quantization, Value
 
@@ -76,8 +78,47 @@ def _quantize(call: Call) -> Value:
     return _quantized(call, call.real(0), quantization, dtype or (type_name(stated) if stated else "uint8"))
 
 
+def _expanded(call: Call) -> Value:
+    """Weights in blocks, or in other than 8 bits, become floats at load."""
+    (stored, scales, zeros), axis = map(call.stored, range(3)), call.integer("axis", 1)
+    size, stated = call.integer("block_size", 0), call.integer("output_dtype", 0)
+    if stored is None or scales is None:
+        raise ModelError("it lacks its input or its scale")
+    if size:
+        real = dequantize_blocks(stored, scales, zeros, axis, size)
+    else:
+        # Each index along the axis, or else the whole, is one block.
+        if scales.size > 1 and not -stored.ndim <= axis < stored.ndim:
+            raise ModelError(f"it names axis {axis} of a tensor that has {stored.ndim}")
+        moved = np.moveaxis(stored, axis, 0) if scales.size > 1 else stored[np.newaxis]
+        rows = moved.reshape(len(moved), math.prod(moved.shape[1:]))
+        real = dequantize_blocks(rows, scales, zeros, 1, rows.shape[1]).reshape(moved.shape)
+        real = np.moveaxis(real, 0, axis) if scales.size > 1 else real[0]
+    return call.apply("cast", real, dtype=type_name(stated) if stated else scales.dtype.name)
+
+
+def _product_in_blocks(call: Call) -> Value:
+    """ONNX Runtime's MatMulNBits. Each output's weights are a row of bytes, and so are its zero points."""
+    terms, outputs, size, bits = *map(call.integer, ("K", "N", "block_size")), call.integer("bits", 4)
+    call.require("weight_prepacked", 0)
+    call.integer("accuracy_level", 0)  # which allows less precision, and does not ask for it
+    packed, scales, zeros = map(call.stored, (1, 2, 3))
+    if bits not in (2, 4, 8) or packed is None or scales is None or not packed.size:
+        raise UnsupportedError(f"with {bits} bits" if bits not in (2, 4, 8) else "without weights")
+    blocks = -(-terms // size) if min(terms, outputs, size) > 0 else 0
+    if packed.dtype != np.uint8 or 8 * packed.size != outputs * blocks * size * bits or packed.size % outputs:
+        raise ModelError(f"its weights have shape {packed.shape}, which does not suit K, N, bits and block_size")
+    if zeros is None:
+        zeros = np.full(scales.shape, 1 << bits - 1)
+    elif zeros.dtype == np.uint8 and not zeros.size % outputs:
+        zeros = unpack(zeros.reshape(outputs, zeros.size // outputs), bits, False)[:, :blocks]
+    w = dequantize_blocks(unpack(packed.reshape(outputs, -1), bits, False)[:, :terms], scales, zeros, 1, size)
+    return call.apply("fully_connected", call.real(0), w.T, call.optional(5))
+
+
 def _dequantize(call: Call) -> Value:
-    call.require("block_size", 0)
+    if call.integer("block_size", 0) or call.is_narrow(0):
+        return _expanded(call)
     y, stated = _real(call, 0, call.integer("axis", 1)), call.integer("output_dtype", 0)
     dtype = type_name(stated) if stated else _parameter(call, call[1]).dtype.name
     return y if dtype == "float32" else call.apply("cast", y, dtype=dtype)
@@ -133,6 +174,7 @@ def _concat(call: Call) -> Value:
 _STANDARD: Translators = {"QuantizeLinear": _quantize, "DequantizeLinear": _dequantize, "QLinearConv": _convolution}
 _MICROSOFT: Translators = {
     **_STANDARD,
+    "MatMulNBits": _product_in_blocks,
     "QGemm": _gemm,
     "QLinearAdd": partial(_binary, "add"),
     "QLinearMul": partial(_binary, "multiply"),

@@ -18,8 +18,10 @@ def _constant(call: Call) -> Value:
     elif call.has("value_int") or call.has("value_ints"):
         integers = call.integers("value_ints", limits.ELEMENTS)
         data = np.array(call.integer("value_int") if integers is None else integers, np.int64)
+    elif call.has("sparse_value"):
+        data = call.sparse_tensor("sparse_value")
     else:
-        raise UnsupportedError("with a sparse tensor" if call.has("sparse_value") else "that holds no numbers")
+        raise UnsupportedError("that holds no numbers")
     return call.tensors.graph.constant(data)
 
 
@@ -84,7 +86,7 @@ def _gather(call: Call) -> Value:
 
 
 def _pad(call: Call) -> Value:
-    if (mode := call.word("mode", "constant")) not in ("constant", "edge", "reflect"):
+    if (mode := call.word("mode", "constant")) not in ("constant", "edge", "reflect", "wrap"):
         raise UnsupportedError(f"with mode {mode}")
     listed = call.integers("pads")
     # All the pads before, then all those after, become a pair for each axis.

@@ -12,6 +12,8 @@ from depthwise.errors import ModelError
 from depthwise.graph import limits
 from depthwise.graph.formats import files
 from depthwise.graph.formats.onnx_schema import TensorProto
+from depthwise.graph.formats.packing import unpack
+from depthwise.problem.arguments import Shape
 
 _NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
 _NAMES |= {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
@@ -22,6 +24,8 @@ _FIELDS = {
     "int64": "int64_data",
     **dict.fromkeys(("float16", "int8", "uint8", "int32", "bool"), "int32_data"),
 }
+# Integers that are taken only as weights, to be dequantized at load.
+_NARROW_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 16)}
 # The onnx package leaves a base path in what it has loaded, and does not read one from a file.
 _EXTERNAL_KEYS = {"location", "offset", "length", "checksum", "basepath"}
 
@@ -33,6 +37,21 @@ def type_name(code: int) -> str:
     return name
 
 
+def is_narrow(tensor: Any) -> bool:
+    return isinstance(tensor, TensorProto) and _NAMES.get(tensor.data_type) in _NARROW_BITS
+
+
+def _what(tensor: Any) -> str:
+    return f"tensor {files.quoted(files.text(tensor.name))}"
+
+
+def _shape(tensor: Any, named: Any = None) -> Shape:
+    what = _what(tensor if named is None else named)
+    files.check_count(f"axes in {what}", len(tensor.dims), limits.RANK)
+    limits.check_shape(what, tuple(tensor.dims))
+    return tuple(tensor.dims)
+
+
 class TensorReader:
     def __init__(self, folder: Path, file_bytes: int) -> None:
         self._folder = Path(os.path.realpath(folder))
@@ -40,13 +59,37 @@ class TensorReader:
         self._counted: set[tuple[int, int]] = set()
 
     def read(self, tensor: Any) -> HostArray:
-        """From a TensorProto."""
-        what, name = f"tensor {files.quoted(files.text(tensor.name))}", type_name(tensor.data_type)
+        """From a TensorProto or a SparseTensorProto."""
+        if not isinstance(tensor, TensorProto):
+            return self._sparse(tensor)
+        return self._read(tensor, type_name(tensor.data_type), _shape(tensor))
+
+    def read_narrow(self, tensor: Any) -> HostArray:
+        """From a TensorProto that `is_narrow`."""
+        shape, name = _shape(tensor), _NAMES[tensor.data_type]
+        if (bits := _NARROW_BITS[name]) > 8:
+            return self._read(tensor, name, shape)
+        packed = self._read(tensor, "uint8", (-(-math.prod(shape) * bits // 8),))
+        return unpack(packed, bits, name.startswith("int"))[: math.prod(shape)].reshape(shape)
+
+    def _sparse(self, tensor: Any) -> HostArray:
+        shape, values, indices = _shape(tensor, tensor.values), self.read(tensor.values), self.read(tensor.indices)
+        self.allowance.spend(math.prod(shape) * values.itemsize)
+        dense = np.zeros(shape, values.dtype)
+        try:
+            # Each place is given by its coordinates, or by its index among all the elements.
+            places = np.ravel_multi_index(
+                *((tuple(indices.T), shape) if indices.ndim == 2 else ([indices], dense.size))
+            )
+            dense.flat[places] = values.reshape(places.shape)
+        except (ValueError, TypeError):
+            raise ModelError(f"the indices of sparse {_what(tensor.values)} do not suit its shape or values") from None
+        return dense
+
+    def _read(self, tensor: Any, name: str, shape: Shape) -> HostArray:
+        what = _what(tensor)
         if tensor.HasField("segment"):
             raise files.UnsupportedError("with a tensor in segments")
-        files.check_count(f"axes in {what}", len(tensor.dims), limits.RANK)
-        shape = tuple(tensor.dims)
-        limits.check_shape(what, shape)
         # Any byte may turn up in place of a bool.
         count, dtype = math.prod(shape), np.dtype("uint8" if name == "bool" else name).newbyteorder("<")
         is_external = tensor.data_location == TensorProto.EXTERNAL
@@ -59,7 +102,7 @@ class TensorReader:
                 )
             values = np.frombuffer(raw, dtype)
         else:
-            listed = getattr(tensor, _FIELDS[name])
+            listed = getattr(tensor, _FIELDS.get(name, "int32_data"))
             if len(listed) != count:
                 raise ModelError(
                     f"{what} has shape {shape}, which takes {count} values, and its data has {len(listed)}"

@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 }
 # Those that have the same inputs in the graph form, and no options.
 _PLAIN = {
-    **{name.upper(): name for name in ("exp", "prelu", "quantize", "floor", "ceil", "range")},
+    **{name.upper(): name for name in ("exp", "log", "prelu", "quantize", "floor", "ceil", "range")},
     **{name.upper(): name for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")},
     **{name.upper(): name for name in ("logical_and", "logical_or", "logical_not")},
     "ROUND": "rint",

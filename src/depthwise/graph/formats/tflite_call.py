@@ -1,5 +1,6 @@
 """What the translation of one TFLite operator works with: its tensors, as the graph's values."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -54,6 +55,8 @@ class Tensors(Translation):
         if index not in self.values:
             tensor = self.subgraph.tensor(index)
             _check_readable(tensor)
+            if tensor.expand:  # which may take far more memory than the file does
+                self._allowance.spend(math.prod(tensor.shape))
             if (data := tensor.values()) is None:
                 raise ModelError(
                     f"tensor {quoted(tensor.name)} has no data and is read before it is written; "
@@ -68,6 +71,7 @@ class Call:
     def __init__(self, tensors: Tensors, operator: Operator) -> None:
         self.tensors, self._operator = tensors, operator
         self.apply, self.options = tensors.apply, operator.options
+        self.custom_options = operator.custom_options
         self.input_count, self.output_count = len(operator.inputs), len(operator.outputs)
         self._unread = {place for place in range(self.input_count) if self.has(place)}
 
@@ -133,6 +137,8 @@ class Call:
         """The node that makes one of the outputs, stored as the file says."""
         tensor = self.output(output)
         _check_readable(tensor)
+        if tensor.expand:
+            raise UnsupportedError("with a sparse output")
         if stored_as := quantization(tensor):
             check_quantization(stored_as, tensor.dtype, None)
         return self.apply(operator, *inputs, dtype=tensor.dtype, quantization=stored_as, **attributes)

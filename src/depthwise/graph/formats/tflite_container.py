@@ -2,9 +2,10 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import HostArray
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
-from depthwise.graph.formats import tflite_fields
+from depthwise.graph.formats import tflite_fields, tflite_sparsity
 from depthwise.graph.formats.files import OBJECT_BYTES, TFLITE_IDENTIFIER, Allowance, check_count, quoted, text
+from depthwise.graph.formats.packing import dequantize_blocks, unpack
 from depthwise.problem.arguments import Shape
 
 
@@ -39,6 +41,9 @@ _OPERATORS = _names(tflite.BuiltinOperator)
 _OPTIONS = _names(tflite.BuiltinOptions)
 _SCHEMA_VERSION = 3
 _BUILTIN_CODE_FIELD, _EXTERNAL_BUFFER_FIELD = 3, 10
+_BLOCKWISE = 2
+# Integers of fewer than 8 bits, by their codes: the bits, and whether they have a sign.
+_PACKED = {17: (4, True), 19: (2, True), 20: (4, False)}
 _QUANTIZATION_DETAILS = {1: "custom quantization", 2: "scales in blocks", 3: "scales along several axes"}
 # A table that has no fields, so that each takes its default: a bare vtable, and the offset back to it.
 _EMPTY_TABLE = Table(struct.pack("<HHi", 4, 4, 4), 4)
@@ -72,15 +77,20 @@ def _refuse_unknown_fields(table: Any) -> None:
 
 
 def _obstacle(tensor: Any, quantization: Any) -> str:
-    if tensor.Sparsity() is not None:
-        return "sparse tensors"
     if tensor.IsVariable():
         return "variable tensors"
     if tflite_fields.integer(tensor, _EXTERNAL_BUFFER_FIELD):
         return "data in another file"
-    if details := quantization and quantization.DetailsType():
+    if (details := quantization and quantization.DetailsType()) and not _blocks(quantization):
         return _QUANTIZATION_DETAILS.get(details, f"quantization details of type {details}")
-    return tflite_fields.unknown_field(tensor, quantization)
+    return tflite_fields.unknown_field(tensor, quantization, tensor.Sparsity())
+
+
+def _blocks(quantization: Any) -> list[int] | None:
+    """The tensors of scales and of zero points, and the size of a block, if the blocks lie along the last axis."""
+    if not quantization or quantization.DetailsType() != _BLOCKWISE:
+        return None
+    return tflite_fields.only_integers(quantization.Details(), 3)
 
 
 @dataclass(frozen=True)
@@ -93,12 +103,17 @@ class Tensor:
     scales: HostArray
     zero_points: HostArray
     axis: int
-    # What keeps it from being read, as in "sparse tensors", or nothing.
+    # What keeps it from being read, as in "variable tensors", or nothing.
     obstacle: str
     raw: HostArray  # bytes, of which a computed tensor has none
+    # Gives the values of a constant that is sparse, packed or has its scales in blocks.
+    expand: Callable[[], HostArray] | None = None
 
     def values(self) -> HostArray | None:
         """A view of a constant's data, whose type must be one of `READABLE`."""
+        if self.expand:
+            with _parsing():
+                return self.expand()
         count, dtype = math.prod(self.shape), np.dtype(self.dtype).newbyteorder("<")
         if count and not self.raw.size:
             return None
@@ -122,6 +137,7 @@ class Operator:
     stored_options: tflite_fields.WatchedTable
     # What keeps it from being run, or nothing.
     obstacle: str
+    custom_options: bytes
 
     def options(self, kind: str, *fields: str) -> list[Any]:
         """Fields of the schema's table `kind` + "Options", by their accessors' names."""
@@ -208,7 +224,9 @@ class Subgraph:
         options = tflite_fields.WatchedTable((code and table.BuiltinOptions()) or _EMPTY_TABLE)
         obstacle = "a second table of options" if table.BuiltinOptions2Type() else tflite_fields.unknown_field(table)
         kind = _OPTIONS.get(code, f"the options of type {code}")
-        return Operator(*self._container.kind(table.OpcodeIndex()), inputs, outputs, kind, options, obstacle)
+        custom = _vector(table.CustomOptionsAsNumpy()).tobytes()
+        self._container.allowance.spend(len(custom))
+        return Operator(*self._container.kind(table.OpcodeIndex()), inputs, outputs, kind, options, obstacle, custom)
 
     def _tensor(self, table: Any) -> Tensor:
         name = self._container.text(table.Name())
@@ -220,7 +238,7 @@ class Subgraph:
         scales = _vector(parameters and parameters.ScaleAsNumpy())
         zero_points = _vector(parameters and parameters.ZeroPointAsNumpy())
         self._container.allowance.spend(OBJECT_BYTES * max(scales.size, zero_points.size))
-        return Tensor(
+        tensor = Tensor(
             name=name,
             dtype=TYPES.get(table.Type(), f"type {table.Type()}"),
             shape=shape,
@@ -232,3 +250,27 @@ class Subgraph:
             obstacle=_obstacle(table, parameters),
             raw=self._container.buffer(table.Buffer()),
         )
+        if (packing := _PACKED.get(table.Type())) and tensor.raw.size:
+            tensor = replace(tensor, dtype="int8" if packing[1] else "uint8")
+        sparsity, blocks = table.Sparsity(), _blocks(parameters)
+        if not (sparsity or (tensor.raw.size and (packing or blocks))):
+            return replace(tensor, obstacle=tensor.obstacle or _QUANTIZATION_DETAILS[_BLOCKWISE] * bool(blocks))
+        limits.check_shape(f"tensor {quoted(name)}", shape)
+        expand = partial(self._expand, tensor, packing, sparsity, blocks)
+        return replace(tensor, dtype="float32" if blocks else tensor.dtype, expand=expand)
+
+    def _expand(
+        self, tensor: Tensor, packing: tuple[int, bool] | None, sparsity: Any, blocks: list[int] | None
+    ) -> HostArray:
+        values = unpack(tensor.raw, *packing) if packing else tensor.raw.view(tensor.dtype)
+        if sparsity:
+            values = tflite_sparsity.expand(sparsity, tensor.shape, values)
+        values = values.ravel()[: math.prod(tensor.shape) if packing else None].reshape(tensor.shape)
+        if not blocks:
+            return values
+        scales, zeros = (
+            None if index < 0 else replace(self.tensor(index), expand=None).values() for index in blocks[:2]
+        )
+        if scales is None:
+            raise ModelError(f"tensor {quoted(tensor.name)} is quantized in blocks, and has no scales")
+        return dequantize_blocks(values, scales, zeros, -1, blocks[2])

@@ -20,6 +20,7 @@ _UNDERSTOOD = {
     "Tensor": 11,
     "QuantizationParameters": 7,
     "Buffer": 3,
+    "SparsityParameters": 3,
 }
 
 
@@ -43,6 +44,13 @@ def unknown_field(*objects: Any) -> str:
 def integer(schema_object: Any, field: int) -> int:
     """A 32-bit field, for which the installed schema has no accessor that serves."""
     return int(schema_object._tab.GetSlot(_HEADER_BYTES + _FIELD_BYTES * field, 0, Int32Flags))
+
+
+def only_integers(table: Any, count: int) -> list[int] | None:
+    """The first fields of a table that the installed schema lacks, or None if it has any later ones."""
+    if table is None or max(_present(table), default=0) >= count:
+        return None
+    return [int(table.GetSlot(_HEADER_BYTES + _FIELD_BYTES * field, 0, Int32Flags)) for field in range(count)]
 
 
 class WatchedTable(Table):  # type: ignore[misc]

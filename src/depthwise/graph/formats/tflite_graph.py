@@ -22,8 +22,8 @@ def translate(content: bytes, folder: Path) -> Graph:
         tensor = subgraph.tensor(index)
         if tensor.dtype not in READABLE:
             raise ModelError(f"input {quoted(tensor.name)} has type {tensor.dtype}; it must be float or 8-bit")
-        if tensor.obstacle:
-            raise ModelError(f"input {quoted(tensor.name)} cannot be read: nothing runs with {tensor.obstacle}")
+        if obstacle := tensor.obstacle or "sparse or packed inputs" * bool(tensor.expand):
+            raise ModelError(f"input {quoted(tensor.name)} cannot be read: nothing runs with {obstacle}")
         tensors.define(index, tensors.input(tensor.signature, tensor.dtype, tensor.name, quantization(tensor)))
     for operator in subgraph.operators:
         inputs = [tensors.values[index] for index in operator.inputs if index in tensors.values]
@@ -41,11 +41,12 @@ def translate(content: bytes, folder: Path) -> Graph:
 
 
 def _operator(tensors: Tensors, operator: Operator) -> Value | list[Value]:
-    if operator.is_custom or operator.name not in _TRANSLATORS:
+    translators = tflite_layers.CUSTOM_TRANSLATORS if operator.is_custom else _TRANSLATORS
+    if operator.name not in translators:
         raise UnsupportedError
     if operator.obstacle:
         raise UnsupportedError(f"with {operator.obstacle}")
     call = Call(tensors, operator)
-    result = _TRANSLATORS[operator.name](call)
+    result = translators[operator.name](call)
     call.check_all_read()
     return result

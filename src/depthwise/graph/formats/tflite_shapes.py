@@ -1,5 +1,6 @@
 """TFLite's operators that move elements, or make and measure shapes."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,10 @@ def _gather(call: Call) -> Value:
     return call.result("gather", call[0], call[1], axis=axis)
 
 
+def _blocks(operator: str, kind: str, call: Call) -> Value:
+    return call.result(operator, call[0], block=call.options(kind, "BlockSize")[0])
+
+
 def _shape(call: Call) -> Value:
     call.expect_type("Shape", "OutType", call.output().dtype)
     return call.result("shape", call[0])
@@ -134,6 +139,9 @@ TRANSLATORS: Translators = {
     "SLICE": lambda call: call.result("slice", call[0], starts=call[1], sizes=call[2]),
     "STRIDED_SLICE": _strided_slice,
     "GATHER": _gather,
+    "DEPTH_TO_SPACE": partial(_blocks, "depth_to_space", "DepthToSpace"),
+    "SPACE_TO_DEPTH": partial(_blocks, "space_to_depth", "SpaceToDepth"),
+    "DENSIFY": lambda call: call.result("identity", call[0]),  # sparse constants are expanded as they are read
     "SHAPE": _shape,
     "RANK": _rank,
     "FILL": lambda call: call.result("expand", call[1], shape=call[0]),

@@ -13,6 +13,7 @@ LOWERINGS: dict[str, Callable[[Node, Context], Iterator[Task]]] = {
     **dict.fromkeys(MOVES, moves.lower),
     **dict.fromkeys((*REDUCTIONS, "arg_max", "softmax"), reductions.lower_lines),
     **dict.fromkeys(("max_pool", "average_pool"), reductions.lower_pool),
+    "gather": moves.lower_gather,
     "matmul": elementwise.lower_matmul,
     "resize": resizing.lower,
 }

@@ -14,6 +14,7 @@ from depthwise.graph.form import Node
 from depthwise.graph.lowering import dense
 from depthwise.graph.lowering.parameters import parameters
 from depthwise.graph.lowering.tasks import Context, Operand, Task, readable
+from depthwise.graph.values import Value
 from depthwise.kernels import TunableRecipe
 from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.cpu_pair import CpuPair, strips_of
@@ -34,7 +35,13 @@ class DepthwiseLayer:
 
     def __init__(self, node: Node, context: Context, runtime: Runtime, effort: Effort | None, is_fixed: bool) -> None:
         self.node, self.context, self.runtime = node, context, runtime
-        w, bias, quant = parameters(node, context.rounding)
+        given = node.inputs[1]
+        # Computed weights are read where they lie, and zeros of their shape and type describe them.
+        stand_in = given if given.is_constant else Value.of(np.zeros(given.shape, given.dtype))
+        w, bias, quant = parameters(
+            replace(node, inputs=[node.inputs[0], stand_in, *node.inputs[2:]]), context.rounding
+        )
+        w = w if given.is_constant else stand_in.array
         w = np.ascontiguousarray(w[:, :, 0])
         settings = arguments.parse_settings(
             2, node["stride"], node["padding"], node["dilation"], False, "NHWC", None, node["activation"], quant
@@ -56,7 +63,8 @@ class DepthwiseLayer:
         self.problem, self.sizes = specialize.settle(request), request.sizes
 
     def _inputs(self, recipe: TunableRecipe[Any]) -> dict[str, Operand]:
-        return {"x": readable(self.node.inputs[0]), **self.weights.arranged(recipe)}
+        x, w = self.node.inputs[:2]
+        return {"x": readable(x), **self.weights.arranged(recipe), **({} if w.is_constant else {"w": w})}
 
     def task(self) -> Task:
         # Only a GPU's driver may refuse a kernel. A CPU's is left to be compiled with the rest of the network.

@@ -15,7 +15,7 @@ from depthwise.graph.lowering.views import Walk, broadcast_strides, merged, stri
 from depthwise.graph.operators import MOVES
 from depthwise.graph.values import Value
 from depthwise.kernels.network.base import FLAT_LANES, GPU_LANES
-from depthwise.kernels.network.move import Margin, Move
+from depthwise.kernels.network.move import Gather, Margin, Move
 
 
 def _as_stored(real: HostArray, like: Value, rounding: quant.Rounding) -> HostArray:
@@ -56,6 +56,15 @@ def lower(node: Node, context: Context) -> Iterator[Task]:
         yield _task(
             node, context, x, [Walk(-(-y.size // FLAT_LANES), (FLAT_LANES,) * 2, "whole"), Walk(FLAT_LANES, (1, 1))]
         )
+
+
+def lower_gather(node: Node, context: Context) -> Iterator[Task]:
+    (x, indices), axis = node.inputs, node["axis"]
+    itemsize = np.dtype(x.dtype).itemsize
+    run = math.prod(x.shape[axis + 1 :]) * max(1, itemsize // 4)  # 64 bits are pairs of words
+    table = (indices.array.ravel().astype(np.int64) % x.shape[axis] * run).astype(np.int32)
+    operation = Gather(context.target, (table.size, run), min(itemsize, 4), x.shape[axis] * run)
+    yield Task(operation, math.prod(x.shape[:axis]), {"source": x, "destination": node.output, "table": table})
 
 
 def _task(node: Node, context: Context, x: Value, walks: list[Walk], source: int = 0, destination: int = 0) -> Task:

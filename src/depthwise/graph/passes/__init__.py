@@ -13,6 +13,7 @@ from depthwise.graph.passes.precision import set_precision
 from depthwise.graph.passes.quantization import fuse_quantizers
 from depthwise.graph.passes.residuals import fold_residuals
 from depthwise.graph.passes.simplification import simplify
+from depthwise.graph.passes.transposed import expand_transposed
 from depthwise.problem.arguments import Shape
 
 
@@ -24,6 +25,7 @@ def optimise(source: Graph, shapes: Sequence[Shape], dtype: str | None = None, *
     fold_batch_norm(graph)
     fold_activations(graph)
     fuse_quantizers(graph)
+    expand_transposed(graph)
     read_planes(graph)
     fold_padding(graph)
     if adds_residuals:

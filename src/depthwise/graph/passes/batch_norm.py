@@ -6,7 +6,7 @@ import numpy as np
 
 from depthwise.activation import IDENTITY
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.passes.rewriting import LAYERS, merge_pairs, other_input
+from depthwise.graph.passes.rewriting import LAYERS, has_computed_weights, merge_pairs, other_input
 from depthwise.graph.values import Value
 
 
@@ -16,6 +16,8 @@ def fold_batch_norm(graph: Graph) -> None:
 
 def _merge(layer: Node, node: Node) -> Node | None:
     if layer.operator not in LAYERS or node.operator not in ("add", "subtract", "multiply", "divide"):
+        return None
+    if has_computed_weights(layer):
         return None
     y, constant = layer.output, other_input(node, layer.output)
     is_first, filters = node.inputs[0] is y, y.shape[-1]

@@ -9,9 +9,10 @@ from depthwise.dtypes import ITEMSIZE, QUANTIZED
 from depthwise.errors import Error, ModelError
 from depthwise.graph import limits
 from depthwise.graph.evaluation import evaluate
-from depthwise.graph.form import Graph, Node, needed_nodes
+from depthwise.graph.form import Graph, Node, UnrunnableError, needed_nodes
 from depthwise.graph.inference import infer
 from depthwise.graph.operators import MOVES, OPERATORS
+from depthwise.graph.passes.rewriting import LAYERS
 from depthwise.graph.values import Value, check_quantization
 from depthwise.problem.arguments import Shape
 
@@ -66,7 +67,7 @@ def fold_constants(source: Graph, shapes: Sequence[Shape]) -> Graph:
 def _check_types(node: Node) -> None:
     """That a kernel can compute it."""
     output, computed = node.output, [value for value in node.inputs if not value.is_constant]
-    if not OPERATORS[node.operator].runs:
+    if node.operator != "rearrange" and not OPERATORS[node.operator].runs:
         raise ModelError("it can only be computed at load, and its inputs are not known then")
     if not output.size or not all(value.size for value in node.inputs):
         raise ModelError(
@@ -74,7 +75,14 @@ def _check_types(node: Node) -> None:
         )
     if output.quantization:
         check_quantization(output.quantization, output.dtype, None)
-    if node.operator in (*MOVES, "tile") and all(value.is_stored_as(output) for value in computed):
+    if node.operator in LAYERS and not all(each.is_constant for each in node.inputs[1:]):
+        if node.operator == "conv_transpose2d" and not node.inputs[1].is_constant:
+            raise UnrunnableError("its weights must be constants")
+        if not all(each.is_float for each in (*computed, output)):
+            raise UnrunnableError("its weights and bias must be constants, unless it computes in floats")
+    if node.operator in (*MOVES, "tile", "rearrange", "gather") and all(
+        value.is_stored_as(output) for value in computed
+    ):
         if output.dtype in ("float32", "float16", "int32", "int64", *QUANTIZED):
             return
     elif node.operator in ("cast", "dequantize") and node.inputs[0].dtype in (*QUANTIZED, "int32", "int64"):

@@ -4,7 +4,7 @@ from collections import Counter
 
 from depthwise.graph.form import Graph, Node
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS
-from depthwise.graph.passes.rewriting import is_depthwise
+from depthwise.graph.passes.rewriting import has_computed_weights, is_depthwise
 from depthwise.graph.values import Value
 
 
@@ -16,7 +16,9 @@ def is_view(node: Node) -> bool:
 
 def _is_elementwise(node: Node) -> bool:
     if is_depthwise(node):
-        return all((walk.taps, walk.stride, walk.pad) == (1, 1, 0) for walk in node["walks"])
+        return not has_computed_weights(node) and all(
+            (walk.taps, walk.stride, walk.pad) == (1, 1, 0) for walk in node["walks"]
+        )
     return node.operator in (*ARITHMETIC, "activation", *FUNCTIONS)
 
 

@@ -13,6 +13,8 @@ def fold_padding(graph: Graph) -> None:
 def _merge(pad: Node, layer: Node) -> Node | None:
     if (pad.operator, layer.operator) != ("pad", "conv2d") or (pad["mode"], pad["value"]) != ("constant", 0):
         return None
+    if layer.inputs[0] is not pad.output:
+        return None
     x, axes = pad.inputs[0], (0, 2, 3, 1) if "is_planar" in layer.attributes else range(4)
     batch, *spatial, channels = (pad["pads"][axis] for axis in axes)
     if any(batch + channels) or min(map(min, spatial)) < 0 or not x.is_stored_as(pad.output):

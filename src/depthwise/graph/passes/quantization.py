@@ -89,10 +89,14 @@ def _fuse(graph: Graph) -> None:
     graph.nodes = needed_nodes(graph)
 
 
+def _is_float(x: Value, w: Value, y: Value) -> bool:
+    return x.is_float and x.dtype == y.dtype and (w.is_constant or w.dtype == x.dtype)
+
+
 def _is_integer(x: Value, w: Value, y: Value) -> bool:
     if not (x.quantization and w.quantization and y.quantization) or x.dtype != y.dtype or w.dtype not in QUANTIZED:
         return False
-    return w.quantization.axis in (None, -1, w.rank - 1)
+    return w.is_constant and w.quantization.axis in (None, -1, w.rank - 1)
 
 
 def _with_scale(bias: Value, x: Value, w: Value) -> Value:
@@ -112,7 +116,10 @@ def _surround(node: Node) -> Iterator[Node]:
             if not (value.is_constant or is_tabled or value.is_stored_as(y)):
                 node.inputs[place] = y.like(value.shape)
                 yield Node("quantize" if y.quantization else "cast", [value], node.inputs[place])
-    elif node.operator in LAYERS and not (x.is_float and x.dtype == y.dtype) and not _is_integer(x, node.inputs[1], y):
+    elif node.operator in LAYERS and not _is_float(x, node.inputs[1], y) and not _is_integer(x, node.inputs[1], y):
+        if not (w := node.inputs[1]).is_constant and w.dtype != "float32":
+            node.inputs[1] = Value(w.name, "float32", w.shape)
+            yield Node("dequantize" if w.quantization else "cast", [w], node.inputs[1])
         node.inputs[2:] = [_with_scale(bias, x, node.inputs[1]) for bias in node.inputs[2:]]
         if x.dtype != "float32":
             node.inputs[0] = Value(x.name, "float32", x.shape)

@@ -8,10 +8,10 @@ import numpy as np
 
 from depthwise.activation import IDENTITY
 from depthwise.errors import ModelError
-from depthwise.graph import limits
 from depthwise.graph.evaluation import evaluate
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.passes.rewriting import LAYERS, expand_nodes, merge_pairs
+from depthwise.graph.passes.computed_weights import expand_computed_weights
+from depthwise.graph.passes.rewriting import CONVOLUTIONS, LAYERS, expand_nodes, merge_pairs
 from depthwise.graph.values import Value
 from depthwise.quant import Rounding
 
@@ -19,6 +19,7 @@ from depthwise.quant import Rounding
 def simplify(graph: Graph) -> None:
     merge_pairs(graph, _cast_indices)
     expand_nodes(graph, partial(_expand, graph.rounding))
+    expand_nodes(graph, expand_computed_weights)
     expand_nodes(graph, _copy_constant_input)
 
 
@@ -49,8 +50,10 @@ def _expand(rounding: Rounding, node: Node) -> Iterator[Node]:
         yield from _batch_norm(node)
     elif node.operator == "matmul" and _is_layer(rounding, node):
         yield replace(node, operator="fully_connected", attributes={"activation": IDENTITY})
-    elif node.operator == "conv2d" and node.inputs[1].shape[2] not in (1, x.shape[3]):
+    elif node.operator in CONVOLUTIONS and node.inputs[1].shape[2] not in (1, x.shape[3]):
         yield from _groups(node)
+    elif node.operator == "rearrange":
+        yield from _rearrange(node)
     elif node.operator == "tile":
         yield from _tile(node)
     elif node.operator == "cast" and x.dtype == node.output.dtype and not x.quantization:
@@ -63,7 +66,7 @@ def _expand(rounding: Rounding, node: Node) -> Iterator[Node]:
 
 def _batch_norm(node: Node) -> Iterator[Node]:
     x = node.inputs[0]
-    shape = (-1, *[1] * (x.rank - 1 - node["axis"]))
+    shape = node.inputs[1].shape + (1,) * (x.rank - node["axis"] - node.inputs[1].rank)
     scale, bias, mean, variance = (each.real().astype(np.float64).reshape(shape) for each in node.inputs[1:])
     with np.errstate(all="ignore"):
         factor = scale / np.sqrt(variance + node["epsilon"])
@@ -71,6 +74,14 @@ def _batch_norm(node: Node) -> Iterator[Node]:
     scaled = Value(node.output.name, x.dtype if x.is_float else "float32", x.shape)
     yield Node("multiply", [x, factors], scaled, {"activation": IDENTITY}, node.label)
     yield Node("add", [scaled, shifts], node.output, {"activation": IDENTITY}, node.label)
+
+
+def _rearrange(node: Node) -> Iterator[Node]:
+    split = node.inputs[0].like(node["split"])
+    moved = split.like(tuple(split.shape[axis] for axis in node["order"]))
+    yield Node("reshape", node.inputs, split, {}, node.label)
+    yield Node("transpose", [split], moved, {"axes": node["order"]}, node.label)
+    yield Node("reshape", [moved], node.output, {}, node.label)
 
 
 def _tile(node: Node) -> Iterator[Node]:
@@ -86,8 +97,6 @@ def _tile(node: Node) -> Iterator[Node]:
 def _groups(node: Node) -> Iterator[Node]:
     """A grouped convolution, as a dense one for each group."""
     count = node.inputs[0].shape[3] // node.inputs[1].shape[2]
-    if count > limits.GROUPS:
-        raise ModelError(f"{node} has {count} groups; one that is not depthwise may have {limits.GROUPS}")
     results = []
     for group in range(count):
         inputs = []
@@ -103,5 +112,5 @@ def _groups(node: Node) -> Iterator[Node]:
             if not constant:
                 yield part
         results.append(node.output.like((*node.output.shape[:3], node.output.shape[3] // count)))
-        yield Node("conv2d", inputs, results[-1], dict(node.attributes), node.label)
+        yield Node(node.operator, inputs, results[-1], dict(node.attributes), node.label)
     yield Node("concatenate", results, node.output, {"axis": 3}, node.label)

@@ -5,8 +5,21 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from depthwise.ir import Expr, Kernel, broadcast, cast, is_nan, lane, minimum, pack, select
-from depthwise.kernels.common.elementary import Decay, polynomial, precision, times_normal_tail
+from depthwise.ir import (
+    Const,
+    Expr,
+    Kernel,
+    bitcast,
+    broadcast,
+    cast,
+    is_nan,
+    lane,
+    minimum,
+    multiply_add,
+    pack,
+    select,
+)
+from depthwise.kernels.common.elementary import Decay, log_one_plus, polynomial, precision, times_normal_tail
 from depthwise.kernels.common.requantization import rescale
 from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
@@ -15,6 +28,7 @@ from depthwise.problem.folding import Ratio
 
 # The bits that TFLite gives the terms of a sum below their units.
 SUM_FRACTION = 20
+_ROOT_HALF_BITS = 0x3F3504F3
 
 
 def _exp(k: Writer, x: Expr) -> Expr:
@@ -34,7 +48,36 @@ def _erf(k: Writer, x: Expr) -> Expr:
     return select(abs(x) < 0.5, near, select(x < 0.0, -far, far))
 
 
-_UNARY = {"exp": _exp, "erf": _erf}
+def _log(k: Writer, x: Expr) -> Expr:
+    x = k.let("argument", x)
+    is_tiny = k.let("is_tiny", x < 2.0**-126)
+    bits = k.let("bits", bitcast(k.let("normal", select(is_tiny, x * 2.0**24, x)), "int32"))
+    # x is 2^power times a number between √½ and √2, whose logarithm does not cancel that of the power.
+    power = k.let("power", (bits - _ROOT_HALF_BITS) >> 23)
+    rest = log_one_plus(k, k.let("fraction", bitcast(bits - (power << 23), "float32") - 1.0))
+    finite = multiply_add(cast(power + select(is_tiny, -24, 0), "float32"), math.log(2), rest)
+    return select(x > 0.0, select(x < math.inf, finite, x), select(x >= 0.0, -math.inf, _nan(x)))
+
+
+def _nan(like: Expr) -> Expr:
+    return bitcast(Const(0x7FC00000, like.type.with_scalar("int32")), "float32")
+
+
+def _power(k: Writer, x: Expr, exponent: Expr) -> Expr:
+    """With the special cases of C's `pow`."""
+    x, exponent = k.let("base", x), k.let("exponent", exponent)
+    logarithm, size = k.let("logarithm", _log(k, abs(x))), k.let("size", abs(exponent))
+    is_one = k.let("is_one", (size <= 0.0) | (abs(logarithm) <= 0.0))
+    magnitude = k.let("magnitude", select(is_one, 1.0, _exp(k, k.let("product", exponent * logarithm))))
+    # From 2^23 on a float has no fraction, and below it the sum leaves the nearest integer in the low bits.
+    shifted = k.let("shifted", select(size < 2.0**23, size + 2.0**23, size))
+    is_whole = k.let("is_whole", (size >= 2.0**23) | (abs(k.let("whole", shifted - 2.0**23) - size) <= 0.0))
+    is_odd = is_whole & (size < 2.0**24) & ((bitcast(shifted, "int32") & 1) > 0)
+    signed = k.let("signed", select(is_odd & (bitcast(x, "int32") < 0), -magnitude, magnitude))
+    return select((x < 0.0) & (x > -math.inf), select(is_whole, signed, _nan(x)), signed)
+
+
+_UNARY = {"exp": _exp, "erf": _erf, "log": _log}
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -50,8 +93,8 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 class Elementwise(Mapped):
     """A kernel of (*inputs, y). An input's stride along the last axis is 1, or 0 to broadcast it."""
 
-    # One of `_UNARY` or `_BINARY`; "copy"; "wrap", to keep an integer's low bits; or "tflite" or "onnx", to quantize
-    # with that rounding.
+    # One of `_UNARY` or `_BINARY`; "power"; "copy"; "wrap", to keep an integer's low bits; or "tflite" or "onnx", to
+    # quantize with that rounding.
     function: str
     inputs: tuple[Stored, ...]
     strides: tuple[tuple[int, ...], ...]
@@ -67,7 +110,7 @@ class Elementwise(Mapped):
 
     def cycles(self, count: int) -> float:
         is_plain = self.result.stored.is_float and self.result.activation.name in ("identity", "relu", "relu6")
-        return super().cycles(count) * (1 if is_plain and self.function not in _UNARY else 2)
+        return super().cycles(count) * (1 if is_plain and self.function not in (*_UNARY, "power") else 2)
 
     def build(self) -> Kernel:
         k = Writer(self)
@@ -95,6 +138,8 @@ class Elementwise(Mapped):
             return self.result.quantized(k, x, self.function)
         if self.function in _BINARY:
             x = _BINARY[self.function](x, *others)
+        elif self.function == "power":
+            x = _power(k, x, *others)
         return self.result.of_real(k, _UNARY[self.function](k, x) if self.function in _UNARY else x)
 
     def in_integers(self, k: Writer, a: Expr, b: Expr) -> Expr:

@@ -14,6 +14,7 @@ from depthwise.ir import (
     all_of,
     broadcast,
     cast,
+    ceil_div,
     lane,
     maximum,
     minimum,
@@ -104,9 +105,31 @@ class Move(Mapped):
                 conditions.append(within(index, margin.size))
             elif self.mode == "edge":
                 index = minimum(maximum(index, 0), last)
+            elif self.mode == "wrap":
+                index = (index + ceil_div(margin.before, margin.size) * margin.size) % margin.size
             else:
                 repeats = self.mode == "symmetric"
                 index = k.let("mirrored", maximum(index, 0 - index - repeats))
                 index = minimum(index, 2 * last + repeats - index)
             found[axis] = index
         return found, k.let_condition("is_inside", all_of(*conditions))
+
+
+@dataclass(frozen=True)
+class Gather(Mapped):
+    """A kernel of (source, destination, table), of shape (indices, run). The table has where each run begins."""
+
+    itemsize: int
+    step: int  # in the source, along the outermost axis
+
+    name = "gather"
+
+    def build(self) -> Kernel:
+        k = Writer(self)
+        bits = _BITS[self.itemsize]
+        source, destination = k.pointer("source", bits), k.pointer("destination", bits, writable=True)
+        table = k.pointer("table", "int32")
+        for (outer, index, column), lanes in self.each_vector(k):
+            value = k.load("value", source, outer * self.step + k.load("start", table, index) + column, lanes)
+            k.store(destination, (outer * self.shape[0] + index) * self.shape[1] + column, value)
+        return k.kernel
