@@ -146,7 +146,7 @@ def test_pool_acquires_and_releases_on_arm():
     # A worker takes its job with an acquiring exchange, and publishes its results with a releasing store.
     assert {"ldaxr", "stlr"} <= set(bodies["serve"].split())
     # The caller hands the job over with a releasing exchange, and waits with an acquiring load.
-    assert {"stlxr", "ldar", "stlr"} <= set(bodies["run"].split())
+    assert {"stlxr", "ldar", "stlr"} <= set(bodies["run_on_workers"].split())
 
 
 @pytest.mark.parametrize("cpu", VNNI)

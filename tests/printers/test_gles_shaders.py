@@ -17,6 +17,7 @@ from depthwise import activation
 from depthwise.kernels.common import partial_sums, probes
 from depthwise.kernels.gpu import strided_copy
 from depthwise.printers import print_kernel
+from depthwise.problem.fused import chain_of
 from depthwise.problem.layer import Scaling
 from depthwise.selection import heuristics
 
@@ -58,7 +59,7 @@ def test_every_activation(validate):
     problem = trials.layer_of(Case((1, 1), 1)).problem
     needed = {"bounded_relu": {"upper": 2.5}, "clamp": {"lower": -1.0}}
     each = [activation.Activation(name, **needed.get(name, {})) for name in activation.PARAMETERS]
-    validate(heuristics.choose(replace(problem, activation=one), TARGET).build() for one in each)
+    validate(heuristics.choose(replace(problem, epilogue=chain_of(one)), TARGET).build() for one in each)
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW", "NCL"])
