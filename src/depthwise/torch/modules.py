@@ -42,9 +42,14 @@ def _needs_pytorch(x: torch.Tensor) -> bool:
     return x.is_meta or modes.is_functionalized() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
+def can_take(x: Any, w: Any, bias: Any) -> bool:
+    """Return whether the kernels can compute a layer on these tensors, here and now."""
+    return _suits(x) and _suits(w) and (bias is None or _suits(bias)) and not _needs_pytorch(x)
+
+
 def _attempt(action: Callable[..., Any], x: Any, w: Any, bias: Any, options: tuple[Any, ...], effort: Any) -> Any:
     """Return what a function of `front` does with the call, or None if PyTorch must compute it."""
-    if not (_suits(x) and _suits(w) and (bias is None or _suits(bias))) or _needs_pytorch(x):
+    if not can_take(x, w, bias):
         return None
     # A lazy layer may turn out not to be depthwise, and a pruned one may cease to be.
     named = front.Options(*options)._replace(backends=formats.enabled_backends())
