@@ -156,3 +156,26 @@ def check_gradients(dy: Any, dfinal: Any, x: torch.Tensor, weight: torch.Tensor,
     axes, shape = f"(batch, dim, {_history_name(dilation)})", (*x.shape[:2], history_of(weight, dilation))
     _check_optional("dfinal", dfinal, FLOATS, x, axes, shape)
     refuse_freed(dy=dy, dfinal=dfinal)
+
+
+def check_backward_buffers(x: torch.Tensor, weight: torch.Tensor, dout: Any, dfinal_states: Any, dx: Any) -> None:
+    _check_tensor("dout", dout, FLOATS, x)
+    for name, tensor in (("dout", dout), ("dx", dx)):
+        _check_optional(name, tensor, FLOATS, x, "x's shape", tuple(x.shape))
+    shape = (*x.shape[:2], weight.shape[1] - 1)
+    _check_optional("dfinal_states", dfinal_states, FLOATS, x, "(batch, dim, width - 1)", shape)
+    if dx is not None:
+        _check_writable("dx", dx)
+        refuse_freed(dx=dx)
+
+
+def check_packed(x: Any, cu_seqlens: Any, state_len: Any) -> None:
+    _check_tensor("x", x, FLOATS, x)
+    if x.ndim != 2:
+        raise ArgumentError(f"x has shape {tuple(x.shape)}; it must be (total_tokens, dim)")
+    _check_tensor("cu_seqlens", cu_seqlens, INTEGERS, x)
+    if cu_seqlens.ndim != 1 or not cu_seqlens.shape[0]:
+        raise ArgumentError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; it must be (batch + 1,)")
+    if not isinstance(state_len, (int, torch.SymInt)) or state_len < 0:
+        raise ArgumentError(f"state_len is {state_len!r}; give an int that is not negative")
+    refuse_freed(x=x, cu_seqlens=cu_seqlens)
