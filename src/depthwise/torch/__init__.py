@@ -6,10 +6,11 @@ except ImportError as error:
     raise ImportError("depthwise.torch needs PyTorch; install it with: pip install torch") from error
 
 from depthwise.torch.causal import causal_conv1d_fn, causal_conv1d_update
-from depthwise.torch.conversion import Entry, Report, convert, report, revert
+from depthwise.torch.conversion import CountedEntry, Entry, Report, convert, report, revert
 from depthwise.torch.functional import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 
 __all__ = [
+    "CountedEntry",
     "Entry",
     "Report",
     "causal_conv1d_fn",

@@ -3,6 +3,7 @@
 import copyreg
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -56,18 +57,22 @@ def converted(cls: type[nn.Module]) -> type[nn.Module]:
     """For a subclass, one in which ours comes between it and PyTorch's, so that its `super()` finds the kernels."""
     if cls in CONVERTED:
         return CONVERTED[cls]
-
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        # Pickle finds classes by name, and this one has none of its own.
-        reduced = cls.__reduce_ex__(self, max(protocol, 2))
-        is_usual = reduced[0] is copyreg.__newobj__ and reduced[1] == (made,)  # type: ignore[attr-defined]
-        return (_blank, (cls,), *reduced[2:]) if is_usual else reduced
-
-    members = {"original_class": cls, "__reduce_ex__": reduce, "__module__": __name__}
+    members = {"original_class": cls, "__reduce_ex__": reducer(cls, _blank), "__module__": __name__}
     if _is_timm_same(cls):
         members |= {"forward": modules.forward_same, "__prepare_scriptable__": modules.refuse_scripting}
-    made: type[nn.Module] = type(cls.__name__, (cls, CONVERTED[_base(cls)]), members)
-    return made
+    return type(cls.__name__, (cls, CONVERTED[_base(cls)]), members)
+
+
+def reducer(cls: type[nn.Module], blank: Callable[[Any], nn.Module]) -> Callable[[nn.Module, int], Any]:
+    """Return `__reduce_ex__` for a class made from `cls`, which has no name of its own for pickle to find it by."""
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        reduced = cls.__reduce_ex__(self, max(protocol, 2))
+        is_usual = reduced[0] is copyreg.__newobj__ and reduced[1] == (type(self),)  # type: ignore[attr-defined]
+        is_made = vars(type(self)).get("original_class") is cls
+        return (blank, (cls,), *reduced[2:]) if is_usual and is_made else reduced
+
+    return reduce
 
 
 def _blank(cls: type) -> nn.Module:

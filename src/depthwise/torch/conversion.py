@@ -1,5 +1,8 @@
 """Moves a model's depthwise layers to this library's kernels and back, by changing nothing but their classes."""
 
+import functools
+import warnings
+from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import nn
@@ -9,7 +12,8 @@ from torch.nn.utils import parametrize
 
 from depthwise.engine import dispatch
 from depthwise.errors import ArgumentTypeError
-from depthwise.torch import classes, modules, tracing
+from depthwise.torch import bytecode, classes, counting, modules, tracing
+from depthwise.torch.transformers import mixers
 from depthwise.tuning import efforts
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -25,11 +29,27 @@ class Entry(NamedTuple):
     reason: str = ""  # why it is left
 
 
-class Report(tuple[Entry, ...]):
-    """An `Entry` for each convolution module. It prints as a table."""
+class CountedEntry(NamedTuple):
+    """An `Entry`, with the depthwise convolutions that example inputs gave rise to."""
+
+    name: str
+    kind: str
+    status: _Status
+    reason: str
+    reached: int  # the calls that this library's kernels ran
+    missed: int  # and those that others did
+
+
+def _cells(entry: Entry | CountedEntry) -> tuple[str, ...]:
+    counts = [f"{entry.reached} reached, {entry.missed} missed"] if isinstance(entry, CountedEntry) else []
+    return (entry.name or "(the model)", entry.kind, entry.status, *counts, entry.reason)
+
+
+class Report(tuple[Entry | CountedEntry, ...]):
+    """An entry for each convolution module. It prints as a table."""
 
     def __str__(self) -> str:
-        rows = [(entry.name or "(the model)", *entry[1:]) for entry in self]
+        rows = [_cells(entry) for entry in self]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -38,21 +58,41 @@ def convert(model: _Model, *, tune: str = "off", budget: float | None = None) ->
     """Make the model's depthwise Conv1d, Conv2d and ConvTranspose modules use this library. Returns the model.
 
     Each module stays the same object, with its parameters and hooks, and an instance of the class that it had.
+    So do the layers of transformers' language models that convolve with a Conv1d's weights.
     With `tune`, each is tuned when it first meets an input, for up to `budget` seconds a kernel.
     """
     effort = efforts.parse(tune, budget)
     if effort:  # a remembered launch would pass the tuner by
         dispatch.forget()
+    left = _convert_mixers(model)
     for _, module in _convolutions(model):
-        if not _is_converted(module) and not _obstacle(module):
+        if module not in left and not _is_converted(module) and not _obstacle(module):
             _set_class(module, classes.converted(_class(module)))
         if effort and _is_converted(module):
             module.depthwise_effort = tuple(effort)
     return model
 
 
+def _convert_mixers(model: nn.Module) -> set[nn.Module]:
+    """Return the children of those that must stay as transformers made them."""
+    left, messages = set[nn.Module](), set[str]()
+    for mixer in filter(mixers.is_mixer, _modules(model).values()):
+        cls = mixers.original(_class(mixer))
+        if reason := mixers.why_unsupported(cls) or mixers.why_bypassed(mixer):
+            left.update(mixer.children())
+            messages.add(mixers.warning(cls, reason))
+        elif not isinstance(mixer, mixers.ConvertedMixer):
+            _set_class(mixer, mixers.converted(cls))
+    for message in sorted(messages):
+        warnings.warn(message, stacklevel=3)
+    return left
+
+
 def revert(model: _Model) -> _Model:
     """Undo `convert`, as `torch.ao.quantization` needs. Returns the model."""
+    for module in _modules(model).values():
+        if isinstance(module, mixers.ConvertedMixer) and (original := vars(_class(module)).get("original_class")):
+            _set_class(module, original)
     for _, module in _convolutions(model):
         if original := vars(_class(module)).get("original_class"):
             _set_class(module, original)
@@ -63,22 +103,57 @@ def revert(model: _Model) -> _Model:
     return model
 
 
-def report(model: nn.Module) -> Report:
-    """Which convolutions are converted, which `convert` would convert, and why it leaves the others."""
-    entries = []
+def report(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Report:
+    """Say which convolutions are converted, which `convert` would convert, and why it leaves the others.
+
+    Given example inputs, it runs the model on them, and counts the calls that reach the kernels and those that do not.
+    In their place it takes a function without arguments that runs the model, for instance by `generate`.
+    """
+    entries = _entries(model)
+    if not inputs and not named_inputs:
+        return Report(entries.values())
+    is_function = len(inputs) == 1 and not named_inputs and callable(inputs[0])
+    calls = counting.count_calls(model, inputs[0] if is_function else functools.partial(model, *inputs, **named_inputs))
+    counted = []
+    for name, module in _modules(model).items():
+        entry, reached, missed = entries.get(module), calls.reached[module], calls.missed[module]
+        if entry is None and (reached or missed):
+            reason = "it calls a convolution function itself" if missed else ""
+            entry = Entry(name, type(module).__name__, "left" if missed else "converted", reason)
+        elif entry and entry.status == "converted" and missed:
+            entry = entry._replace(status="left", reason="calls with its weights went to other kernels")
+        if entry:
+            counted.append(CountedEntry(*entry, reached, missed))
+    return Report(counted)
+
+
+def _entries(model: nn.Module) -> dict[nn.Module, Entry]:
+    owners = {child: (owner, name) for owner in _modules(model).values() for name, child in owner.named_children()}
+    entries = {}
     for name, module in _convolutions(model):
         is_converted = _is_converted(module)
-        # A converted layer that was lazy, or has been pruned, may not be depthwise after all.
-        reason = _why_not_depthwise(module) if is_converted else _obstacle(module)
+        # A converted layer that was lazy, or has been pruned or moved, may not suit the kernels after all.
+        reason = (_why_not_depthwise(module) or _why_unsuited(module)) if is_converted else _obstacle(module)
+        if not reason and module in owners:
+            owner, attribute = owners[module]
+            if mixers.is_mixer(owner):
+                is_converted = isinstance(owner, mixers.ConvertedMixer)
+                reason = mixers.why_unsupported(mixers.original(_class(owner))) or mixers.why_bypassed(owner)
+            else:
+                reason = bytecode.why_bypassed(owner, attribute)
         status: _Status = "left" if reason else "converted" if is_converted else "convertible"
-        entries.append(Entry(name, type(module).__name__, status, reason))
-    return Report(entries)
+        entries[module] = Entry(name, type(module).__name__, status, reason)
+    return entries
+
+
+def _modules(model: nn.Module) -> dict[str, Any]:
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model is a {type(model).__name__}; give a torch.nn.Module")
+    return dict(model.named_modules())
 
 
 def _convolutions(model: nn.Module) -> list[tuple[str, Any]]:
-    if not isinstance(model, nn.Module):
-        raise ArgumentTypeError(f"model is a {type(model).__name__}; give a torch.nn.Module")
-    return [(name, module) for name, module in model.named_modules() if isinstance(module, _ConvNd)]
+    return [(name, module) for name, module in _modules(model).items() if isinstance(module, _ConvNd)]
 
 
 def _is_lazy(module: Any) -> bool:
@@ -95,6 +170,8 @@ def _is_converted(module: Any) -> bool:
 
 
 def _set_class(module: Any, cls: type) -> None:
+    # Accelerate's hooks keep the method that they wrap in an attribute.
+    kept = [name for name, value in vars(module).items() if getattr(value, "__func__", None) is type(module).forward]
     if _is_lazy(module):
         module.cls_to_become = cls
     elif parametrize.is_parametrized(module):
@@ -102,6 +179,7 @@ def _set_class(module: Any, cls: type) -> None:
         module.__class__ = type(type(module).__name__, (cls,), dict(vars(type(module))))
     else:
         module.__class__ = cls
+    vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
 
 
 def _why_not_depthwise(module: Any) -> str:
@@ -114,6 +192,16 @@ def _why_not_depthwise(module: Any) -> str:
     return f"not depthwise: {groups} groups for {module.in_channels} input channels"
 
 
+def _why_unsuited(module: Any) -> str:
+    # Not `module.weight`, since reading it runs any parametrization, and spectral_norm's has side effects.
+    for parameter in module.parameters():
+        if parameter.is_complex():
+            return f"it has {parameter.dtype} parameters"
+        if not modules.is_supported(parameter.device):
+            return f"it is on {parameter.device}, and the kernels are for the CPU and NVIDIA GPUs"
+    return ""
+
+
 def _obstacle(module: Any) -> str:
     """Why a module is left as it is, or nothing."""
     cls = _class(module)
@@ -123,12 +211,8 @@ def _obstacle(module: Any) -> str:
         return reason
     if cls.__module__.startswith("torch.ao.") or getattr(module, "qconfig", None) is not None:
         return "torch.ao.quantization finds it by its exact class"
-    # Not `module.weight`, since reading it runs any parametrization, and spectral_norm's has side effects.
-    for parameter in module.parameters():
-        if parameter.is_complex():
-            return f"it has {parameter.dtype} parameters"
-        if not modules.is_supported(parameter.device):
-            return f"it is on {parameter.device}, and the kernels are for the CPU and NVIDIA GPUs"
+    if reason := _why_unsuited(module):
+        return reason
     if not classes.would_reach_kernels(cls):
         return f"{cls.__name__} convolves in its own way, without its base class's forward or _conv_forward"
     try:
