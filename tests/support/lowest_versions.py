@@ -3,8 +3,8 @@
 import tomllib
 from pathlib import Path
 
-# PyTorch takes gigabytes, CUDA needs a GPU, and the linters are no part of the product.
-_LEFT_OUT = ("torch", "cuda", "lint")
+# PyTorch, which transformers needs, takes gigabytes, CUDA needs a GPU, and the linters are no part of the product.
+_LEFT_OUT = ("torch", "transformers", "cuda", "lint")
 
 project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
 extras = [each for name, listed in project["optional-dependencies"].items() if name not in _LEFT_OUT for each in listed]
