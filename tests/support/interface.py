@@ -10,7 +10,7 @@ from depthwise.cli import app
 
 MODULES = ("depthwise", "depthwise.torch", "depthwise.torch.causal")
 # Users get these from the library, and never call their constructors.
-_HANDED_OUT = ("Device", "DeviceArray", "Entry", "Plan", "Report", "TensorInfo")
+_HANDED_OUT = ("CountedEntry", "Device", "DeviceArray", "Entry", "Plan", "Report", "TensorInfo")
 _PROTOCOLS = ("__array__", "__call__", "__dlpack__", "__dlpack_device__", "__getitem__", "__iter__", "__len__")
 
 
