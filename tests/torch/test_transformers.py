@@ -341,7 +341,8 @@ def beside(version, folder):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--target", folder]
     subprocess.run([*install, f"transformers=={version}"], check=True)
     paths = [folder, ROOT / "tests" / "support", *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    # The newer huggingface_hub that it hides has a plugin for pytest, which would not be found.
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 @pytest.mark.full

@@ -104,9 +104,9 @@ def _uses(cls: type) -> _Uses:
     return uses
 
 
-def why_bypassed(owner: nn.Module, name: str) -> str:
-    """Return why a module seems to convolve with its child's weights rather than call the child, or nothing."""
-    uses, kind = _uses(type(owner)), type(owner).__name__
+def why_bypassed(owner: type, name: str) -> str:
+    """Return why a module's class seems to convolve with a child's weights rather than call the child, or nothing."""
+    uses, kind = _uses(owner), owner.__name__
     if uses.convolutions and (name in uses.read or name in uses.passed - uses.called):
         return f"{kind} convolves with its weights by {min(uses.convolutions)}"
     if name in uses.read - uses.called - uses.passed:

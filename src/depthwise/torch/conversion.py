@@ -140,7 +140,7 @@ def _entries(model: nn.Module) -> dict[nn.Module, Entry]:
                 is_converted = isinstance(owner, mixers.ConvertedMixer)
                 reason = mixers.why_unsupported(mixers.original(_class(owner))) or mixers.why_bypassed(owner)
             else:
-                reason = bytecode.why_bypassed(owner, attribute)
+                reason = bytecode.why_bypassed(type(owner), attribute)
         status: _Status = "left" if reason else "converted" if is_converted else "convertible"
         entries[module] = Entry(name, type(module).__name__, status, reason)
     return entries

@@ -63,7 +63,9 @@ def redirect(function: FunctionType) -> FunctionType:
         vars(copy)["__wrapped__"] = inner
         return copy
     namespace = function.__globals__
-    replacements = {name: redirect(helper) for name, helper in _helpers(function).items() if convolves(helper)}
+    replacements: dict[str, functions.Function] = {
+        name: redirect(helper) for name, helper in _helpers(function).items() if convolves(helper)
+    }
     for name in bytecode.global_names(function) & functions.REPLACERS.keys():
         _check_known(name, function_in(namespace.get(name), name))
         replacements[name] = functions.REPLACERS[name](namespace[name])

@@ -23,10 +23,10 @@ class ConvertedMixer:
     """A base of every converted mixer's class."""
 
     # The class that `revert` restores.
-    original_class: type[nn.Module]
+    original_class: type
 
 
-def original(cls: type[nn.Module]) -> type[nn.Module]:
+def original(cls: type) -> type:
     return cls.original_class if issubclass(cls, ConvertedMixer) else cls
 
 
@@ -37,7 +37,7 @@ def _convolving_methods(cls: type) -> dict[str, FunctionType]:
 
 
 @functools.cache
-def _base(cls: type) -> type[nn.Module] | None:
+def _base(cls: type) -> type | None:
     """Return the class of transformers in which a mixer's convolution is written."""
     return next((base for base in cls.__mro__ if _convolving_methods(base)), None)
 
@@ -47,7 +47,7 @@ def is_mixer(module: nn.Module) -> bool:
     return has_filter and _base(original(type(module))) is not None
 
 
-def why_unsupported(cls: type[nn.Module]) -> str:
+def why_unsupported(cls: type) -> str:
     """Return why mixers of a class cannot be converted with this version of transformers, or nothing."""
     version = sys.modules["transformers"].__version__
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _TOO_NEW:
@@ -76,7 +76,7 @@ def _has_state_keeper(mixer: nn.Module) -> bool:
     return mapped is not None and mapped.forward.__func__ is not type(mapped).forward
 
 
-def converted(cls: type[nn.Module]) -> type[nn.Module]:
+def converted(cls: type) -> type:
     """Return a subclass whose methods call our kernels."""
     base = _base(cls)
     assert base is not None
@@ -84,7 +84,7 @@ def converted(cls: type[nn.Module]) -> type[nn.Module]:
 
 
 @functools.cache
-def _converted(cls: type[nn.Module], base: type[nn.Module], stock_forward: Any) -> type[nn.Module]:
+def _converted(cls: type, base: type, stock_forward: Any) -> type:
     """`stock_forward` is in the cache's key, since other libraries replace it."""
     members = {"original_class": cls, "__reduce_ex__": classes.reducer(cls, _blank), "__module__": __name__}
     _check_reaches(cls, base)
@@ -117,10 +117,10 @@ def warning(cls: type, reason: str) -> str:
     return f"depthwise leaves the convolutions of {cls.__name__} to transformers: {reason}"
 
 
-def _blank(cls: type[nn.Module]) -> nn.Module:
+def _blank(cls: type) -> Any:
     """A model may be unpickled beside another version of transformers."""
     reason = why_unsupported(cls)
     if reason:
         warnings.warn(warning(cls, reason), stacklevel=2)
-    made = cls if reason else converted(cls)
+    made: Any = cls if reason else converted(cls)
     return made.__new__(made)
