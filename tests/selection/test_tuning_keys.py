@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 
 from depthwise import Activation
-from depthwise.problem.fused import Activate, ScaleShift
+from depthwise.problem.fused import Activate, NormGradient, ScaleShift
 from depthwise.problem.layer import Access, Axis, Problem, Scaling
 from depthwise.runtimes import Device
 from depthwise.selection import entries
@@ -39,6 +39,7 @@ OTHER_VALUES = {
         "scaling": SCALING,
         "sums_halves": True,
         "planned_as": "Mali-G78",
+        "grad_prologue": (NormGradient(Activation("relu")),),
     },
     Axis: {"size": 20, "outputs": 21, "taps": 3, "stride": 2, "dilation": 4, "pad": -1, "spread": 5, "typical": 41},
     Access: {"x_pitch": 24, "y_pitch": 32, "alignment": 4, "weight_alignment": 8, "wide": True},
@@ -126,5 +127,6 @@ def test_every_name_of_format_1():
         '"access": {"x_pitch": 24, "y_pitch": 32, '
         '"alignment": 4, "weight_alignment": 8, "wide": true}, "fan_in": 3, "is_flipped": true, '
         '"may_round_weights": true, "is_weight_gradient": true, "scaling": {}, "sums_halves": true, '
-        '"planned_as": "Mali-G78"}'
+        """"planned_as": "Mali-G78", "grad_prologue": ["NormGradient(activation=Activation('relu'))"]}"""
     )
+    assert key_of(replace(PLAIN, computes="both_gradients")) == key_of(PLAIN) | {"has_both_gradients": True}

@@ -28,10 +28,10 @@ def with_run_time_sizes(problem):
 class Call:
     """One job on a case. With `spare`, the images are slices of tensors that have so many more channels."""
 
-    def __init__(self, case, job="forward", prologue=(), epilogue=None, seed=0, spare=0):
+    def __init__(self, case, job="forward", prologue=(), epilogue=None, seed=0, spare=0, **changes):
         self.case, self.job, self.spare = case, job, spare
         layer = trials.layer_of(case, job)
-        problem = replace(layer.problem, prologue=prologue)
+        problem = replace(layer.problem, prologue=prologue, **changes)
         problem = problem if epilogue is None else replace(problem, epilogue=epilogue)
         wider = problem.channels + spare, problem.out_channels + spare
         steps = wider[0] * int(np.prod(layer.size)), wider[1] * int(np.prod(layer.out_size))

@@ -14,6 +14,7 @@ from depthwise.kernels.common.partial_sums import PartialSums
 from depthwise.kernels.portable.separate_ops import lower_steps
 from depthwise.kernels.recipe import Recipe
 from depthwise.runtimes import Runtime, forks
+from depthwise.selection.separate import Separate
 from depthwise.target import Target
 
 
@@ -69,12 +70,39 @@ def layers(stages: Sequence[Stage], names: Sequence[str], weights: Weights | Non
 
 def layer(recipe: TunableRecipe[Any], sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
     """Append one layer, in as many chunks as the device's limits need."""
+    if isinstance(recipe, Separate):
+        _separately(recipe, sizes, arrays, into)
+        return
+    if recipe.problem.is_compound:
+        recipe.lower(sizes, arrays, into)
+        return
     chunks = list(split.chunks(recipe, sizes, arrays, into.target)) if sizes.batch else []
     if isinstance(recipe, GradientRecipe):
         _weight_gradient(recipe, chunks, arrays, into)
     else:
         for chunk in chunks:
             _chunk(*chunk, into)
+
+
+def _separately(recipe: Separate, sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+    """Append the parts of a problem with several results, and the pass that does the step which they leave out."""
+    problem, norm_pass = recipe.problem, recipe.norm_pass
+    if norm_pass and problem.grad_prologue:
+        step = norm_pass.staged_step(sizes)
+        with into.scratch(sizes.batch * step * problem.itemsize) as staged:
+            norm_pass.lower(sizes, {**arrays, "staged": staged}, into)
+            layer(recipe.parts[0], sizes._replace(y_image=step), {**arrays, "grad_y": staged}, into)
+        return
+    if problem.task == "statistics":
+        layer(recipe.parts[0], sizes, arrays, into)
+    else:
+        is_dense = sizes.x_image == problem.channels * sizes.height * sizes.width and not problem.access.x_pitch
+        is_spare = is_dense and problem.access.alignment >= ITEMSIZE[accumulator(problem.dtype)]
+        with into.lending(arrays["grad_x"] if is_spare else None):
+            layer(recipe.parts[0], sizes, arrays, into)
+        layer(recipe.parts[1], sizes.transposed(), {**arrays, "x": arrays["grad_y"], "y": arrays["grad_x"]}, into)
+    if norm_pass:
+        norm_pass.lower(sizes, arrays, into)
 
 
 def _chunk(recipe: TunableRecipe[Any], sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:

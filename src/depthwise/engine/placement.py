@@ -69,7 +69,10 @@ class Placement:
         self.layer, self.runtime, self.tensors = layer, runtime, tensors
         self.operands = {operand.name: operand for operand in problem.operands}
         self.order = problem.weight_order
-        self.views = {name: self._view(name, tensor) for name, tensor in tensors.items()}
+        self._orders: tuple[WeightOrder, ...] = (self.order, *WEIGHT_AXES)
+        # The weights and their gradient lie in one order. The gradient decides it, as only inputs are cheap to copy.
+        views = {name: self._view(name, tensors[name]) for name in sorted(tensors, key=lambda name: name != "grad_w")}
+        self.views = {name: views[name] for name in tensors}
         # The operands that need a dense copy on the device.
         self.copied = {name for name in tensors if not self._is_readable(name, self.views[name])}
         for extent in ("input", "output"):  # the images of one extent share their strides
@@ -83,11 +86,12 @@ class Placement:
         operand = self.operands[name]
         if operand.extent != "weights":
             return tensor.with_axes(self.layer.axes) if operand.is_image else tensor
-        for order in (self.order, *WEIGHT_AXES):
+        for order in self._orders:
             view = filter_view(self.layer, tensor, order)
             if view.is_dense if operand.is_written else self._is_readable(name, view):
                 self.order = order
-                return view
+                break
+        self._orders = (self.order,)
         return filter_view(self.layer, tensor, self.order)
 
     def _is_readable(self, name: str, view: Tensor) -> bool:
@@ -143,7 +147,7 @@ class Placement:
     def run(self, runners: Runners) -> Runner | None:
         """Compute the operands that are written. Return the runner if it took every array as it was."""
         x, runtime = self.tensors["x"], self.runtime
-        if not self.layer.batch and self.layer.problem.computes == "output":
+        if not self.layer.batch and self.layer.problem.task == "output":
             return None
         if (count := self._images_per_upload()) < self.layer.batch:
             self._run_in_batches(count, runners)
@@ -180,6 +184,8 @@ class Placement:
         """Return how many images fit in the device's largest allocation, where the batch comes from the host."""
         runtime, images = self.runtime, [self.views[name] for name in self.copied if self.operands[name].is_image]
         if not (images and isinstance(runtime, DeviceRuntime)) or runtime.largest_allocation == math.inf:
+            return math.inf
+        if self.layer.problem.is_compound:  # its sums are not all additive
             return math.inf
         if any(tensor.host is None for name, tensor in self.tensors.items() if self.operands[name].is_written):
             return math.inf

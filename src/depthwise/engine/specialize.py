@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from depthwise.engine import compile
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Schedule, Sizes, TunableRecipe
+from depthwise.problem import backward
 from depthwise.problem.folding import Folded
 from depthwise.problem.layer import FULL_ALIGNMENT, Axis, Problem
 from depthwise.runtimes import Runtime, forks
 from depthwise.runtimes.base import Stream
 from depthwise.selection import heuristics, results
+from depthwise.selection.separate import Separate
 from depthwise.storage import blobs
 from depthwise.storage.fingerprint import FINGERPRINT
 from depthwise.target import GpuTarget, Target
@@ -51,9 +53,22 @@ def select(request: Request, schedule: Schedule | None = None) -> TunableRecipe[
 def settle(request: Request) -> Problem:
     """Return the problem to compile, which may be size-generic, once any active tuner has seen it."""
     problem = request.problem if request.is_fixed else meet(request.problem, request.runtime)
-    for tuner in tuners[::-1]:
-        tuner(request._replace(problem=problem))
+    _tune(request._replace(problem=problem))
     return problem
+
+
+def _tune(request: Request) -> None:
+    """Show the tuners a request. The parts of one with several results go first, so that they race at their best."""
+    for part in backward.parts(request.problem) if tuners else ():
+        _tune(request._replace(problem=part, sizes=request.sizes.transposed() if part.is_flipped else request.sizes))
+    for tuner in tuners[::-1]:
+        tuner(request)
+
+
+def _has_tuned_gradient(problem: Problem, runtime: Runtime) -> bool:
+    """Say whether a problem is a plain layer's two gradients, of which one has been tuned on its own."""
+    is_plain = problem.computes == "both_gradients" and not (problem.prologue or problem.grad_prologue)
+    return is_plain and any(results.find(part, runtime) for part in backward.parts(problem))
 
 
 @functools.lru_cache(maxsize=_CACHED_CHOICES)
@@ -65,6 +80,8 @@ def loaded_choice(problem: Problem, runtime: Runtime, schedule: Schedule | None)
         except Exception as error:  # a stored result is data from anywhere, and the default must still work
             message = f"the tuned {tuned.schedule!r} cannot be built on {runtime.device}, so the default is used"
             warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
+    if schedule is None and _has_tuned_gradient(problem, runtime):
+        schedule = Schedule(Separate.name)
     return loaded_default(problem, runtime, schedule)
 
 
@@ -73,7 +90,10 @@ results.listeners.append(loaded_choice.cache_clear)
 
 def loaded_default(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> TunableRecipe[Any]:
     def attempt(target: Target) -> TunableRecipe[Any]:
-        compile.program(recipe := cheapest(problem, target, schedule), runtime)
+        recipe = cheapest(problem, target, schedule)
+        if isinstance(recipe, Separate):
+            return replace(recipe, chosen=tuple(loaded_choice(part, runtime, None) for part in backward.parts(problem)))
+        compile.program(recipe, runtime)
         return recipe
 
     return compile.within_group_limit(attempt, runtime.target)
@@ -152,7 +172,7 @@ def meet(problem: Problem, runtime: Runtime) -> Problem:
     history, size = _history(problem, runtime), _size_of(problem)
     if size not in history.first and len(history.first) < _most_sizes():
         history.first.append(size)
-    if size in history.first or results.find(problem, runtime):
+    if size in history.first or results.find(problem, runtime) or _has_tuned_gradient(problem, runtime):
         return problem
     if history.typical is None:
         known = history.first or [size]
@@ -166,6 +186,12 @@ def promoted(request: Request, recipe: TunableRecipe[Any]) -> TunableRecipe[Any]
     history = _history(problem, request.runtime).promoted
     if recipe.problem == problem or not _most_sizes() or len(history - {_size_of(problem)}) >= _MOST_PROMOTED_SIZES:
         return recipe
+    if isinstance(recipe, Separate):
+        parts = [
+            promoted(request._replace(problem=part, sizes=sizes.transposed() if part.is_flipped else sizes), own)
+            for part, own in zip(backward.parts(problem), recipe.parts, strict=True)
+        ]
+        return replace(recipe, chosen=tuple(parts))
     with forks.guard:
         order = recipe.sum_order(sizes)
         alike = [each for each in heuristics.candidates(problem, recipe.target) if each.sum_order(sizes) == order]

@@ -52,8 +52,7 @@ def span_bytes(operand: Operand, problem: Problem, sizes: Sizes) -> int:
         which = operand.extent == "output"
         between = abs((sizes.x_image, sizes.y_image)[which]) * problem.itemsize
         return (sizes.batch - 1) * between + _image_bytes(problem, sizes)[which] if sizes.batch else 0
-    counts = {"weights": problem.filters * problem.taps, "input_channels": problem.channels}
-    return counts.get(operand.extent, problem.out_channels) * ITEMSIZE[operand.dtype]
+    return problem.length(operand) * ITEMSIZE[operand.dtype]
 
 
 def _skipped_bytes(operand: Operand, skips: Mapping[Extent, int]) -> int:

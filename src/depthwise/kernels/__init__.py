@@ -13,30 +13,33 @@ from depthwise.kernels.cpu.rows import CpuRows
 from depthwise.kernels.portable.gather import Gather
 from depthwise.kernels.portable.im2col import Im2col
 from depthwise.kernels.recipe import GradientRecipe, Schedule, Sizes, TunableRecipe
-from depthwise.problem.layer import Computes
+from depthwise.problem.layer import Task
 from depthwise.target import CpuTarget, Target
 
 __all__ = ["GradientRecipe", "Schedule", "Sizes", "TunableRecipe", "all_recipes", "recipes_for"]
 
 _Kinds: TypeAlias = tuple[type[TunableRecipe[Any]], ...]
 
-_CPU: _Kinds = (CpuChannels, CpuRows, CpuPlanes, CpuDirect, CpuDots, Gather, Im2col)
-_CPU_GRADIENTS: _Kinds = (CpuGradientPacked, CpuGradientDirect)
+_CPU: dict[Task, _Kinds] = {
+    "output": (CpuChannels, CpuRows, CpuPlanes, CpuDirect, CpuDots, Gather, Im2col),
+    "weight_gradient": (CpuGradientPacked, CpuGradientDirect),
+    "statistics": (),
+    "both_gradients": (),
+}
 
 
-def _for_gpus(computes: Computes) -> _Kinds:
+def _for_gpus() -> dict[Task, _Kinds]:
     """Import the GPU schedules only when they are needed, since that takes a fifth of a start-up on the CPU."""
     from depthwise.kernels.gpu import schedules
 
-    return schedules.CONVOLUTIONS if computes == "output" else schedules.GRADIENTS
+    return schedules.BY_TASK
 
 
-def recipes_for(target: Target, computes: Computes = "output") -> _Kinds:
-    if isinstance(target, CpuTarget):
-        return _CPU if computes == "output" else _CPU_GRADIENTS
-    return _for_gpus(computes)
+def recipes_for(target: Target, task: Task = "output") -> _Kinds:
+    return (_CPU if isinstance(target, CpuTarget) else _for_gpus())[task]
 
 
 def all_recipes() -> Iterator[type[TunableRecipe[Any]]]:
-    yield from _CPU + _CPU_GRADIENTS
-    yield from _for_gpus("output") + _for_gpus("weight_gradient")
+    for table in (lambda: _CPU, _for_gpus):
+        for kinds in table().values():
+            yield from kinds

@@ -54,6 +54,10 @@ class Sizes(NamedTuple):
     out_height: int
     out_width: int
 
+    def transposed(self) -> "Sizes":
+        """Return the sizes of the layer that takes y's gradient back to x."""
+        return Sizes(self.batch, self.y_image, self.x_image, self.out_height, self.out_width, self.height, self.width)
+
 
 class Recipe(ABC, Generic[TargetT]):
     """A frozen record of everything that one kernel's code depends on. Its `repr` is the kernel's key in the cache."""

@@ -15,7 +15,8 @@ import numpy as np
 from depthwise import dtypes, reference
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import DType, HostArray
-from depthwise.problem.operands import Operand
+from depthwise.problem.derivatives import times_derivative
+from depthwise.problem.operands import Extent, Operand
 
 # A prologue works on the input side of the convolution, and an epilogue on the output side.
 Side: TypeAlias = Literal["input", "output"]
@@ -31,6 +32,8 @@ class FusedOp(ABC):
     channel_operands: ClassVar[tuple[str, ...]] = ()
     # The operands with one value for each element. They have the data's type, shape and strides.
     image_operands: ClassVar[tuple[str, ...]] = ()
+    # The results that it writes, with one value for each channel. They have the type of the sums.
+    channel_results: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -95,6 +98,41 @@ class AddTensor(FusedOp):
         return np.asarray(value + operands[0])
 
 
+@dataclass(frozen=True)
+class ChannelStatistics(FusedOp):
+    """Leaves y as it is, and writes each channel's mean and biased variance, of the values as they are stored."""
+
+    channel_results = ("mean", "variance")
+
+    @property
+    def cost(self) -> int:
+        return 4
+
+    def evaluate(self, value: HostArray, *operands: HostArray) -> HostArray:
+        return value
+
+
+@dataclass(frozen=True)
+class NormGradient(FusedOp):
+    """Takes a gradient back through `activation(y·scale + shift)`, where that is a batch norm of the saved y.
+
+    What reaches y through the norm's mean and variance is `y·slope + offset`. Nothing is divided, so a scale may be 0.
+    """
+
+    activation: Activation = IDENTITY
+
+    channel_operands = ("scale", "shift", "slope", "offset")
+    image_operands = ("saved",)
+
+    @property
+    def cost(self) -> int:
+        return 3 + (self.activation != IDENTITY) + Activate(self.activation).cost
+
+    def evaluate(self, value: HostArray, *operands: HostArray) -> HostArray:
+        scale, shift, slope, offset, y = operands
+        return np.asarray(times_derivative(value, self.activation, y * scale + shift) * scale + (y * slope + offset))
+
+
 def chain_of(activation: Activation) -> Chain:
     """Return the chain that applies just this activation. The identity gives an empty chain."""
     return () if activation == IDENTITY else (Activate(activation),)
@@ -127,11 +165,13 @@ def with_operands(chain: Chain, side: Side, dtype: DType) -> Steps:
         return f"{side}_{role}{uses[role] if uses[role] > 1 else ''}"
 
     def operands(op: FusedOp) -> list[Operand]:
-        summed, is_input = dtypes.accumulator(dtype), side == "input"
+        summed = dtypes.accumulator(dtype)
+        channels: Extent = "input_channels" if side == "input" else "output_channels"
         return [
-            Operand(named(role), summed, "input_channels" if is_input else "output_channels")
-            for role in op.channel_operands
-        ] + [Operand(named(role), dtype, side) for role in op.image_operands]
+            *(Operand(named(role), summed, channels) for role in op.channel_operands),
+            *(Operand(named(role), dtype, side) for role in op.image_operands),
+            *(Operand(named(role), summed, channels, is_written=True) for role in op.channel_results),
+        ]
 
     return tuple((op, tuple(operands(op))) for op in chain)
 
@@ -141,5 +181,7 @@ def evaluate(chain: Chain, side: Side, value: HostArray, arrays: Mapping[str, Ho
     result = np.asarray(value, np.float64)
     with np.errstate(all="ignore"):
         for op, operands in with_operands(chain, side, "float64"):
-            result = op.evaluate(result, *(np.asarray(arrays[each.name], np.float64) for each in operands))
+            result = op.evaluate(
+                result, *(np.asarray(arrays[each.name], np.float64) for each in operands if not each.is_written)
+            )
     return result

@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
-from depthwise.dtypes import ITEMSIZE, DType
-from depthwise.problem.fused import Chain, chain_cost, chain_of, with_operands
+from depthwise.dtypes import ITEMSIZE, DType, accumulator
+from depthwise.problem.fused import Chain, ChannelStatistics, ScaleShift, chain_cost, chain_of, with_operands
 from depthwise.problem.operands import Operand
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
 # "taps" is (KH, KW, C·M) in memory, and "channels" is (C·M, KH, KW).
 WeightOrder: TypeAlias = Literal["taps", "channels"]
-# A kernel computes y from x, or the gradients of the weights and the bias from x and y's gradient.
-Computes: TypeAlias = Literal["output", "weight_gradient"]
+# A call computes y from x; or the gradients of the weights and the bias, from x and y's gradient; or x's gradient too.
+Computes: TypeAlias = Literal["output", "weight_gradient", "both_gradients"]
+# Each task has schedules of its own. "statistics" is y together with its mean and variance.
+Task: TypeAlias = Computes | Literal["statistics"]
 Method: TypeAlias = Literal["float", "narrow", "wide", "single", "long_float", "long_wide", "long_single"]
 
 # The widest access that any kernel makes needs this many bytes of alignment.
@@ -191,6 +193,8 @@ class Problem:
     sums_halves: bool = False
     # The name of a GPU whose choices are to be made, in place of the device's own.
     planned_as: str | None = None
+    # These apply to y's gradient where both gradients are computed. The result is zero outside the image.
+    grad_prologue: Chain = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrate the problems in pickled tuning results of 0.1.0, which had two other fields."""
@@ -200,17 +204,47 @@ class Problem:
         vars(self).update(state)
 
     @property
+    def task(self) -> Task:
+        return "statistics" if ChannelStatistics() in self.epilogue else self.computes
+
+    @property
+    def is_compound(self) -> bool:
+        """Say whether a call writes both an image and sums over the whole batch."""
+        return self.task in ("statistics", "both_gradients")
+
+    @property
+    def has_input_norm(self) -> bool:
+        """Say whether a call also computes the gradients of the prologue's scale and shift."""
+        return self.computes == "both_gradients" and ScaleShift() in self.prologue
+
+    @property
     def operands(self) -> tuple[Operand, ...]:
         """List the arrays of a call: first those that are read, and then those that are written."""
-        x, is_gradient = Operand("x", self.dtype, "input"), self.computes == "weight_gradient"
+        x, is_gradient = Operand("x", self.dtype, "input"), self.computes != "output"
         prefix = "grad_" * is_gradient
         weights = [Operand(f"{prefix}w", self.weight_dtype, "weights", is_gradient)]
         if self.bias_dtype:
             weights.append(Operand(f"{prefix}bias", self.bias_dtype, "output_channels", is_gradient))
         y = Operand(f"{prefix}y", self.dtype, "output", not is_gradient)
-        steps = with_operands(self.prologue, "input", self.dtype) + with_operands(self.epilogue, "output", self.dtype)
+        steps = with_operands(self.prologue, "input", self.dtype)
+        steps += with_operands(self.epilogue + self.grad_prologue, "output", self.dtype)
         fused = [operand for _, operands in steps for operand in operands]
-        return (x, y, *fused, *weights) if is_gradient else (x, *weights, *fused, y)
+        if self.computes == "output":
+            return tuple(sorted((x, *weights, y, *fused), key=lambda operand: operand.is_written))
+        if self.computes == "weight_gradient":
+            return x, y, *fused, *weights
+        w, grad_x = Operand("w", self.weight_dtype, "weights"), Operand("grad_x", self.dtype, "input", True)
+        if not self.has_input_norm:
+            return x, y, w, *fused, grad_x, *weights
+        # The scale's gradient is summed about this center, which should be near x's mean so that it does not cancel.
+        center = Operand("input_center", accumulator(self.dtype), "input_channels")
+        sums = (center._replace(name=f"grad_input_{role}", is_written=True) for role in ("shift", "scale"))
+        return x, y, w, *fused, center, grad_x, *weights, *sums
+
+    def length(self, operand: Operand) -> int:
+        """Count the elements of an operand that is not an image."""
+        counts = {"weights": self.filters * self.taps, "input_channels": self.channels}
+        return counts.get(operand.extent, self.out_channels)
 
     @property
     def filters(self) -> int:
@@ -275,9 +309,10 @@ class Problem:
 
     def __str__(self) -> str:
         bias = f"{self.bias_dtype} bias" if self.bias_dtype else "no bias"
-        kind = "weight gradient of " * (self.computes == "weight_gradient") + "transposed " * self.is_flipped
+        kind = f"{self.computes.replace('_', ' ')} of " * (self.computes != "output") + "transposed " * self.is_flipped
         fan = f"multiplier {self.multiplier}" if self.fan_in == 1 else f"summed in groups of {self.fan_in}"
         before = "".join(f"{op} on the input, " for op in self.prologue)
+        before += "".join(f"{op} on the gradient, " for op in self.grad_prologue)
         after = ", ".join(map(str, self.epilogue)) or "no activation"
         return (
             f"{kind}{self.layout} {self.dtype}, {self.channels} channels, {fan}\n"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
@@ -10,6 +11,7 @@ from depthwise.kernels import Schedule, all_recipes
 from depthwise.problem.fused import Chain, lone_activation
 from depthwise.problem.layer import Access, Axis, Problem
 from depthwise.runtimes import Device
+from depthwise.selection.separate import Separate
 
 Json: TypeAlias = dict[str, Any]
 
@@ -66,8 +68,8 @@ def _activation_key(activation: Activation) -> Json:
     return {"name": activation.name, **parameters}
 
 
-def _chain_key(chain: Chain) -> list[str]:
-    return [str(op) for op in chain]
+def _chain_key(ops: Chain) -> list[str]:
+    return [str(op) for op in ops]
 
 
 def _problem_key(problem: Problem) -> Json:
@@ -96,6 +98,8 @@ def _problem_key(problem: Problem) -> Json:
         scaling=({} if problem.scaling else None, None),
         sums_halves=(problem.sums_halves, False),
         planned_as=(problem.planned_as, None),
+        has_both_gradients=(problem.computes == "both_gradients", False),
+        grad_prologue=(_chain_key(problem.grad_prologue), []),
     )
 
 
@@ -153,7 +157,7 @@ def has_known_schedule(entry: Any) -> bool:
     """Whether it is understood, and this release has a schedule with its name and options."""
     return is_understood(entry) and any(
         kind.name == entry["schedule"]["name"] and set(entry["schedule"]["options"]) <= set(kind.option_names())
-        for kind in all_recipes()
+        for kind in chain([Separate], all_recipes())
     )
 
 

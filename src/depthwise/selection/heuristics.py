@@ -6,8 +6,19 @@ from typing import Any
 from depthwise import families
 from depthwise.errors import ArgumentError
 from depthwise.kernels import Schedule, TunableRecipe, recipes_for
+from depthwise.problem import backward
 from depthwise.problem.layer import Problem
+from depthwise.selection.separate import Separate
 from depthwise.target import CpuTarget, Target
+
+
+def kinds_for(problem: Problem, target: Target) -> tuple[type[TunableRecipe[Any]], ...]:
+    """Return the schedules for a problem's task. Raise an error if the problem has several results and none can run."""
+    if not problem.is_compound:
+        return recipes_for(target, problem.task)
+    if reason := backward.invalid_reason(problem) or Separate.unsupported_reason(problem, target):
+        raise ArgumentError(f"these operations cannot be fused: {reason}")
+    return *recipes_for(target, problem.task), Separate
 
 
 def candidates(problem: Problem, target: Target) -> list[TunableRecipe[Any]]:
@@ -15,7 +26,7 @@ def candidates(problem: Problem, target: Target) -> list[TunableRecipe[Any]]:
     target = families.planned(target, problem.planned_as)
     offered = (
         recipe
-        for kind in recipes_for(target, problem.computes)
+        for kind in kinds_for(problem, target)
         if kind.unsupported_reason(problem, target) is None
         for recipe in kind.candidates(problem, target)
     )
@@ -35,7 +46,7 @@ def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -
     if schedule is None and (tabled := _tabled(problem, target)):
         return tabled
     legal = candidates(problem, target) if schedule is None else _matching(problem, target, schedule)
-    return min(legal, key=lambda recipe: recipe.cost())
+    return legal[0] if len(legal) == 1 else min(legal, key=lambda recipe: recipe.cost())
 
 
 def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:
@@ -53,7 +64,7 @@ def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:
 
 def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[TunableRecipe[Any]]:
     """One schedule's candidates, with the caller's options in place of theirs."""
-    kinds = {kind.name: kind for kind in recipes_for(target, problem.computes)}
+    kinds = {kind.name: kind for kind in kinds_for(problem, target)}
     usable = ", ".join(name for name, kind in kinds.items() if kind.unsupported_reason(problem, target) is None)
     kind = kinds.get(schedule.name)
     reason = "this device has none of that name" if kind is None else kind.unsupported_reason(problem, target)

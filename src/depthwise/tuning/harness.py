@@ -55,6 +55,14 @@ def _agree(got: HostArray, expected: HostArray) -> bool:
         return np.allclose(got.astype(wide), expected.astype(wide), tolerance, float(facts.tiny), equal_nan=True)
 
 
+def _agree_roughly(got: HostArray, expected: HostArray, dtype: DType) -> bool:
+    """Say whether two results differ by no more than fusing explains, since separate launches round between steps."""
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    share = float(dtypes.float_facts(dtype).eps) * (4 if dtypes.ITEMSIZE[dtype] == 2 else 1000)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(got, expected, 0, share * scale, equal_nan=True)
+
+
 class Harness:
     """Runs a problem's candidates. A candidate is right if it gives the default's results."""
 
@@ -125,7 +133,8 @@ class Harness:
         return [copies.to_host(each).array for each in written.values()]
 
     def is_right(self, recipe: TunableRecipe[Any]) -> bool:
-        return all(map(_agree, self._results(recipe), self.expected))
+        agree = partial(_agree_roughly, dtype=self.problem.dtype) if self.problem.is_compound else _agree
+        return all(map(agree, self._results(recipe), self.expected))
 
     def timer(self, recipe: TunableRecipe[Any]) -> Timer:
         executable, runtime = self._lower(recipe, self.batch), self.runtime

@@ -12,6 +12,7 @@ from depthwise.engine.specialize import Request
 from depthwise.kernels import Schedule, TunableRecipe
 from depthwise.runtimes import forks
 from depthwise.selection import heuristics, results
+from depthwise.selection.separate import Separate
 from depthwise.tuning import compiling
 from depthwise.tuning.efforts import Effort
 from depthwise.tuning.entries import Result
@@ -71,7 +72,11 @@ def _search(request: Request, effort: Effort, within: Schedule | None, earlier: 
     with ExitStack() as loaded:
         harness = Harness(request, default)
         race: Race[TunableRecipe[Any]] = Race(default, harness.timer(default))
-        with closing(compiling.compile_all(rivals, runtime, lambda: seconds_left(_COMPILING))) as compiled:
+        if any(isinstance(each, Separate) for each in rivals):  # its parts are compiled already, and may be tuned
+            separate = specialize.loaded_default(request.problem, runtime, Schedule(Separate.name))
+            race.enter(separate, harness.timer(separate))
+        kernels = [each for each in rivals if not isinstance(each, Separate)]
+        with closing(compiling.compile_all(kernels, runtime, lambda: seconds_left(_COMPILING))) as compiled:
             for recipe, spec in compiled:
                 harness.compiled[recipe] = spec
                 try:

@@ -50,6 +50,8 @@ def shortlist(
     # Neighbours in the ranking are much alike, so some come from all the way down it.
     spread = plausible[:: max(1, 4 * len(plausible) // level.candidates)]
     mixed = chain.from_iterable(zip_longest(plausible[::2], plausible[1::2], by_turns, variants, spread))
-    chosen = dict.fromkeys(recipe for recipe in (champion, *favourites, *mixed) if recipe and recipe != default)
+    chosen = dict.fromkeys(
+        recipe for recipe in (champion, *favourites, *mixed) if recipe and recipe.schedule != default.schedule
+    )
     agreeing = [each for each in chosen if all(getattr(each, name) == value for name, value in fixed.items())]
     return agreeing[: level.candidates - 1]

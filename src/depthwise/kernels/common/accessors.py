@@ -93,6 +93,11 @@ class Accessor:
             values[name] = parts[0] if len(parts) == 1 else self.k.let(name, _joined(parts))
         return Channels(first, range(lanes) if isinstance(lanes, int) else lanes, values)
 
+    def load_channels(self, name: str, first: Int, lanes: int) -> Expr:
+        """Load adjacent values of one of the problem's per-channel operands."""
+        parts = self._load_adjacent(self.k.arrays[name], first, lanes, self.problem.access.weight_alignment)
+        return self.k.let(name, _joined(parts))
+
     def _load_adjacent(
         self, pointer: Pointer, index: Int, lanes: int, alignment: int, guard: Bool = True, stride: int = 1
     ) -> list[Expr]:
@@ -132,7 +137,7 @@ class Accessor:
         for op, own in self._steps:
             loaded = [operands[operand.name] for operand in own]
             fitted = [each if each.type.lanes == 1 else resize(each, value.type.lanes) for each in loaded]
-            value = emit(self.k, op, value, fitted)
+            value = emit(self.k, op, value, fitted, self.k.is_rough and isinstance(self, Input))
         return value
 
 
@@ -167,6 +172,12 @@ class Input(Accessor):
         return (
             value if value.type.scalar == self.problem.dtype else self.k.let("rounded", cast(value, self.problem.dtype))
         )
+
+    def apply(self, loaded: Sequence[Expr], channels: Channels) -> Expr:
+        """Run the prologue on a vector, followed by those of its image operands. It neither pads nor rounds."""
+        value, *images = (self.k.widen("widened", each) for each in loaded)
+        names = (operand.name for operand in self._operands if operand.is_image)
+        return self._apply(value, {**channels.values, **dict(zip(names, images, strict=True))})
 
     def widen(self, name: str, stored: Expr, inside: Bool = True) -> Expr:
         """Convert to the type of the sums, and subtract an 8-bit layer's zero point except in the padding."""

@@ -18,11 +18,13 @@ class LayerBuilder(Builder):
 
     def __init__(self, recipe: TunableRecipe[Any], index: Scalar) -> None:
         problem = self.problem = recipe.problem
-        name = f"depthwise_{'gradient_' * (problem.computes == 'weight_gradient')}{recipe.name}"
+        name = f"depthwise_{'gradient_' * (problem.computes != 'output')}{recipe.name}"
         super().__init__(name, f"{problem}\n{recipe.schedule!r}", index)
         self.accumulator: Scalar = "float16" if problem.sums_halves else dtypes.accumulator(problem.dtype)
         self.kernel.fuses = isinstance(recipe.target, CpuTarget) or recipe.target.fuses
         self.on_cpu = isinstance(recipe.target, CpuTarget)
+        # A GPU's own exponential is far more accurate than 16 bits need.
+        self.is_rough = not self.on_cpu and problem.itemsize == 2
         given = {name: self.integer(f"arg_{name}") for name in Sizes._fields}
 
         def size(name: str, known: int | None) -> Int:

@@ -5,21 +5,31 @@ from typing import NamedTuple
 
 from depthwise.ir import Builder, Expr, multiply_add
 from depthwise.kernels.common.activations import activate
-from depthwise.problem.fused import Activate, AddTensor, FusedOp, ScaleShift, Steps, with_operands
+from depthwise.kernels.common.derivatives import sigmoid, times_derivative
+from depthwise.problem.fused import Activate, AddTensor, FusedOp, NormGradient, ScaleShift, Steps, with_operands
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget, Target
 
 
-def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr]) -> Expr:
-    """Apply an operation to a float32 or float64 value. The operands have that type, and its lanes or just one."""
+def emit(k: Builder, op: FusedOp, value: Expr, operands: Sequence[Expr], is_rough: bool = False) -> Expr:
+    """Apply an operation to a float32 or float64 value. The operands have that type, and its lanes or just one.
+
+    If it `is_rough`, SiLU uses a GPU's own exponential, and gives a NaN at minus infinity as PyTorch does.
+    """
     match op:
         case ScaleShift():
             scale, shift = operands
             return k.let("scaled", multiply_add(value, scale, shift))
+        case Activate(activation) if is_rough and activation.name == "silu":
+            return k.let("activated", value * sigmoid(k, value, is_rough))
         case Activate(activation):
             return activate(k, activation, value)
         case AddTensor():
             return k.let("added", value + operands[0])
+        case NormGradient(activation):
+            scale, shift, slope, offset, y = operands
+            passed = times_derivative(k, value, activation, k.let("normed", multiply_add(y, scale, shift)), is_rough)
+            return k.let("norm_gradient", multiply_add(passed, scale, multiply_add(y, slope, offset)))
     raise NotImplementedError(f"there is no IR for {op}")
 
 
@@ -36,6 +46,8 @@ def fusion_of(problem: Problem, target: Target) -> Fusion:
     """Keep in the kernel as many operations as the device can bind the operands of."""
     prologue = with_operands(problem.prologue, "input", problem.dtype)
     epilogue = with_operands(problem.epilogue, "output", problem.dtype)
+    if problem.is_compound:  # its schedules compute any statistics themselves
+        return Fusion((), prologue, (), ())
     if not isinstance(target, GpuTarget):
         return Fusion((), prologue, epilogue, ())
     # A weight gradient may also bind its partial sums.

@@ -1,5 +1,7 @@
 """Lists the schedules for GPUs."""
 
+from typing import Any
+
 from depthwise.kernels.gpu.banded import GpuBanded
 from depthwise.kernels.gpu.direct import GpuDirect
 from depthwise.kernels.gpu.dots import GpuDots
@@ -13,7 +15,19 @@ from depthwise.kernels.gpu.shared import GpuShared
 from depthwise.kernels.gpu.stacked import GpuStacked
 from depthwise.kernels.portable.gather import Gather
 from depthwise.kernels.portable.im2col import Im2col
+from depthwise.kernels.recipe import TunableRecipe
+from depthwise.problem.layer import Task
 
 _ON_TENSOR_CORES = (GpuBanded, GpuInterleaved, GpuStacked)
-CONVOLUTIONS = (GpuRegisters, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col)
-GRADIENTS = (GpuGradientRegisters, GpuGradientShared, GpuGradientDirect, GpuGradientLines, GpuGradientBanded)
+BY_TASK: dict[Task, tuple[type[TunableRecipe[Any]], ...]] = {
+    "output": (GpuRegisters, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col),
+    "weight_gradient": (
+        GpuGradientRegisters,
+        GpuGradientShared,
+        GpuGradientDirect,
+        GpuGradientLines,
+        GpuGradientBanded,
+    ),
+    "statistics": (),
+    "both_gradients": (),
+}
