@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from depthwise.dtypes import DATA
 from depthwise.errors import DeviceError
-from depthwise.executable import ProgramSpec
+from depthwise.executable import Launch, ProgramSpec
 from depthwise.ir import Kernel
 from depthwise.runtimes.base import Compiler, Device, Program, Runner, Runtime, Step
 from depthwise.runtimes.cpu import threads
@@ -37,11 +37,16 @@ class _CpuProgram(Program):
         self.entry = self.code.address(spec.kernel.name)
 
 
-def _describe(cycles_per_thread: int, step: Step) -> tuple[int, int, int]:
+def sharing(launch: Launch, launches: int) -> tuple[int, int]:
+    """Return the most threads and the most chunks that repay a launch, which is one of so many."""
+    per_thread = _CYCLES_PER_READY_THREAD if launches >= _MANY_LAUNCHES else CYCLES_PER_THREAD
+    cycles = min(launch.cycles, 2**62)
+    return min(launch.work, int(cycles // per_thread), threads.MAX_THREADS), int(cycles // _CYCLES_PER_CHUNK)
+
+
+def _describe(launches: int, step: Step) -> tuple[int, int, int]:
     assert isinstance(step.program, _CpuProgram)
-    work, cycles = step.launch.work, min(step.launch.cycles, 2**62)
-    useful_threads = min(work, int(cycles // cycles_per_thread), threads.MAX_THREADS)
-    return step.program.entry, useful_threads, int(cycles // _CYCLES_PER_CHUNK)
+    return step.program.entry, *sharing(step.launch, launches)
 
 
 def _fail(status: int) -> None:
@@ -51,9 +56,9 @@ def _fail(status: int) -> None:
 class CpuRuntime(Runtime):
     language = "llvm"
 
-    def __init__(self, target: CpuTarget | None = None) -> None:
+    def __init__(self, target: CpuTarget | None = None, name: str | None = None) -> None:
         self.target = target = target or jit.host_target()
-        description = f"{target.architecture} {jit.host_name()}, {target.vector_bytes * 8}-bit vectors"
+        description = f"{target.architecture} {name or jit.host_name()}, {target.vector_bytes * 8}-bit vectors"
         self.device = Device("cpu", 0, description, DATA, is_gpu=False)
 
     @property
@@ -71,8 +76,7 @@ class CpuRuntime(Runtime):
     def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
         threads.publish_counts()
         module = loader.code("table", jit.host_target().architecture, "pool", "cpu_runner", "python_entry")
-        per_thread = _CYCLES_PER_READY_THREAD if len(steps) >= _MANY_LAUNCHES else CYCLES_PER_THREAD
-        backend = runner.Backend(module, pool.ADDRESS, functools.partial(_describe, per_thread), _fail)
+        backend = runner.Backend(module, pool.ADDRESS, functools.partial(_describe, len(steps)), _fail)
         return runner.make(backend, steps, buffers, owners)
 
 

@@ -8,11 +8,11 @@ from depthwise.runtimes.cpu import threads
 from depthwise.runtimes.native import cpython, loader
 
 # How long an idle worker spins before it sleeps: a few tenths of a millisecond.
-_SPINS = 8000
+SPINS = 8000
 # The sizes of pool.ll's records, in 64-bit words.
 _POOL_WORDS, _THREAD_WORDS = 16, 32
-_BYTES = 8 * (_POOL_WORDS + _THREAD_WORDS * threads.MAX_THREADS)
-_ALIGNMENT = 128
+BYTES = 8 * (_POOL_WORDS + _THREAD_WORDS * threads.MAX_THREADS)
+ALIGNMENT = 128
 
 
 def _reset(address: int) -> None:
@@ -21,20 +21,20 @@ def _reset(address: int) -> None:
         give_way = ctypes.windll.kernel32.SwitchToThread
     else:
         give_way = ctypes.CDLL(None).sched_yield
-    ctypes.memset(address, 0, _BYTES)
+    ctypes.memset(address, 0, BYTES)
     (ctypes.c_uint64 * _POOL_WORDS).from_address(address)[1:8] = [
         *loader.python_functions("PyThread_acquire_lock", "PyThread_release_lock"),
         cpython.address_of(give_way),
-        _SPINS,
+        SPINS,
         *loader.python_functions("PyThread_start_new_thread", "PyThread_allocate_lock"),
         ctypes.addressof(threads.COUNTS),
     ]
 
 
 def _allocate() -> int:
-    storage = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
+    storage = ctypes.create_string_buffer(BYTES + ALIGNMENT)
     cpython.immortal((storage, threads.COUNTS))
-    start = -(-ctypes.addressof(storage) // _ALIGNMENT) * _ALIGNMENT
+    start = -(-ctypes.addressof(storage) // ALIGNMENT) * ALIGNMENT
     _reset(start)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: _reset(start))

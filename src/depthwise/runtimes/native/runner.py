@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from depthwise.executable import Launch
 from depthwise.runtimes.base import NativeEntry, Runner, Step
 from depthwise.runtimes.native import jit, loader
 
@@ -27,15 +28,20 @@ class Backend(NamedTuple):
     fail: Callable[[int], None]  # it raises the error for a status
 
 
+def launch_words(launch: Launch, first: int, second: int, arrays: Sequence[tuple[int, int]]) -> list[int]:
+    """Return a launch's part of the table, after the address of its kernel."""
+    assert len(arrays) + len(launch.integers) <= _MOST_ARGUMENTS
+    places = [word for array in arrays for word in array]
+    return [launch.work, first, second, len(arrays), len(launch.integers), *places, *launch.integers]
+
+
 def make(backend: Backend, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
     """Return a runner that takes the addresses of so many buffers."""
+    assert buffers < _MOST_ARGUMENTS
     words = [backend.environment, len(steps)]
     for step in steps:
-        (kernel, first, second), integers = backend.describe(step), step.launch.integers
-        assert max(buffers + 1, len(step.arrays) + len(integers)) <= _MOST_ARGUMENTS
-        words += [kernel, step.launch.work, first, second, len(step.arrays), len(integers)]
-        words += [word for array in step.arrays for word in array]
-        words += integers
+        kernel, first, second = backend.describe(step)
+        words += [kernel, *launch_words(step.launch, first, second, step.arrays)]
     table = loader.record(words, (backend, {step.program for step in steps}, owners))
     native = NativeEntry(loader.symbol(backend.module, "run"), table.ctypes.data, table)
     fields = [*loader.python_functions(*_PYTHON_FUNCTIONS), id(None), id(backend.fail), native.table, 1 + buffers]
