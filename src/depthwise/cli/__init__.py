@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from depthwise import __version__
-from depthwise.cli import bench, cache, check, devices, explain, run, tune
+from depthwise.cli import bench, cache, check, devices, explain, export, run, tune
 from depthwise.errors import Error
 
 # 1 is a wrong result, and 2 is also what Typer gives to a bad option.
@@ -27,6 +27,7 @@ app = typer.Typer(
 app.command()(devices.devices)
 app.command()(check.check)
 app.command()(run.run)
+app.command()(export.export)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(explain.explain)

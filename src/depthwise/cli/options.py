@@ -1,5 +1,6 @@
 """The arguments that several commands share: which layers to run, where and how."""
 
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
@@ -9,6 +10,8 @@ from depthwise.dtypes import DATA, DType
 from depthwise.problem.layer import Layout
 
 What = Annotated[str, typer.Argument(help=f"A .tflite or .onnx file, or one of {', '.join(NETWORKS)}.")]
+ModelFile = Annotated[Path, typer.Argument(help="A .tflite or .onnx file.")]
+StoredAs = Annotated[str | None, typer.Option(help="float16 stores the tensors between layers in 16 bits.")]
 Device = Annotated[str, typer.Option(help="A name that `depthwise devices` lists.")]
 Dtype = Annotated[
     str | None, typer.Option(help=f"One of {', '.join(DATA)}. By default a quantized model's own, else float32.")

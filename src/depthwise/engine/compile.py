@@ -142,8 +142,12 @@ def _loaded(spec: ProgramSpec, runtime: Runtime) -> ProgramSpec:
 
 
 def _binary_key(compiler: Compiler, spec: ProgramSpec) -> tuple[str, ...]:
-    """Comments are left out, since many of a network's 8-bit layers differ in nothing else."""
-    return "binary", compiler.identity, *compiler.options(spec.kernel), _HEADING.sub("", spec.source)
+    return "binary", compiler.identity, *compiler.options(spec.kernel), without_heading(spec.source)
+
+
+def without_heading(source: str) -> str:
+    """Drop the comments at the top, since many of a network's 8-bit layers differ in nothing else."""
+    return _HEADING.sub("", source)
 
 
 def keep(spec: ProgramSpec, runtime: Runtime) -> None:
