@@ -9,12 +9,12 @@ import pytest
 from simulator import SimulatedRuntime
 
 import depthwise as dw
-from depthwise.engine.dispatch import Dispatcher
+from depthwise.engine import dispatch
 
 torch = pytest.importorskip("torch")
 
 from depthwise.torch import memory  # noqa: E402
-from depthwise.torch.causal import calls, causal_conv1d_fn, causal_conv1d_update  # noqa: E402
+from depthwise.torch.causal import causal_conv1d_fn, causal_conv1d_update  # noqa: E402
 
 LAYOUTS = ("lines", "channels", "mamba", "lines_slice", "channels_slice", "shifted", "strided")
 
@@ -63,8 +63,7 @@ def place(request, monkeypatch):
         runtime, data_ptr = TensorSimulator(), torch.Tensor.data_ptr
         monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: runtime.note(data_ptr(tensor), tensor))
         monkeypatch.setattr(memory, "runtime_of", lambda device, name: runtime)
-    for name in ("_passes", "_updates"):
-        monkeypatch.setattr(calls, name, Dispatcher(follows_tuning=False))
+    dispatch.forget()
     # What a kernel fails to write is then a NaN.
     allocator = memory._allocator
 
@@ -72,7 +71,8 @@ def place(request, monkeypatch):
         return lambda *form: allocator(device)(*form).fill_(torch.nan if form[2].is_floating_point else 255)
 
     monkeypatch.setattr(memory, "_allocator", poisoned)
-    return "cuda" if request.param == "cuda" else "cpu"
+    yield "cuda" if request.param == "cuda" else "cpu"
+    dispatch.forget()
 
 
 def laid_out(values, layout):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from guarded import guarded_empty
 
-from depthwise.engine.dispatch import Dispatcher
+from depthwise.engine import dispatch
 from depthwise.torch import memory
 from depthwise.torch.causal import calls as causal_calls
 
@@ -29,9 +29,6 @@ def _guarded_results(end):
     def strided(like, shape, strides):
         return _empty(shape, strides, like.dtype, end)
 
-    def unshared():
-        return Dispatcher(follows_tuning=False)
-
     def dense(like, shape, dtype=None):
         model = torch.empty(shape, device="meta")
         return _empty(model.shape, model.stride(), dtype or like.dtype, end)
@@ -39,9 +36,11 @@ def _guarded_results(end):
     with (
         mock.patch.multiple(torch.Tensor, new_empty_strided=strided, new_empty=dense),
         mock.patch.object(memory, "_allocator", lambda device: lambda *form: _empty(*form, end)),
-        mock.patch.multiple(causal_calls, FULL_ALIGNMENT=1, _passes=unshared(), _updates=unshared()),
+        mock.patch.object(causal_calls, "FULL_ALIGNMENT", 1),
     ):
+        dispatch.forget()
         yield
+        dispatch.forget()
 
 
 def calls(seed, end):
@@ -77,18 +76,19 @@ def calls(seed, end):
     indices = perhaps(placed(torch.tensor(rng.sample([*range(batch + 1), -1, batch + 1], batch))))
     state = placed(state[:batch]) if indices is None else state
     operands = {
-        causal_calls.forward: (x, w, bias, ids, initial),
-        causal_calls.backward: (dy, x, w, bias, ids, initial),
-        causal_calls.update: (step, state, w, bias, positions, indices),
+        "forward": (x, w, bias, ids, initial),
+        "backward": (dy, None, x, w, bias, ids, initial),
+        "update": (step, state, w, bias, positions, indices),
     }
-    for function, tensors in operands.items():
+    for name, tensors in operands.items():
 
-        def call(function=function, tensors=tensors):
+        def call(name=name, tensors=tensors):
+            settings = (silu, False, dilation) if name == "forward" else (silu, dilation)
             with _guarded_results(end):
-                results = function(*tensors, silu, dilation)
+                results = getattr(causal_calls, name.upper()).in_python(*tensors, *settings)
             # Memory that nothing has written, scratch too, holds NaNs.
             for result in results if isinstance(results, tuple) else [results]:
-                assert result is None or not result.isnan().any()
+                assert not result.isnan().any()
 
         facts = [each if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in tensors]
-        yield f"causal {function.__name__} {seed=} {silu=} {dilation=} on {facts}", call
+        yield f"causal {name} {seed=} {silu=} {dilation=} on {facts}", call

@@ -1,6 +1,7 @@
 """Calls that native code repeats: that no Python runs in them, and that they differ from a first call in nothing."""
 
 import ctypes
+import functools
 import gc
 import subprocess
 import sys
@@ -98,6 +99,39 @@ def test_only_the_first_call_runs_python(place, route, has_bias):
         torch.nn.functional.conv2d(*exact, padding=1, groups=4).backward(grad.cpu().double())
         expected = [exact[0].grad, exact[1].grad, exact[2].grad if has_bias else torch.empty(0)]
         torch.testing.assert_close([each.cpu() for each in found], [each.float() for each in expected])
+
+
+def test_the_causal_operators_run_python_only_once(place, route):
+    dispatch.forget()
+    for is_first in (True, False):
+        x, dy, w, state = (torch.randn(shape, device=place) for shape in ((2, 4, 9), (2, 4, 9), (4, 3), (2, 4, 2)))
+        exact = [each.cpu().double().requires_grad_() for each in (x, w, state)]
+
+        def passes(x=x, dy=dy, w=w, state=state):
+            return (
+                *route(OPERATORS.causal_conv1d)(x, w, None, None, state, False, False),
+                *route(OPERATORS.causal_conv1d_backward)(dy, None, x, w, None, None, state, False),
+            )
+
+        found, names = _python_in(passes)
+        step, later = _python_in(
+            functools.partial(OPERATORS.causal_conv1d_update, x, state, w, None, None, None, False)
+        )
+        assert bool(names) == bool(later) == is_first
+        y = torch.nn.functional.conv1d(torch.cat([exact[2], exact[0]], 2), exact[1][:, None], groups=4)
+        dx, dw, dstate = torch.autograd.grad(y, exact, dy.cpu().double())
+        expected = [y, torch.empty(0), dx, dw, dy.sum((0, 2)), dstate, y, x[..., -2:]]
+        torch.testing.assert_close([each.cpu() for each in (*found, step, state)], [e.cpu().float() for e in expected])
+
+
+def test_a_repeated_update_may_take_its_step_from_the_state(place, route):
+    update, w = route(OPERATORS.causal_conv1d_update), torch.randn(4, 3, device=place)
+    state, other = (torch.randn(2, 4, 4, device=place) for _ in range(2))
+    for source in (other, other, state, other, state):
+        copy = state.clone()
+        expected = update(source[..., :2].clone(), copy, w, None, None, None, False)
+        assert torch.equal(update(source[..., :2], state, w, None, None, None, False), expected)
+        assert torch.equal(state, copy)
 
 
 def test_the_autograd_rule_runs_only_where_a_gradient_is_needed(place):

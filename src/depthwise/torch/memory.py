@@ -1,14 +1,13 @@
 """Gives launches PyTorch's allocator, and its current CUDA stream or its own CPU threads."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from depthwise import errors, runtimes
 from depthwise.arrays.pytorch import cuda_stream
-from depthwise.engine.dispatch import CachedCall
 from depthwise.runtimes.base import Runner, Stream
 from depthwise.runtimes.cpu import teams
 from depthwise.torch.geometry import Sizes
@@ -73,18 +72,13 @@ def allocate(device: torch.device, form: Form) -> torch.Tensor:
         _reraise(error)
 
 
-def cached_call(runner: Runner, device: torch.device, results: Iterable[Form]) -> CachedCall:
-    workspace = [Form((runner.workspace_bytes,), (1,), torch.uint8)] if runner.workspace_bytes else []
-    makers = [functools.partial(_allocator(device), *form[:3]) for form in (*results, *workspace)]
-    return CachedCall(runner, stream_source(device), makers, torch.Tensor.data_ptr)
+class Hazard(NamedTuple):
+    """Two arguments, by index, whose memory may overlap if the first's address less the second's is in `near`."""
 
-
-def launch(call: CachedCall, inputs: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
-    """Run a cached call on those of its inputs that are present."""
-    try:
-        return call.launch([tensor.data_ptr() for tensor in inputs if tensor is not None])
-    except RuntimeError as error:
-        _reraise(error)
+    first: int
+    second: int
+    near: range
+    instead: Callable[..., Any]  # it then makes the call
 
 
 class Launch:
@@ -98,8 +92,13 @@ class Launch:
         self.runner, self.device, self.inputs, self.results = runner, device, inputs, results
         workspace = [Form((runner.workspace_bytes,), (1,), torch.uint8)] if runner.workspace_bytes else []
         self.allocations = [*results, *workspace]
+        self.hazard: Hazard | None = None
 
     def __call__(self, *arguments: Any) -> Any:
+        if self.hazard:
+            first, second, near, instead = self.hazard
+            if arguments[first].data_ptr() - arguments[second].data_ptr() in near:
+                return instead(*arguments)
         made = [allocate(self.device, form) for form in self.allocations]
         addresses = [arguments[index].data_ptr() for index in self.inputs]
         addresses += [each.data_ptr() for each, form in zip(made, self.allocations, strict=True) if form.is_written]

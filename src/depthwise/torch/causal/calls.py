@@ -1,16 +1,15 @@
-"""Runs the causal kernels on real tensors, unseen by autograd. A call is cached by how its tensors lie."""
+"""Prepares the causal kernels for real tensors, unseen by autograd. The calls take the operators' arguments."""
 
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from depthwise.arrays.pytorch_storage import holds, resolved, span
+from depthwise.arrays.pytorch_storage import resolved, span
 from depthwise.engine import lower
-from depthwise.engine.dispatch import CachedCall, Dispatcher
 from depthwise.executable import Buffer
 from depthwise.kernels.causal.frame import Filter
 from depthwise.kernels.causal.update import Update, UpdateSizes
@@ -19,28 +18,28 @@ from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes import Runtime
 from depthwise.selection import causal
 from depthwise.torch import memory
-from depthwise.torch.causal import arguments
+from depthwise.torch.causal import arguments, composite
 from depthwise.torch.causal.arguments import FLOATS, INTEGERS
 from depthwise.torch.geometry import strides_of
-from depthwise.torch.memory import Form
-
-_passes = Dispatcher[CachedCall](4096, follows_tuning=False)
-# Beside each update are the bytes that its tensors span, in the order of the arguments.
-_updates = Dispatcher[tuple[CachedCall, tuple[int, ...]]](4096, follows_tuning=False)
+from depthwise.torch.memory import Form, Launch
+from depthwise.torch.native import Calls, Prepared
 
 
-def _cached_call(
+def _launch(
     recipe: Recipe[Any], sizes: Any, runtime: Runtime, inputs: dict[str, Tensor | None], results: dict[str, Form]
-) -> CachedCall:
+) -> Launch:
+    """The inputs are the call's first arguments, in order."""
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     buffers = [
         Buffer(name, "output" if name == "state" else "input", span(each), math.gcd(FULL_ALIGNMENT, each.data_ptr()))
         for name, each in given.items()
     ]
     for name, form in results.items():
-        buffers.append(Buffer(name, "output", math.prod(form.shape) * form.dtype.itemsize, FULL_ALIGNMENT))
+        if form.is_written:
+            buffers.append(Buffer(name, "output", math.prod(form.shape) * form.dtype.itemsize, FULL_ALIGNMENT))
     runner = runtime.prepare(lower.single(recipe, sizes, buffers, runtime), {})
-    return memory.cached_call(runner, given["x"].device, results.values())
+    indices = [index for index, name in enumerate(inputs) if name in given]
+    return Launch(runner, given["x"].device, indices, list(results.values()))
 
 
 def _filter(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, dilation: int) -> Filter:
@@ -105,118 +104,100 @@ def _walkable(tensor: Tensor, x: Tensor, inner: int) -> Tensor:
     return new_result(x).copy_(tensor)
 
 
-class _Inputs:
-    """The arguments of a forward or backward pass, as the kernels take them. They are checked, and have memory."""
-
-    __slots__ = ("bias", "dilation", "given", "ids", "initial", "inner", "key", "silu", "weight", "x")
-
-    def __init__(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        ids: Tensor | None,
-        initial: Tensor | None,
-        silu: bool,
-        dilation: int,
-    ) -> None:
-        self.inner = 1 if is_channels_last(x) else 2
-        # The result follows the strides of x as it was given.
-        self.given, self.x = x, _walkable(x, x, self.inner)
-        self.weight = weight = _parameter(weight, x)
-        self.bias = bias = None if bias is None else _parameter(bias, x)
-        self.ids = ids = None if ids is None else _dense(ids)
-        self.initial = initial = None if initial is None else _as(initial, x.dtype).resolve_neg()
-        self.silu, self.dilation, address = silu, dilation, self.x.data_ptr()
-        self.key = (
-            (x.shape, x.stride(), x.dtype, x.device, address % FULL_ALIGNMENT, self.inner),
-            (weight.shape, weight.dtype, bias is None or bias.dtype, silu, dilation),
-            (ids is None or ids.dtype, initial is None or initial.stride()),
-        )
-
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.x, self.weight, self.bias, self.ids, self.initial
-
-    def describe(self, dy: Tensor | None) -> CachedCall:
-        """Return the forward pass, or with `dy` the backward pass."""
-        x, runtime, filter = (
-            self.x,
-            memory.runtime_of(self.x.device, "x"),
-            _filter(self.x, self.weight, self.bias, self.silu, self.dilation),
-        )
-        out = Form(tuple(x.shape), result_strides(self.given), x.dtype)
-        views = [causal.View(x.stride(), x.data_ptr()), causal.View(out.strides, 0)]
-        inputs, results = dict(zip(("x", "w", "bias", "ids", "initial"), self.tensors, strict=True)), {"y": out}
-        if dy is not None:
-            views.append(causal.View(dy.stride(), dy.data_ptr()))
-            (batch, dim, _), like_bias = x.shape, self.weight if self.bias is None else self.bias
-            inputs["dy"] = dy
-            results = {
-                "dx": out,
-                "grad_w": Form((dim, filter.width), (filter.width, 1), self.weight.dtype),
-                "grad_bias": Form((dim,), (1,), like_bias.dtype),
-            }
-            if self.initial is not None:
-                shape = (batch, dim, filter.history)
-                results["dinitial"] = Form(shape, strides_of(shape, False), x.dtype)
-        initial = None if self.initial is None else self.initial.stride()
-        id_type = None if self.ids is None else INTEGERS[self.ids.dtype]
-        recipe, sizes = causal.for_views(runtime.target, filter, x.shape, self.inner == 1, views, id_type, initial)
-        return _cached_call(recipe, sizes, runtime, inputs, results)
+def _readable(
+    x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None, dy: Tensor | None = None
+) -> list[Any]:
+    """Return these tensors as the kernels take them. One that needs no copy is returned itself."""
+    inner = 1 if is_channels_last(x) else 2
+    return [
+        _walkable(x, x, inner),
+        _parameter(weight, x),
+        None if bias is None else _parameter(bias, x),
+        None if ids is None else _dense(ids),
+        None if initial is None else _as(initial, x.dtype).resolve_neg(),
+        None if dy is None else _walkable(_as(dy, x.dtype), x, inner),
+    ]
 
 
-def forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    initial: Tensor | None,
-    silu: bool,
-    dilation: int,
-) -> Tensor:
-    if not x.numel():
-        return new_result(x)
-    inputs = _Inputs(x, weight, bias, ids, initial, silu, dilation)
-    return memory.launch(_passes.find(inputs.key, inputs.describe, None), inputs.tensors)[0]
+def _pass(given: Tensor, readable: Sequence[Any], silu: bool, dilation: int) -> Launch:
+    """Return the forward pass, or with a `dy` the backward pass. The result follows the strides of the `given` x."""
+    x, weight, bias, ids, initial, dy = readable
+    runtime, filter = memory.runtime_of(x.device, "x"), _filter(x, weight, bias, silu, dilation)
+    out, absent = Form(tuple(x.shape), result_strides(given), x.dtype), memory.absent(x.dtype)
+    views = [causal.View(x.stride(), x.data_ptr()), causal.View(out.strides, 0)]
+    inputs, results = {"x": x, "w": weight, "bias": bias, "ids": ids, "initial": initial}, {"y": out, "final": absent}
+    if dy is not None:
+        views.append(causal.View(dy.stride(), dy.data_ptr()))
+        dim, states = x.shape[1], (*x.shape[:2], filter.history)
+        inputs = {"dy": dy, "dfinal": None, **inputs}
+        results = {
+            "dx": out,
+            "grad_w": Form((dim, filter.width), (filter.width, 1), weight.dtype),
+            "grad_bias": Form((dim,), (1,), (weight if bias is None else bias).dtype),
+            "dinitial": absent if initial is None else Form(states, strides_of(states, False), x.dtype),
+        }
+    strides, id_type = None if initial is None else initial.stride(), None if ids is None else INTEGERS[ids.dtype]
+    recipe, sizes = causal.for_views(runtime.target, filter, x.shape, is_channels_last(given), views, id_type, strides)
+    return _launch(recipe, sizes, runtime, inputs, results)
 
 
-def backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    initial: Tensor | None,
-    silu: bool,
-    dilation: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of x, the weight, the bias (even if there is none) and the initial states, in x's type."""
-    (batch, dim, _), like_bias = x.shape, weight if bias is None else bias
-    if not x.numel():
-        dinitial = None if initial is None else x.new_zeros((batch, dim, arguments.history_of(weight, dilation)))
-        return new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(dim), dinitial
-    inputs = _Inputs(x, weight, bias, ids, initial, silu, dilation)
-    dy = _walkable(_as(dy, x.dtype), x, inputs.inner)
-    call = _passes.find((inputs.key, dy.stride(), dy.data_ptr() % FULL_ALIGNMENT), inputs.describe, dy)
-    dx, dweight, dbias, *rest = memory.launch(call, (*inputs.tensors, dy))
-    return dx, _as(dweight, weight.dtype), _as(dbias, like_bias.dtype), None if initial is None else rest[0]
+def _describe_forward(*given: Any) -> Prepared:
+    x, weight, bias, ids, initial, silu, wants_final, dilation = given
+    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
+    arguments.check_storage(x, weight, bias, ids, initial)
+    launch, history = None, arguments.history_of(weight, dilation)
+    if x.numel():
+        launch = _pass(x, readable := _readable(*given[:5]), silu, dilation)
+        if not wants_final and all(map(operator.is_, readable, given[:5])):
+            return launch
+
+    def forward(x: Tensor, weight: Tensor, bias: Any, ids: Any, initial: Any, *_: Any) -> tuple[Tensor, Tensor]:
+        y, final = launch(*_readable(x, weight, bias, ids, initial)) if launch else (new_result(x), x.new_empty(0))
+        if wants_final:
+            final = new_states(x, history).copy_(composite.final_states(x, ids, initial, history))
+        return y, final
+
+    return forward
 
 
-def _signature(tensor: Tensor | None) -> Hashable:
-    return tensor is None or (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg())
+def _add_final_states_part(dfinal: Tensor, dx: Tensor, dinitial: Tensor | None) -> None:
+    """The final states are x's last steps, after what a short x leaves of the initial states."""
+    length, history = dx.shape[2], dfinal.shape[2]
+    from_x = min(length, history)
+    dx[..., length - from_x :].add_(dfinal[..., history - from_x :])
+    if dinitial is not None and from_x < history:
+        dinitial[..., length:].add_(dfinal[..., : history - length])
 
 
-def _describe_update(
-    x: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    positions: Tensor | None,
-    indices: Tensor | None,
-    silu: bool,
-    dilation: int,
-) -> tuple[CachedCall, tuple[int, ...]]:
+def _describe_backward(*given: Any) -> Prepared:
+    """The results are the gradients of x, the weight, the bias (even if there is none) and any initial states."""
+    dy, dfinal, x, weight, bias, ids, initial, silu, dilation = given
+    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
+    arguments.check_storage(x, weight, bias, ids, initial)
+    arguments.check_gradients(dy, dfinal, x, weight, dilation)
+    launch, tensors = None, (x, weight, bias, ids, initial, dy)
+    if x.numel():
+        launch = _pass(x, readable := _readable(*tensors), silu, dilation)
+        if dfinal is None and all(map(operator.is_, readable, tensors)):
+            return launch
+
+    def backward(dy: Tensor, dfinal: Any, x: Tensor, weight: Tensor, bias: Any, ids: Any, initial: Any, *_: Any) -> Any:
+        like_bias = weight if bias is None else bias
+        if launch:
+            *inputs, dy = _readable(x, weight, bias, ids, initial, dy)
+            dx, dweight, dbias, dinitial = launch(dy, None, *inputs)
+        else:
+            dx, dweight, dbias = new_result(x), weight.new_zeros(weight.shape), like_bias.new_zeros(x.shape[1])
+            dinitial = x.new_zeros(0 if initial is None else initial.shape)
+        if dfinal is not None:
+            _add_final_states_part(composite.keep_last_sequence(dfinal, ids), dx, None if initial is None else dinitial)
+        return dx, _as(dweight, weight.dtype), _as(dbias, like_bias.dtype), dinitial
+
+    return backward
+
+
+def _update_launch(*given: Any) -> Launch:
+    x, state, weight, bias, positions, indices, silu, dilation = given
     batch, dim, length = (*x.shape, 1)[:3]
     strides, runtime = result_strides(x), memory.runtime_of(x.device, "x")
     recipe = Update(
@@ -232,50 +213,48 @@ def _describe_update(
     steps += [0 if vector is None else vector.stride(0) for vector in (bias, positions, indices)]
     inputs = {"x": x, "state": state, "w": weight, "bias": bias, "positions": positions, "indices": indices}
     sizes, y = (batch, UpdateSizes(dim, length, state.shape[0], *steps)), Form(tuple(x.shape), strides, x.dtype)
-    return _cached_call(recipe, sizes, runtime, inputs, {"y": y}), tuple(map(span, inputs.values()))
+    launch = _launch(recipe, sizes, runtime, inputs, {"y": y})
+    # If x lies within the state, it might change before it is read.
+    launch.hazard = memory.Hazard(0, 1, range(1 - span(x), span(state)), _update_from_copy)
+    return launch
 
 
-def update(
-    x: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    positions: Tensor | None,
-    indices: Tensor | None,
-    silu: bool,
-    dilation: int,
-) -> Tensor:
-    """One launch. The arguments are checked only when they lie a new way."""
-    try:
-        key = (
-            _signature(x),
-            _signature(state),
-            _signature(weight),
-            _signature(bias),
-            _signature(positions),
-            _signature(indices),
-            silu,
-            dilation,
-        )
-    except RuntimeError:  # a tensor has no strides, which the check explains
-        key = None
-    call, spans = _updates.get(key) or (None, ())
-    tensors = (x, state, weight, bias, positions, indices)
-    if call is None or not all(map(holds, tensors, spans)):
-        arguments.check_update(*tensors, dilation)
-        if not x.numel():
-            return new_result(x)
-        named = zip(arguments.UPDATE_NAMES, tensors, strict=True)
-        plain: list[Any] = [None if tensor is None else resolved(tensor, name) for name, tensor in named]
-        if any(map(operator.is_not, plain, tensors)):
-            y = update(*plain, silu=silu, dilation=dilation)  # type: ignore[misc]
-            if plain[1] is not state:
-                state.detach().copy_(plain[1])
-            return y
-        call, spans = _updates.add(key, _describe_update(*tensors, silu, dilation))
-    if indices is not None and indices.is_cpu:  # reading a GPU's would wait for it
-        arguments.check_distinct(indices.tolist(), state.shape[0])
-    address, kept, x_bytes, state_bytes = x.data_ptr(), state.data_ptr(), spans[0], spans[1]
-    if address < kept + state_bytes and kept < address + x_bytes:  # x might change before it is read
-        return update(x.clone(), state, weight, bias, positions, indices, silu, dilation)
-    return memory.launch(call, tensors)[0]
+def _update_from_copy(x: Tensor, *rest: Any) -> Any:
+    return update(x.clone(), *rest)
+
+
+def _resolved(tensors: Sequence[Any]) -> list[Any]:
+    named = zip(arguments.UPDATE_NAMES, tensors, strict=True)
+    return [None if tensor is None else resolved(tensor, name) for name, tensor in named]
+
+
+def _update_resolved(*given: Any) -> Any:
+    plain = _resolved(given[:6])
+    y = update(*plain, *given[6:])
+    if plain[1] is not given[1]:
+        given[1].detach().copy_(plain[1])
+    return y
+
+
+def _describe_update(*given: Any) -> Prepared:
+    x, state, weight, bias, positions, indices, _, dilation = given
+    arguments.check_update(x, state, weight, bias, positions, indices, dilation)
+    if not x.numel():
+        return lambda x, *_: new_result(x)
+    if any(map(operator.is_not, _resolved(given[:6]), given)):
+        return _update_resolved
+    launch = _update_launch(*given)
+    if indices is None or not indices.is_cpu:  # reading a GPU's would wait for it
+        return launch
+
+    def checked(*given: Any) -> Any:
+        arguments.check_distinct(given[5].tolist(), given[1].shape[0])
+        return launch(*given)
+
+    return checked
+
+
+FORWARD, BACKWARD, UPDATE = Calls(_describe_forward), Calls(_describe_backward), Calls(_describe_update)
+forward, update = FORWARD.function(), UPDATE.function()
+# It gives None for a call that needs the operator.
+backward = BACKWARD.function(otherwise=lambda *_: None)

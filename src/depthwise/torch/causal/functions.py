@@ -1,11 +1,14 @@
 """The public functions of the causal convolution."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from depthwise.arrays.pytorch_storage import has_memory
 from depthwise.torch.causal import arguments, calls, composite, operators
-from depthwise.torch.modes import is_intercepted, is_transformed
+from depthwise.torch.modes import is_intercepted, is_traced, is_transformed
+from depthwise.torch.native import Calls, Prepared
 
 
 def causal_conv1d_fn(
@@ -29,6 +32,10 @@ def causal_conv1d_fn(
         `final_states_out` if that is given, which may be `initial_states` itself.
     """
     silu, wants_final = arguments.has_silu(activation), bool(return_final_states)
+    if not (wants_final or is_traced()):
+        result: Tensor | None = _repeat(x, weight, bias, seq_idx, initial_states, silu, False, dilation)
+        if result is not None:
+            return result
     out = final_states_out if wants_final else None
     arguments.check_convolution(x, weight, bias, seq_idx, initial_states, dilation, out)
     tensors = (x, weight, bias, seq_idx, initial_states)
@@ -51,7 +58,7 @@ def causal_conv1d_fn(
     elif needs_gradients:
         y, final = operators.record(*inputs, wants_final, dilation)
     else:
-        y, final = operators.run(*inputs, wants_final, dilation)
+        y, final = calls.forward(*inputs, wants_final, dilation)
     if final is None or not wants_final:
         return y
     if out is None:
@@ -63,6 +70,16 @@ def causal_conv1d_fn(
             out.copy_(final.detach())
             return y, final.to(out.dtype)
     return y, out.copy_(final)
+
+
+def _describe(x: Any, weight: Any, bias: Any, ids: Any, initial: Any, silu: bool, _: bool, dilation: Any) -> Prepared:
+    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
+    run = operators.record if _needs_gradients(x, weight, bias, initial) else calls.forward
+    return lambda *inputs: run(*inputs)[0]
+
+
+# The fast path of a call with no final states. It gives None where that does not serve.
+_repeat = Calls(_describe).function(otherwise=lambda *_: None)
 
 
 def causal_conv1d_update(
@@ -91,7 +108,7 @@ def causal_conv1d_update(
     inputs = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices)
     is_plain = not is_intercepted(*inputs) and conv_state is not None and weight is not None
     if is_plain and not _needs_gradients(x, weight, bias, None) and not is_transformed():
-        y = calls.update(*inputs, silu, dilation)
+        y: Tensor = calls.update(*inputs, silu, dilation)
         if not conv_state.is_inference():
             torch.autograd.graph.increment_version(conv_state)
         return y

@@ -6,49 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from depthwise.arrays.pytorch_storage import has_memory, refuse_freed
+from depthwise.arrays.pytorch_storage import refuse_freed
+from depthwise.torch import modes, native
 from depthwise.torch.causal import arguments, calls, composite
-from depthwise.torch.modes import is_intercepted
-
-
-def _final_states(x: Tensor, ids: Tensor | None, initial: Tensor | None, history: int) -> Tensor:
-    return calls.new_states(x, history).copy_(composite.final_states(x, ids, initial, history))
-
-
-def run(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    initial: Tensor | None,
-    silu: bool,
-    wants_final: bool,
-    dilation: int,
-) -> tuple[Tensor, Tensor | None]:
-    y = calls.forward(x, weight, bias, ids, initial, silu, dilation)
-    return y, _final_states(x, ids, initial, arguments.history_of(weight, dilation)) if wants_final else None
-
-
-def _run_backward(
-    dy: Tensor,
-    dfinal: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    initial: Tensor | None,
-    silu: bool,
-    dilation: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    dx, dweight, dbias, dinitial = calls.backward(dy, x, weight, bias, ids, initial, silu, dilation)
-    if dfinal is not None:
-        # The final states are x's last steps, after what a short x leaves of the initial states.
-        dfinal, length, history = composite.keep_last_sequence(dfinal, ids), x.shape[2], dfinal.shape[2]
-        from_x = min(length, history)
-        dx[..., length - from_x :].add_(dfinal[..., history - from_x :])
-        if dinitial is not None and from_x < history:
-            dinitial[..., length:].add_(dfinal[..., : history - length])
-    return dx, dweight, dbias, dinitial
 
 
 # An operator cannot return None, so these give an empty tensor for states that are absent.
@@ -63,10 +23,8 @@ def convolution(
     wants_final: bool,
     dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
-    arguments.check_storage(x, weight, bias, ids, initial)
-    y, final = run(x, weight, bias, ids, initial, silu, wants_final, dilation)
-    return y, x.new_empty(0) if final is None else final
+    y, final = calls.FORWARD.in_python(x, weight, bias, ids, initial, silu, wants_final, dilation)
+    return y, final
 
 
 @convolution.register_fake
@@ -97,11 +55,8 @@ def convolution_backward(
     silu: bool,
     dilation: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    arguments.check_convolution(x, weight, bias, ids, initial, dilation)
-    arguments.check_storage(x, weight, bias, ids, initial)
-    arguments.check_gradients(dy, dfinal, x, weight, dilation)
-    dx, dweight, dbias, dinitial = _run_backward(dy, dfinal, x, weight, bias, ids, initial, silu, dilation)
-    return dx, dweight, dbias, x.new_empty(0) if dinitial is None else dinitial
+    dx, dweight, dbias, dinitial = calls.BACKWARD.in_python(dy, dfinal, x, weight, bias, ids, initial, silu, dilation)
+    return dx, dweight, dbias, dinitial
 
 
 @convolution_backward.register_fake
@@ -136,7 +91,8 @@ def update(
     silu: bool,
     dilation: int = 1,
 ) -> Tensor:
-    return calls.update(x, state, weight, bias, positions, indices, silu, dilation)
+    y: Tensor = calls.UPDATE.in_python(x, state, weight, bias, positions, indices, silu, dilation)
+    return y
 
 
 @update.register_fake
@@ -151,6 +107,11 @@ def _(
     dilation: int = 1,
 ) -> Tensor:
     return calls.new_result(x)
+
+
+native.register(torch.ops.depthwise.causal_conv1d.default, calls.FORWARD)
+native.register(torch.ops.depthwise.causal_conv1d_backward.default, calls.BACKWARD)
+native.register(torch.ops.depthwise.causal_conv1d_update.default, calls.UPDATE)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -175,15 +136,15 @@ def _composite_gradients(
 
 def _gradients(ctx: Any, dy: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
     dfinal = dfinal if ctx.wants_final else None
-    x, weight, bias, ids, initial = saved = ctx.saved_tensors
-    is_direct = not is_intercepted(dy, dfinal, *saved) and all(map(has_memory, (dy, dfinal, *saved)))
-    if not is_direct:
+    _, _, bias, _, initial = saved = ctx.saved_tensors
+    inputs = (dy, dfinal, *saved, ctx.silu, ctx.dilation)
+    if torch.is_grad_enabled() or modes.is_traced() or not (found := calls.backward(*inputs)):
         arguments.check_storage(*saved)
         refuse_freed(dy=dy, dfinal=dfinal)
-    if torch.is_grad_enabled():
-        return _composite_gradients(ctx, saved, dy, dfinal)
-    backward: Callable[..., Any] = _run_backward if is_direct else convolution_backward
-    dx, dweight, dbias, dinitial = backward(dy, dfinal, x, weight, bias, ids, initial, ctx.silu, ctx.dilation)
+        if torch.is_grad_enabled():
+            return _composite_gradients(ctx, saved, dy, dfinal)
+        found = convolution_backward(*inputs)
+    dx, dweight, dbias, dinitial = found
     return dx, dweight, None if bias is None else dbias, None, None if initial is None else dinitial, None, None, None
 
 
@@ -194,7 +155,8 @@ class CausalConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         _save(ctx, inputs, None)
-        return run(*inputs)
+        y, final = calls.forward(*inputs)
+        return y, final if ctx.wants_final else None
 
     backward = staticmethod(_gradients)
 

@@ -57,11 +57,9 @@ class Calls:
     `describe` must depend on nothing else, and must refuse a tensor that has no memory.
     """
 
-    def __init__(
-        self, describe: Callable[..., Prepared], *, follows_tuning: bool = True, reads_settings: bool = False
-    ) -> None:
+    def __init__(self, describe: Callable[..., Prepared], *, reads_settings: bool = False) -> None:
         self._reads_settings = reads_settings
-        self._describe, self._prepared = describe, Dispatcher[Prepared](4096, follows_tuning=follows_tuning)
+        self._describe, self._prepared = describe, Dispatcher[Prepared](4096)
 
     def find(self, *arguments: Any) -> Prepared:
         if not all(modes.is_dense(each) for each in arguments if isinstance(each, torch.Tensor)):

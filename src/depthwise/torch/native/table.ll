@@ -10,8 +10,11 @@
   ptr, i64, i64,  ; the function that gives the stream, or null on the CPU, and the device's type and index
   i64,            ; how many more calls it takes before Python may find a faster runner; 0 for no limit
   i64, i64, ptr,  ; the number of results, the same with any workspace, and a %Form for each of those
-  i64, ptr        ; the number of the runner's buffers, and the place of each among the key's addresses
+  i64, ptr,       ; the number of the runner's buffers, and the place of each among the key's addresses
+  %Hazard
 }
+; Two places, and the start and length of a range. If the first address less the second is in it, Python makes the call.
+%Hazard = type { i64, i64, i64, i64 }
 %Form = type { i64, i64, ptr, ptr }  ; the rank, type, sizes and strides
 %Handles = type [32 x ptr]
 
@@ -97,6 +100,23 @@ done:
   ret void
 }
 
+define private i1 @is_safe(ptr %entry, ptr %key) nounwind {
+  %hazard.at = getelementptr %Entry, ptr %entry, i64 0, i32 13
+  %hazard = load %Hazard, ptr %hazard.at
+  %first.place = extractvalue %Hazard %hazard, 0
+  %second.place = extractvalue %Hazard %hazard, 1
+  %start = extractvalue %Hazard %hazard, 2
+  %length = extractvalue %Hazard %hazard, 3
+  %first.at = getelementptr %Key, ptr %key, i64 0, i32 4, i64 %first.place
+  %second.at = getelementptr %Key, ptr %key, i64 0, i32 4, i64 %second.place
+  %first = load i64, ptr %first.at
+  %second = load i64, ptr %second.at
+  %distance = sub i64 %first, %second
+  %past.start = sub i64 %distance, %start
+  %is.safe = icmp uge i64 %past.start, %length
+  ret i1 %is.safe
+}
+
 ; Writes the current CUDA stream, or the team of PyTorch's CPU threads. Returns whether there is one.
 define private i1 @find_stream(ptr %entry, ptr %stream.at) nounwind {
 start:
@@ -180,7 +200,9 @@ count:
   br i1 %is.hot, label %hot, label %prepare
 prepare:
   %has.stream = call i1 @find_stream(ptr %entry, ptr %stream.at)
-  br i1 %has.stream, label %make, label %declined
+  %is.safe = call i1 @is_safe(ptr %entry, ptr %key)
+  %is.ready = and i1 %has.stream, %is.safe
+  br i1 %is.ready, label %make, label %declined
 make:
   %tensors.at = getelementptr %Key, ptr %key, i64 0, i32 3
   %tensors = load i64, ptr %tensors.at

@@ -60,6 +60,10 @@ def _launch_entry(
     forms, places = _forms(allocations), loader.record([*map(tensors.index, launch.inputs), *written])
     words = [key.ctypes.data, 0, native.function, native.table, *_device_fields(launch.device), calls_left]
     words += [len(launch.results), len(allocations), forms.ctypes.data, len(places), places.ctypes.data]
+    if hazard := launch.hazard:
+        words += [tensors.index(hazard.first), tensors.index(hazard.second), hazard.near.start, len(hazard.near)]
+    else:
+        words += [0, 0, 0, 0]
     return loader.record(words, (key, native, forms, places))
 
 
