@@ -9,6 +9,7 @@ import threading
 import weakref
 
 import pytest
+from test_torch import place as place
 
 import depthwise as dw
 from depthwise.engine import dispatch, runners, specialize
@@ -25,13 +26,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's C++ n
 OPERATORS = torch.ops.depthwise
 GEOMETRY = ([1, 1], [1, 1, 1, 1], [1, 1], False, False)
 SHAPE = [2, 4, 5, 5]
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def place(request):
-    if request.param == "cuda":
-        request.getfixturevalue("cuda")
-    return request.param
 
 
 @pytest.fixture(params=["shortcut", "dispatcher"])
@@ -144,9 +138,10 @@ def test_the_autograd_rule_runs_only_where_a_gradient_is_needed(place):
     assert not names and not y.requires_grad
 
 
-def test_a_compiled_step_runs_no_python_of_ours(place):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_a_compiled_step_runs_no_python_of_ours(place, backend):
     layer = dwt.convert(torch.nn.Conv2d(4, 4, 3, padding=1, groups=4)).to(place)
-    step = torch.compile(lambda x: layer(x).sin(), backend="aot_eager", fullgraph=True)
+    step = torch.compile(lambda x: layer(x).sin(), backend=backend, fullgraph=True)
     x = torch.randn(SHAPE, device=place, requires_grad=True)
     with torch.autograd.set_multithreading_enabled(False):
         for _ in range(3):
@@ -385,8 +380,9 @@ def test_a_result_too_large_for_memory_after_a_good_call(monkeypatch):
     assert not probe.calls
 
 
-def test_cuda_streams_and_graphs(cuda, route):
-    call, (x, w, bias) = route(OPERATORS.convolution), _operands("cuda")
+@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+def test_cuda_streams_and_graphs(place, route):
+    call, (x, w, bias) = route(OPERATORS.convolution), _operands(place)
     call(x, w, bias, SHAPE, *GEOMETRY)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -399,6 +395,17 @@ def test_cuda_streams_and_graphs(cuda, route):
     graph.replay()
     _check(y, x, w, bias)
     assert not names
+
+
+@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+def test_each_gpu_has_its_own_entry(place, route):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    for index in (0, 1, 0, 1):
+        operands = _operands(f"cuda:{index}")
+        y = route(OPERATORS.convolution)(*operands, SHAPE, *GEOMETRY)
+        assert y.device.index == index and torch.cuda.current_device() == 0
+        _check(y, *operands)
 
 
 _PROGRAM = """

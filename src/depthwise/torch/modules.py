@@ -79,11 +79,14 @@ def _describe(x: Any, w: Any, bias: Any, options: tuple[Any, ...], effort: Any) 
 _repeat = native.Calls(_describe, reads_settings=True).function(otherwise=_watched)
 
 
-def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> Any:
+def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
     """The result for the fields of `front.Options` before `backends`, or None if PyTorch must compute it."""
+    y: torch.Tensor | None
     if modes.is_traced():
-        return _watched(x, w, bias, options, None)
-    return _repeat(x, w, bias, options, module.__dict__.get("depthwise_effort"))
+        y = _watched(x, w, bias, options, None)
+    else:
+        y = _repeat(x, w, bias, options, module.__dict__.get("depthwise_effort"))
+    return y
 
 
 class Converted(nn.Module):
@@ -108,7 +111,7 @@ class Converted(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
 
-def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> Any:
+def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> torch.Tensor | None:
     if module.padding_mode == "zeros":
         return _convolve(
             module, (False, rank, module.stride, module.padding, module.dilation, module.groups), x, w, bias
@@ -120,7 +123,7 @@ def _forward(module: Any, rank: int, x: Any, w: Any, bias: Any) -> Any:
     return _convolve(module, (False, rank, module.stride, 0, module.dilation, module.groups), padded, w, bias)
 
 
-def _forward_transposed(module: Any, rank: int, x: Any, w: Any, bias: Any, extra: list[int]) -> Any:
+def _forward_transposed(module: Any, rank: int, x: Any, w: Any, bias: Any, extra: list[int]) -> torch.Tensor | None:
     options = (True, rank, module.stride, module.padding, module.dilation, module.groups, tuple(extra))
     return _convolve(module, options, x, w, bias)
 

@@ -214,13 +214,13 @@ def _update_launch(*given: Any) -> Launch:
     inputs = {"x": x, "state": state, "w": weight, "bias": bias, "positions": positions, "indices": indices}
     sizes, y = (batch, UpdateSizes(dim, length, state.shape[0], *steps)), Form(tuple(x.shape), strides, x.dtype)
     launch = _launch(recipe, sizes, runtime, inputs, {"y": y})
+
+    def from_copy(x: Tensor, *rest: Any) -> Any:
+        return update(x.clone(), *rest[:5], silu, dilation)
+
     # If x lies within the state, it might change before it is read.
-    launch.hazard = memory.Hazard(0, 1, range(1 - span(x), span(state)), _update_from_copy)
+    launch.hazard = memory.Hazard(0, 1, range(1 - span(x), span(state)), from_copy)
     return launch
-
-
-def _update_from_copy(x: Tensor, *rest: Any) -> Any:
-    return update(x.clone(), *rest)
 
 
 def _resolved(tensors: Sequence[Any]) -> list[Any]:

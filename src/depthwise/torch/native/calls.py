@@ -95,6 +95,11 @@ def check_status(status: int, prepared: Prepared) -> None:
         runners.promote(prepared.runner)
 
 
+def mark_written(arguments: Sequence[Any], written: Sequence[int]) -> None:
+    """Tell autograd that the arguments with these indices have changed."""
+    torch._C._increment_version([arguments[index] for index in written if arguments[index] is not None])
+
+
 def builtin(
     find: Callable[..., Prepared],
     otherwise: Callable[..., Any],
@@ -110,7 +115,7 @@ def builtin(
         if not isinstance(prepared, Launch):
             TABLE.add_function(key, prepared)
             return prepared(*arguments)
-        torch._C._increment_version([arguments[index] for index in written if arguments[index] is not None])
+        mark_written(arguments, written)
         results = prepared(*arguments)
         TABLE.add_launch(key, prepared, arguments)
         return results

@@ -6,6 +6,7 @@ a tensor requires a gradient, so a few functions are found by their C++ names.
 
 import ctypes
 import functools
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +124,7 @@ def _bits(*names: str) -> int:
 
 def write(module: jit.Code, variable: str, words: list[int], first: int = 0) -> None:
     """Set some words of one of the module's global variables."""
-    (ctypes.c_uint64 * len(words)).from_address(module.variable(variable) + 8 * first)[:] = words
+    ctypes.memmove(module.variable(variable) + 8 * first, struct.pack(f"{len(words)}Q", *words), 8 * len(words))
 
 
 def _load() -> jit.Code | None:
@@ -137,7 +138,7 @@ def _load() -> jit.Code | None:
         jit.provide(name, address or 0)
     module = loader.loaded(text)
     write(module, "plain", [offset, _bits(*_PLAIN_KEYS), _bits("CPU") & _bits("CUDA")])
-    write(module, "watchers", [int(torch._C._dispatch_key_parse(name)) for name in _WATCHERS])
+    write(module, "watchers", [int(torch._C._dispatch_key_parse(name)) for name in _WATCHERS])  # type: ignore[call-overload]
     return module
 
 

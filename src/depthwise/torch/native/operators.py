@@ -77,8 +77,18 @@ class _Operator:
     def _completed(self, given: tuple[Any, ...]) -> list[Any]:
         return _tuples((*given, *self._defaults[len(given) :]))
 
+    def _fits(self, whole: list[Any]) -> bool:
+        """Whether the dispatcher would pass these arguments on as they are."""
+        pairs = zip(self._kinds, whole, strict=False)
+        return len(whole) == len(self._kinds) and all(kind.fits(each) for kind, each in pairs)
+
     def in_python(self, *given: Any) -> Any:
         return self._calls.in_python(*self._completed(given))
+
+    def _run(self, prepared: Prepared, *given: Any) -> Any:
+        whole = self._completed(given)
+        calls.mark_written(whole, self._written)
+        return prepared(*whole)
 
     def _from_stack(self, stack: Any, key: int, key_bytes: int, status: int, handles: Any, message: Any) -> None:
         try:
@@ -112,12 +122,10 @@ class _Operator:
 
         def find(*given: Any) -> Prepared:
             whole = self._completed(given)
-            fits = len(whole) == len(self._kinds) and all(map(lambda kind, each: kind.fits(each), self._kinds, whole))
-            if not fits or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
+            if not self._fits(whole) or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
                 return dispatch
             prepared = self._calls.find(*whole)
-            is_enough = isinstance(prepared, Launch) or (len(given) == len(whole) and not self._written)
-            return prepared if is_enough else dispatch
+            return prepared if isinstance(prepared, Launch) else functools.partial(self._run, prepared)
 
         shortcut = _Shortcut(calls.builtin(find, dispatch, self._written, heeds_profiler=True))
         holder._op = functools.update_wrapper(shortcut, holder._op)
@@ -148,8 +156,8 @@ def register(operator: Any, cache: Calls) -> None:
         kernel.add_shortcut(operator)
         kernel.add_shortcut(operator.overloadpacket)
         # TorchScript knows an operator by this function.
-        torch.jit._builtins._register_builtin(operator.overloadpacket.op, name)  # type: ignore[no-untyped-call]
+        torch.jit._builtins._register_builtin(operator.overloadpacket.op, name)
 
 
-for _function in (_through_dispatcher, _Operator._from_stack):
+for _function in (_through_dispatcher, _Operator.in_python, _Operator._run, _Operator._from_stack):
     calls.hide_from_dynamo(_function)
