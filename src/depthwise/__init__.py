@@ -27,11 +27,13 @@ from depthwise.tuning import autotune
 
 if _typing.TYPE_CHECKING:
     from depthwise.graph.form import Graph
-    from depthwise.graph.model import Model, TensorInfo, load
+    from depthwise.graph.loading import load
+    from depthwise.graph.model import Model, TensorInfo
     from depthwise.graph.values import Quantization
 else:
     # A program that runs single layers should not wait for these.
-    _FOR_MODELS = {"Graph": "form", "Model": "model", "TensorInfo": "model", "load": "model", "Quantization": "values"}
+    _FOR_MODELS = {"Graph": "form", "Model": "model", "load": "loading"}
+    _FOR_MODELS |= {"Quantization": "values", "TensorInfo": "values"}
 
     def __getattr__(name: str) -> object:
         if name not in _FOR_MODELS:

@@ -17,9 +17,9 @@ from depthwise.graph import formats
 _BYTES = np.arange(256).astype(np.uint8).reshape(1, 4, 8, 8)
 
 
-def _assert_refused(path, message):
+def _assert_refused(path, message, hand_over=False):
     with pytest.raises(dw.ModelError) as caught:
-        dw.load(path)
+        dw.load(path, hand_over=hand_over)
     assert message in str(caught.value).replace(str(path), "")
 
 
@@ -72,7 +72,7 @@ _REFUSED_TFLITE = {
 def test_tflite_field_that_is_not_followed_is_refused(tmp_path, message):
     name, change = _REFUSED_TFLITE[message]
     change(case := tflite_cases.build(name))
-    _assert_refused(case.save(tmp_path), message)
+    _assert_refused(case.save(tmp_path), message, hand_over=message not in ("variable tensors", "scales in blocks"))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_field_of_a_later_tflite_schema_is_refused(tmp_path, monkeypatch, table)
         builder.PrependInt32Slot(20, 1, 0)
 
     monkeypatch.setattr(schema, f"{table}Start", start)
-    _assert_refused(tflite_cases.build("conv:int8").save(tmp_path), "unknown field 20")
+    _assert_refused(tflite_cases.build("conv:int8").save(tmp_path), "unknown field 20", hand_over=True)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_onnx_field_that_is_not_followed_is_refused(tmp_path, message):
     net.add("Mul", net.input((4,)), _ONES)
     _CHANGED_ONNX[message](model := net.model())
     onnx.save(model, tmp_path / "m.onnx")
-    _assert_refused(tmp_path / "m.onnx", message)
+    _assert_refused(tmp_path / "m.onnx", message, hand_over=True)
 
 
 _INTEGERS = {

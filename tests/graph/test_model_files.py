@@ -66,8 +66,9 @@ def test_path_that_is_no_file(tmp_path, suffix, make, message):
 
 
 @pytest.mark.parametrize(("suffix", "name"), [(".tflite", "m.onnx"), (".onnx", "m.tflite"), (".onnx", "m.pt")])
-def test_mislabelled_file_is_told_its_suffix(tmp_path, suffix, name):
-    assert_refused(written(tmp_path / name, good(suffix).content()), suffix)
+def test_format_is_told_from_the_content(tmp_path, suffix, name):
+    graph = formats.read(written(tmp_path / name, good(suffix).content()))
+    assert graph.rounding == suffix[1:]
 
 
 @both_formats
@@ -199,7 +200,7 @@ _BAD_ONNX = {
     "absurd-input": (lambda net: net.input((2**20, 2**20)), "may have"),
     "absurd-count": (lambda net: net.nodes.extend([net.nodes[0]] * limits.NODES), "nodes; there may be"),
     "no-input-shape": (lambda net: net.input(None), "has no shape"),
-    "complex-input": (lambda net: net.input((1,), "complex64"), "must be float or 8-bit"),
+    "complex-input": (lambda net: net.input((1,), "complex64"), "complex64 input 'x1'"),
     "never-written": (_replace(lambda net: net.nodes[0].input, ["ghost", "c0"]), "'ghost' is read"),
     "output-never-written": (lambda net: net.outputs.append("ghost"), "output 'ghost'"),
     "no-weights": (_replace(lambda net: net.nodes[0].input, ["x0"]), "lacks input 1"),
@@ -309,7 +310,9 @@ def test_every_tflite_operator_outside_the_scope_is_named(tmp_path):
     y = net.add("SVDF", [y, net.tensor((4,), "float32")])
     y = net.add("FLOOR", [net.add("TANH", [y], dtype="int16")])
     net.operator("Detect\x1b[2J", [y], [net.tensor((), "float32") for _ in range(2)])
-    with pytest.raises(ModelError, match=r"cannot run: Detect\?\[2J, FLOOR, SIN \(×2\), SVDF, TANH on int16$"):
+    with pytest.raises(
+        ModelError, match=r"cannot run: Detect\?\[2J, FLOOR on int16, SIN \(×2\), SVDF, TANH on int16; "
+    ):
         formats.read(net.save(tmp_path))
 
 

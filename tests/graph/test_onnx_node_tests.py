@@ -61,13 +61,13 @@ def _assert_right(case, results):
             np.testing.assert_array_equal(result, expected)
 
 
-def _count_right(cases, given, path):
+def _count_right(cases, given, path, hand_over=False):
     right, wrong = 0, {}
     for case in cases:
         model, arguments = _prepared(case, given)
         path.write_bytes(model.SerializeToString())
         try:
-            _assert_right(case, dw.load(path)(*arguments))
+            _assert_right(case, dw.load(path, hand_over=hand_over)(*arguments))
             right += 1
         except dw.ModelError:
             pass
@@ -87,3 +87,8 @@ def test_sample_of_node_tests(tmp_path, given, fewest):
 @pytest.mark.parametrize(("given", "fewest"), [("all", 500), ("first", 570), ("none", 665)])
 def test_every_node_test(tmp_path, given, fewest):
     assert _count_right(_cases(), _GIVEN[given], tmp_path / "m.onnx") >= fewest
+
+
+@pytest.mark.full
+def test_every_node_test_with_parts_handed_over(tmp_path):
+    assert _count_right(_cases(), _GIVEN["first"], tmp_path / "m.onnx", hand_over=True) >= 1000

@@ -22,6 +22,7 @@ from depthwise.graph.passes.in_place import is_view, run_in_place
 from depthwise.graph.passes.memory import plan_memory
 from depthwise.graph.passes.pairs import fuse_pairs
 from depthwise.graph.passes.rewriting import is_depthwise
+from depthwise.graph.passes.state import keep_states
 from depthwise.graph.stream_order import StreamOrder
 from depthwise.graph.values import Value
 from depthwise.problem.arguments import Shape
@@ -77,13 +78,23 @@ class Compiled:
         if isinstance(target, CpuTarget):
             fuse_pairs(graph, is_faster)
         run_in_place(graph)
+        keep_states(graph, len(source.states))
         self.memory, self.constants = plan_memory(graph), Constants(runtime)
+        # Where each state lies in the workspace, and what it holds before the first call.
+        kept = zip(graph.inputs[len(source.inputs) :], source.states, strict=True)
+        self.states = [(self.memory.offsets[value], state.initial) for value, state in kept]
+        del graph.inputs[len(source.inputs) :], graph.outputs[len(source.outputs) :]
         self.executable, self.launches = compile.within_group_limit(link, target)
         self.constant_outputs = {
             each: self.constants.place(linking.padded(each.array)) for each in graph.outputs if each.is_constant
         }
         # A call takes one, so that threads need not wait for each other.
         self.idle = [Workspace(self)]
+        self.constant_bytes = sum(each.nbytes for each in self.executable.buffers if each.role == "constant")
+
+    @property
+    def idle_bytes(self) -> int:
+        return len(self.idle) * self.executable.workspace_bytes
 
     def take(self) -> "Workspace":
         """Return a workspace that no other call is using. The caller gives it back to `idle`."""
@@ -109,12 +120,16 @@ class Workspace:
         self.input_views, self.output_views = (
             [tensor.host for tensor in each if tensor.host is not None] for each in (self.inputs, self.outputs)
         )
+        self.states = [self._view(self.block, start, Value.of(initial)) for start, initial in compiled.states]
         # For each output, results on the device that the caller has let go of, and that can be used again.
         self.spares = [deque[Tensor](maxlen=_MOST_SPARES) for _ in self.outputs]
         self.run = compiled.constants.load(compiled.executable, self.block).run
 
     def _tensor(self, value: Value) -> Tensor:
         block, start = (self._constants[value], 0) if value.is_constant else (self.block, self._offsets[value])
+        return self._view(block, start, value)
+
+    def _view(self, block: Tensor, start: int, value: Value) -> Tensor:
         dtype = dtypes.parse(value.dtype, f"output {value.name!r}")
         host = (
             None

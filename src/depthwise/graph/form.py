@@ -2,13 +2,14 @@
 
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from depthwise import quant
+from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentTypeError, ModelError
 from depthwise.graph import limits
 from depthwise.graph.operators import OPERATORS, REQUIRED
@@ -16,7 +17,7 @@ from depthwise.graph.values import Quantization, Value, check_quantization
 
 # None, or a name that is shared with other inputs, stands for a size that is only known when the model is called.
 OpenShape: TypeAlias = tuple[int | str | None, ...]
-_INPUT_TYPES = ("float32", "float16", "int8", "uint8")
+INPUT_TYPES = ("float32", "float16", "int8", "uint8")
 
 
 class UnrunnableError(ModelError):
@@ -53,11 +54,21 @@ class Node:
         return f"{self.label or self.operator} {reprlib.repr(self.output.name)}"
 
 
+class State(NamedTuple):
+    """A tensor that a streaming network keeps between calls."""
+
+    before: Value  # what a call reads
+    after: Value  # what it leaves for the next
+    initial: HostArray
+
+
 class Graph:
     """A network, built node by node. `dw.Model` runs it. docs/models.md lists the operators.
 
     `rounding` is "tflite" or "onnx": whose arithmetic the 8-bit operators follow.
     """
+
+    states: tuple[State, ...] = ()
 
     def __init__(self, rounding: str = "tflite") -> None:
         self.rounding = quant.parse_rounding(rounding)
@@ -78,10 +89,8 @@ class Graph:
     ) -> Value:
         """A size may be None, or a name, if it is to vary from call to call."""
         value = Value(name or f"input{len(self.inputs)}", _type_name(dtype), (), _checked(quantization))
-        if value.dtype not in _INPUT_TYPES:
-            raise ModelError(
-                f"input {value.name!r} has type {value.dtype}; it must be one of {', '.join(_INPUT_TYPES)}"
-            )
+        if value.dtype not in INPUT_TYPES:
+            raise ModelError(f"input {value.name!r} has type {value.dtype}; it must be one of {', '.join(INPUT_TYPES)}")
         if not isinstance(shape, tuple | list) or not all(isinstance(s, int | np.integer | str | None) for s in shape):
             raise ArgumentTypeError(f"shape is {reprlib.repr(shape)}; give integers, with None for sizes that vary")
         sizes = tuple(int(size) if isinstance(size, int | np.integer) else size for size in shape)
@@ -162,27 +171,42 @@ def add_node(graph: Graph, node: Node) -> Value:
     return node.output
 
 
+def add_state(graph: Graph, initial: HostArray, name: str, quantization: Quantization | None) -> Value:
+    """Return the value that a call reads. The caller lists it in `graph.states` once it knows what is left there."""
+    graph._known.add(value := Value(name, initial.dtype.name, initial.shape, quantization))
+    return value
+
+
 def check_operators(graph: Graph) -> None:
     """Name every operator that would have to run and cannot."""
     if not graph.inputs or not graph.outputs:
         raise ModelError("the model has no inputs or no outputs")
-    computed, refused = set(graph.inputs), Counter[str]()
+    if refused := [reason for _, _, reason in walk_operators(graph) if reason]:
+        raise ModelError(f"the model has operators that depthwise cannot run: {counted(refused)}")
+
+
+def walk_operators(graph: Graph) -> Iterator[tuple[Node, list[Value], str]]:
+    """Yield each needed node, those of its inputs that are computed at a call, and any reason why it cannot run."""
+    computed = {*graph.inputs, *(each.before for each in graph.states)}
     for node in needed_nodes(graph):
         is_listed, is_computed = node.operator in OPERATORS, not computed.isdisjoint(node.operands)
+        name, reason = node.label or node.operator, ""
         if not is_listed or (is_computed and not OPERATORS[node.operator].runs):
-            refused[node.label or node.operator] += 1
+            reason = name
         elif any(isinstance(each, Value) and each in computed for each in node.attributes.values()):
-            refused[f"{node.label or node.operator} with parameters that depend on the input's values"] += 1
-        if is_computed and node.operator != "shape":
+            reason = f"{name} with parameters that depend on the input's values"
+        yield node, [each for each in node.inputs if each in computed], reason
+        if not is_listed or (is_computed and node.operator != "shape"):
             computed.add(node.output)
-    if refused:
-        named = ", ".join(name + f" (×{count})" * (count > 1) for name, count in sorted(refused.items()))
-        raise ModelError(f"the model has operators that depthwise cannot run: {named}")
+
+
+def counted(names: Iterable[str]) -> str:
+    return ", ".join(name + f" (×{count})" * (count > 1) for name, count in sorted(Counter(names).items()))
 
 
 def needed_nodes(graph: Graph) -> list[Node]:
     """The nodes that the outputs depend on."""
-    wanted, nodes = set(graph.outputs), []
+    wanted, nodes = {*graph.outputs, *(each.after for each in graph.states)}, []
     for node in reversed(graph.nodes):
         if node.output in wanted:
             wanted.update(node.operands)

@@ -1,13 +1,11 @@
 """A whole network, ready to be called."""
 
 import copy
-import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,46 +14,49 @@ from depthwise.arrays import Tensor
 from depthwise.engine import placement
 from depthwise.engine.dispatch import Dispatcher
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
-from depthwise.graph import formats, limits, summary, transfers
-from depthwise.graph.compiled import Compiled, Options
+from depthwise.graph import calls, summary, transfers
+from depthwise.graph.compiled import Compiled, Options, Workspace
 from depthwise.graph.form import Graph, check_operators
+from depthwise.graph.formats.source import HandedOver
 from depthwise.graph.passes.constants import fold_constants
-from depthwise.graph.values import Quantization
+from depthwise.graph.streaming import Stream
+from depthwise.graph.values import TensorInfo
 from depthwise.problem import arguments
 from depthwise.problem.arguments import Shape
 from depthwise.runtimes import Device, Runtime
 from depthwise.tuning import efforts
 
-_KEPT_SHAPES = 16
+__all__ = ["Model", "TensorInfo"]
+
+# For shapes other than those of the latest call.
+_KEPT_SHAPES, _KEPT_BYTES = 64, 128 << 20
 # Image sizes beyond this many share their depthwise kernels.
 _FIXED_SIZES = 4
 # Sizes to try in a model whose own are open. Strides divide them.
 _TRIAL_SIZES = (256, 384)
 
 
-class TensorInfo(NamedTuple):
-    """One of a model's inputs or outputs. A size that varies is None; so is a whole shape that cannot be foreseen."""
-
-    name: str
-    shape: tuple[int | None, ...] | None
-    dtype: np.dtype[Any] | None
-    quantization: Quantization | None
+def parse_options(dtype: Any, tune: str) -> Options:
+    precision = None if dtype is None else dtypes.parse(dtype, "dtype")
+    if precision not in (None, "float32", "float16"):
+        raise ArgumentError(
+            f"dtype is {precision}; give float32 or float16, or omit it. 8 bits are the model's own choice"
+        )
+    return Options(precision, efforts.parse(tune, None))
 
 
 class Model:
     """Runs a `Graph`; `dw.load` makes one from a file. Any thread may call it."""
+
+    # The parts that the file's own runtime runs.
+    handed_over: tuple[HandedOver, ...] = ()
 
     def __init__(
         self, graph: Graph, device: str | Device | None = None, *, dtype: Any = None, tune: str = "off"
     ) -> None:
         if not isinstance(graph, Graph):
             raise ArgumentTypeError(f"graph is {reprlib.repr(graph)}; give a dw.Graph, or use dw.load for a file")
-        precision = None if dtype is None else dtypes.parse(dtype, "dtype")
-        if precision not in (None, "float32", "float16"):
-            raise ArgumentError(
-                f"dtype is {precision}; give float32 or float16, or omit it. 8 bits are the model's own choice"
-            )
-        self._options, self._asked = Options(precision, efforts.parse(tune, None)), device
+        self._options, self._asked = parse_options(dtype, tune), device
         self._runtime = runtimes.get("cpu" if device is None else device)
         self._is_on_host = self._runtime.device.backend == "cpu"
         check_operators(graph)
@@ -65,7 +66,13 @@ class Model:
         self._captured: set[Compiled] = set()  # kept for as long as the model is
         self._sizes_met: set[tuple[Shape, ...]] = set()
         self._latest: tuple[Shape, ...] | None = None
-        if all(isinstance(size, int) for shape in graph.input_shapes for size in shape[1:]):
+        self._names = [each.name for each in graph.inputs]
+        self._stream = Stream([each.initial for each in graph.states]) if graph.states else None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Compile now, unless an image's size is yet to be known."""
+        if all(isinstance(size, int) for shape in self._graph.input_shapes for size in shape[1:]):
             self._for(self._runtime, self._trial_shapes(0))
 
     @property
@@ -108,54 +115,71 @@ class Model:
             for shape in self._graph.input_shapes
         )
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        """The outputs, in order, as the kind of array that the inputs are."""
+    def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
+        """The outputs, in order, as the kind of array that the inputs are. Inputs may be given by name."""
+        if named:
+            inputs = calls.in_order(self._names, inputs, named)
         signatures = tuple([(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs])
         if self._is_on_host and (compiled := self._compiled.get((self._runtime, signatures))):
-            space = compiled.take()
-            try:
-                return transfers.call_on_host(space, inputs)
-            finally:
-                compiled.idle.append(space)
-        if len(inputs) != len(self._graph.inputs):
-            names = ", ".join(reprlib.repr(each.name) for each in self._graph.inputs)
-            raise ArgumentTypeError(
-                f"the model takes {len(self._graph.inputs)} inputs ({names}), and was given {len(inputs)}"
-            )
-        tensors = [self._inspect(index, each) for index, each in enumerate(inputs)]
+            return self._run(compiled, transfers.call_on_host, inputs)
+        tensors = [self._inspect(index, each) for index, each in enumerate(calls.in_order(self._names, inputs, {}))]
         runtime = placement.choose_runtime(
             next((each for each in tensors if each.host is None), tensors[0]), self._asked
         )
         for value, tensor in zip(self._graph.inputs, tensors, strict=True):
             placement.check_place(f"input {reprlib.repr(value.name)}", tensor, runtime)
         compiled = self._for(runtime, tuple(each.shape for each in tensors))
+
+        def call(space: Workspace, given: Sequence[Tensor]) -> list[Any]:
+            try:
+                return transfers.call(space, given)
+            finally:
+                if space.is_captured:
+                    self._captured.add(compiled)
+
+        return self._run(compiled, call, tensors)
+
+    def _run(self, compiled: Compiled, call: Callable[[Workspace, Any], list[Any]], inputs: Any) -> list[Any]:
+        if not compiled.idle and not (self._stream and self._stream.compiled is compiled):
+            self._make_room(compiled)
+        if self._stream:
+            return self._stream.call(compiled, call, inputs)
         space = compiled.take()
         try:
-            return transfers.call(space, tensors)
+            return call(space, inputs)
         finally:
-            if space.is_captured:
-                self._captured.add(compiled)
             compiled.idle.append(space)
+
+    def reset(self) -> None:
+        """Put a streaming model's state back to what it was before the first call. Other models have none."""
+        if self._stream:
+            self._stream.reset()
 
     def _inspect(self, index: int, array: Any) -> Tensor:
         value = self._graph.inputs[index]
-        name, dtype = f"input {reprlib.repr(value.name)}", dtypes.parse(value.dtype, "an input")
-        tensor = arrays.inspect(array, name, dtype)
-        if tensor.dtype != dtype:
-            scales = value.quantization
-            how = f" with dw.quantize(x, {scales.scale!r}, {scales.zero_point}, {dtype!r})" if scales else ""
-            raise ArgumentTypeError(f"{name} has type {tensor.dtype}, and the model takes {dtype}; convert it{how}")
+        tensor = arrays.inspect(array, f"input {reprlib.repr(value.name)}", dtypes.parse(value.dtype, "an input"))
+        calls.check_type(value.name, tensor.dtype, value.dtype, value.quantization)
         return tensor
 
     def _check_shapes(self, shapes: Sequence[Shape]) -> None:
-        for value, wanted, shape in zip(self._graph.inputs, self._graph.input_shapes, shapes, strict=True):
-            name = f"input {reprlib.repr(value.name)}"
-            sizes = list(zip(wanted, shape, strict=False))
-            if len(shape) != len(wanted) or any(isinstance(size, int) and size != given for size, given in sizes):
-                raise ArgumentError(f"{name} has shape {shape}, and the model takes {reprlib.repr(wanted)}")
+        for name, wanted, shape in zip(self._names, self._graph.input_shapes, shapes, strict=True):
+            calls.check_shape(name, shape, wanted)
             if 0 in shape:
-                raise ArgumentError(f"{name} has shape {shape}; it must not be empty")
-            limits.check_shape(name, shape)
+                raise ArgumentError(f"input {reprlib.repr(name)} has shape {shape}; it must not be empty")
+
+    def _make_room(self, current: Compiled | None) -> None:
+        """Bound what is kept for other shapes. Workspaces go first, the oldest first, as they are quick to make."""
+        past = [(key, each) for key, each in list(self._compiled.entries.items()) if each is not current]
+        past = [(key, each) for key, each in past if each not in self._captured]
+        excess = sum(each.constant_bytes + each.idle_bytes for _, each in past) - _KEPT_BYTES
+        for _, each in past:
+            if excess > 0:
+                excess -= each.idle_bytes
+                each.idle.clear()
+        for key, each in past[:-1]:
+            if excess > 0:
+                excess -= each.constant_bytes
+                self._compiled.entries.pop(key, None)
 
     def _for(self, runtime: Runtime, shapes: tuple[Shape, ...]) -> Compiled:
         signatures = tuple(zip(shapes, (np.dtype(value.dtype) for value in self._graph.inputs), strict=True))
@@ -165,6 +189,7 @@ class Model:
 
     def _compile(self, runtime: Runtime, shapes: tuple[Shape, ...]) -> Compiled:
         self._check_shapes(shapes)
+        self._make_room(None)
         sizes = tuple(shape[1:] for shape in shapes)
         if len(self._sizes_met) < _FIXED_SIZES:
             self._sizes_met.add(sizes)
@@ -192,20 +217,3 @@ class Model:
 
 def _restore(graph: Graph, device: str | None, options: dict[str, Any]) -> Model:
     return Model(graph, device, **options)
-
-
-def load(
-    path: str | os.PathLike[str], device: str | Device | None = None, *, dtype: Any = None, tune: str = "off"
-) -> Model:
-    """Read a .tflite or .onnx file, and compile it for a device: by default the CPU, or wherever a call's inputs are.
-
-    `dtype="float16"` stores the float tensors inside the network in 16 bits; its inputs and outputs keep their types.
-    `tune` is the effort spent on its depthwise layers, as for `dw.plan`.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"path is {reprlib.repr(path)}; give the path of a .tflite or .onnx file")
-    graph = formats.read(Path(path))
-    try:
-        return Model(graph, device, dtype=dtype, tune=tune)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None

@@ -84,6 +84,8 @@ _POOL: Attributes = {"window": (_pair, REQUIRED), **_WALK, "ceil_mode": (_flag, 
 _REDUCTION: Attributes = {"axes": (_integers, None), "keepdims": (_flag, False)}
 _COORDINATES = _choice("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel")
 
+CONVOLUTIONS = ("conv2d", "conv_transpose2d")
+LAYERS = (*CONVOLUTIONS, "fully_connected")
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "power")
 FUNCTIONS = ("exp", "erf", "log")
 REDUCTIONS = ("mean", "sum", "max")

@@ -21,6 +21,8 @@ def _name(text: str) -> str:
 def _kind(node: Node) -> str:
     if node.operator == "pair":
         return " + ".join(map(_kind, node["layers"]))
+    if node.label == "state":
+        return "copy of state"
     if node.operator != "conv2d":
         return node["activation"].name if node.operator == "activation" else node.operator
     if is_pointwise(node):
@@ -39,6 +41,7 @@ def _size(nbytes: int) -> str:
 
 
 def _times(compiled: Compiled, nodes: list[Node]) -> list[float]:
+    """A streaming model's own workspace is never idle, so its state stays as it is."""
     space = compiled.take()
     try:
         whole = compiled.executable
@@ -69,6 +72,7 @@ def describe(compiled: Compiled, with_times: bool) -> str:
             row.append(text)
         totals.append(f"time: {sum(seconds) * 1e3:.3f} ms, as the sum of the nodes'")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    state = sum(initial.nbytes for _, initial in compiled.states)
     pairs = sum(node.operator == "pair" for node in nodes)
     return "\n".join(
         [
@@ -77,6 +81,7 @@ def describe(compiled: Compiled, with_times: bool) -> str:
             f"nodes: {len(nodes)}, with {sum(len(node.fused) for node in nodes)} more fused into them; "
             f"{pairs} depthwise + pointwise pairs; {sum(bool(node.in_place) for node in nodes)} in place",
             f"peak memory: {_size(memory.nbytes)}, where the most that is alive at once is {_size(memory.most_alive)}",
+            *[f"state: {_size(state)}, kept between calls"] * bool(state),
             *totals,
         ]
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from depthwise.arrays import Tensor, device
+from depthwise.arrays.host import NUMPY
 from depthwise.dtypes import HostArray
 from depthwise.engine import copies
 from depthwise.errors import DeviceError
@@ -42,6 +43,33 @@ def _result(like: Tensor, held: Tensor, spares: deque[Tensor]) -> Tensor:
     lease = _Lease()
     weakref.finalize(lease, spares.append, fresh).atexit = False
     return replace(fresh, owner=lease)
+
+
+def read_states(space: Workspace) -> list[HostArray]:
+    stream = space.runtime.default_stream
+    space.order.begin(stream)
+    found = [NUMPY.empty(None, each.shape, each.dtype) for each in space.states]
+    for held, copy in zip(space.states, found, strict=True):
+        copies.copy(held, copy, stream)
+    return [each.array for each in found]
+
+
+def write_states(space: Workspace, values: Sequence[HostArray]) -> None:
+    stream = space.runtime.default_stream
+    space.order.begin(stream)
+    for given, held in zip(values, space.states, strict=True):
+        _copy(NUMPY.inspect(given, "a state"), held, stream)
+
+
+def from_host(values: HostArray, like: Tensor) -> Any:
+    """Return a copy of a NumPy array as the kind of array that `like` is, and where it lives."""
+    source = NUMPY.inspect(values, "a tensor")
+    result = like.kind.empty(like, source.shape, source.dtype)
+    if values.size:
+        result.kind.acquire(result, like.stream)
+        _copy(source, result, like.stream)
+        result.kind.release(result, like.stream, was_written=True)
+    return like.kind.deliver(result, like)
 
 
 def call_on_host(space: Workspace, inputs: Sequence[HostArray]) -> list[HostArray]:

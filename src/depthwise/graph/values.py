@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,15 @@ class Quantization:
     @property
     def zero_point(self) -> int:
         return self.zero_points[0]
+
+
+class TensorInfo(NamedTuple):
+    """One of a model's inputs or outputs. A size that varies is None; so is a whole shape that cannot be foreseen."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: np.dtype[Any] | None
+    quantization: Quantization | None
 
 
 def along(quantization: Quantization, axis: int) -> Quantization:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +24,18 @@ class UnsupportedError(Exception):
     """An operator in a form that cannot be run. The text follows its name, as in "Resize with mode cubic"."""
 
 
+class NotUnderstoodError(UnsupportedError):
+    """An operator with a field whose meaning is unknown or doubtful. No other runtime is trusted with it either."""
+
+
+class MissingOperatorsError(ModelError):
+    """A model has operators without kernels, and they cannot be handed over."""
+
+    operators = ""
+    # The names to give as `outputs` to keep what lies before those operators, if that holds a layer.
+    outputs: Sequence[str] = ()
+
+
 class Allowance:
     """The bytes that may yet be unpacked. Without it, many tensors could each claim a copy of one large buffer."""
 
@@ -40,24 +52,37 @@ class Allowance:
             raise ModelError(f"the tensors unpack to more than {most} bytes, from {self._stored} that are stored")
 
 
-def open_model(path: Path, readers: Mapping[str, str]) -> tuple[ModuleType, bytes]:
-    """The module that `readers` names for the file's suffix, and the file's content."""
-    suffix = path.suffix.lower()
-    if suffix not in readers:
-        raise ModelError(f"{path} is not a model file; give a {' or '.join(readers)} file")
-    with opened(path, str(path)) as (file, status):
-        if status.st_size > limits.FILE_BYTES:
-            raise ModelError(f"{path} has {status.st_size} bytes; a model may have {limits.FILE_BYTES}")
-        content = file.read(status.st_size)
+def open_model(model: Path | bytes, readers: Mapping[str, str]) -> tuple[ModuleType, bytes]:
+    """The module that `readers` names for the usual suffix of the content's format, and the content."""
+    name = describe(model)
+    if isinstance(model, Path):
+        with opened(model, name) as (file, status):
+            _check_size(name, status.st_size)
+            content = file.read(status.st_size)
+    else:
+        _check_size(name, len(content := model))
     if not content:
-        raise ModelError(f"{path} is empty")
+        raise ModelError(f"{name} is empty")
     if content.startswith(_LFS_POINTER):
-        raise ModelError(f"{path} is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
+        raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
+    # An ONNX file starts with its first field's tag. A suffix only chooses who says what is wrong with other content.
+    suffix = ".tflite" if content[4:8] == TFLITE_IDENTIFIER else ".onnx" if content[:1] == b"\x08" else None
+    if (suffix := suffix or Path(name).suffix.lower()) not in readers:
+        raise ModelError(f"{name} is not a model file; give a {' or '.join(readers)} file")
     try:
         return importlib.import_module(readers[suffix]), content
     except ImportError as error:
         package = suffix.removeprefix(".")
         raise Error(f"reading {suffix} files needs the {package} package: pip install {package} ({error})") from None
+
+
+def describe(model: Path | bytes) -> str:
+    return str(model) if isinstance(model, Path) else "the model given as bytes"
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > limits.FILE_BYTES:
+        raise ModelError(f"{name} has {size} bytes; a model may have {limits.FILE_BYTES}")
 
 
 @contextmanager
@@ -77,12 +102,15 @@ def opened(path: Path, name: str) -> Iterator[tuple[BinaryIO, os.stat_result]]:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(model: Path | bytes) -> Iterator[None]:
     """Here an argument that cannot work came from the file."""
     try:
         yield
+    except MissingOperatorsError as error:
+        error.args = (f"{describe(model)}: {error}",)
+        raise
     except (ArgumentError, ArgumentTypeError) as error:
-        raise ModelError(f"{path}: {error}") from None
+        raise ModelError(f"{describe(model)}: {error}") from None
 
 
 def check_count(what: str, count: int, most: int = limits.NODES) -> int:

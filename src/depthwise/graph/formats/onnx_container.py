@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from depthwise.errors import ModelError
 from depthwise.graph import limits
-from depthwise.graph.formats.files import TFLITE_IDENTIFIER, check_count, quoted, text
+from depthwise.graph.formats.files import check_count, quoted, text
 from depthwise.graph.formats.onnx_schema import ModelProto
 
 _MOST_ATTRIBUTES = 256
@@ -26,12 +26,13 @@ class Operator:
     inputs: list[str]  # "" for one that is absent
     outputs: list[str]
     attributes: dict[str, Any]  # of AttributeProto
+    node: Any  # the NodeProto
+    # The tensors that the graphs in its attributes read from outside themselves.
+    captured: list[str]
 
 
 def parse(content: bytes) -> Any:
     """The ModelProto."""
-    if content[4:8] == TFLITE_IDENTIFIER:
-        raise ModelError("this is a TFLite model, not an ONNX one; name it .tflite")
     try:
         model = ModelProto.FromString(content)
     except (DecodeError, UnicodeDecodeError):
@@ -94,7 +95,7 @@ def operators(model: Any, given: Collection[str]) -> list[Operator]:
     waits_for: list[set[int]] = []
     followers = defaultdict(list)
     for place, operator in enumerate(found):
-        names = [name for name in operator.inputs if name and name not in given]
+        names = [name for name in operator.inputs + operator.captured if name and name not in given]
         if missing := [name for name in names if name not in writers]:
             raise ModelError(f"tensor {quoted(missing[0])} is read, and nothing writes it")
         waits_for.append({writers[name] for name in names})
@@ -122,4 +123,26 @@ def _operator(node: Any) -> Operator:
     attributes = {text(each.name): each for each in node.attribute}
     if len(attributes) < len(node.attribute) or any(each.ref_attr_name for each in node.attribute):
         raise ModelError(f"a node of type {quoted(name)} has an attribute twice, or one that refers to a function's")
-    return Operator(name or "(unnamed)", [*map(text, node.input)], [*map(text, node.output)], attributes)
+    inputs, outputs = [*map(text, node.input)], [*map(text, node.output)]
+    return Operator(name or "(unnamed)", inputs, outputs, attributes, node, list(dict.fromkeys(_captured(node))))
+
+
+def _bodies(node: Any) -> Iterator[Any]:
+    for each in node.attribute:
+        yield from [each.g] if each.HasField("g") else each.graphs
+
+
+def _captured(node: Any) -> Iterator[str]:
+    for body in _bodies(node):
+        own = {each.name for each in (*body.input, *body.initializer, *(s.values for s in body.sparse_initializer))}
+        own |= {"", *(name for inner in body.node for name in inner.output)}
+        read = [name for inner in body.node for name in (*inner.input, *_captured(inner))]
+        yield from (text(name) for name in (*read, *(each.name for each in body.output)) if name not in own)
+
+
+def nested(node: Any) -> Iterator[Operator]:
+    """The operators in a node's branches or loop, at any depth."""
+    for body in _bodies(node):
+        for inner in body.node:
+            yield _operator(inner)
+            yield from nested(inner)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,11 @@ def type_name(code: int) -> str:
     return name
 
 
+def any_type_name(code: int) -> str:
+    """As NumPy has it, if it has the type. It is empty if the type is not stated."""
+    return str(_NAMES.get(code, f"type {code}")) if code else ""
+
+
 def is_narrow(tensor: Any) -> bool:
     return isinstance(tensor, TensorProto) and _NAMES.get(tensor.data_type) in _NARROW_BITS
 
@@ -53,8 +59,8 @@ def _shape(tensor: Any, named: Any = None) -> Shape:
 
 
 class TensorReader:
-    def __init__(self, folder: Path, file_bytes: int) -> None:
-        self._folder = Path(os.path.realpath(folder))
+    def __init__(self, folder: Path | None, file_bytes: int) -> None:
+        self._folder = folder and Path(os.path.realpath(folder))
         self.allowance = files.Allowance(file_bytes)
         self._counted: set[tuple[int, int]] = set()
 
@@ -89,7 +95,7 @@ class TensorReader:
     def _read(self, tensor: Any, name: str, shape: Shape) -> HostArray:
         what = _what(tensor)
         if tensor.HasField("segment"):
-            raise files.UnsupportedError("with a tensor in segments")
+            raise files.NotUnderstoodError("with a tensor in segments")
         # Any byte may turn up in place of a bool.
         count, dtype = math.prod(shape), np.dtype("uint8" if name == "bool" else name).newbyteorder("<")
         is_external = tensor.data_location == TensorProto.EXTERNAL
@@ -112,10 +118,25 @@ class TensorReader:
             values = values.astype(np.uint16).view(np.float16) if name == "float16" else values
         return values.astype(name, copy=False).reshape(shape)
 
+    def embed(self, message: Any) -> None:
+        """Bring the external data of all the tensors in a protobuf message into it, so that it names no file."""
+        if not isinstance(message, TensorProto):
+            for field, found in message.ListFields():
+                for each in () if not field.message_type else [found] if hasattr(found, "ListFields") else found:
+                    self.embed(each)
+        elif message.data_location == TensorProto.EXTERNAL:
+            name = _NAMES.get(message.data_type, "")
+            bits = next((int(digits) for digits in re.findall(r"\d+", name)), 8)
+            message.raw_data = self._external(_what(message), message, -(-math.prod(_shape(message)) * bits // 8))
+            message.ClearField("external_data")
+            message.ClearField("data_location")
+
     def _external(self, what: str, tensor: Any, size: int) -> bytes:
         entries = {files.text(entry.key): files.text(entry.value) for entry in tensor.external_data[:16]}
         location = entries.get("location", "")
         name = f"the data of {what}, {files.quoted(location)},"
+        if self._folder is None:
+            raise ModelError(f"{name} lies in another file; give the model's path instead of its bytes")
         if unknown := sorted(entries.keys() - _EXTERNAL_KEYS):
             raise ModelError(f"{name} has the unknown key {files.quoted(unknown[0])}")
         try:

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 from depthwise.activation import Activation
 from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ModelError
-from depthwise.graph.formats.files import UnsupportedError, quoted
+from depthwise.graph.formats.files import Allowance, NotUnderstoodError, UnsupportedError, quoted
 from depthwise.graph.formats.tflite_container import (
     ACTIVATION_NAMES,
     ACTIVATIONS,
     READABLE,
     TYPES,
-    Container,
     Operator,
+    Subgraph,
     Tensor,
 )
 from depthwise.graph.formats.translation import Translation, without_zeros
@@ -30,18 +30,18 @@ def quantization(tensor: Tensor, is_constant: bool = False) -> Quantization | No
 
 def _check_readable(tensor: Tensor) -> None:
     if tensor.obstacle:
-        raise UnsupportedError(f"with {tensor.obstacle}")
+        is_known = tensor.is_variable or tensor.obstacle == "scales in blocks"
+        raise (UnsupportedError if is_known else NotUnderstoodError)(f"with {tensor.obstacle}")
     if tensor.dtype not in READABLE:
         raise UnsupportedError(f"on {tensor.dtype}")
 
 
 class Tensors(Translation):
-    """The first subgraph's, which is the model. Any others belong to control flow."""
+    """One subgraph's."""
 
-    def __init__(self, container: Container) -> None:
+    def __init__(self, subgraph: Subgraph, allowance: Allowance) -> None:
         super().__init__("tflite")
-        self._allowance = container.allowance
-        self.subgraph = container.subgraph(0)
+        self.subgraph, self._allowance = subgraph, allowance
         self.values: dict[int, Value] = {}
         self.writers: dict[Value, Operator] = {}
 
@@ -104,14 +104,16 @@ class Call:
     def activation(self, kind: str) -> Activation:
         (code,) = self.options(kind, "FusedActivationFunction")
         if code not in ACTIVATIONS:
-            raise UnsupportedError(f"with fused activation {ACTIVATION_NAMES.get(code, code)}")
+            raise NotUnderstoodError(f"with fused activation {ACTIVATION_NAMES.get(code, code)}")
         return ACTIVATIONS[code]
 
     def expect(self, kind: str, field: str, *allowed: int) -> None:
         """Refuse an option that contradicts the tensors, or selects a variant. Writers leave a redundant one at 0."""
         (found,) = self.options(kind, field)
         if found not in (0, *allowed):
-            raise UnsupportedError(f"with {field}={found}")
+            # Models with 16-bit activations have wider biases.
+            is_known = field == "QuantizedBiasType" and self.output().dtype == "int16"
+            raise (UnsupportedError if is_known else NotUnderstoodError)(f"with {field}={found}")
 
     def expect_type(self, kind: str, field: str, dtype: str) -> None:
         self.expect(kind, field, *(code for code, name in TYPES.items() if name == dtype))
@@ -120,9 +122,9 @@ class Call:
         """Whatever the translation did not look at may change the result."""
         operator = self._operator
         if fields := operator.stored_options.unread:
-            raise UnsupportedError(f"with the unknown field {fields[0]} of {operator.options_kind}")
+            raise NotUnderstoodError(f"with the unknown field {fields[0]} of {operator.options_kind}")
         if self._unread:
-            raise UnsupportedError(f"with the unknown input {min(self._unread)}")
+            raise NotUnderstoodError(f"with the unknown input {min(self._unread)}")
 
     def stored_as_output(self, place: int) -> Value:
         """An input of an operator that computes on the stored integers, whatever their scales say."""

@@ -50,7 +50,7 @@ _EMPTY_TABLE = Table(struct.pack("<HHi", 4, 4, 4), 4)
 
 
 @contextmanager
-def _parsing() -> Iterator[None]:
+def parsing() -> Iterator[None]:
     """Flatbuffers are not verified when opened: damage shows as whatever a stray offset causes."""
     try:
         yield
@@ -106,13 +106,14 @@ class Tensor:
     # What keeps it from being read, as in "variable tensors", or nothing.
     obstacle: str
     raw: HostArray  # bytes, of which a computed tensor has none
+    is_variable: bool  # whether an operator keeps its state in it
     # Gives the values of a constant that is sparse, packed or has its scales in blocks.
     expand: Callable[[], HostArray] | None = None
 
     def values(self) -> HostArray | None:
         """A view of a constant's data, whose type must be one of `READABLE`."""
         if self.expand:
-            with _parsing():
+            with parsing():
                 return self.expand()
         count, dtype = math.prod(self.shape), np.dtype(self.dtype).newbyteorder("<")
         if count and not self.raw.size:
@@ -144,7 +145,7 @@ class Operator:
         name = f"{kind}Options"
         table = self.stored_options if self.options_kind == name else tflite_fields.WatchedTable(_EMPTY_TABLE)
         options = table.read_by(getattr(tflite, name))
-        with _parsing():
+        with parsing():
             found = [getattr(options, field)() for field in fields]
         return [_vector(each) if field.endswith("AsNumpy") else each for field, each in zip(fields, found, strict=True)]
 
@@ -152,12 +153,10 @@ class Operator:
 class Container:
     def __init__(self, content: bytes) -> None:
         if content[4:8] != TFLITE_IDENTIFIER:
-            # An ONNX file starts with its first field's tag and a small version number.
-            hint = "; if it is an ONNX model, name it .onnx" * (content[:1] == b"\x08")
-            raise ModelError(f"this is not a TFLite model: it lacks the {TFLITE_IDENTIFIER.decode()} identifier{hint}")
+            raise ModelError(f"this is not a TFLite model: it lacks the {TFLITE_IDENTIFIER.decode()} identifier")
         self.allowance = Allowance(len(content))
         self._content = np.frombuffer(content, np.uint8)
-        with _parsing():
+        with parsing():
             self._model = tflite.Model.GetRootAs(content)
             self.subgraph_count = check_count("subgraphs", self._model.SubgraphsLength())
             count = check_count("kinds of operator", self._model.OperatorCodesLength())
@@ -168,7 +167,7 @@ class Container:
             _refuse_unknown_fields(self._model)
 
     def subgraph(self, index: int) -> "Subgraph":
-        with _parsing():
+        with parsing():
             return Subgraph(self, self._model.Subgraphs(_check_index("subgraph", index, self.subgraph_count)))
 
     def kind(self, index: int) -> tuple[str, bool]:
@@ -200,7 +199,7 @@ class Subgraph:
     def __init__(self, container: Container, table: Any) -> None:
         self._container, self._table = container, table
         _refuse_unknown_fields(table)
-        self._tensor_count = check_count("tensors", table.TensorsLength(), 8 * limits.NODES)
+        self.tensor_count = check_count("tensors", table.TensorsLength(), 8 * limits.NODES)
         self._tensors: dict[int, Tensor] = {}
         self.inputs, self.outputs = self._indices(table.InputsAsNumpy()), self._indices(table.OutputsAsNumpy())
         count = check_count("operators", table.OperatorsLength())
@@ -208,8 +207,8 @@ class Subgraph:
 
     def tensor(self, index: int) -> Tensor:
         if index not in self._tensors:
-            with _parsing():
-                table = self._table.Tensors(_check_index("tensor", index, self._tensor_count))
+            with parsing():
+                table = self._table.Tensors(_check_index("tensor", index, self.tensor_count))
                 self._tensors[index] = self._tensor(table)
         return self._tensors[index]
 
@@ -249,6 +248,7 @@ class Subgraph:
             axis=parameters.QuantizedDimension() if parameters and len(shape) > 1 else 0,
             obstacle=_obstacle(table, parameters),
             raw=self._container.buffer(table.Buffer()),
+            is_variable=bool(table.IsVariable()),
         )
         if (packing := _PACKED.get(table.Type())) and tensor.raw.size:
             tensor = replace(tensor, dtype="int8" if packing[1] else "uint8")

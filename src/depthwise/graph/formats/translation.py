@@ -7,21 +7,34 @@ import numpy as np
 
 from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
-from depthwise.graph.form import Graph, Node, add_node
-from depthwise.graph.formats.files import UnsupportedError, printable, quoted
+from depthwise.graph.form import INPUT_TYPES, Graph, Node, add_node, add_state
+from depthwise.graph.formats.files import NotUnderstoodError, UnsupportedError, printable, quoted
 from depthwise.graph.values import Quantization, Value
 
 
 class Translation:
     def __init__(self, rounding: str) -> None:
         self.graph = Graph(rounding)
-        self._label = ""
+        # The steps that depend on the inputs' values, and the names of those that no runtime is to be trusted with.
+        self.computed_steps: set[int] = set()
+        self.not_understood: dict[int, str] = {}
+        self._label, self._step = "", -1
         self._producers: dict[Value, Node] = {}
         self._computed: set[Value] = set()
 
     def input(self, shape: Sequence[int | str | None], dtype: str, name: str, stored_as: Quantization | None) -> Value:
-        value = self.graph.input(shape, dtype, quantization=stored_as, name=name)
+        """One of a type that kernels do not read comes from an unsupported node, which belongs to no step."""
+        if dtype in INPUT_TYPES:
+            value = self.graph.input(shape, dtype, quantization=stored_as, name=name)
+        else:
+            label = f"{dtype or 'untyped'} input {quoted(name)}"
+            value = add_node(self.graph, node := Node("unsupported", [], Value(name, dtype), label=label))
+            self._producers[value] = node
         self._computed.add(value)
+        return value
+
+    def state(self, initial: HostArray, name: str, stored_as: Quantization | None) -> Value:
+        self._computed.add(value := add_state(self.graph, initial, name, stored_as))
         return value
 
     def apply(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
@@ -32,34 +45,46 @@ class Translation:
 
     def operator(
         self,
+        step: int,
         label: str,
         inputs: Sequence[Value],
         names: Sequence[str],
         translate: Callable[[], Value | Sequence[Value]],
+        stand_in: Callable[[int], Value],
     ) -> list[Value]:
         """A value for each of the outputs' `names`. Those that cannot be computed come from unsupported nodes.
 
         Such nodes keep `inputs`, so that everything in the way of the model's outputs can be named at once.
+        `stand_in` gives their outputs, stored as the file says.
         """
-        self._label = label = printable(label)
+        self._label, self._step = (label := printable(label)), step
         first = len(self.graph.nodes)
         try:
             made = translate()
             results, refusal = [made] if isinstance(made, Value) else list(made), f"{label} with several outputs"
         except UnsupportedError as reason:
             results, refusal = [], f"{label} {reason}".strip()
+            if isinstance(reason, NotUnderstoodError):
+                self.not_understood[step] = refusal
         except (ArgumentError, ArgumentTypeError) as error:
             raise ModelError(f"{label} {quoted(names[0] if names else '')}: {error}") from None
-        if missing := names[len(results) :]:
-            add_node(self.graph, node := Node("unsupported", list(inputs), Value("")))
-            # One node stands for all of them, so that the operator is counted once.
-            results += [self._record(node, refusal), *(self.apply("identity", node.output) for _ in missing[1:])]
+        if not results or not self._computed.isdisjoint(results):
+            self.computed_steps.add(step)
+        for place in range(len(results), len(names)):
+            add_node(self.graph, node := Node("unsupported", list(inputs), stand_in(place)))
+            results.append(self._record(node, refusal))
         # Errors name a node by its output, and the user knows only the file's names.
         for node in self.graph.nodes[first:] if names else ():
             node.output.name = names[0]
         for value, name in zip(results, names, strict=False):
             value.name = name
         return results[: len(names)]
+
+    def check_readable(self, inputs: Sequence[Value]) -> None:
+        """What comes from outside the kernels must have one of the types that a model's inputs may have."""
+        for value in inputs:
+            if self.producer(value, "unsupported") and value.dtype not in ("", *INPUT_TYPES):
+                raise UnsupportedError(f"on {value.dtype}")
 
     def producer(self, value: Value, *operators: str) -> Node | None:
         node = self._producers.get(value)
@@ -70,9 +95,11 @@ class Translation:
         return value in self._computed
 
     def _record(self, node: Node, label: str) -> Value:
-        node.label = label
+        node.label, node.step = label, self._step
         self._producers[node.output] = node
-        if node.operator != "shape" and not self._computed.isdisjoint(node.inputs):
+        if node.operator == "unsupported" or (
+            node.operator != "shape" and not self._computed.isdisjoint(node.operands)
+        ):
             self._computed.add(node.output)
         return node.output
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from depthwise.activation import IDENTITY
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.passes.rewriting import LAYERS, has_computed_weights, merge_pairs, other_input
+from depthwise.graph.operators import LAYERS
+from depthwise.graph.passes.rewriting import has_computed_weights, merge_pairs, other_input
 from depthwise.graph.values import Value
 
 

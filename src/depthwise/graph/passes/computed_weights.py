@@ -3,7 +3,8 @@
 from itertools import product
 
 from depthwise.graph.form import Node
-from depthwise.graph.passes.rewriting import LAYERS, Expansion, has_computed_weights, is_depthwise
+from depthwise.graph.operators import LAYERS
+from depthwise.graph.passes.rewriting import Expansion, has_computed_weights, is_depthwise
 from depthwise.graph.values import Value
 
 

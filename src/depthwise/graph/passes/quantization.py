@@ -7,8 +7,8 @@ import numpy as np
 
 from depthwise.dtypes import QUANTIZED
 from depthwise.graph.form import Graph, Node, needed_nodes, readers_of
-from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, MOVES, REDUCTIONS
-from depthwise.graph.passes.rewriting import LAYERS, expand_nodes
+from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, LAYERS, MOVES, REDUCTIONS
+from depthwise.graph.passes.rewriting import expand_nodes
 from depthwise.graph.values import Value
 from depthwise.problem.folding import CLAMPS
 

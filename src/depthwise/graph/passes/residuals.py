@@ -4,7 +4,8 @@ import numpy as np
 
 from depthwise.activation import IDENTITY
 from depthwise.graph.form import Graph, Node
-from depthwise.graph.passes.rewriting import LAYERS, is_depthwise, merge_pairs, other_input
+from depthwise.graph.operators import LAYERS
+from depthwise.graph.passes.rewriting import is_depthwise, merge_pairs, other_input
 from depthwise.graph.values import Value
 
 

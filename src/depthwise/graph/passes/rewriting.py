@@ -9,9 +9,6 @@ from depthwise.graph.inference import infer
 from depthwise.graph.operators import OPERATORS
 from depthwise.graph.values import Value
 
-CONVOLUTIONS = ("conv2d", "conv_transpose2d")
-LAYERS = (*CONVOLUTIONS, "fully_connected")
-
 
 class Expansion:
     """Collects the nodes that replace one, each with its shapes worked out."""

@@ -10,8 +10,9 @@ from depthwise.activation import IDENTITY
 from depthwise.errors import ModelError
 from depthwise.graph.evaluation import evaluate
 from depthwise.graph.form import Graph, Node
+from depthwise.graph.operators import CONVOLUTIONS, LAYERS
 from depthwise.graph.passes.computed_weights import expand_computed_weights
-from depthwise.graph.passes.rewriting import CONVOLUTIONS, LAYERS, expand_nodes, merge_pairs
+from depthwise.graph.passes.rewriting import expand_nodes, merge_pairs
 from depthwise.graph.values import Value
 from depthwise.quant import Rounding
 
