@@ -56,6 +56,8 @@ def open_model(model: Path | bytes, readers: Mapping[str, str]) -> tuple[ModuleT
     """The module that `readers` names for the usual suffix of the content's format, and the content."""
     name = describe(model)
     if isinstance(model, Path):
+        if model.suffix.lower() not in readers and not os.path.exists(model):
+            raise ModelError(f"{name} does not exist; give a {' or '.join(readers)} file")
         with opened(model, name) as (file, status):
             _check_size(name, status.st_size)
             content = file.read(status.st_size)
