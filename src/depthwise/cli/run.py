@@ -43,7 +43,9 @@ def run(
             run_outputs.save(output, network.outputs, results)
         batch = len(arrays[0]) if arrays[0].ndim > 1 else 1
         # Only labels need these counts, and finding them reads the file again.
-        counts = run_report.arg_max_classes(model, arrays) if labels else [None] * len(results)
+        counts = (
+            run_report.arg_max_classes(model, arrays) if labels and not network.handed_over else [None] * len(results)
+        )
         outputs = [
             run_report.interpret(port, result, batch, count)
             for port, result, count in zip(network.outputs, results, counts, strict=True)

@@ -85,7 +85,7 @@ def arg_max_classes(model: Path, inputs: Sequence[HostArray]) -> list[int | None
             counts[node.output] = node.inputs[0].size // node.output.size
         elif node.operator in _KEEP_INDICES and node.inputs[0] in counts:
             counts[node.output] = counts[node.inputs[0]]
-    return list(map(counts.get, graph.outputs))
+    return list(map(counts.get, graph.outputs[: len(graph.output_names)]))
 
 
 def names_for(outputs: Sequence[Output], labels: Labels, path: Path) -> list[dict[int, str]]:
