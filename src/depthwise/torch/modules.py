@@ -81,12 +81,9 @@ _repeat = native.Calls(_describe, reads_settings=True).function(otherwise=_watch
 
 def _convolve(module: Any, options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> torch.Tensor | None:
     """The result for the fields of `front.Options` before `backends`, or None if PyTorch must compute it."""
-    y: torch.Tensor | None
     if modes.is_traced():
-        y = _watched(x, w, bias, options, None)
-    else:
-        y = _repeat(x, w, bias, options, module.__dict__.get("depthwise_effort"))
-    return y
+        return _watched(x, w, bias, options, None)  # type: ignore[no-any-return]
+    return _repeat(x, w, bias, options, module.__dict__.get("depthwise_effort"))  # type: ignore[no-any-return]
 
 
 class Converted(nn.Module):
