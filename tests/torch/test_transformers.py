@@ -208,6 +208,16 @@ def test_a_subclass_that_passes_our_methods_by_is_left():
     assert_is_left(model, "Direct convolves in its own way")
 
 
+def test_a_decorator_without_functools_wraps(monkeypatch):
+    stock = build("lfm2")
+    kind = type(first_mixer(stock))
+    inner = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, *args, **kwargs: 2 * inner(self, *args, **kwargs))
+    ours = dwt.convert(copy.deepcopy(stock))
+    assert_close(generate(ours), generate(stock))
+    assert kernels_of(lambda: generate(ours)) == {"ours"}
+
+
 def test_a_mixer_under_a_hook_like_accelerates():
     model = build("lfm2")
     mixer = first_mixer(model)

@@ -1,5 +1,6 @@
 """Reads from a module's bytecode, without running it, what it does with the layers that it holds."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -7,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -36,11 +37,38 @@ def attribute_names(function: FunctionType) -> set[str]:
     return {step.argval for step in name_loads(function) if step.opname in _ATTRIBUTE_LOADS}
 
 
+def enclosed(function: FunctionType) -> dict[int, Any]:
+    """Return the values in a function's closure, by their places in it."""
+    values = {}
+    for place, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # the cell is empty
+            values[place] = cell.cell_contents
+    return values
+
+
+def wrapped(function: Any) -> Any:
+    """Return what a decorator's function wraps, or None. Not every decorator says so with `functools.wraps`."""
+    if hasattr(function, "__wrapped__"):
+        return function.__wrapped__
+    if not inspect.isfunction(function) or not function.__code__.co_flags & inspect.CO_VARARGS:
+        return None
+    functions = filter(inspect.isfunction, enclosed(function).values())
+    methods = [each for each in functions if each.__code__.co_varnames[:1] == ("self",)]
+    return methods[0] if len(methods) == 1 else None
+
+
+def unwrap(function: Any) -> Any:
+    chain = [function]
+    while (inner := wrapped(chain[-1])) is not None and inner not in chain:
+        chain.append(inner)
+    return chain[-1]
+
+
 def own_methods(cls: type) -> dict[str, FunctionType]:
     return {
         name: member
         for name, member in vars(cls).items()
-        if inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))
+        if inspect.isfunction(member) and inspect.isfunction(unwrap(member))
     }
 
 
@@ -49,7 +77,7 @@ def forward_methods(cls: type) -> list[FunctionType]:
     bases = [own_methods(base) for base in cls.__mro__ if base is not nn.Module]
     names, found = ["forward"], []
     for name in names:
-        for method in (inspect.unwrap(methods[name]) for methods in bases if name in methods):
+        for method in (unwrap(methods[name]) for methods in bases if name in methods):
             found.append(method)
             names += attribute_names(method) - set(names)
             if name not in method.__code__.co_names:  # it calls no base's method of that name
@@ -76,7 +104,7 @@ def _is_self(load: dis.Instruction) -> bool:
 
 
 def _convolves_with_weights(helper: object) -> bool:
-    inner = inspect.unwrap(helper) if inspect.isfunction(helper) else None
+    inner = unwrap(helper) if inspect.isfunction(helper) else None
     mentioned = inner.__code__.co_names if inspect.isfunction(inner) else ()
     return "weight" in mentioned and any(map(_CONVOLUTION.search, mentioned))
 

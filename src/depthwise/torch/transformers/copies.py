@@ -28,7 +28,7 @@ def function_in(value: Any, name: str) -> Any:
     """Return a global's function, which the `kernels` package, if it is installed, has put in a module."""
     if not isinstance(value, nn.Module):
         return value
-    enclosed = inspect.getclosurevars(type(value).forward).nonlocals.values()
+    enclosed = bytecode.enclosed(inspect.getattr_static(type(value), "forward")).values()
     return next((each for each in enclosed if inspect.isfunction(each) and each.__name__ == name), None)
 
 
@@ -44,7 +44,7 @@ def _helpers(function: FunctionType) -> dict[str, FunctionType]:
 
 def convolves(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> bool:
     """Return whether a function, or a helper of it, mentions one of the causal convolution's functions."""
-    function = inspect.unwrap(function)
+    function = bytecode.unwrap(function)
     if any(step.argval in functions.KNOWN_PARAMETERS for step in bytecode.name_loads(function)):
         return True
     return function not in callers and any(
@@ -54,13 +54,15 @@ def convolves(function: FunctionType, callers: tuple[FunctionType, ...] = ()) ->
 
 def redirect(function: FunctionType) -> FunctionType:
     """Return a copy of a function, in copies of its decorators, that reaches our kernels."""
-    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
-        cells, inner = function.__closure__ or (), redirect(wrapped)
-        if not any(cell.cell_contents is wrapped for cell in cells):
+    if (wrapped := bytecode.wrapped(function)) is not None:
+        places = {place for place, value in bytecode.enclosed(function).items() if value is wrapped}
+        if not places or not inspect.isfunction(wrapped):
             raise UnknownCodeError(f"{function.__qualname__} has a decorator of an unknown kind")
-        closure = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
+        cells, inner = function.__closure__ or (), redirect(wrapped)
+        closure = tuple(CellType(inner) if place in places else cell for place, cell in enumerate(cells))
         copy = _copy(function, set(), closure)
-        vars(copy)["__wrapped__"] = inner
+        if hasattr(copy, "__wrapped__"):
+            vars(copy)["__wrapped__"] = inner
         return copy
     namespace = function.__globals__
     replacements: dict[str, functions.Function] = {

@@ -1,7 +1,6 @@
 """Finds transformers' mixers, and makes the classes that `convert` gives to them."""
 
 import functools
-import inspect
 import re
 import sys
 import warnings
@@ -103,7 +102,7 @@ def _converted(cls: type, base: type, stock_forward: Any) -> type:
 
 def _check_reaches(cls: type, base: type) -> None:
     """Check that the forward pass convolves in the base's methods alone, and finds them by `self` or `super()`."""
-    own = {inspect.unwrap(method) for method in _convolving_methods(base).values()}
+    own = {bytecode.unwrap(method) for method in _convolving_methods(base).values()}
     methods = bytecode.forward_methods(cls)
     convolving = set(filter(copies.convolves, methods))
     is_direct = any(
