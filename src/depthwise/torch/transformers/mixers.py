@@ -77,8 +77,7 @@ def _has_state_keeper(mixer: nn.Module) -> bool:
 
 def converted(cls: type) -> type:
     """Return a subclass whose methods call our kernels."""
-    base = _base(cls)
-    assert base is not None
+    base: Any = _base(cls)
     return _converted(cls, base, base.forward)
 
 
