@@ -7,6 +7,7 @@ pause between in which idle threads stop spinning, and each one's best median co
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -67,30 +68,49 @@ def best_seconds(calls, inputs):
     return best
 
 
-def random_input(info):
-    rng, shape = np.random.default_rng(0), [size or (224 if axis else 1) for axis, size in enumerate(info.shape)]
-    return (rng.random(shape) if info.dtype.kind == "f" else rng.integers(0, 256, shape)).astype(info.dtype)
+def listed_shapes(path):
+    """The input shapes that a list beside the model's folder gives for it, as in the test data's more_models.json."""
+    listing = path.parent.with_suffix(".json")
+    rows = json.loads(listing.read_text()) if listing.is_file() else []
+    return [each["shape"] for row in rows if row["file"] == path.name for each in row.get("inputs", ())]
+
+
+def random_inputs(model, path):
+    rng, listed, inputs = np.random.default_rng(0), listed_shapes(path), []
+    for place, info in enumerate(model.inputs):
+        shape = [
+            size or (listed[place][axis] if listed else 224 if axis else 1) for axis, size in enumerate(info.shape)
+        ]
+        if info.dtype.kind == "f":
+            inputs.append(rng.random(shape).astype(info.dtype))
+        else:  # wider integers are a sample rate or an image's size
+            values = rng.integers(0, 256, shape) if info.dtype.itemsize == 1 else np.full(shape, 16000)
+            inputs.append(values.astype(info.dtype))
+    return inputs
 
 
 def compare(paths, threads, device, dtype):
     dw.set_num_threads(threads)
-    print(f"\n{device}, {threads} threads\n{'model':44}{'ms':>9}{'peer':>9}{'speed-up':>10}")
-    gains = {"float": [], "quantized": []}
+    print(f"\n{device}, {threads} threads\n{'model':48}{'ms':>9}{'peer':>9}{'speed-up':>10}")
+    gains = {"float": [], "quantized": [], "float and quantized": [], "with parts handed over": [], "all": []}
     for path in paths:
         model = dw.load(path, device, dtype=dtype)
-        calls, inputs = [model], [random_input(each) for each in model.inputs]
+        calls, inputs = [model], random_inputs(model, path)
         try:
             calls += [(litert if path.suffix == ".tflite" else onnx_runtime)(path, threads)] if device == "cpu" else []
         except (ValueError, RuntimeError):
             print(f"(the peer refuses {path.name})")
         ours, *theirs = best_seconds(calls, inputs)
-        print(
-            f"{path.name:44}{ours * 1e3:9.3f}" + "".join(f"{t * 1e3:9.3f}{t / ours:9.2f}×" for t in theirs), flush=True
-        )
-        gains["quantized" if "int8" in model.summary() else "float"] += [each / ours for each in theirs]
+        beside = "".join(f"{each * 1e3:9.3f}{each / ours:9.2f}×" for each in theirs)
+        parts = f"  parts handed over: {len(model.handed_over)}" * bool(model.handed_over)
+        print(f"{path.name:48}{ours * 1e3:9.3f}{beside}{parts}", flush=True)
+        own = ["quantized" if "int8" in model.summary() else "float", "float and quantized"]
+        for kind in ["with parts handed over", "all"] if parts else [*own, "all"]:
+            gains[kind] += [each / ours for each in theirs]
     for kind, found in gains.items():
         if found:
-            print(f"{kind}: {statistics.geometric_mean(found):.2f}× in the geometric mean, worst {min(found):.2f}×")
+            mean = statistics.geometric_mean(found)
+            print(f"{kind} ({len(found)}): {mean:.2f}× in the geometric mean, worst {min(found):.2f}×")
 
 
 def start_up(path, device):

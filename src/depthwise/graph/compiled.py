@@ -38,8 +38,8 @@ _MOST_SPARES = 4
 class Options(NamedTuple):
     dtype: str | None = None
     effort: Effort | None = None
-    # Whether depthwise layers keep kernels of their own, however many sizes they have met.
-    is_fixed: bool = True
+    # With this, kernels serve any image size. See `Context`.
+    typical: dict[tuple[str, int], Shape] | None = None
 
 
 class Compiled:
@@ -47,14 +47,18 @@ class Compiled:
         self.runtime, target = runtime, runtime.target
         has_arrays = isinstance(target, CpuTarget) or target.arrays >= _ARRAYS_WITH_RESIDUAL
         self.graph = graph = optimise(source, shapes, options.dtype, adds_residuals=has_arrays)
-        compile.expect([f"{node.operator} {node.output.dtype} {node.output.shape}" for node in graph.nodes], runtime)
+        is_fixed = options.typical is None
+        if not options.typical:  # or else nearly all of its kernels are at hand
+            compile.expect(
+                [f"{node.operator} {node.output.dtype} {node.output.shape}" for node in graph.nodes], runtime
+            )
         layers: dict[Node, DepthwiseLayer] = {}
         pairs: dict[Node, Task] = {}
 
         def layer(node: Node) -> DepthwiseLayer:
             if node not in layers:
-                context = Context(target, graph.rounding)
-                layers[node] = DepthwiseLayer(node, context, runtime, options.effort, options.is_fixed)
+                context = Context(target, graph.rounding, options.typical)
+                layers[node] = DepthwiseLayer(node, context, runtime, options.effort)
             return layers[node]
 
         def is_faster(depthwise: Node, pointwise: Node) -> bool:
@@ -72,10 +76,10 @@ class Compiled:
                 return [layer(node).task()] if is_depthwise(node) else list(LOWERINGS[node.operator](node, context))
 
         def link(limited: Target) -> tuple[Executable, dict[Node, slice]]:
-            each = {node: tasks(node, Context(limited, graph.rounding)) for node in graph.nodes}
-            return linking.link(each, self.memory.offsets, self.memory.nbytes, runtime)
+            each = {node: tasks(node, Context(limited, graph.rounding, options.typical)) for node in graph.nodes}
+            return linking.link(each, self.memory.offsets, self.memory.nbytes, runtime, for_any_size=not is_fixed)
 
-        if isinstance(target, CpuTarget):
+        if isinstance(target, CpuTarget) and is_fixed:
             fuse_pairs(graph, is_faster)
         run_in_place(graph)
         keep_states(graph, len(source.states))

@@ -15,6 +15,7 @@ from depthwise.graph.lowering.tasks import Inside, Operand, Task
 from depthwise.graph.passes.memory import reserved_bytes
 from depthwise.graph.values import Value
 from depthwise.kernels import TunableRecipe
+from depthwise.kernels.network.base import Operation
 from depthwise.runtimes import Runtime
 
 
@@ -35,7 +36,12 @@ def padded(data: HostArray) -> HostArray:
 
 
 def link(
-    tasks: Mapping[Node, Sequence[Task]], offsets: Mapping[Value, int], nbytes: int, runtime: Runtime
+    tasks: Mapping[Node, Sequence[Task]],
+    offsets: Mapping[Value, int],
+    nbytes: int,
+    runtime: Runtime,
+    *,
+    for_any_size: bool = False,
 ) -> tuple[Executable, dict[Node, slice]]:
     """Return the executable, and which of its launches are each node's. The tensors take up so many bytes."""
     launches = {}
@@ -46,13 +52,13 @@ def link(
                 first = into.launch_count
                 with blaming(node):
                     for task in own:
-                        _lower(task, tensors, offsets, into)
+                        _lower(task, tensors, offsets, into, for_any_size)
                 launches[node] = slice(first, into.launch_count)
 
     return lower.build(fill, runtime), launches
 
 
-def _lower(task: Task, tensors: Ref, offsets: Mapping[Value, int], into: ExecutableBuilder) -> None:
+def _lower(task: Task, tensors: Ref, offsets: Mapping[Value, int], into: ExecutableBuilder, for_any_size: bool) -> None:
     def locate(name: str, operand: Operand) -> Ref:
         found, skipped = operand if isinstance(operand, Inside) else (operand, 0)
         if not isinstance(task.recipe, TunableRecipe):  # only a depthwise layer can be cut into chunks
@@ -64,5 +70,7 @@ def _lower(task: Task, tensors: Ref, offsets: Mapping[Value, int], into: Executa
     arrays = {name: locate(name, operand) for name, operand in task.operands.items()}
     if isinstance(task.recipe, TunableRecipe):
         lower.layer(task.recipe, task.sizes, arrays, into)
+    elif for_any_size and isinstance(task.recipe, Operation):
+        task.recipe.lower_for_any_size(task.sizes, arrays, into)
     else:
         task.recipe.lower(task.sizes, arrays, into)

@@ -30,8 +30,8 @@ __all__ = ["Model", "TensorInfo"]
 
 # For shapes other than those of the latest call.
 _KEPT_SHAPES, _KEPT_BYTES = 64, 128 << 20
-# Image sizes beyond this many share their depthwise kernels.
-_FIXED_SIZES = 4
+# Image sizes beyond this many share their kernels.
+_FIXED_SIZES = 3
 # Sizes to try in a model whose own are open. Strides divide them.
 _TRIAL_SIZES = (256, 384)
 
@@ -65,6 +65,7 @@ class Model:
         self._compiled = Dispatcher[Compiled](_KEPT_SHAPES, follows_tuning=False)
         self._captured: set[Compiled] = set()  # kept for as long as the model is
         self._sizes_met: set[tuple[Shape, ...]] = set()
+        self._typical: dict[Runtime, dict[tuple[str, int], Shape]] = {}
         self._latest: tuple[Shape, ...] | None = None
         self._names = [each.name for each in graph.inputs]
         self._stream = Stream([each.initial for each in graph.states]) if graph.states else None
@@ -190,10 +191,11 @@ class Model:
     def _compile(self, runtime: Runtime, shapes: tuple[Shape, ...]) -> Compiled:
         self._check_shapes(shapes)
         self._make_room(None)
-        sizes = tuple(shape[1:] for shape in shapes)
+        sizes = tuple(shape[1:] or shape for shape in shapes)
         if len(self._sizes_met) < _FIXED_SIZES:
             self._sizes_met.add(sizes)
-        return Compiled(self._graph, shapes, runtime, self._options._replace(is_fixed=sizes in self._sizes_met))
+        typical = None if sizes in self._sizes_met else self._typical.setdefault(runtime, {})
+        return Compiled(self._graph, shapes, runtime, self._options._replace(typical=typical))
 
     def summary(self, *shapes: Sequence[int], times: bool = False) -> str:
         """Each node, what was fused into it and whether it runs in place; peak memory; on request, each node's time.

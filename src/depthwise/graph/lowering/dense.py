@@ -1,5 +1,6 @@
 """Lowers pointwise, dense and fully connected layers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,9 +13,10 @@ from depthwise.graph.form import Node
 from depthwise.graph.lowering.parameters import parameters
 from depthwise.graph.lowering.tasks import Context, Operand, Task, readable
 from depthwise.graph.passes.rewriting import is_pointwise
-from depthwise.kernels.network.cpu_dense import CpuDense
+from depthwise.kernels.network.cpu_dense import MOST_PIXELS, CpuDense
 from depthwise.kernels.network.dense import Dense, DenseLayer
 from depthwise.kernels.network.gpu_dense import GpuDense
+from depthwise.problem.arguments import Shape
 from depthwise.problem.folding import fold
 from depthwise.problem.fused import chain_of
 from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
@@ -23,6 +25,17 @@ from depthwise.target import CpuTarget
 
 def lower(node: Node, context: Context) -> Iterator[Task]:
     yield task(node, context)
+
+
+def _typical(layer: DenseLayer, count: int, shape: Shape) -> tuple[DenseLayer, int, int]:
+    """Return a layer, a count and the fewest pixels in a line, by which to choose the tiles for any size."""
+    line = count if layer.is_pointwise else layer.cols.nominal_outputs
+    # A tile must fit in a line, so the shortest lines have a few choices of their own.
+    fewest = MOST_PIXELS if line >= MOST_PIXELS else 4 if line >= 4 else 1
+    if layer.is_pointwise:
+        return layer, max(math.prod(shape[:-1]), fewest * MOST_PIXELS) if fewest > 1 else 1, fewest
+    rows, cols = replace(layer.rows, outputs=shape[1]), replace(layer.cols, outputs=max(shape[2], 4 * fewest))
+    return replace(layer, rows=rows, cols=cols), shape[0], fewest
 
 
 def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task:
@@ -58,14 +71,17 @@ def task(node: Node, context: Context, fewest_pixels: int | None = None) -> Task
             layer, activation=IDENTITY, scaling=folded.problem.scaling, weight_dtype=folded.problem.weight_dtype
         )
     operation: Dense[Any]
+    typical = (
+        (layer, count, fewest_pixels) if context.typical is None else _typical(layer, count, context.typical_shape(y))
+    )
     if isinstance(target, CpuTarget):
-        operation = CpuDense.chosen(target, layer, count, fewest_pixels)
+        operation = replace(CpuDense.chosen(target, *typical), layer=layer)
         if operation.staged_bytes > limits.STAGED_BYTES:
             raise ModelError(
                 f"a few of its windows span {operation.staged_bytes} bytes, and may span {limits.STAGED_BYTES}"
             )
     else:
-        operation = GpuDense.chosen(target, layer, count)
+        operation = replace(GpuDense.chosen(target, *typical[:2]), layer=layer)
     arranged = (
         operation.arrange_folded(folded.weights.reshape(w.shape), folded) if quant else operation.arrange(w, bias)
     )

@@ -31,9 +31,9 @@ _BETWEEN_BYTES = 48 * 1024
 
 
 class DepthwiseLayer:
-    """One node's problem and weights. Unless it `is_fixed`, it may share a size-generic kernel with its like."""
+    """One node's problem and weights."""
 
-    def __init__(self, node: Node, context: Context, runtime: Runtime, effort: Effort | None, is_fixed: bool) -> None:
+    def __init__(self, node: Node, context: Context, runtime: Runtime, effort: Effort | None) -> None:
         self.node, self.context, self.runtime = node, context, runtime
         given = node.inputs[1]
         # Computed weights are read where they lie, and zeros of their shape and type describe them.
@@ -56,8 +56,11 @@ class DepthwiseLayer:
         folded = fold(layer.problem, quant, w, bias) if quant else None
         self.weights = Weights.quantized(folded) if folded else Weights({"w": w, "bias": bias})
         layer = replace(layer, problem=folded.problem) if folded else layer
-        request = Placement(layer, runtime, {}).request(runtime.default_stream, is_fixed or effort is not None)
+        request = Placement(layer, runtime, {}).request(runtime.default_stream, True)
         request = request._replace(folded=folded)
+        if context.typical is not None and not (effort or results.find(request.problem, runtime)):
+            height, width = context.typical_shape(node.output)[1:3]
+            request = request._replace(problem=specialize.generic(request.problem, runtime, height, width))
         if effort:
             tuning.tune(request, effort, None)
         self.problem, self.sizes = specialize.settle(request), request.sizes

@@ -12,6 +12,7 @@ from depthwise.graph.form import Node
 from depthwise.graph.values import Value
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.recipe import Recipe
+from depthwise.problem.arguments import Shape
 from depthwise.problem.folding import CLAMPS
 from depthwise.quant import Rounding
 from depthwise.target import Target
@@ -39,6 +40,13 @@ class Task(NamedTuple):
 class Context(NamedTuple):
     target: Target
     rounding: Rounding
+    # For kernels that serve any image size: the shapes that a model's layers were chosen for. It is None otherwise.
+    typical: dict[tuple[str, int], Shape] | None = None
+
+    def typical_shape(self, output: Value) -> Shape:
+        """Return a layer's output shape as it was at first. A later choice for another would compile again."""
+        assert self.typical is not None
+        return self.typical.setdefault((output.name, output.rank), output.shape)
 
 
 def stored(value: Value) -> Stored:

@@ -2,15 +2,17 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 from depthwise.errors import ArgumentError
 from depthwise.executable import ExecutableBuilder, Ref
-from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Int, ceil_div, minimum
+from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Int, Name, Type, cast, ceil_div, maximum, minimum
+from depthwise.ir.statements import Let
 from depthwise.kernels.recipe import Recipe, TargetT
+from depthwise.problem.layer import Axis
 from depthwise.target import CpuTarget, GpuTarget, Target
 
 # A kernel that treats its tensors as flat may touch this many elements at once, and so overrun them by fewer.
@@ -20,16 +22,39 @@ _GROUP = 128
 _ELEMENTS_PER_ITEM = 1024
 
 
+class Argument(Name):
+    """A size that a kernel takes at run time. It stands in a field of an operation where a number otherwise would."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Argument) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+# Gives the `Argument` that is to take a number's place.
+Opener: TypeAlias = Callable[[int], Any]
+
+
 class Writer(Builder):
-    """A kernel with one integer, `count`: the size of the outermost axis, which is the batch or has it as a factor."""
+    """Its first integer is `count`: the size of the outermost axis, which is the batch or has it as a factor."""
 
     def __init__(self, operation: "Operation[Target]") -> None:
         self.target = target = operation.target
         self.on_cpu = isinstance(target, CpuTarget)
+        own = [each for each in fields(operation)[1:] if not each.kw_only]
         # Of numbers and the library's own words alone.
-        described = "\n".join(f"{each.name}: {getattr(operation, each.name)!r}" for each in fields(operation)[1:])
+        described = "\n".join(f"{each.name}: {getattr(operation, each.name)!r}" for each in own)
         super().__init__(f"depthwise_{operation.name}", described, "int64" if self.on_cpu else "int32")
         self.count = self.let_index("count", self.integer("arg_count"))
+        for index in range(operation.arguments):
+            given = cast(self.integer(f"arg_size{index}"), self.index.scalar)
+            self._block.append(Let(Argument(f"size{index}", self.index), given))
         if isinstance(target, GpuTarget):
             self.kernel.group_size, self.kernel.fuses = group_size(target), target.fuses
 
@@ -40,15 +65,35 @@ def group_size(target: GpuTarget) -> int:
 
 @dataclass(frozen=True)
 class Operation(Recipe[TargetT]):
-    """One of a network's kernels. Its only size is `count`, and its fields are its own problem."""
+    """One of a network's kernels. Its fields are its own problem, and `count` is left to run time."""
 
     target: TargetT
+    # How many sizes in its other fields are an `Argument`.
+    arguments: int = field(default=0, kw_only=True)
 
     def lower(self, sizes: int, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        self._launch(self, [sizes], arrays, into)
+
+    def lower_for_any_size(self, count: int, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        """Append the same work, done by a kernel that serves images of other sizes too."""
+        integers, index = [count], Type("int64" if isinstance(self.target, CpuTarget) else "int32")
+
+        def argument(size: int) -> Argument:
+            integers.append(size)
+            return Argument(f"size{len(integers) - 2}", index)
+
+        opened = self.opened(argument)
+        self._launch(replace(opened, arguments=len(integers) - 1), integers, arrays, into)
+
+    def opened(self, argument: Opener) -> Self:
+        """Return the operation with arguments for the sizes that follow an image's. It must divide its work alike."""
+        return self
+
+    def _launch(self, kernel: Self, integers: list[int], arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
         most = self.target.loop_turns if isinstance(self.target, GpuTarget) else None
         if most and self.loop_turns > most:
             raise ArgumentError(f"its loops take {self.loop_turns} turns, and this device allows {most}; use another")
-        into.launch(self, self.work(sizes), [sizes], self.cycles(sizes), arrays)
+        into.launch(kernel, self.work(integers[0]), integers, self.cycles(integers[0]), arrays)
 
     @abstractmethod
     def work(self, count: int) -> int:
@@ -69,6 +114,8 @@ class Mapped(Operation[Target]):
     """Computes each vector of an array of shape (count, *shape) by itself."""
 
     shape: tuple[int, ...]
+    # The lanes that suited the sizes which are now arguments.
+    opened_lanes: int = field(default=0, kw_only=True)
 
     cycles_per_element: ClassVar[float] = 0.5
 
@@ -84,18 +131,26 @@ class Mapped(Operation[Target]):
 
     @property
     def lanes(self) -> int:
+        if self.opened_lanes:
+            return self.opened_lanes
         return self.cpu_lanes if isinstance(self.target, CpuTarget) else math.gcd(GPU_LANES, self.alignment)
 
     @property
-    def _chunk(self) -> int:
+    def _chunk(self) -> Any:
         """Of the last axis but one, in an item of a CPU's work."""
-        return max(1, _ELEMENTS_PER_ITEM // self.shape[-1])
+        return maximum(_ELEMENTS_PER_ITEM // self.shape[-1], 1)
+
+    def with_open_shape(self, argument: Opener, *, has_channels: bool = False, **changes: Any) -> Self:
+        """A short last axis stays as it is, and so does one that is known to hold an image's channels."""
+        *outer, last = self.shape
+        shape = (*map(argument, outer), last if has_channels or last <= GPU_LANES else argument(last))
+        return replace(self, shape=shape, opened_lanes=self.lanes, **changes)
 
     def work(self, count: int) -> int:
         if isinstance(self.target, GpuTarget):
             return ceil_div(count * math.prod(self.shape) // self.lanes, group_size(self.target))
         *outer, inner, _ = count, *self.shape
-        return math.prod(outer) * ceil_div(inner, self._chunk)
+        return math.prod(outer) * ceil_div(inner, int(self._chunk))
 
     def cycles(self, count: int) -> float:
         return count * math.prod(self.shape) * self.cycles_per_element
@@ -125,8 +180,27 @@ class Mapped(Operation[Target]):
                 yield [*place, channel], own
 
 
-def cpu_vectors(k: Builder, count: int, lanes: int) -> Iterator[tuple[Int, int]]:
+def open_strides(strides: Sequence[int], argument: Opener) -> tuple[int, ...]:
+    """Strides of 0 and 1 decide how a kernel loads, so they stay."""
+    return tuple(each if each in (0, 1) else argument(each) for each in strides)
+
+
+def open_axis(axis: Axis, argument: Opener) -> Axis:
+    return replace(
+        axis, size=argument(axis.nominal_size), outputs=argument(axis.nominal_outputs), pad=argument(axis.pad)
+    )
+
+
+def cpu_vectors(k: Builder, count: Int, lanes: int) -> Iterator[tuple[Int, int]]:
     """Whole vectors in a loop, and then what is left in ever smaller powers of two."""
+    if not isinstance(count, int):
+        start: Int = 0
+        for width in sorted({lanes, min(lanes, 8), 1}, reverse=True):
+            stop = k.let("stop", count - count % width)
+            with k.loop("channel", start, stop, width) as channel:
+                yield channel, width
+            start = stop
+        return
     done = count - count % lanes
     if done:
         with k.loop("channel", 0, done, lanes) as channel:

@@ -24,6 +24,7 @@ _BLOCK_BYTES = 20 * 1024
 # Unless the weights are so many that fetching them again for each block would cost more.
 _CACHED_WEIGHTS = 128 * 1024
 _LARGE_BLOCK_BYTES = 128 * 1024
+MOST_PIXELS = 12  # in a tile
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class CpuDense(Dense[CpuTarget]):
     @staticmethod
     def _candidates(target: CpuTarget, layer: DenseLayer, line: int) -> Iterator["CpuDense"]:
         for vectors in (1, 2, 4) if layer.scaling else (1, 2, 3, 4, 8):
-            for tile in range(1, min(line, 12) + 1):
+            for tile in range(1, min(line, MOST_PIXELS) + 1):
                 each = CpuDense(target, layer, tile, vectors, 1)
                 # Weights stay in registers if they are used again, and a product of pairs needs one of its own.
                 held = vectors * (tile > 1) + 1 + (each.depth == 2 and not target.quad_input)
@@ -145,7 +146,7 @@ class CpuDense(Dense[CpuTarget]):
     @property
     def staged_row(self) -> int:
         """In elements, with room for a vector to overrun."""
-        return self.layer.cols.reach(self.block * self.tile) * self.pixel + 64
+        return ((self.block * self.tile - 1) * self.layer.cols.stride + self.layer.cols.span) * self.pixel + 64
 
     @property
     def staged_bytes(self) -> int:

@@ -1,7 +1,8 @@
 """Pointwise, dense and fully connected layers: what they compute, and how their sums begin and end."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import DType, HostArray
 from depthwise.ir import Expr, cast
 from depthwise.kernels.common.activations import activate
-from depthwise.kernels.network.base import Operation, Writer
+from depthwise.kernels.network.base import Opener, Operation, Writer, open_axis
 from depthwise.kernels.recipe import TargetT
 from depthwise.problem.folding import LOW_BITS, MOST_TERMS, Folded, Row
 from depthwise.problem.layer import UNIT_AXIS, Axis, Scaling
@@ -58,6 +59,13 @@ class Dense(Operation[TargetT]):
     """A kernel of (x, w, bias, skip, y). In 8 bits the bias is the table that `folding` makes."""
 
     layer: DenseLayer
+
+    def opened(self, argument: Opener) -> Self:
+        if (layer := self.layer).is_pointwise:
+            return self
+        return replace(
+            self, layer=replace(layer, rows=open_axis(layer.rows, argument), cols=open_axis(layer.cols, argument))
+        )
 
     @abstractmethod
     def arrange(self, w: HostArray, bias: HostArray) -> tuple[HostArray, HostArray]:

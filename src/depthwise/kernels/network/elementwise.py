@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from depthwise.ir import (
     Const,
@@ -21,7 +22,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.common.elementary import Decay, log_one_plus, polynomial, precision, times_normal_tail
 from depthwise.kernels.common.requantization import rescale
-from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
+from depthwise.kernels.network.base import FLAT_LANES, Mapped, Opener, Writer, dense_steps, offset_of, open_strides
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.network.totals import greater
 from depthwise.problem.folding import Ratio
@@ -111,6 +112,11 @@ class Elementwise(Mapped):
     def cycles(self, count: int) -> float:
         is_plain = self.result.stored.is_float and self.result.activation.name in ("identity", "relu", "relu6")
         return super().cycles(count) * (1 if is_plain and self.function not in (*_UNARY, "power") else 2)
+
+    def opened(self, argument: Opener) -> Self:
+        if self.shape == (FLAT_LANES,):
+            return self
+        return self.with_open_shape(argument, strides=tuple(open_strides(each, argument) for each in self.strides))
 
     def build(self) -> Kernel:
         k = Writer(self)

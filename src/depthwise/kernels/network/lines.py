@@ -3,8 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
 from depthwise.dtypes import DType
 from depthwise.ir import (
@@ -35,7 +35,7 @@ from depthwise.kernels.common.elementary import Decay, log_one_plus, precision
 from depthwise.kernels.common.long_sums import LongSum
 from depthwise.kernels.common.requantization import nearest
 from depthwise.kernels.network import split_reduction
-from depthwise.kernels.network.base import GPU_LANES, Operation, Writer, cpu_vectors
+from depthwise.kernels.network.base import GPU_LANES, Opener, Operation, Writer, cpu_vectors
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.network.totals import Total, greater
 from depthwise.problem.folding import LOW_BITS
@@ -48,6 +48,10 @@ _CPU_COLUMNS = 32
 _ELEMENTS_PER_ITEM = 1024
 _INDEX_BITS = 20
 _SHORTEST_RUN = 128
+# The terms in a run, where the length is an argument.
+_OPEN_RUN = 256
+# A length that is an argument fills at least one vector along the line.
+_SHORTEST_OPEN = 16
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ class Line:
         target, length = self.operation.target, self.operation.length
         if not isinstance(target, CpuTarget) or self.operation.width > 1:
             return 1
-        return min(target.vector_bytes // 4, 1 << length.bit_length() - 1)
+        lanes = target.vector_bytes // 4
+        return min(lanes, 1 << length.bit_length() - 1) if isinstance(length, int) else lanes
 
     def places(self) -> Iterator[tuple[Int, int]]:
         if self.along > 1:
@@ -105,10 +110,11 @@ class Line:
         start, stop = Const(initial.value, initial.type.with_lanes(lanes)), length - left_over
         # A long float sum is made in runs, since its rounding error grows with the terms that one total takes.
         is_exact = is_idempotent or not initial.type.is_float
-        run = stop if is_exact else step * max(_SHORTEST_RUN, math.isqrt(stop // step))
+        is_open = not isinstance(length, int)
+        run = step * _OPEN_RUN if is_open else stop if is_exact else step * max(_SHORTEST_RUN, math.isqrt(stop // step))
         total = k.variable("acc", start)
         with k.loop("run", 0, stop, run) as begin:
-            own = k.variable("run_acc", start) if run < stop else total
+            own = k.variable("run_acc", start) if is_open or run < stop else total
             with k.loop("place", begin + first, minimum(begin + run, stop), step) as place:
                 k.assign(own, combine(own, take(place, lanes)))
             if own is not total:
@@ -120,6 +126,11 @@ class Line:
         result: Expr = total
         while (half := result.type.lanes // 2) > 0:
             result = k.let("halved", combine(shuffle(result, range(half)), shuffle(result, range(half, 2 * half))))
+        if is_open:
+            whole = k.variable("joined", result)
+            with k.loop("place", length if is_idempotent else stop, length) as place:
+                k.assign(whole, combine(whole, take(place, 1)))
+            return whole
         for place in range(length - left_over * (not is_idempotent), length):
             result = k.let("joined", combine(result, take(place, 1)))
         return result
@@ -144,9 +155,9 @@ class Lines(Operation[Target]):
         return 3 * self.length // self.parts
 
     @property
-    def _chunk(self) -> int:
+    def _chunk(self) -> Any:
         """Lines in an item of a CPU's work."""
-        return max(1, _ELEMENTS_PER_ITEM // (self.length * self.width))
+        return maximum(_ELEMENTS_PER_ITEM // (self.length * self.width), 1)
 
     @property
     def _blocks(self) -> int:
@@ -158,7 +169,7 @@ class Lines(Operation[Target]):
             return split_reduction.groups(
                 self.target, count * self.width // math.gcd(GPU_LANES, self.width), self.parts
             )
-        return ceil_div(count, self._chunk) * self._blocks
+        return ceil_div(count, int(self._chunk)) * self._blocks
 
     def cycles(self, count: int) -> float:
         return count * (self.length * self.width / 2 + 10)
@@ -180,6 +191,10 @@ class Lines(Operation[Target]):
                     for column, lanes in cpu_vectors(k, self.width - whole, _CPU_COLUMNS):
                         yield Line(k, self, source, outer, whole + column, lanes)
 
+    def _with_open_length(self, argument: Opener) -> Self:
+        is_short = self.width == 1 and self.length < _SHORTEST_OPEN
+        return self if is_short else replace(self, length=argument(self.length))
+
     def greatest(self, line: Line) -> Expr:
         initial = Const(-math.inf, Type("float32")) if self.x.is_float else Const(-256, Type("int32"))
         return line.k.let("greatest", line.fold(initial, lambda value, _: value, greater, True))
@@ -191,11 +206,14 @@ class Reduce(Lines):
 
     name = "reduce"
 
+    def opened(self, argument: Opener) -> Self:
+        return self if self.total.is_long(self.length) else self._with_open_length(argument)
+
     def build(self) -> Kernel:
         k, total = Writer(self), self.total
         x, y = k.pointer("x", self.x.dtype), k.pointer("y", total.result.stored.dtype, writable=True)
         for line in self.each_line(k, x):
-            if total.is_long(self.length):
+            if isinstance(self.length, int) and total.is_long(self.length):
                 result = total.finish_long(k, self.long_sum(line), self.length)
             else:
                 gathered = line.fold(total.initial(1), lambda value, _: value, total.combine, total.kind == "max")
@@ -274,6 +292,9 @@ class Softmax(Lines):
     result: Result
 
     name = "softmax"
+
+    def opened(self, argument: Opener) -> Self:
+        return self._with_open_length(argument)
 
     def cycles(self, count: int) -> float:
         return 10 * super().cycles(count)

@@ -1,11 +1,12 @@
 """Products of two computed matrices, which these networks have few and small. Constant ones are dense layers."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from depthwise.ir import Const, Expr, Kernel, Type, broadcast, multiply_add
 from depthwise.kernels.common.long_sums import LongSum, carry
 from depthwise.kernels.common.requantization import rescale, rescale_long
-from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
+from depthwise.kernels.network.base import Mapped, Opener, Writer, dense_steps, offset_of, open_strides
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.problem.folding import Ratio
 
@@ -29,10 +30,17 @@ class Matmul(Mapped):
     @property
     def is_long(self) -> bool:
         """Whether its 8-bit sums are too long for int32. Sums in float32 would drift."""
-        return not any(each.is_float for each in self.inputs) and self.depth * 255**2 >= 2**31
+        is_integer = not any(each.is_float for each in self.inputs)
+        return is_integer and isinstance(self.depth, int) and self.depth * 255**2 >= 2**31
 
     def cycles(self, count: int) -> float:
         return super().cycles(count) * self.depth / 3
+
+    def opened(self, argument: Opener) -> Self:
+        depth = self.depth if self.is_long else argument(self.depth)
+        return self.with_open_shape(
+            argument, depth=depth, strides=tuple(open_strides(s, argument) for s in self.strides)
+        )
 
     def build(self) -> Kernel:
         k = Writer(self)

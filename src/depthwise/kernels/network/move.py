@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from depthwise.ir import (
     Bool,
@@ -22,7 +22,7 @@ from depthwise.ir import (
     select,
     within,
 )
-from depthwise.kernels.network.base import Mapped, Writer, offset_of
+from depthwise.kernels.network.base import Mapped, Opener, Writer, offset_of, open_strides
 from depthwise.target import CpuTarget
 
 _BITS: dict[int, Scalar] = {1: "uint8", 2: "int16", 4: "int32"}
@@ -71,6 +71,11 @@ class Move(Mapped):
     def cycles(self, count: int) -> float:
         is_scalar = self.has_table or self.reads[-1] != 1
         return super().cycles(count) * (3 if is_scalar else self.itemsize / 4)
+
+    def opened(self, argument: Opener) -> Self:
+        reads, writes = (open_strides(each, argument) for each in (self.reads, self.writes))
+        margins = tuple(each and Margin(*map(argument, each)) for each in self.margins)
+        return self.with_open_shape(argument, reads=reads, writes=writes, margins=margins, start_alignment=1)
 
     def build(self) -> Kernel:
         k = Writer(self)
@@ -123,6 +128,9 @@ class Gather(Mapped):
     step: int  # in the source, along the outermost axis
 
     name = "gather"
+
+    def opened(self, argument: Opener) -> Self:
+        return self.with_open_shape(argument, step=argument(self.step))
 
     def build(self) -> Kernel:
         k = Writer(self)

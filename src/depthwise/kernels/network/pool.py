@@ -1,11 +1,12 @@
 """Max and average pooling of NHWC images."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from depthwise.ir import Int, Kernel, maximum
 from depthwise.kernels.common.long_sums import LongSum, carry
 from depthwise.kernels.common.windows import taps_inside
-from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
+from depthwise.kernels.network.base import Mapped, Opener, Writer, dense_steps, offset_of, open_axis
 from depthwise.kernels.network.totals import Total
 from depthwise.problem.layer import Axis
 
@@ -29,6 +30,12 @@ class Pool(Mapped):
 
     def cycles(self, count: int) -> float:
         return super().cycles(count) * self.loop_turns / 2
+
+    def opened(self, argument: Opener) -> Self:
+        walks, counted = (
+            each and tuple(open_axis(axis, argument) for axis in each) for each in (self.walks, self.counted)
+        )
+        return self.with_open_shape(argument, has_channels=True, walks=walks, counted=counted)
 
     def build(self) -> Kernel:
         k, (rows, cols), total = Writer(self), self.walks, self.total
@@ -66,7 +73,9 @@ class Pool(Mapped):
     @staticmethod
     def taps(k: Writer, walks: tuple[Axis, Axis], oy: Int, ox: Int) -> list[tuple[Int, Int]]:
         return [
-            taps_inside(k, name, walk, walk.nominal_size, output)
+            taps_inside(
+                k, name, walk if isinstance(walk.size, int) else walk.with_runtime_size(), walk.nominal_size, output
+            )
             for name, walk, output in zip(("ky", "kx"), walks, (oy, ox), strict=True)
         ]
 

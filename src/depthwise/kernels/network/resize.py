@@ -1,11 +1,11 @@
 """Bilinear and nearest resizing of NHWC images. A table, made at load, says which inputs each output reads."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from depthwise.ir import Expr, Kernel, Pointer, bitcast, cast, multiply_add, select
 from depthwise.kernels.common.requantization import nearest
-from depthwise.kernels.network.base import Mapped, Writer, dense_steps, offset_of
+from depthwise.kernels.network.base import Mapped, Opener, Writer, dense_steps, offset_of
 from depthwise.kernels.network.storage import Result, Stored
 
 # For each output row and then each column: the offsets of two inputs, and the second's weight.
@@ -29,6 +29,9 @@ class Resize(Mapped):
 
     def cycles(self, count: int) -> float:
         return super().cycles(count) * (1 if self.method == "nearest" else 3)
+
+    def opened(self, argument: Opener) -> Self:
+        return self.with_open_shape(argument, has_channels=True, image=argument(self.image))
 
     def build(self) -> Kernel:
         k = Writer(self)
