@@ -89,6 +89,17 @@ def test_threads_may_share_a_model(floats):
             _assert_same(results, floats.expected[turn])
 
 
+def test_a_streaming_model_keeps_its_own_state_until_it_is_reset(tmp_path):
+    export(bundles.streaming_net().save(tmp_path), tmp_path / "net")
+    loader, ones = bundles.imported(tmp_path / "net"), np.ones((1, 4), np.float32)
+    first, second = loader.load(), loader.load()
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: first(ones)[0][0, 3], range(200))) == list(range(6, 206))
+    assert second(ones)[0].tolist() == [[6] * 4]
+    first.reset()
+    assert [first(ones)[0][0, 0], second(ones)[0][0, 0]] == [6, 7]
+
+
 def test_it_needs_numpy_alone_and_has_threads_after_a_fork(floats):
     code = f"""
         import os, pickle, sys
@@ -229,13 +240,21 @@ def test_other_systems_link(tmp_path, target, files):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "name", ["tf2_mobilenet_v2_1.0_224_ptq.tflite", "face_detection_short_range.tflite", "version-RFB-320.onnx"]
+    "name",
+    [
+        "models/tf2_mobilenet_v2_1.0_224_ptq.tflite",
+        "models/version-RFB-320.onnx",
+        "more_models/selfie_segmentation_landscape.tflite",
+        "more_models/microwakeword_v2_okay_nabu.tflite",
+        "more_models/lyragan.tflite",
+    ],
 )
 def test_trained_models_give_the_bits_of_load(data, tmp_path, name):
-    export(data / "models" / name, tmp_path / "net")
-    model = bundles.imported(tmp_path / "net").load()
-    inputs = bundles.inputs_for(model.inputs)
-    _assert_same(model(*inputs), dw.load(data / "models" / name)(*inputs))
+    export(data / name, tmp_path / "net")
+    model, loaded = bundles.imported(tmp_path / "net").load(), dw.load(data / name)
+    for seed in range(4):
+        inputs = bundles.inputs_for(model.inputs, seed)
+        _assert_same(model(*inputs), loaded(*inputs))
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """`depthwise export`."""
 
 import os
+import shlex
 import sys
 
 import bundles
@@ -45,6 +46,20 @@ def test_open_sizes_come_from_an_option(export, tmp_path, shape):
     inputs = bundles.inputs_for(model.inputs)
     assert inputs[0].shape == (2, 8, 5, 7) and (tmp_path / "3-d net" / "net_3_d_net.h").exists()
     np.testing.assert_array_equal(model(*inputs)[0], dw.load("net.onnx")(*inputs)[0])
+
+
+def test_handed_over_operators_are_refused_with_the_option_that_cuts_them_off(export, tmp_path):
+    net = bundles.float_net()
+    net.nodes[3].output[0] = "a, b"
+    del net.nodes[4:]
+    net.add("TopK", "a, b", [2], count=2)
+    outcome = export(net.save(tmp_path), "--output", "net")
+    assert_refused(outcome, "a bundle cannot: TopK; keep what lies before them with --outputs")
+    assert not (tmp_path / "net").exists()
+    assert export("net.onnx", "--output", "net", *shlex.split(outcome[2].rpartition(" with ")[2]))[0] == 0
+    model = bundles.imported(tmp_path / "net").load()
+    inputs = bundles.inputs_for(model.inputs)
+    np.testing.assert_array_equal(model(*inputs), dw.load("net.onnx", outputs=["a, b"])(*inputs))
 
 
 def test_names_from_the_file_are_only_data(export, tmp_path):

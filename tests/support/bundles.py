@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_models
 import tflite_models
+from ai_edge_litert import schema_py_generated as schema
 
 # Where Debian's cross compiler keeps Arm's C library.
 ARM_ROOT = "/usr/aarch64-linux-gnu"
@@ -33,6 +34,26 @@ def quantized_net():
         w = net.constant(random.integers(-127, 128, shape, np.int8), (0.004, 0))
         bias = net.constant(random.integers(-999, 999, max(shape[0], shape[3]), np.int32), (0.05 * 0.004, 0))
         y = net.add(name, [y, w, bias], kind, dtype="int8", stored_as=(0.05, 3), strideH=1, strideW=1, **extra)
+    return net
+
+
+def streaming_net():
+    """It gives a running total, which starts at 5."""
+    net = tflite_models.Net()
+
+    def handle():
+        index = net.add("VAR_HANDLE", [], "VarHandle", container="", sharedName="total")
+        net.graph.tensors[index].type = schema.TensorType.RESOURCE
+        return index
+
+    main, net.graph = net.graph, schema.SubGraphT([], [], [], [])
+    net.operator("ASSIGN_VARIABLE", [handle(), net.constant(np.full((1, 4), 5, np.float32))], [])
+    net.model.subgraphs.append(net.graph)
+    net.graph = main
+    net.operator("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+    total = net.add("ADD", [net.add("READ_VARIABLE", [handle()], shape=(1, 4)), net.input((1, 4))], "Add", shape=(1, 4))
+    net.operator("ASSIGN_VARIABLE", [handle(), total], [])
+    net.graph.outputs = [total]
     return net
 
 

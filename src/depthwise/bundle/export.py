@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import shlex
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,10 +15,13 @@ from depthwise.bundle import c_sources, cross, folders, processors, shapes, zig
 from depthwise.bundle.layout import Layout, Port
 from depthwise.bundle.processors import SYSTEMS, Processor
 from depthwise.bundle.runtime import loader
-from depthwise.errors import ArgumentError
+from depthwise.errors import ArgumentError, ModelError
 from depthwise.graph import formats
 from depthwise.graph.compiled import Compiled, Options
+from depthwise.graph.form import Graph
 from depthwise.graph.formats import files
+
+_LONGEST_NAME = 1000
 
 
 class Exported(NamedTuple):
@@ -32,13 +37,14 @@ def export(
     target: str | None = None,
     input_shapes: Sequence[str] = (),
     dtype: str | None = None,
+    outputs: Sequence[str] = (),
 ) -> Exported:
     """Write a model's bundle. The arguments are the options of `depthwise export`."""
     if dtype not in (None, "float32", "float16"):
         raise ArgumentError(f"--dtype is {dtype!r}; give float32 or float16. 8 bits are the model's own choice")
     zig.check_is_installed()
     folder, processor = folders.resolved(output), processors.parse(target)
-    graph = formats.read(model)
+    graph = _read(model, outputs)
     fixed = shapes.fix(graph, input_shapes)
     runtime = cross.CrossRuntime(processor, is_this_machine=target is None)
     with files.naming(model):
@@ -47,6 +53,21 @@ def export(
     contents = _contents(folders.prefix(folder), runtime.compiler, layout)
     folders.write(folder, contents)
     return Exported(folder, processor, layout, sum(map(len, contents.values())))
+
+
+def _read(model: Path, outputs: Sequence[str]) -> Graph:
+    """Commas separate the names in `outputs`, unless a backslash comes before them."""
+    names = [name.replace("\\,", ",") for option in outputs for name in re.split(r"(?<!\\),", option)]
+    try:
+        return formats.read(model, names or None)
+    except formats.MissingOperatorsError as error:
+        cut = ",".join(files.printable(name, _LONGEST_NAME).replace(",", "\\,") for name in error.outputs)
+        advice = (
+            f"keep what lies before them with --outputs {shlex.quote(cut)}" if cut else "no layer comes before them"
+        )
+        raise ModelError(
+            f"{model} has operators that only its own runtime can run, and a bundle cannot: {error.operators}; {advice}"
+        ) from None
 
 
 def _contents(prefix: str, compiler: cross.CrossCompiler, layout: Layout) -> dict[str, bytes | bytearray]:
@@ -74,6 +95,7 @@ def _contents(prefix: str, compiler: cross.CrossCompiler, layout: Layout) -> dic
         "library": library,
         "library_crc32": zlib.crc32(linked[library]),
         "files": list(contents),
+        "is_streaming": bool(layout.states),
         "inputs": list(map(_described, layout.inputs)),
         "outputs": list(map(_described, layout.outputs)),
     }

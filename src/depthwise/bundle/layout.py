@@ -44,7 +44,7 @@ class Layout:
         ]
         self.inputs = list(map(self._port, input_names, compiled.graph.inputs))
         self.outputs = list(map(self._port, output_names, compiled.graph.outputs))
-        self.states: list[State] = []
+        self.states = [State(at, self._place(initial).offset, initial.nbytes) for at, initial in compiled.states]
 
     def _place(self, data: HostArray) -> Ref:
         """Equal constants are stored once."""

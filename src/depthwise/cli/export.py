@@ -19,13 +19,17 @@ def export(
         list[str] | None,
         typer.Option(metavar="[NAME=]SIZES", help="An input's shape, such as 1,3,320,320, if the file leaves it open."),
     ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Cut the model at these tensors, which become its outputs."),
+    ] = None,
     dtype: options.StoredAs = None,
 ) -> None:
     """Compile a network into a folder that runs at once on a CPU, from C or from Python with NumPy alone."""
     # The other commands need not wait for LLVM to load.
     from depthwise.bundle import export, folders
 
-    folder, processor, layout, nbytes = export.export(model, output, target, shape or (), dtype)
+    folder, processor, layout, nbytes = export.export(model, output, target, shape or (), dtype, outputs or ())
     needs = f", which needs {', '.join(processor.features)}" if processor.features else ""
     print(f"wrote {output}: {nbytes / 1e6:.1f} MB for {processor}{needs}")
     for kind, ports in (("input", layout.inputs), ("output", layout.outputs)):

@@ -9,7 +9,9 @@ import operator
 import os
 import platform
 import sys
+import threading
 import zlib
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +87,7 @@ def _open_library(manifest: dict[str, Any]) -> ctypes.CDLL:
 
 
 class Model:
-    """The model, with its weights in memory. Threads may call it at once, unless it keeps state between calls."""
+    """The model, with its weights in memory. Any thread may call it, and a streaming model's calls take turns."""
 
     _handle = None
 
@@ -97,6 +99,7 @@ class Model:
             library, prefix, identity = _open_library(manifest), manifest["prefix"], manifest["identity"]
             self.inputs = [_tensor(**each) for each in manifest["inputs"]]
             self.outputs = [_tensor(**each) for each in manifest["outputs"]]
+            self._turns: Any = threading.Lock() if manifest["is_streaming"] else nullcontext()
             self._functions = {
                 name: library[f"{prefix}_{name}"]
                 for name in ("open", "run", "reset", "set_threads", "get_threads", "close", "error", "identity")
@@ -112,8 +115,9 @@ class Model:
             self._call("set_threads", self._handle, min(int(threads), 2**31 - 1))
 
     def _call(self, function: str, *arguments: Any) -> None:
-        if self._functions[function](*arguments):
-            raise Error(self._functions["error"]().decode(errors="replace"))
+        with self._turns:
+            if self._functions[function](*arguments):
+                raise Error(self._functions["error"]().decode(errors="replace"))
 
     @property
     def threads(self) -> int:
