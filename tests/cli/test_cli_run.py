@@ -219,7 +219,18 @@ def test_summary_needs_no_input_and_times_add_to_it(run, tmp_path):
         ([], "give a file for each of the model's: 't0' (int8, 1×2×3×3)"),
         (["image.png", "image.png"], "2 inputs were given"),
         (["absent.png"], "cannot be read"),
-        (["."], "a folder"),
+        (["empty"], "a folder with no images"),
+        ([".", "."], "2 inputs are folders"),
+        ([".", "--picture", "."], "which is an input"),
+        ([".", "--picture", "drawn.png"], "give the name of a folder"),
+        (["image.png", "--picture", "image.png"], "which is an input"),
+        (["image.png", "--picture", "drawn.svg"], "ends in one of .png"),
+        (["image.png", "--picture", "drawn.png"], "no output of this model is known to be either"),
+        (["image.png", "--size", "2x3"], "takes 3x2"),
+        (["image.png", "--size", "0"], "--size is '0'"),
+        (["image.png", "--threads", "0"], "--threads is 0"),
+        (["image.png", "--threshold", "nan"], "--threshold is nan"),
+        (["large.npy", "--bgr"], "are for images"),
         (["net.tflite"], "neither an image nor"),
         (["cut.png"], "cannot be decoded"),
         (["cut.npy"], "truncated"),
@@ -247,6 +258,7 @@ def test_summary_needs_no_input_and_times_add_to_it(run, tmp_path):
     ],
 )
 def test_bad_argument_gets_one_line(run, echo, tmp_path, arguments, message):
+    (tmp_path / "empty").mkdir()
     arrays = {"objects": [None], "words": ["a"], "flat": PIXELS.ravel(), "large": PIXELS}
     for name, values in arrays.items():
         np.save(f"{name}.npy", values)

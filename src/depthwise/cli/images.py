@@ -12,12 +12,25 @@ from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentError
 from depthwise.graph.formats import files
 
+# The files in a folder that count as images.
+SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 # The other frames of these formats are previews, depth maps or layers of the first.
 _ONE_PICTURE = ("MPO", "PSD")
 # Values of a TIFF file's tags.
 _SIGNED, _WHITE_IS_ZERO = 2, 0
 _INSTEAD = "save it with 8 bits for each channel, or give the model's own values in a .npy file"
 _DAMAGE = (OSError, EOFError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError, RuntimeWarning)
+
+
+def listed(folder: Path) -> list[Path]:
+    """Return a folder's images by name, without hidden ones and those in its subfolders."""
+    try:
+        paths = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and not path.is_dir()]
+    except OSError as error:
+        raise ArgumentError(f"{folder} cannot be read: {error.strerror}") from None
+    if not (shown := sorted(path for path in paths if not path.name.startswith("."))):
+        raise ArgumentError(f"{folder} is a folder with no images; their names end in {', '.join(SUFFIXES)}")
+    return shown
 
 
 def read(path: Path) -> Image.Image:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from depthwise.errors import ArgumentError
@@ -12,6 +13,7 @@ INDEX = re.compile(r"[0-9]{1,9}")
 _NUMBERED = re.compile(rf"({INDEX.pattern})(?:[\s:]|[,;.)](?![0-9]))[\s:]*(.*)")
 _NUMBER_LAST = re.compile(rf"(.*?)[\s:,;=]+({INDEX.pattern})")
 _BACKGROUND = re.compile(r"[\W_]*background[\W_]*", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"[\W_]*|n/a|none|unlabell?ed", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,18 @@ class Lines:
 
 
 Labels = Listed | Numbered | Lines
+
+
+def for_detector(labels: Labels, count: int) -> dict[int, str]:
+    """A detector's classes count from 0 and leave out the background, for which its label maps keep the number 0."""
+    with suppress(ArgumentError):
+        names = labels.for_classes(count + 1)
+        if _BACKGROUND.fullmatch(first := names.get(0, "")) or _PLACEHOLDER.fullmatch(first):
+            return {index - 1: name for index, name in names.items() if index}
+    names = labels.for_classes(count)
+    if 0 not in names:
+        raise ArgumentError(f"the labels are numbered from {min(names)} to {max(names)}; number them 1 to {count}")
+    return names
 
 
 def _are_quantities(pairs: Sequence[tuple[int, str]]) -> bool:

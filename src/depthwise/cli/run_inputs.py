@@ -1,22 +1,29 @@
 """Turns images and .npy files into a model's inputs."""
 
+import importlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from depthwise import dtypes, quant
+from depthwise.cli.model_notes import Notes
 from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ArgumentError, Error
 from depthwise.graph.formats import files
 from depthwise.graph.model import TensorInfo
 from depthwise.graph.values import Quantization
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _CHANNELS = {1, 3}
+_MOST_PIXELS = 2**26
 
 
 class _Input(NamedTuple):
@@ -94,18 +101,93 @@ def _described(port: _Input) -> str:
     return f"{files.quoted(port.name)} ({port.dtype}, {'×'.join(str(size or '?') for size in port.shape) or 'scalar'})"
 
 
-def read_all(paths: Sequence[Path], inputs: Sequence[TensorInfo], scaling: Scaling) -> list[HostArray]:
-    ports = list(map(_Input._make, inputs))
-    if len(paths) != len(ports):
-        wanted = ", ".join(map(_described, ports[:8]))
-        raise ArgumentError(f"{len(paths)} inputs were given; give a file for each of the model's: {wanted}")
+class UnreadableImageError(ArgumentError):
+    """The fault lies in one image, and not in the model or the options."""
+
+
+class Preparation(NamedTuple):
+    """The options that apply to images."""
+
+    scaling: Scaling
+    size: tuple[int, int] | None  # the width and the height
+    is_bgr: bool
+
+
+class Inputs(NamedTuple):
+    """A call's arrays, and facts about the first that is an image."""
+
+    arrays: list[HostArray]
+    image: "Image | None"  # as it was read, if it came from an image file
+    fitted_size: tuple[int, int] | None  # its width and height in the model
+    is_planar: bool
+
+
+def parse_size(given: str | None) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    parsed = re.fullmatch(r"([1-9][0-9]{0,4})(?:[x×]([1-9][0-9]{0,4}))?", given)
+    if not parsed or int(parsed[1]) * int(parsed[2] or parsed[1]) > _MOST_PIXELS:
+        raise ArgumentError(
+            f"--size is {given!r}; give a width and a height as in 640x480, or one number for both, "
+            f"of at most {_MOST_PIXELS} pixels in all"
+        )
+    return int(parsed[1]), int(parsed[2] or parsed[1])
+
+
+def check_pillow() -> None:
+    try:
+        importlib.import_module("depthwise.cli.images")
+    except ImportError as error:
+        raise Error(f"reading images needs Pillow: pip install pillow ({error})") from None
+
+
+def read_all(paths: Sequence[Path], inputs: Sequence[TensorInfo], preparation: Preparation, notes: Notes) -> Inputs:
+    ports = dict(enumerate(map(_Input._make, inputs)))
+    # A detector that takes its image's size needs no file for that.
+    size_input = notes.detector.size_input if notes.detector and len(paths) == len(ports) - 1 else None
+    wanted = [index for index in ports if index != size_input]
+    if len(paths) != len(wanted):
+        listed = ", ".join(map(_described, list(ports.values())[:8]))
+        raise ArgumentError(f"{len(paths)} inputs were given; give a file for each of the model's: {listed}")
     are_arrays = [path.suffix.lower() == ".npy" for path in paths]
-    if all(are_arrays) and scaling != Scaling((), (), False):
-        raise ArgumentError("--mean, --std and --raw are for images, and every input is a .npy file")
-    return [
-        _array(path, port) if is_array else _image(path, port, scaling)
-        for path, port, is_array in zip(paths, ports, are_arrays, strict=True)
-    ]
+    if all(are_arrays) and preparation != (Scaling((), (), False), None, False):
+        raise ArgumentError("--mean, --std, --raw, --size and --bgr are for images, and every input is a .npy file")
+    arrays, images = {}, {}
+    for index, path, is_array in zip(wanted, paths, are_arrays, strict=True):
+        if is_array:
+            arrays[index] = _array(path, ports[index])
+        elif not _is_image(ports[index].shape):
+            described = _described(ports[index])
+            raise ArgumentError(f"input {described} is not one grey or RGB image; give a .npy file, not {path}")
+        else:
+            scaling = _scaling(preparation.scaling, notes, index, ports[index])
+            images[index], arrays[index] = _image(path, ports[index], preparation._replace(scaling=scaling))
+    first = next((index for index in images or arrays if _is_image(ports[index].shape)), None)
+    image, size, is_planar = None, None, False
+    if first is not None:
+        image, is_planar = images.get(first), _is_planar(ports[first].shape)
+        height, width = arrays[first].shape[-2:] if is_planar else arrays[first].shape[-3:-1]
+        size = width, height
+    if size_input is not None:
+        arrays[size_input] = np.array([image.size if image else size or (1, 1)], ports[size_input].dtype)
+    return Inputs([arrays[index] for index in ports], image, size, is_planar)
+
+
+def _scaling(asked: Scaling, notes: Notes, index: int, port: _Input) -> Scaling:
+    """The options come before the file's own normalisation, which integers without a scale cannot take."""
+    if asked != Scaling((), (), False) or (port.dtype.kind != "f" and not port.quantization):
+        return asked
+    if notes.is_damaged:
+        raise ArgumentError("the model's metadata is damaged, so its normalisation is unknown; give --mean and --std")
+    mean, std = notes.normalisations.get(index, ((), ()))
+    channels = port.shape[-3 if _is_planar(port.shape) else -1] or 1
+    if not {len(mean), len(std)} <= {0, 1, channels}:
+        raise ArgumentError(f"the model's metadata does not suit input {_described(port)}; give --mean and --std")
+    own, ramp = Scaling(mean, std, False), np.arange(256, dtype=np.uint8).repeat(channels).reshape(256, channels)
+    # Most 8-bit inputs' scales undo the normalisation, and doing both would only add rounding errors.
+    if port.dtype in QUANTIZED and np.abs(own.apply(ramp, port).astype(int) - asked.apply(ramp, port)).max() <= 1:
+        return asked
+    return own
 
 
 def _from_real(real: HostArray, port: _Input, what: str) -> HostArray:
@@ -137,16 +219,31 @@ def _array(path: Path, port: _Input) -> HostArray:
     return stored
 
 
-def _image(path: Path, port: _Input, scaling: Scaling) -> HostArray:
-    batch, shape = port.shape[:-3], port.shape[-3:]
-    if len(shape) < 3 or batch not in ((), (1,), (None,)) or not {shape[0], shape[2]} & _CHANNELS:
-        raise ArgumentError(f"input {_described(port)} is not one grey or RGB image; give a .npy file, not {path}")
-    is_planar = shape[2] not in _CHANNELS
+def _is_image(shape: Sequence[int | None]) -> bool:
+    return len(shape) >= 3 and shape[:-3] in ((), (1,), (None,)) and bool({shape[-3], shape[-1]} & _CHANNELS)
+
+
+def _is_planar(shape: Sequence[int | None]) -> bool:
+    return shape[-1] not in _CHANNELS
+
+
+def _image(path: Path, port: _Input, preparation: Preparation) -> "tuple[Image, HostArray]":
+    batch, shape, is_planar = port.shape[:-3], port.shape[-3:], _is_planar(port.shape)
     height, width, channels = (*shape[1:], shape[0]) if is_planar else shape
+    if size := preparation.size:
+        if width not in (None, size[0]) or height not in (None, size[1]):
+            raise ArgumentError(
+                f"--size is {size[0]}x{size[1]}, and input {_described(port)} takes {width or '?'}x{height or '?'}"
+            )
+        width, height = size
+    check_pillow()
+    from depthwise.cli import images
+
     try:
-        from depthwise.cli import images
-    except ImportError as error:
-        raise Error(f"reading images needs Pillow: pip install pillow ({error})") from None
-    values = scaling.apply(images.pixels(images.read(path), height, width, channels), port)
+        image = images.read(path)
+    except ArgumentError as error:
+        raise UnreadableImageError(str(error)) from None
+    pixels = images.pixels(image, height, width, channels)
+    values = preparation.scaling.apply(pixels[..., ::-1] if preparation.is_bgr else pixels, port)
     values = values.transpose(2, 0, 1) if is_planar else values
-    return np.ascontiguousarray(values[np.newaxis] if batch else values)
+    return image, np.ascontiguousarray(values[np.newaxis] if batch else values)

@@ -29,7 +29,7 @@ def console() -> Console:
 @contextmanager
 def progress(items: Sequence[Item], name: Callable[[Item], str]) -> Iterator[Iterator[Item]]:
     """The items, with a bar that is drawn between them: a drawing thread would disturb timings."""
-    stderr = Console(stderr=True)
+    stderr = Console(stderr=True, soft_wrap=True)
     bar = Progress(
         BarColumn(),
         MofNCompleteColumn(),
@@ -37,7 +37,8 @@ def progress(items: Sequence[Item], name: Callable[[Item], str]) -> Iterator[Ite
         console=stderr,
         auto_refresh=False,
         transient=True,
-        redirect_stdout=False,
+        # Lines that are printed meanwhile then appear above the bar.
+        redirect_stdout=sys.stdout.isatty(),
         disable=not stderr.is_terminal,
     )
     task = bar.add_task("starting", total=len(items))
