@@ -4,14 +4,17 @@ import importlib as _importlib
 import typing as _typing
 
 from depthwise.activation import Activation
-from depthwise.api.functional import conv1d, conv2d, to_device
+from depthwise.api.functional import conv1d, conv2d, conv3d, to_device
 from depthwise.api.gradients import (
     conv1d_input_gradient,
     conv1d_weight_gradient,
     conv2d_input_gradient,
     conv2d_weight_gradient,
+    conv3d_input_gradient,
+    conv3d_weight_gradient,
     conv_transpose1d,
     conv_transpose2d,
+    conv_transpose3d,
 )
 from depthwise.api.plan import Plan, plan
 from depthwise.api.quantizing import dequantize, quantize
@@ -70,8 +73,12 @@ __all__ = [
     "conv2d",
     "conv2d_input_gradient",
     "conv2d_weight_gradient",
+    "conv3d",
+    "conv3d_input_gradient",
+    "conv3d_weight_gradient",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "dequantize",
     "devices",
     "export_tuning",

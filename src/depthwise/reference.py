@@ -13,8 +13,17 @@ from depthwise.dtypes import DType, HostArray
 from depthwise.quant import Quant
 
 Pair = tuple[int, int]
+PerAxis = tuple[int, ...]
 erf = np.vectorize(math.erf, otypes=[np.float64])
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def _channels_last(images: HostArray, layout: str) -> HostArray:
+    return images if layout.endswith("C") else np.moveaxis(images, 1, -1)
+
+
+def _in_layout(images: HostArray, layout: str) -> HostArray:
+    return images if layout.endswith("C") else np.moveaxis(images, -1, 1)
 
 
 def conv2d(
@@ -22,22 +31,22 @@ def conv2d(
     w: HostArray,
     bias: HostArray | None = None,
     *,
-    stride: Pair = (1, 1),
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0)),
-    dilation: Pair = (1, 1),
+    stride: PerAxis = (1, 1, 1),
+    padding: tuple[Pair, ...] = ((0, 0),) * 3,
+    dilation: PerAxis = (1, 1, 1),
     ceil_mode: bool = False,
     layout: str = "NHWC",
     activation: str | Activation | None = None,
 ) -> HostArray:
-    """The float64 result. `x` has a batch axis, and `w` is (KH, KW, C·M) in both layouts."""
-    image = np.asarray(x, np.float64)
-    if layout == "NCHW":
-        image = image.transpose(0, 2, 3, 1)
-    weights = np.asarray(w, np.float64)
-    image = np.repeat(image, weights.shape[2] // image.shape[3], axis=3)
+    """Return the float64 result. `x` has a batch axis, and `w` is (KH, KW, C·M) in both layouts.
+
+    Like the other functions here, it also takes volumes. Their `w` is (KD, KH, KW, C·M).
+    """
+    image, weights = _channels_last(np.asarray(x, np.float64), layout), np.asarray(w, np.float64)
+    image = np.repeat(image, weights.shape[-1] // image.shape[-1], axis=-1)
 
     sizes, pads = [], []
-    for axis in range(2):
+    for axis in range(image.ndim - 2):
         before, after = padding[axis]
         room = image.shape[1 + axis] + before + after - (weights.shape[axis] - 1) * dilation[axis] - 1
         steps = -(-room // stride[axis]) if ceil_mode else room // stride[axis]
@@ -45,15 +54,17 @@ def conv2d(
         pads.append((before, after + max(0, steps * stride[axis] - room)))
     image = np.pad(image, [(0, 0), *pads, (0, 0)])
 
-    total = np.zeros((image.shape[0], *sizes, image.shape[3]))
+    total = np.zeros((image.shape[0], *sizes, image.shape[-1]))
     with np.errstate(all="ignore"):
-        for ky, kx in np.ndindex(*weights.shape[:2]):
-            window = image[:, ky * dilation[0] :: stride[0], kx * dilation[1] :: stride[1]]
-            total += window[:, : sizes[0], : sizes[1]] * weights[ky, kx]
+        for tap in np.ndindex(*weights.shape[:-1]):
+            window = image[:, *(slice(own * dilation[axis], None, stride[axis]) for axis, own in enumerate(tap))]
+            total += window[:, *map(slice, sizes)] * weights[tap]
         if bias is not None:
             total += np.asarray(bias, np.float64)
-    result = activate(total, activation)
-    return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+    return _in_layout(activate(total, activation), layout)
+
+
+conv3d = conv2d
 
 
 def quantized_conv2d(
@@ -67,7 +78,7 @@ def quantized_conv2d(
     **geometry: Any,
 ) -> HostArray:
     """The 8-bit result, in unbounded integers. The arguments are `conv2d`'s."""
-    image = x.transpose(0, 2, 3, 1) if layout == "NCHW" else x
+    image = _channels_last(x, layout)
     sums = conv2d(image.astype(int) - quant.input[1], w.astype(int) - np.array(quant.weights[1]), bias, **geometry)
     totals = sums.astype(np.int64)
     chosen, info = activations.parse(activation), np.iinfo(x.dtype)
@@ -90,7 +101,7 @@ def quantized_conv2d(
     else:
         result = stored(activate((result - zero) * (scale or 1), chosen), *quant.output)
     result = np.clip(result, *quant.bounds or (info.min, info.max)).astype(x.dtype)
-    return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+    return _in_layout(result, layout)
 
 
 def _scaled(totals: HostArray, quant: Quant, channel: int) -> HostArray:
@@ -111,59 +122,58 @@ def _scaled(totals: HostArray, quant: Quant, channel: int) -> HostArray:
 
 
 def _walks(
-    size: Pair, outputs: Pair, taps: Pair, stride: Pair, padding: tuple[Pair, Pair], dilation: Pair
-) -> Iterator[tuple[Pair, tuple[Any, ...], tuple[Any, ...]]]:
+    size: PerAxis, outputs: PerAxis, taps: PerAxis, stride: PerAxis, padding: tuple[Pair, ...], dilation: PerAxis
+) -> Iterator[tuple[PerAxis, tuple[Any, ...], tuple[Any, ...]]]:
     """For each tap, the NHWC indices of the inputs that it reads and of the outputs that it adds to."""
-    for ky, kx in np.ndindex(*taps):
+    for place in np.ndindex(*taps):
         sources, results = [], []
-        for axis, tap in enumerate((ky, kx)):
+        for axis, tap in enumerate(place):
             source = np.arange(outputs[axis]) * stride[axis] - padding[axis][0] + tap * dilation[axis]
             inside = np.flatnonzero((source >= 0) & (source < size[axis]))
             sources.append(source[inside])
             results.append(inside)
-        yield (ky, kx), (slice(None), *np.ix_(*sources)), (slice(None), *np.ix_(*results))
+        yield place, (slice(None), *np.ix_(*sources)), (slice(None), *np.ix_(*results))
 
 
 def input_gradient(
     grad: HostArray,
     w: HostArray,
-    size: Pair,
+    size: PerAxis,
     multiplier: int = 1,
     *,
-    stride: Pair = (1, 1),
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0)),
-    dilation: Pair = (1, 1),
+    stride: PerAxis = (1, 1, 1),
+    padding: tuple[Pair, ...] = ((0, 0),) * 3,
+    dilation: PerAxis = (1, 1, 1),
     layout: str = "NHWC",
 ) -> HostArray:
-    """The float64 gradient of `conv2d`'s input, whose height and width are `size`."""
-    given = np.asarray(grad, np.float64).transpose((0, 2, 3, 1) if layout == "NCHW" else (0, 1, 2, 3))
-    weights, total = np.asarray(w, np.float64), np.zeros((len(given), *size, given.shape[3]))
+    """The float64 gradient of `conv2d`'s input, whose size along each spatial axis is in `size`."""
+    given = _channels_last(np.asarray(grad, np.float64), layout)
+    weights, total = np.asarray(w, np.float64), np.zeros((len(given), *size, given.shape[-1]))
     with np.errstate(all="ignore"):
-        for tap, sources, results in _walks(size, given.shape[1:3], weights.shape[:2], stride, padding, dilation):
+        for tap, sources, results in _walks(size, given.shape[1:-1], weights.shape[:-1], stride, padding, dilation):
             total[sources] += given[results] * weights[tap]
-        result: HostArray = total.reshape(*total.shape[:3], given.shape[3] // multiplier, multiplier).sum(-1)
-    return result.transpose(0, 3, 1, 2) if layout == "NCHW" else result
+        result: HostArray = total.reshape(*total.shape[:-1], given.shape[-1] // multiplier, multiplier).sum(-1)
+    return _in_layout(result, layout)
 
 
 def weight_gradient(
     x: HostArray,
     grad: HostArray,
-    taps: Pair,
+    taps: PerAxis,
     *,
-    stride: Pair = (1, 1),
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0)),
-    dilation: Pair = (1, 1),
+    stride: PerAxis = (1, 1, 1),
+    padding: tuple[Pair, ...] = ((0, 0),) * 3,
+    dilation: PerAxis = (1, 1, 1),
     layout: str = "NHWC",
 ) -> tuple[HostArray, HostArray]:
     """The float64 gradients of `conv2d`'s (KH, KW, C·M) weights, and of its bias."""
-    axes = (0, 2, 3, 1) if layout == "NCHW" else (0, 1, 2, 3)
-    image, given = (np.asarray(each, np.float64).transpose(axes) for each in (x, grad))
-    image = np.repeat(image, given.shape[3] // image.shape[3], axis=3)
-    total = np.zeros((*taps, given.shape[3]))
+    image, given = (_channels_last(np.asarray(each, np.float64), layout) for each in (x, grad))
+    image = np.repeat(image, given.shape[-1] // image.shape[-1], axis=-1)
+    total, axes = np.zeros((*taps, given.shape[-1])), list(range(given.ndim))
     with np.errstate(all="ignore"):
-        for tap, sources, results in _walks(image.shape[1:3], given.shape[1:3], taps, stride, padding, dilation):
-            total[tap] = np.einsum("nyxc,nyxc->c", image[sources], given[results])
-        return total, given.sum((0, 1, 2))
+        for tap, sources, results in _walks(image.shape[1:-1], given.shape[1:-1], taps, stride, padding, dilation):
+            total[tap] = np.einsum(image[sources], axes, given[results], axes, axes[-1:])
+        return total, given.sum(tuple(axes[:-1]))
 
 
 def _gate(x: HostArray, gate: HostArray) -> HostArray:

@@ -42,6 +42,12 @@ def test_every_schedule(first, stop):
 
 
 @_seeds(1, 21, 5)
+def test_every_schedule_of_volumes(first, stop):
+    ran = {key.split()[-1] for key in _counts("volumes", first, stop)}
+    assert {"channels", "rows", "direct", "gather", "packed"} <= ran
+
+
+@_seeds(1, 21, 5)
 def test_fused_operations(first, stop):
     ran = {tuple(key.split()) for key in _counts("fused", first, stop)}
     assert {(job, name) for job in trials.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job)} <= ran

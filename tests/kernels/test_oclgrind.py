@@ -59,6 +59,12 @@ def test_every_schedule_is_clean(grind, seed):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("seed", range(10))
+def test_every_schedule_of_volumes_is_clean(grind, seed):
+    assert _count(grind, "volumes", seed) >= 7
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(30))
 def test_every_candidate_is_clean(grind, seed):
     assert _count(grind, "layer", seed) > 1

@@ -26,6 +26,7 @@ OTHER_VALUES = {
         "multiplier": 2,
         "rows": Axis(5, 4),
         "cols": Axis(7, 6),
+        "depth": Axis(3, 2),
         "weight_dtype": "bfloat16",
         "weight_order": "channels",
         "bias_dtype": "float64",
@@ -88,7 +89,7 @@ def test_each_field_of_a_problem_changes_the_key(name):
     assert key_of(changed(PLAIN, name)) != key_of(PLAIN)
 
 
-@pytest.mark.parametrize("place", ["rows", "cols", "access"])
+@pytest.mark.parametrize("place", ["depth", "rows", "cols", "access"])
 def test_each_field_of_an_inner_record_changes_the_key(place):
     record = getattr(PLAIN, place)
     for name in OTHER_VALUES[type(record)]:
@@ -127,6 +128,7 @@ def test_every_name_of_format_1():
         '"access": {"x_pitch": 24, "y_pitch": 32, '
         '"alignment": 4, "weight_alignment": 8, "wide": true}, "fan_in": 3, "is_flipped": true, '
         '"may_round_weights": true, "is_weight_gradient": true, "scaling": {}, "sums_halves": true, '
-        """"planned_as": "Mali-G78", "grad_prologue": ["NormGradient(activation=Activation('relu'))"]}"""
+        """"planned_as": "Mali-G78", "grad_prologue": ["NormGradient(activation=Activation('relu'))"], """
+        '"depth": {"size": 3, "outputs": 2}}'
     )
     assert key_of(replace(PLAIN, computes="both_gradients")) == key_of(PLAIN) | {"has_both_gradients": True}

@@ -14,7 +14,10 @@ UNPADDED = ((0, 0), (0, 0))
 
 @dataclass(frozen=True)
 class Case:
-    """Weights are (KH, KW, C·M) in any layout. With "NLC" and "NCL", the first of each pair is ignored."""
+    """Weights are (KH, KW, C·M) in any layout. With "NLC" and "NCL", the first of each pair is ignored.
+
+    With "NDHWC" and "NCDHW", each pair is a triple.
+    """
 
     size: tuple[int, int] = (9, 10)
     channels: int = 8
@@ -76,18 +79,18 @@ class Case:
 
     @property
     def _reference_options(self):
-        padding = self.padding if self.rank == 2 else ((0, 0), self.padding[1])
+        padding = self.padding if self.rank > 1 else ((0, 0), self.padding[1])
         layout = "NHWC" if self.is_channels_last else "NCHW"
         return {"stride": self.stride, "padding": padding, "dilation": self.dilation, "layout": layout}
 
     def _with_rows(self, images):
-        return images if self.rank == 2 else np.expand_dims(images, 1 if self.is_channels_last else 2)
+        return images if self.rank > 1 else np.expand_dims(images, 1 if self.is_channels_last else 2)
 
     def expected_input_gradient(self, grad, w, multiplier=None):
-        size, w = (self.size, w) if self.rank == 2 else ((1, self.size[1]), w[None])
+        size, w = (self.size, w) if self.rank > 1 else ((1, self.size[1]), w[None])
         multiplier = multiplier or self.multiplier
         result = reference.input_gradient(self._with_rows(grad), w, size, multiplier, **self._reference_options)
-        return result if self.rank == 2 else result.squeeze(1 if self.is_channels_last else 2)
+        return result if self.rank > 1 else result.squeeze(1 if self.is_channels_last else 2)
 
     def expected_transposed(self, x, w, bias=None):
         """Of the transposed layer whose *result* has this case's size."""
@@ -97,9 +100,9 @@ class Case:
         return reference.activate(y, self.activation)
 
     def expected_weight_gradients(self, x, grad):
-        taps = self.taps if self.rank == 2 else (1, self.taps[1])
+        taps = self.taps if self.rank > 1 else (1, self.taps[1])
         w, bias = reference.weight_gradient(self._with_rows(x), self._with_rows(grad), taps, **self._reference_options)
-        return (w if self.rank == 2 else w[0]), bias
+        return (w if self.rank > 1 else w[0]), bias
 
     @property
     def output_padding(self):
@@ -111,16 +114,16 @@ class Case:
         return np.random.default_rng([seed, 1]).standard_normal(shape).astype(dtypes.NUMPY[self.dtype])
 
     def input_gradient(self, *operands, **options):
-        function = (dw.conv1d_input_gradient, dw.conv2d_input_gradient)[self.rank - 1]
+        function = getattr(dw, f"conv{self.rank}d_input_gradient")
         return function(*operands, **self.gradient_options | options)
 
     def weight_gradient(self, *operands, **options):
-        function = (dw.conv1d_weight_gradient, dw.conv2d_weight_gradient)[self.rank - 1]
+        function = getattr(dw, f"conv{self.rank}d_weight_gradient")
         return function(*operands, **self.gradient_options | {"dtype": self.weight_dtype} | options)
 
     def transpose(self, *operands, **options):
         usual = {name: value for name, value in self.options.items() if name != "ceil_mode"}
-        function = (dw.conv_transpose1d, dw.conv_transpose2d)[self.rank - 1]
+        function = getattr(dw, f"conv_transpose{self.rank}d")
         return function(*operands, **usual | {"output_padding": self.output_padding} | options)
 
     def check_input_gradient(self, result, expected, note=""):
@@ -138,7 +141,7 @@ class Case:
         return np.full(shape, np.nan, dtypes.NUMPY[self.dtype])
 
     def convolve(self, *operands, **options):
-        return (dw.conv1d, dw.conv2d)[self.rank - 1](*operands, **self.options | options)
+        return getattr(dw, f"conv{self.rank}d")(*operands, **self.options | options)
 
     def plan(self, *operands, **options):
         plan = dw.plan(*operands, **self.options | options)

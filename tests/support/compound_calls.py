@@ -114,12 +114,12 @@ def schedules(target, task):
     return [kind.name for kind in heuristics.kinds_for(CompoundCall(trials.Case(), task).problem, target)]
 
 
-def find(target, task, name, twist, seed):
+def find(target, task, name, twist, seed, is_volume=False):
     """Return a random call and one of the schedule's candidates for it. The twist is dropped if it has none."""
     rng = random.Random(f"{task} {name} {twist} {seed}")
     for attempt in range(2000):
         twist = twist if attempt < 200 else "plain"
-        case = trials.random_case(rng, twist)
+        case = trials.random_case(rng, twist, is_volume=is_volume)
         prologue = rng.choice(
             [
                 (),

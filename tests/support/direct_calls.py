@@ -19,7 +19,8 @@ def with_run_time_sizes(problem):
     """Return the size-generic form of a problem."""
     if problem.cols.size is None:
         return problem
-    rows, cols = (specialize.any_size(axis, axis.outputs) for axis in (problem.rows, problem.cols))
+    depth, rows, cols = (specialize.any_size(axis, axis.outputs) for axis in problem.axes)
+    problem = replace(problem, depth=depth) if problem.is_volume else problem
     pixel = np.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
     alignment = int(np.gcd(problem.access.alignment, pixel * problem.itemsize))
     return replace(problem, rows=rows, cols=cols, access=replace(problem.access, alignment=alignment))
@@ -35,7 +36,7 @@ class Call:
         problem = problem if epilogue is None else replace(problem, epilogue=epilogue)
         wider = problem.channels + spare, problem.out_channels + spare
         steps = wider[0] * int(np.prod(layer.size)), wider[1] * int(np.prod(layer.out_size))
-        self.sizes = Sizes(case.batch, *steps, *layer.size, *layer.out_size)
+        self.sizes = Sizes.of(layer, *steps)
         starts = [
             spare // 2 * (1 if case.is_channels_last else step // n) for step, n in zip(steps, wider, strict=True)
         ]

@@ -35,12 +35,12 @@ def triples(target):
     ]
 
 
-def find(target, job, name, chain, twist, seed, dtypes=None):
+def find(target, job, name, chain, twist, seed, dtypes=None, is_volume=False):
     """Return a call and one of the schedule's candidates for it. The twist is dropped if the schedule has none."""
     rng = random.Random(f"{job} {name} {chain} {twist} {seed}")
     for attempt in range(3000):
         twist = twist if attempt < 300 else "plain"
-        case = trials.random_case(rng, twist, job)
+        case = trials.random_case(rng, twist, job, is_volume)
         if (dtypes and case.dtype not in dtypes) or not trials.offered(
             trials.layer_of(case, job).problem, target, name
         ):

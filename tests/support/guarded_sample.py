@@ -3,6 +3,7 @@
 For each seed from FIRST up to STOP, KIND runs:
   layers      a random layer, with every kernel that the tuner may pick and a few that only a user would
   schedules   one kernel of each schedule in each job
+  volumes     as schedules, on 3-D layers
   fused       one kernel of each float schedule in each job, with every fused operation on both sides
   causal      a random causal convolution, forward and backward, and an update of its state
 """
@@ -58,18 +59,24 @@ def layers(seed):
     counts.update(["problems", processor])
 
 
-def schedules(seed):
+def schedules(seed, is_volume=False):
     rng = random.Random(seed)
-    pairs = [(job, name) for job in sweeps.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job)]
+    pairs = [
+        (job, name) for job in sweeps.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job, "plain", is_volume)
+    ]
     for turn, (job, name) in enumerate(pairs):
         processor = "host" if name == "dots" else _processor(seed * len(pairs) + turn)
         _run(
             processor,
-            lambda job=job, name=name, turn=turn: sweeps.layer_for("cpu", job, name, 7 * turn + 200 * seed),
+            lambda job=job, name=name, turn=turn: sweeps.layer_for("cpu", job, name, 7 * turn + 200 * seed, is_volume),
             lambda recipes, name=name: sweeps.one_of_each([each for each in recipes if each.name == name], rng),
             rng,
         )
         counts.update(["problems", processor])
+
+
+def volumes(seed):
+    schedules(seed, is_volume=True)
 
 
 def fused(seed):
@@ -107,5 +114,5 @@ if __name__ == "__main__":
     faulthandler.enable()
     kind, first, stop = sys.argv[1:]
     for seed in range(int(first), int(stop)):
-        {"layers": layers, "schedules": schedules, "fused": fused, "causal": causal}[kind](seed)
+        {"layers": layers, "schedules": schedules, "volumes": volumes, "fused": fused, "causal": causal}[kind](seed)
     print(dict(sorted(counts.items())))

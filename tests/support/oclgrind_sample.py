@@ -69,6 +69,15 @@ def schedules(device, seed):
     return count + 2
 
 
+def volumes(device, seed):
+    target, rng, count = _without_images(device), random.Random(seed), 0
+    for job in ("forward", "input_gradient", "weight_gradient"):
+        for name in trials.schedules(target, job, is_volume=True):
+            drawn = sweeps.layer_for(device, job, name, 200 * seed + 7 * count, is_volume=True)
+            count += _run(drawn, [rng.choice([each for each in drawn.contenders() if each.name == name])])
+    return count
+
+
 def _reads_image(recipe):
     return any(value for option, value in recipe.schedule.options if option.endswith("_image"))
 
@@ -101,5 +110,7 @@ if __name__ == "__main__":
     kept, plain_init = [], opencl._Buffer.__init__
     opencl._Buffer.__init__ = lambda self, buffer: (kept.append(buffer), plain_init(self, buffer))[1]
     simulator = next(str(each) for each in dw.devices() if "Oclgrind" in each.description)
-    run = {"schedules": schedules, "layer": layer, "images": images, "network": network}[sys.argv[1]]
+    run = {"schedules": schedules, "volumes": volumes, "layer": layer, "images": images, "network": network}[
+        sys.argv[1]
+    ]
     print(run(simulator, *map(int, sys.argv[2:])), "kernels ran")

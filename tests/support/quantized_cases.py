@@ -101,13 +101,13 @@ class QuantizedCase(Case):
 
     def folded(self, problem, seed=0):
         w, bias = self.parameters(seed)
-        return folding.fold(problem, self.quant, w if self.rank == 2 else w[None], bias)
+        return folding.fold(problem, self.quant, w.reshape(-1, *w.shape[-2:]), bias)
 
     def expected(self, x, w, bias=None, quant=None):
         options = self._reference_options | {"ceil_mode": self.ceil_mode, "activation": self.activation}
-        w = w if self.rank == 2 else w[None]
+        w = w if self.rank > 1 else w[None]
         y = reference.quantized_conv2d(self._with_rows(x), w, bias, quant or self.quant, **options)
-        return y if self.rank == 2 else y.squeeze(1 if self.is_channels_last else 2)
+        return y if self.rank > 1 else y.squeeze(1 if self.is_channels_last else 2)
 
     def blank(self, shape):
         return np.full(shape, 77, self.dtype)

@@ -38,7 +38,7 @@ def strangers(recipes, rng, count):
     """Legal options that no schedule offers, such as an imported tuning result may hold."""
     found = {}
     for recipe in rng.choices(recipes, k=20 * count):
-        names = rng.sample(recipe.option_names(), min(2, len(recipe.option_names())))
+        names = rng.sample(options := recipe.options_for(recipe.problem), min(2, len(options)))
         changes = {name: rng.choice([0, 1, 2, 3, 4, 5, 7, 8, 12, 16, 33, 64]) for name in names}
         schedule = dw.Schedule(recipe.name, **dict(recipe.schedule.options) | changes)
         with suppress(dw.ArgumentError):
@@ -137,7 +137,9 @@ class Layer:
         case, found = self.case, []
         axes = zip(case.taps, case.dilation, case.padding, strict=True)
         least = [max(1, (taps - 1) * dilation + 1 - sum(pads)) for taps, dilation, pads in axes]
-        is_open = (bool(self.typical) and case.rank == 2, bool(self.typical) or case.rank == 1)
+        is_open = (bool(self.typical) and case.rank > 1,) * (len(case.size) - 1) + (
+            bool(self.typical) or case.rank == 1,
+        )
         for _ in range(count if any(is_open) else 1):
             size = [
                 rng.choice([low, low + rng.randrange(9), rng.randint(low, own + 9)]) if varies else own
@@ -149,7 +151,7 @@ class Layer:
 
 def _enlarged(case, rng):
     """Perhaps with many channels or rows, which kernels take in blocks and strips."""
-    height, width = case.size
+    height, width = case.size[-2:]
     changes = [{}, {}, {"channels": rng.choice([40, 65, 128, 256, 515])}]
     if case.rank == 2:
         changes += [{"size": (height + rng.choice([56, 300]), width)}, {"size": (height + 50, width + 50)}]
@@ -159,21 +161,21 @@ def _enlarged(case, rng):
     return larger if math.prod((*larger.shape, *case.taps, case.multiplier)) <= trials._MOST_PRODUCTS else case
 
 
-def layer(device, seed):
+def layer(device, seed, is_volume=False):
     """Jobs take turns, and each goes through its twists. One layer in three has size-generic kernels."""
     rng, supported = random.Random(f"sweep {seed}"), runtimes.get(device).device.dtypes
     turn, job = seed // len(JOBS), JOBS[seed % len(JOBS)]
     twists = [twist for twist in trials.TWISTS[job] if (device, twist) != ("cpu", "64_bit_offsets")]
     twist = twists[(turn + seed % len(JOBS)) % len(twists)]
-    case = trials.random_case(rng, twist, job)
+    case = trials.random_case(rng, twist, job, is_volume)
     while case.dtype not in supported:
-        case = trials.random_case(rng, twist, job)
+        case = trials.random_case(rng, twist, job, is_volume)
     typical = (rng.choice([10, 20, 80]), rng.choice([10, 20, 80])) if rng.random() < 1 / 3 else None
-    return Layer(device, _enlarged(case, rng), job, twist, typical if case.rank == 2 else None)
+    return Layer(device, _enlarged(case, rng), job, twist, typical if case.rank > 1 else None)
 
 
-def layer_for(device, job, name, seed=0):
+def layer_for(device, job, name, seed=0, is_volume=False):
     """The first such layer, from a seed on, that a schedule takes."""
-    layers = (layer(device, turn * len(JOBS) + JOBS.index(job)) for turn in range(seed, seed + 2000))
+    layers = (layer(device, turn * len(JOBS) + JOBS.index(job), is_volume) for turn in range(seed, seed + 2000))
     target = runtimes.get(device).target
     return next(each for each in layers if trials.offered(each.problem, target, name))

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cases import UNPADDED, Case
+from cases import Case
 from quantized_cases import QuantizedCase
 from simulator import HOPPER
 from views import View
@@ -61,15 +61,21 @@ def _axis(rng, sizes=(1, 4, 7, 8, 14, 16, 24, 33), filters=(1, 2, 3, 3, 3, 4, 5,
     return max(rng.choice(sizes), (taps - 1) * dilation + 1 - sum(pads)), taps, stride, dilation, pads
 
 
-def random_case(rng, twist="plain", job="forward"):
+def random_case(rng, twist="plain", job="forward", is_volume=False):
     if job == "quantized":
-        return QuantizedCase.like(random_case(rng, twist), rng)
+        return QuantizedCase.like(random_case(rng, twist, is_volume=is_volume), rng)
     layout = rng.choice(["NHWC", "NHWC", "NCHW", "NCHW", "NLC", "NCL"])
     axes = [_axis(rng), _axis(rng)]
     if twist == "wide_image":
         axes = [_axis(rng, sizes=(2, 5, 9)), _axis(rng, sizes=(257, 600, 1031, 2500))]
     if twist == "long_filter":
         axes[1 if len(layout) == 3 else rng.randrange(2)] = _axis(rng, (14, 40, 100), (13, 31, 51, 70))
+    if is_volume:
+        layout = rng.choice(["NDHWC", "NCDHW"])
+        axes = [_axis(rng, (1, 2, 3, 5, 8, 9), (1, 2, 3, 3, 3, 4, 5)), *axes]
+        if twist == "long_filter":
+            rng.shuffle(axes)
+        axes[0] = (2, *axes[0][1:]) if axes[0][:2] == (1, 1) else axes[0]  # or it might be a 2-D layer
     if len(layout) == 3:
         axes[0] = (1, 1, 1, 1, (0, 0))
     size, taps, stride, dilation, padding = zip(*axes, strict=True)
@@ -91,13 +97,15 @@ def random_case(rng, twist="plain", job="forward"):
     if twist in ("float32_weights", "rounded_weights"):
         case = replace(case, dtype=rng.choice(["float16", "bfloat16"]), weight_dtype="float32")
     if twist == "in_place":
-        case = replace(case, taps=(1, 1), multiplier=1, stride=(1, 1), padding=UNPADDED)
+        case = replace(
+            case, taps=(1,) * len(axes), multiplier=1, stride=(1,) * len(axes), padding=((0, 0),) * len(axes)
+        )
     if twist == "not_finite":
         case = replace(case, batch=2, size=tuple(max(n, 12) if n > 1 else n for n in size))
     if twist == "large_batch":
         case = replace(case, batch=rng.choice([19, 64, 150]))
     products = math.prod((*case.shape, *case.taps, case.multiplier))
-    return case if products <= _MOST_PRODUCTS else random_case(rng, twist)
+    return case if products <= _MOST_PRODUCTS else random_case(rng, twist, is_volume=is_volume)
 
 
 def layer_of(case, job="forward", twist="plain"):
@@ -117,7 +125,9 @@ def layer_of(case, job="forward", twist="plain"):
         layer = gradient_arguments.input_gradient(settings, grad, w, case.shape)
     elif job == "transposed":
         source = Spec(source_shape(case, job), case.dtype)
-        layer = gradient_arguments.transposed(settings, source, w, bias, (0, *case.output_padding)[-2:], None)
+        layer = gradient_arguments.transposed(
+            settings, source, w, bias, (0, *case.output_padding)[-len(case.size) :], None
+        )
     elif job == "weight_gradient":
         layer = gradient_arguments.weight_gradient(settings, x, grad, w, bias and weight_type)
     if twist == "rounded_weights":
@@ -142,16 +152,20 @@ def offered(problem, target, name):
 
 
 @functools.cache
-def _problems(job, twist):
+def _problems(job, twist, is_volume):
     rng = random.Random(0)
-    return [layer_of(random_case(rng, twist, job), job, twist).problem for _ in range(200)]
+    return [
+        layer_of(random_case(rng, twist, job, is_volume), job, twist).problem for _ in range(20 if is_volume else 200)
+    ]
 
 
 @functools.cache
-def schedules(target, job="forward", twist="plain"):
+def schedules(target, job="forward", twist="plain", is_volume=False):
     """The names of the target's schedules that have a candidate for some such layer."""
     names = [kind.name for kind in recipes_for(target, job if job == "weight_gradient" else "output")]
-    return [name for name in names if any(offered(problem, target, name) for problem in _problems(job, twist))]
+    return [
+        name for name in names if any(offered(problem, target, name) for problem in _problems(job, twist, is_volume))
+    ]
 
 
 def pairs(device, job="forward"):
@@ -171,10 +185,10 @@ def skip_without_tensor_cores(target, name, job="forward"):
         pytest.skip("this GPU has no dot-product instructions that the schedule can use")
 
 
-def cases_for(name, twist, target, rng, job="forward", has_float64=True):
+def cases_for(name, twist, target, rng, job="forward", has_float64=True, is_volume=False):
     """Random cases for which the schedule has a candidate."""
     for _ in range(5000):
-        case = random_case(rng, twist, job)
+        case = random_case(rng, twist, job, is_volume)
         is_supported = case.dtype != "float64" or has_float64
         if is_supported and offered(layer_of(case, job, twist).problem, target, name):
             yield case
@@ -337,7 +351,7 @@ class _Trial:
         case.check_weight_gradients(sums, case.expected_weight_gradients(x, grad), grad, taken[-1])
 
 
-def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
+def run(device, name, twist, seed, job="forward", where=lambda recipe: True, is_volume=False):
     """Check one candidate that `where` accepts, reading every array where it lies: the cheapest for odd seeds."""
     target, rng = runtimes.get(device).target, random.Random(f"{name} {twist} {seed} {job}")
     skip_without_tensor_cores(target, name, job)
@@ -346,7 +360,9 @@ def run(device, name, twist, seed, job="forward", where=lambda recipe: True):
         mock.patch.object(placement, "_NARROW_OFFSETS", narrow),
         forced(name, cheapest if seed % 2 else rng.choice, where) as taken,
     ):
-        for case in cases_for(name, twist, target, rng, job, "float64" in runtimes.get(device).device.dtypes):
+        for case in cases_for(
+            name, twist, target, rng, job, "float64" in runtimes.get(device).device.dtypes, is_volume
+        ):
             trial = _Trial(device, case, job, twist, rng)
             with suppress(NoCandidateError):
                 special = {"weight_gradient": trial.correlate, "quantized": trial.convolve_quantized}

@@ -88,6 +88,37 @@ def conv1d(
     return calls.run(_calls, _describe, options, x, w, bias, out)
 
 
+def conv3d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str = "NDHWC",
+    weight_layout: str | None = None,
+    activation: str | Activation | None = None,
+    quant: Quant | None = None,
+    device: str | Device | None = None,
+    out: Any = None,
+    accumulate: Any = None,
+) -> Any:
+    """Do as `conv2d` does along three axes, for volumes and video.
+
+    x: (N, D, H, W, C) or (N, C, D, H, W), as `layout` says; N may be absent.
+    w: for NDHWC (KD, KH, KW, C·M), (1, KD, KH, KW, C·M) or (KD, KH, KW, C, M); for NCDHW (C·M, 1, KD, KH, KW) or
+        (C·M, KD, KH, KW).
+    stride, dilation: an int or (d, h, w).
+    padding: an int, (d, h, w), three (before, after) pairs, "valid" or "same".
+    """
+    options = (3, stride, padding, dilation, ceil_mode, layout, weight_layout, activation, quant, accumulate, device)
+    if quant is not None:
+        return _quantized_plan(options, x, w, bias)(x, out)
+    return calls.run(_calls, _describe, options, x, w, bias, out)
+
+
 def _describe(options: tuple[Any, ...], *given: Any) -> calls.Call:
     x, w, bias = arrays.inspect_operands(*given)
     layer = arguments.describe(arguments.parse_settings(*options[:-1]), x.spec, w.spec, bias.spec if bias else None)

@@ -67,6 +67,27 @@ def conv_transpose1d(
     return calls.run(_transposed_calls, _transposed, (*options, device), x, w, bias, out)
 
 
+def conv_transpose3d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int | None = None,
+    layout: str = "NDHWC",
+    weight_layout: str | None = None,
+    activation: str | Activation | None = None,
+    device: str | Device | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv_transpose2d`, along three axes."""
+    options = (3, stride, padding, dilation, False, layout, weight_layout, activation, None, output_padding, groups)
+    return calls.run(_transposed_calls, _transposed, (*options, device), x, w, bias, out)
+
+
 def conv2d_input_gradient(
     grad: Any,
     w: Any,
@@ -102,6 +123,25 @@ def conv1d_input_gradient(
 ) -> Any:
     """As `conv2d_input_gradient`, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
+    return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
+
+
+def conv3d_input_gradient(
+    grad: Any,
+    w: Any,
+    input_shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str = "NDHWC",
+    weight_layout: str | None = None,
+    device: str | Device | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv2d_input_gradient`, for `conv3d`."""
+    options = (3, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
     return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
 
 
@@ -146,6 +186,26 @@ def conv1d_weight_gradient(
 ) -> Any:
     """As `conv2d_weight_gradient`, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
+    return calls.run(_weight_gradient_calls, _weight_gradient, (*options, device), x, grad, None)
+
+
+def conv3d_weight_gradient(
+    x: Any,
+    grad: Any,
+    weight_shape: Any,
+    *,
+    bias: bool = False,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    layout: str = "NDHWC",
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    device: str | Device | None = None,
+) -> Any:
+    """As `conv2d_weight_gradient`, for `conv3d`."""
+    options = (3, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
     return calls.run(_weight_gradient_calls, _weight_gradient, (*options, device), x, grad, None)
 
 

@@ -159,7 +159,9 @@ def _own_weights(layer: Layer, quant: Quant | None, w: Tensor, bias: Tensor | No
     )
     assert values is not None
     if quant:
-        return Weights.quantized(fold(layer.problem, quant, values.reshape(*values.shape[:2], -1), biases))
+        return Weights.quantized(
+            fold(layer.problem, quant, values.reshape(-1, layer.problem.cols.taps, layer.problem.filters), biases)
+        )
     return Weights({"w": values} if biases is None else {"w": values, "bias": biases})
 
 
@@ -195,7 +197,7 @@ def plan(
     plan_as: str | None = None,
     budget: float | None = None,
 ) -> Plan:
-    """Prepare the weights and compile the kernel of `conv2d`, or of `conv1d` for layouts "NLC" and "NCL".
+    """Prepare the weights and compile the kernel of `conv1d`, `conv2d` or `conv3d`, as the layout says.
 
     `x` is an example input, or a shape. A shape's type is `dtype`, or else the weights'; the pair
     `(shape, dtype)` works too. `schedule` is a schedule's name, or a `Schedule` that also fixes options.

@@ -6,6 +6,7 @@ from typing import Any
 
 from depthwise import arrays
 from depthwise.arrays import Tensor
+from depthwise.arrays.tensor import dense_strides
 from depthwise.dtypes import FLOATS
 from depthwise.engine import copies
 from depthwise.engine.placement import check_place
@@ -19,14 +20,14 @@ def reshape_weights(w: Any, bias: Any = None, *, layout: str = "NHWC", weight_la
     """One row for each output channel: its taps, row by row, and then its bias if one is given.
 
     The result is (C·M, KH·KW) or (C·M, KH·KW + 1), the same kind of array as `w`, and made where `w` lives.
-    `layout` and `weight_layout` are those of `conv2d` or `conv1d`. With no bias to settle it, four axes that
-    begin with a 1 are read as TFLite's. Only a float bias can be appended.
+    `layout` and `weight_layout` are those of `conv1d`, `conv2d` or `conv3d`. With no bias to settle it, four axes
+    that begin with a 1 are read as TFLite's. Only a float bias can be appended.
     """
     settings = arguments.parse_settings(arguments.rank_of(layout), 1, 0, 1, False, layout, weight_layout, None, None)
     weights = arrays.inspect(w, "w", "float64")
     biases = None if bias is None else arrays.inspect(bias, "bias", weights.dtype)
     reading = _read(settings, weights, biases)
-    filters, taps = reading.multiplier, reading.height * reading.width
+    filters, taps = reading.multiplier, math.prod(reading.taps)
     if biases:
         _check_bias(biases, weights, filters)
     result = weights.kind.empty(weights, (filters, taps + bool(biases)), weights.dtype)
@@ -34,13 +35,10 @@ def reshape_weights(w: Any, bias: Any = None, *, layout: str = "NHWC", weight_la
 
     # Forms with a multiplier of their own keep it as an axis, since its stride need not follow from the channels'.
     copied = weights.shape[reading.form.index("M")] if "M" in reading.form else 1
-    shape, named = (
-        (filters // copied, copied, reading.height, reading.width),
-        dict(zip(reading.form, weights.strides, strict=True)),
-    )
+    shape, named = (filters // copied, copied, *reading.taps), dict(zip(reading.form, weights.strides, strict=True))
     weights.kind.acquire(weights, stream)
-    source = weights.viewed(shape, tuple(named.get(axis, 0) for axis in "CMHW"))
-    copies.copy(source, result.viewed(shape, (row * copied, row, reading.width * size, size)), stream)
+    source = weights.viewed(shape, tuple(named.get(axis, 0) for axis in f"CM{settings.spatial_names}"))
+    copies.copy(source, result.viewed(shape, (row * copied, row, *dense_strides(reading.taps, size))), stream)
     if biases:
         biases.kind.acquire(biases, stream)
         source = biases
@@ -56,7 +54,7 @@ def reshape_weights(w: Any, bias: Any = None, *, layout: str = "NHWC", weight_la
 def _read(settings: arguments.Settings, weights: Tensor, biases: Tensor | None) -> Reading:
     """As if for one input channel, so that the multiplier counts the filters."""
     readings = [
-        Reading(sizes.get("H", 1), sizes["W"], sizes["C"] * sizes.get("M", 1), form)
+        Reading(weight_forms.taps_of(sizes), sizes["C"] * sizes.get("M", 1), form)
         for form, sizes in weight_forms.shaped(weights.shape, settings.rank, settings.layout, settings.weight_form)
     ]
     if not readings:

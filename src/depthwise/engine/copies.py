@@ -50,10 +50,10 @@ def copy(source: Tensor, destination: Tensor, stream: Stream) -> None:
 
 def _copy_on_device(source: Tensor, destination: Tensor, stream: Stream) -> None:
     for tensor in (source, destination):
-        if not tensor.is_plain or len(tensor.shape) > strided_copy.RANK:
+        if not tensor.is_plain or len(tensor.shape) > strided_copy.MOST_RANK:
             raise ArgumentError(
                 f"an array on {tensor.runtime.device} has shape {tensor.shape} and strides {tensor.strides}; "
-                f"a view must have at most {strided_copy.RANK} axes, and elements aligned to their size"
+                f"a view must have at most {strided_copy.MOST_RANK} axes, and elements aligned to their size"
             )
         split.check_size("a view to be copied", tensor.extent[1] - tensor.extent[0], tensor.runtime.target)
     key = (source.runtime, source.shape, source.strides, destination.strides, source.itemsize)
@@ -61,7 +61,7 @@ def _copy_on_device(source: Tensor, destination: Tensor, stream: Stream) -> None
 
 
 def _copier(source: Tensor, destination: Tensor) -> Runner:
-    unit, size = (1,) * (strided_copy.RANK - len(source.shape)), source.itemsize
+    unit, size = (1,) * (strided_copy.LEAST_RANK - len(source.shape)), source.itemsize
     sizes = [
         *unit,
         *source.shape,
@@ -72,7 +72,7 @@ def _copier(source: Tensor, destination: Tensor) -> Runner:
         assert isinstance(into.target, GpuTarget)
         views: list[tuple[str, Role, Tensor]] = [("source", "input", source), ("destination", "output", destination)]
         refs = {name: into.buffer(Buffer(name, role, view.extent[1], size)) for name, role, view in views}
-        strided_copy.StridedCopy(into.target, size).lower(sizes, refs, into)
+        strided_copy.StridedCopy(into.target, size, len(unit + source.shape)).lower(sizes, refs, into)
 
     return source.runtime.prepare(lower.build(fill, source.runtime), {})
 

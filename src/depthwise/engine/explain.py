@@ -42,7 +42,7 @@ def _balance(problem: Problem, target: Target) -> float:
 def explain(recipe: TunableRecipe[Any], runtime: Runtime, origin: str, source: bool, assembly: bool) -> str:
     problem, spec = recipe.problem, compile.program(recipe, runtime)
     intensity, balance = problem.products_per_image / problem.bytes_per_image, _balance(problem, recipe.target)
-    options = ", ".join(f"{name} {getattr(recipe, name)}" for name in recipe.option_names())
+    options = ", ".join(f"{name} {getattr(recipe, name)}" for name in recipe.options_for(problem))
     is_cpu = isinstance(recipe.target, CpuTarget)
     lines = [
         f"device: {runtime.device} ({runtime.device.description})",

@@ -96,7 +96,7 @@ def _separately(recipe: Separate, sizes: Sizes, arrays: Mapping[str, Ref], into:
     if problem.task == "statistics":
         layer(recipe.parts[0], sizes, arrays, into)
     else:
-        is_dense = sizes.x_image == problem.channels * sizes.height * sizes.width and not problem.access.x_pitch
+        is_dense = sizes.x_image == problem.channels * sizes.pixels and not problem.access.x_pitch
         is_spare = is_dense and problem.access.alignment >= ITEMSIZE[accumulator(problem.dtype)]
         with into.lending(arrays["grad_x"] if is_spare else None):
             layer(recipe.parts[0], sizes, arrays, into)

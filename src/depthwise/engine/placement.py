@@ -21,8 +21,7 @@ from depthwise.problem.operands import Extent
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
 from depthwise.runtimes.base import Runner, Stream
 
-# The axes of a (KH, KW, C, M) view, outermost first, for each order in memory.
-WEIGHT_AXES: dict[WeightOrder, tuple[int, ...]] = {"taps": (0, 1, 2, 3), "channels": (2, 3, 0, 1)}
+_WEIGHT_ORDERS: tuple[WeightOrder, ...] = ("taps", "channels")
 # This leaves room for the tiles that overhang an image.
 _NARROW_OFFSETS = 2**30
 
@@ -50,10 +49,11 @@ def check_place(name: str, tensor: Tensor, runtime: Runtime) -> None:
 
 
 def filter_view(layer: Layer, w: Tensor, order: WeightOrder) -> Tensor:
-    """Return the weights with four axes, in the order that they would have in memory."""
+    """Return the weights with axes for the taps, the channels and the multiplier, in the given order in memory."""
     reading = layer.reading
-    shape = (reading.height, reading.width, layer.problem.filters // reading.multiplier, reading.multiplier)
-    return w.viewed(shape, reading.strides(w.strides)).with_axes(WEIGHT_AXES[order])
+    shape = (*reading.taps, layer.problem.filters // reading.multiplier, reading.multiplier)
+    view = w.viewed(shape, reading.strides(w.strides))
+    return view if order == "taps" else view.with_axes(range(-2, len(reading.taps)))
 
 
 class Placement:
@@ -69,7 +69,7 @@ class Placement:
         self.layer, self.runtime, self.tensors = layer, runtime, tensors
         self.operands = {operand.name: operand for operand in problem.operands}
         self.order = problem.weight_order
-        self._orders: tuple[WeightOrder, ...] = (self.order, *WEIGHT_AXES)
+        self._orders: tuple[WeightOrder, ...] = (self.order, *_WEIGHT_ORDERS)
         # The weights and their gradient lie in one order. The gradient decides it, as only inputs are cheap to copy.
         views = {name: self._view(name, tensors[name]) for name in sorted(tensors, key=lambda name: name != "grad_w")}
         self.views = {name: views[name] for name in tensors}
@@ -104,8 +104,9 @@ class Placement:
         shape, strides, size = image.shape, image.strides, image.itemsize
         if self.layer.problem.layout == "NCHW":
             return 1 if image.has_strides((strides[0], *dense_strides(shape[1:], size))) else None
-        pitch = strides[2] if shape[2] > 1 else strides[1] if shape[1] > 1 else shape[3] * size
-        is_regular = pitch >= shape[3] * size and image.has_strides((strides[0], shape[2] * pitch, pitch, size))
+        pitch = next((strides[axis] for axis in range(len(shape) - 2, 0, -1) if shape[axis] > 1), shape[-1] * size)
+        regular = (strides[0], *dense_strides(shape[1:-1], pitch), size)
+        is_regular = pitch >= shape[-1] * size and image.has_strides(regular)
         return pitch // size if is_regular else None
 
     def _steps(self, name: str) -> tuple[int | None, int]:
@@ -130,17 +131,17 @@ class Placement:
         (x_pitch, x_image), (y_pitch, y_image) = self._steps("x"), self._steps(y)
         access = Access(x_pitch, y_pitch)
         if isinstance(self.runtime, DeviceRuntime):
-            rows, cols = (
+            pixels = math.prod(
                 max(size, outputs, axis.reach(outputs)) + abs(axis.pad) + axis.span
-                for axis, size, outputs in zip((problem.rows, problem.cols), layer.size, layer.out_size, strict=True)
+                for axis, size, outputs in zip(layer.walks, layer.size, layer.out_size, strict=True)
             )
             access = replace(
                 access,
                 alignment=self._alignment(True, x_image * problem.itemsize, y_image * problem.itemsize),
                 weight_alignment=self._alignment(False),
-                wide=rows * cols * max(problem.filters, x_pitch or 0, y_pitch or 0) >= _NARROW_OFFSETS,
+                wide=pixels * max(problem.filters, x_pitch or 0, y_pitch or 0) >= _NARROW_OFFSETS,
             )
-        sizes = Sizes(layer.batch, x_image, y_image, *layer.size, *layer.out_size)
+        sizes = Sizes.of(layer, x_image, y_image)
         placed = replace(problem, weight_order=self.order, access=access)
         return Request(placed, self.runtime, sizes, stream, is_fixed=is_fixed)
 

@@ -13,7 +13,7 @@ from depthwise.errors import ArgumentError
 from depthwise.kernels import Schedule, Sizes, TunableRecipe
 from depthwise.problem import backward
 from depthwise.problem.folding import Folded
-from depthwise.problem.layer import FULL_ALIGNMENT, Axis, Problem
+from depthwise.problem.layer import FULL_ALIGNMENT, UNIT_AXIS, Axis, Problem
 from depthwise.runtimes import Runtime, forks
 from depthwise.runtimes.base import Stream
 from depthwise.selection import heuristics, results
@@ -112,7 +112,7 @@ def cheapest(problem: Problem, target: Target, schedule: Schedule | None = None)
 
 @dataclass
 class _History:
-    """The image sizes that one layer has met, each as (height, width, output height, output width)."""
+    """The image sizes that one layer has met, each as the inputs along every axis and then the outputs."""
 
     first: list[tuple[int, ...]] = field(default_factory=list)
     promoted: set[tuple[int, ...]] = field(default_factory=set)
@@ -136,16 +136,18 @@ def _most_sizes() -> int:
 
 def _history(problem: Problem, runtime: Runtime) -> _History:
     """Return a layer's history. None is ever dropped, since a size would then change its kernel, and so its bits."""
-    rows, cols = (replace(axis.with_runtime_size(), pad=0) for axis in (problem.rows, problem.cols))
+    depth, rows, cols = (replace(axis.with_runtime_size(), pad=0) for axis in problem.axes)
     access = replace(problem.access, alignment=FULL_ALIGNMENT, wide=False)
-    key = (replace(problem, rows=rows, cols=cols, access=access), runtime)
+    key = (
+        replace(problem, depth=depth if problem.is_volume else UNIT_AXIS, rows=rows, cols=cols, access=access),
+        runtime,
+    )
     is_full = len(_histories) >= _REMEMBERED_LAYERS
     return _histories.get(key, _History()) if is_full else _histories.setdefault(key, _History())
 
 
 def _size_of(problem: Problem) -> tuple[int, ...]:
-    rows, cols = problem.rows, problem.cols
-    return rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
+    return *(axis.nominal_size for axis in problem.axes), *(axis.nominal_outputs for axis in problem.axes)
 
 
 def any_size(axis: Axis, outputs: float) -> Axis:
@@ -154,7 +156,7 @@ def any_size(axis: Axis, outputs: float) -> Axis:
     return replace(axis.with_runtime_size(), typical=5 * 2**power // 4 + 1)
 
 
-def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: float) -> Problem:
+def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: float, out_depth: float = 1) -> Problem:
     """Return the layer for images of any size, with tiles that suit outputs of about this size."""
     access = problem.access
     if isinstance(runtime.target, GpuTarget):
@@ -162,7 +164,8 @@ def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: fl
         pixel = math.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
         access = replace(access, alignment=math.gcd(access.alignment, pixel * problem.itemsize))
     rows, cols = any_size(problem.rows, out_height), any_size(problem.cols, out_width)
-    return replace(problem, rows=rows, cols=cols, access=access)
+    depth = any_size(problem.depth, out_depth) if problem.is_volume else UNIT_AXIS
+    return replace(problem, depth=depth, rows=rows, cols=cols, access=access)
 
 
 def meet(problem: Problem, runtime: Runtime) -> Problem:
@@ -176,8 +179,11 @@ def meet(problem: Problem, runtime: Runtime) -> Problem:
         return problem
     if history.typical is None:
         known = history.first or [size]
-        history.typical = tuple(math.exp(sum(math.log(each[axis]) for each in known) / len(known)) for axis in (2, 3))
-    return generic(problem, runtime, *history.typical)
+        history.typical = tuple(
+            math.exp(sum(math.log(each[axis]) for each in known) / len(known)) for axis in (3, 4, 5)
+        )
+    depth, height, width = history.typical
+    return generic(problem, runtime, height, width, depth)
 
 
 def promoted(request: Request, recipe: TunableRecipe[Any]) -> TunableRecipe[Any]:

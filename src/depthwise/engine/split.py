@@ -98,7 +98,7 @@ def check_size(name: str, nbytes: int, target: Target, advice: str = "use anothe
 
 def _image_bytes(problem: Problem, sizes: Sizes) -> tuple[int, int]:
     """Return the bytes that one image of x spans, and one of y."""
-    x, y = sizes.height * sizes.width * problem.x_pitch, sizes.out_height * sizes.out_width * problem.y_pitch
+    x, y = sizes.pixels * problem.x_pitch, sizes.out_pixels * problem.y_pitch
     return x * problem.itemsize, y * problem.itemsize
 
 
@@ -117,7 +117,7 @@ def _check_geometry(problem: Problem, sizes: Sizes, target: Target) -> None:
     terms, turns = problem.taps * problem.fan_in, target.loop_turns if isinstance(target, GpuTarget) else None
     if turns and terms > turns and problem.computes == "output":
         raise ArgumentError(f"each output sums {terms} taps, and this device's loops allow {turns}; use another device")
-    for axis, outputs in ((problem.rows, sizes.out_height), (problem.cols, sizes.out_width)):
+    for axis, outputs in zip(problem.axes, (sizes.out_depth, sizes.out_height, sizes.out_width), strict=True):
         # Finding a transposed layer's first tap multiplies two numbers below its stride, unless its dilation is 1.
         has_large_product = axis.spread > 2**16 and axis.dilation > 1
         if outputs * axis.stride + axis.span + abs(axis.pad) + axis.spread >= 2**31 or has_large_product:
@@ -170,21 +170,19 @@ def _part(axis: Axis, size: int, first: int, outputs: int) -> tuple[Axis, int, i
 
 
 def _strips(problem: Problem, sizes: Sizes, most: int) -> Iterator[_Cut]:
-    """Cut an NHWC image by rows, or by columns if it has one row."""
-    is_line = sizes.height == sizes.out_height == 1
-    axis, size, outputs = (
-        (problem.cols, sizes.width, sizes.out_width) if is_line else (problem.rows, sizes.height, sizes.out_height)
-    )
+    """Cut an NHWC image along its outermost axis that has more than one input or output."""
+    name, extent = ("cols", "width") if sizes.height == sizes.out_height == 1 else ("rows", "height")
+    if max(sizes.depth, sizes.out_depth) > 1:
+        name = extent = "depth"
+    axis, size, outputs = getattr(problem, name), getattr(sizes, extent), getattr(sizes, f"out_{extent}")
     x_bytes, y_bytes = _image_bytes(problem, sizes)
     x_step, y_step = x_bytes // size, y_bytes // outputs
     count = min(most // y_step, ((most // x_step - 1) * axis.spread + 1 - axis.span) // axis.stride + 1)
     for first in range(0, outputs, count) if count > 0 else ():
         made = min(count, outputs - first)
         part, low, read = _part(axis, size, first, made)
-        if is_line:
-            strip = replace(problem, cols=part), sizes._replace(width=read, out_width=made)
-        else:
-            strip = replace(problem, rows=part), sizes._replace(height=read, out_height=made)
+        walk: dict[str, Any] = {name: part}
+        strip = replace(problem, **walk), sizes._replace(**{extent: read, f"out_{extent}": made})
         yield _within_image(
             *strip, {"input": low * x_step // problem.itemsize, "output": first * y_step // problem.itemsize}
         )

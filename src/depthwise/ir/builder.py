@@ -90,6 +90,10 @@ class Builder:
         self._block.append(st.Offset(target, base, as_expr(index, self.index)))
         return target
 
+    def advanced(self, name: str, base: Pointer, index: Int) -> Pointer:
+        """Do as `offset` does, but return the pointer itself if the index is known to be zero."""
+        return base if is_constant(index, 0) else self.offset(name, base, index)
+
     def load(
         self, name: str, pointer: Pointer, index: Int, lanes: int = 1, guard: Bool = True, stride: int = 1
     ) -> Expr:

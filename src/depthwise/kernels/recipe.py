@@ -12,12 +12,16 @@ from depthwise.dtypes import DType, HostArray
 from depthwise.errors import ArgumentTypeError
 from depthwise.executable import ExecutableBuilder, Ref
 from depthwise.ir import Kernel
+from depthwise.problem.arguments import Layer
 from depthwise.problem.folding import Folded
 from depthwise.problem.layer import Layout, Problem
 from depthwise.target import GpuTarget, Target
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)
 NO_TRANSPOSED = "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
+NO_VOLUMES = "it takes no 3-D layer"
+# The options that only a 3-D layer's schedules have.
+_DEPTH_OPTIONS = ("slices", "tap_slices")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -44,7 +48,7 @@ class Schedule:
 
 
 class Sizes(NamedTuple):
-    """The integer arguments of every convolution kernel, in order."""
+    """The integer arguments of every convolution kernel, in order. Only a 3-D layer's kernel takes the last two."""
 
     batch: int
     x_image: int  # elements from one image to the next
@@ -53,10 +57,27 @@ class Sizes(NamedTuple):
     width: int
     out_height: int
     out_width: int
+    depth: int = 1
+    out_depth: int = 1
+
+    @staticmethod
+    def of(layer: Layer, x_image: int, y_image: int) -> "Sizes":
+        size, out_size = layer.size, layer.out_size
+        return Sizes(layer.batch, x_image, y_image, *size[-2:], *out_size[-2:], *size[:-2], *out_size[:-2])
+
+    @property
+    def pixels(self) -> int:
+        """Count the positions in one image of x."""
+        return self.depth * self.height * self.width
+
+    @property
+    def out_pixels(self) -> int:
+        return self.out_depth * self.out_height * self.out_width
 
     def transposed(self) -> "Sizes":
         """Return the sizes of the layer that takes y's gradient back to x."""
-        return Sizes(self.batch, self.y_image, self.x_image, self.out_height, self.out_width, self.height, self.width)
+        plane = self.out_height, self.out_width, self.height, self.width
+        return Sizes(self.batch, self.y_image, self.x_image, *plane, self.out_depth, self.depth)
 
 
 class Recipe(ABC, Generic[TargetT]):
@@ -88,12 +109,15 @@ class TunableRecipe(Recipe[TargetT]):
     optional: ClassVar[tuple[str, ...]] = ()
     # Whether it takes spread inputs, negative padding and channels that are summed together.
     takes_transposed: ClassVar[bool] = False
+    takes_volumes: ClassVar[bool] = False
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: TargetT) -> str | None:  # type: ignore[misc]
         """Say why no choice of options can serve this problem, or return None."""
         if not (problem.is_plain or cls.takes_transposed):
             return NO_TRANSPOSED
+        if problem.is_volume and not cls.takes_volumes:
+            return NO_VOLUMES
         return None if problem.layout in cls.layouts else f"it is for the {cls.layouts[0]} layout"
 
     @classmethod
@@ -114,14 +138,22 @@ class TunableRecipe(Recipe[TargetT]):
         """Return how many GPU groups, or items of CPU work, a call needs."""
 
     def lower(self, sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
-        into.launch(self, self.work(sizes), sizes, self.cycles(sizes), arrays)
+        into.launch(self, self.work(sizes), self.arguments(sizes), self.cycles(sizes), arrays)
+
+    @property
+    def argument_names(self) -> tuple[str, ...]:
+        return Sizes._fields if self.problem.is_volume else Sizes._fields[:-2]
+
+    def arguments(self, sizes: Sizes) -> tuple[int, ...]:
+        """Return the sizes that the kernel takes."""
+        return sizes[: len(self.argument_names)]
 
     @cached_property
     def cycles_per_output(self) -> float:
         return self.cost() / self.problem.outputs_per_image
 
     def cycles(self, sizes: Sizes) -> float:
-        return sizes.batch * self.problem.out_channels * sizes.out_height * sizes.out_width * self.cycles_per_output
+        return sizes.batch * self.problem.out_channels * sizes.out_pixels * self.cycles_per_output
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         """Return a value that two recipes of one layer share only if they give the same bits for these sizes."""
@@ -145,9 +177,13 @@ class TunableRecipe(Recipe[TargetT]):
     def option_names(cls) -> list[str]:
         return [field.name for field in fields(cls)][2:]
 
+    @classmethod
+    def options_for(cls, problem: Problem) -> list[str]:
+        return [name for name in cls.option_names() if problem.is_volume or name not in _DEPTH_OPTIONS]
+
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.name, **{option: getattr(self, option) for option in self.option_names()})
+        return Schedule(self.name, **{option: getattr(self, option) for option in self.options_for(self.problem)})
 
 
 class GradientRecipe(TunableRecipe[TargetT]):
@@ -163,7 +199,7 @@ class GradientRecipe(TunableRecipe[TargetT]):
 
     def lower(self, sizes: Sizes, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
         """Append the launch that fills `partial`. The engine adds the one that sums its rows."""
-        into.launch(self, self.work(sizes), (*sizes, self.splits(sizes)), self.cycles(sizes), arrays)
+        into.launch(self, self.work(sizes), (*self.arguments(sizes), self.splits(sizes)), self.cycles(sizes), arrays)
 
     def partial_rows(self, splits: int) -> int:
         """Return the number of rows of partial sums. With just one, the kernel writes the gradients themselves."""

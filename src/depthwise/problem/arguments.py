@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import reprlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -16,19 +17,30 @@ from depthwise.dtypes import FLOATS, QUANTIZED, DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import weight_forms
 from depthwise.problem.fused import chain_of
-from depthwise.problem.layer import Axis, Layout, Problem
+from depthwise.problem.layer import UNIT_AXIS, Axis, Layout, Problem
 from depthwise.problem.weight_forms import Reading
 from depthwise.quant import Quant
 
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int, int]
-Padding: TypeAlias = tuple[Pair, Pair] | Literal["same", "causal"]
+# One value for the rows and one for the columns, and before those one for the depth of a 3-D layer.
+PerAxis: TypeAlias = tuple[int, ...]
+Padding: TypeAlias = tuple[Pair, ...] | Literal["same", "causal"]
 
 # The largest stride, dilation or pad.
 LARGEST_STEP = 2**24
 # The most taps in one filter, and the largest multiplier.
 LARGEST_COUNT = 2**30
-_LAYOUTS: dict[int, dict[str, Layout]] = {2: {"NHWC": "NHWC", "NCHW": "NCHW"}, 1: {"NLC": "NHWC", "NCL": "NCHW"}}
+_LAYOUTS: dict[int, dict[str, Layout]] = {
+    2: {"NHWC": "NHWC", "NCHW": "NCHW"},
+    1: {"NLC": "NHWC", "NCL": "NCHW"},
+    3: {"NDHWC": "NHWC", "NCDHW": "NCHW"},
+}
+_PADDING_FORMS = {
+    1: "an int, (left, right), 'valid', 'same' or 'causal'",
+    2: "an int, (h, w), ((top, bottom), (left, right)), 'valid' or 'same'",
+    3: "an int, (d, h, w), ((front, back), (top, bottom), (left, right)), 'valid' or 'same'",
+}
 
 
 class Spec(NamedTuple):
@@ -61,9 +73,9 @@ class Settings:
 
     rank: int
     layout_name: str
-    stride: Pair
+    stride: PerAxis
     padding: Padding
-    dilation: Pair
+    dilation: PerAxis
     ceil_mode: bool
     weight_form: str | None
     activation: Activation
@@ -76,9 +88,19 @@ class Settings:
     def layout(self) -> Layout:
         return _LAYOUTS[self.rank][self.layout_name]
 
+    @property
+    def spatial_names(self) -> str:
+        """Return a letter for each value of a `PerAxis`."""
+        return "DHW" if self.rank == 3 else "HW"
+
+    @property
+    def axis_names(self) -> str:
+        """Return a letter for each axis of an image as kernels see it."""
+        return self.layout.replace("HW", self.spatial_names)
+
     def extent_name(self, index: int) -> str:
-        """What errors call the size along the rows (0) or the columns (1)."""
-        return "length" if self.rank == 1 else ("height", "width")[index]
+        """Return what errors call the size along one axis of a `PerAxis`."""
+        return "length" if self.rank == 1 else ("depth", "height", "width")[index - self.rank]
 
 
 @dataclass(frozen=True)
@@ -88,16 +110,21 @@ class Layer:
     problem: Problem
     reading: Reading
     batch: int
-    size: Pair
-    out_size: Pair
+    size: PerAxis
+    out_size: PerAxis
     out_shape: Shape
-    # For each of the four axes of `problem.layout`, the caller's axis, or None where there is none.
+    # For each of `Settings.axis_names`, the caller's axis, or None where there is none.
     axes: tuple[int | None, ...]
     names: Names = _FORWARD_NAMES
 
+    @property
+    def walks(self) -> tuple[Axis, ...]:
+        """Return the problem's axis for each value of `size`."""
+        return self.problem.axes[-len(self.size) :]
+
 
 def rank_of(layout: object) -> int:
-    return 1 if isinstance(layout, str) and layout.upper() in _LAYOUTS[1] else 2
+    return next((rank for rank, names in _LAYOUTS.items() if isinstance(layout, str) and layout.upper() in names), 2)
 
 
 def parse_settings(
@@ -152,20 +179,17 @@ def _integer(name: str, given: object, value: Any, least: int, forms: str) -> in
     return number
 
 
-def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Pair:
-    forms = "an int or (h, w)" if rank == 2 else "an int"
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> PerAxis:
+    forms = ("an int", "an int or (h, w)", "an int or (d, h, w)")[rank - 1]
     items = _items(value)
     if items is not None and len(items) != rank:
         raise ArgumentError(f"{name} is {value!r}; give {forms}")
     numbers = [_integer(name, value, item, least, forms) for item in items or [value] * rank]
-    return (numbers[0] if rank == 2 else least, numbers[-1])
+    return (least, *numbers) if rank == 1 else tuple(numbers)
 
 
 def parse_padding(value: Any, rank: int) -> Padding:
-    if rank == 2:
-        forms = "an int, (h, w), ((top, bottom), (left, right)), 'valid' or 'same'"
-    else:
-        forms = "an int, (left, right), 'valid', 'same' or 'causal'"
+    forms = _PADDING_FORMS[rank]
     if isinstance(value, str):
         if value.lower() == "same":
             return "same"
@@ -173,7 +197,7 @@ def parse_padding(value: Any, rank: int) -> Padding:
             return "causal"
         if value.lower() != "valid":
             raise ArgumentError(f"padding is {value!r}; give {forms}")
-        return ((0, 0), (0, 0))
+        return ((0, 0),) * max(2, rank)
     axes = _items(value)
     if axes is None:
         axes = [value] * rank
@@ -183,7 +207,7 @@ def parse_padding(value: Any, rank: int) -> Padding:
     if len(axes) != rank or any(len(pair) != 2 for pair in sides):
         raise ArgumentError(f"padding is {value!r}; give {forms}")
     pads = [(_integer("padding", value, a, 0, forms), _integer("padding", value, b, 0, forms)) for a, b in sides]
-    return (pads[0] if rank == 2 else (0, 0), pads[-1])
+    return ((0, 0), *pads) if rank == 1 else tuple(pads)
 
 
 def parse_shape(shape: Any, name: str = "x") -> Shape:
@@ -198,9 +222,9 @@ def parse_shape(shape: Any, name: str = "x") -> Shape:
 
 
 def _other_rank_hint(settings: Settings, x: Shape, w: Shape) -> str:
-    """The end of an error's message, if the shapes would suit a layer with the other number of axes."""
-    rank = 3 - settings.rank
-    for name, layout in _LAYOUTS[rank].items():
+    """The end of an error's message, if the shapes would suit a layer with another number of axes."""
+    others = ((rank, *each) for rank, names in _LAYOUTS.items() if rank != settings.rank for each in names.items())
+    for rank, name, layout in others:
         if len(x) in (rank + 1, rank + 2) and weight_forms.fitting(w, _channels(x, rank, layout), rank, layout, None):
             return f': did you mean a {rank}-D layer (conv{rank}d, or plan), with layout="{name}"?'
     return ""
@@ -218,7 +242,7 @@ def _axes(settings: Settings, shape: Shape, w: Shape) -> tuple[int | None, ...]:
             f"or {len(name) - 1} without the batch" + _other_rank_hint(settings, shape, w)
         )
     present = name.replace("L", "W")[len(name) - len(shape) :]
-    return tuple(present.index(axis) if axis in present else None for axis in settings.layout)
+    return tuple(present.index(axis) if axis in present else None for axis in settings.axis_names)
 
 
 def same_pads(size: int, span: int, stride: int) -> Pair:
@@ -273,7 +297,7 @@ def check_bias_shape(shape: Shape, out_channels: int) -> None:
 
 
 def _within_limits(reading: Reading, w: Shape, channels: int, subject: str) -> Reading:
-    taps, multiplier = reading.height * reading.width, reading.multiplier
+    taps, multiplier = math.prod(reading.taps), reading.multiplier
     if max(taps, multiplier) > LARGEST_COUNT:
         raise ArgumentError(
             f"{subject} {w}, with {taps} taps in a filter and multiplier {multiplier}; each may be at most 2^30"
@@ -308,10 +332,10 @@ def read_weights(settings: Settings, data: Spec, weights: Spec, channels: int, b
 
 
 def named_sizes(settings: Settings, x: Shape, w: Shape) -> tuple[tuple[int | None, ...], dict[str, int]]:
-    """`Layer.axes`, and x's size along each of N, H, W and C."""
+    """`Layer.axes`, and x's size along each of `Settings.axis_names`."""
     axes = _axes(settings, x, w)
-    sizes = {name: 1 if axis is None else x[axis] for name, axis in zip(settings.layout, axes, strict=True)}
-    if 0 in (sizes["H"], sizes["W"], sizes["C"]):
+    sizes = {name: 1 if axis is None else x[axis] for name, axis in zip(settings.axis_names, axes, strict=True)}
+    if any(size == 0 for name, size in sizes.items() if name != "N"):
         raise ArgumentError(f"{settings.names.x_shape} {x}; only its batch may be empty")
     return axes, sizes
 
@@ -321,12 +345,14 @@ def describe(settings: Settings, x: Spec, w: Spec, bias: Spec | None) -> Layer:
     """Check the arrays against each other and the settings."""
     sizes = named_sizes(settings, x.shape, w.shape)[1]
     reading = read_weights(settings, x, w, sizes["C"], math.prod(bias.shape) if bias else None)
-    rows, cols = walk(settings, 0, sizes["H"], reading.height), walk(settings, 1, sizes["W"], reading.width)
-    return assemble(settings, x, w, bias, reading, rows, cols)
+    walks = [
+        walk(settings, index, sizes[name], reading.taps[index]) for index, name in enumerate(settings.spatial_names)
+    ]
+    return assemble(settings, x, w, bias, reading, walks)
 
 
 def assemble(
-    settings: Settings, x: Spec, w: Spec, bias: Spec | None, reading: Reading, rows: Axis, cols: Axis, fan_in: int = 1
+    settings: Settings, x: Spec, w: Spec, bias: Spec | None, reading: Reading, walks: Sequence[Axis], fan_in: int = 1
 ) -> Layer:
     """The layer with these walks, once its bias and its size have been checked."""
     axes, sizes = named_sizes(settings, x.shape, w.shape)
@@ -335,9 +361,14 @@ def assemble(
     if bias:
         _check_type("bias", bias.dtype, x.dtype, settings.names.x)
         check_bias_shape(bias.shape, out_channels)
-    out = sizes | {"C": out_channels, "H": rows.nominal_outputs, "W": cols.nominal_outputs}
-    out_shape = tuple(out[name] for name, axis in zip(settings.layout, axes, strict=True) if axis is not None)
-    if max(math.prod(size or 1 for size in shape) for shape in (x.shape, out_shape)) >= 2**56:
+    size, out_size = (
+        tuple(sizes[name] for name in settings.spatial_names),
+        tuple(each.nominal_outputs for each in walks),
+    )
+    out = sizes | {"C": out_channels} | dict(zip(settings.spatial_names, out_size, strict=True))
+    depth, rows, cols = (UNIT_AXIS, *walks)[-3:]
+    out_shape = tuple(out[name] for name, axis in zip(settings.axis_names, axes, strict=True) if axis is not None)
+    if max(math.prod(each or 1 for each in shape) for shape in (x.shape, out_shape)) >= 2**56:
         raise ArgumentError(
             f"{settings.names.x_shape} {x.shape} and the result {out_shape}; each must be under 2^56 elements"
         )
@@ -355,7 +386,6 @@ def assemble(
         fan_in=fan_in,
         sums_halves=settings.accumulate == "float16",
         planned_as=settings.plan_as,
+        depth=depth,
     )
-    return Layer(
-        problem, reading, sizes["N"], (sizes["H"], sizes["W"]), (out["H"], out["W"]), out_shape, axes, settings.names
-    )
+    return Layer(problem, reading, sizes["N"], size, out_size, out_shape, axes, settings.names)

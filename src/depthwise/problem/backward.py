@@ -39,6 +39,7 @@ def input_gradient(problem: Problem) -> Problem:
         channels=problem.filters,
         multiplier=1,
         fan_in=problem.multiplier,
+        depth=backward_axis(problem.depth),
         rows=backward_axis(problem.rows),
         cols=backward_axis(problem.cols),
         is_flipped=True,

@@ -10,7 +10,7 @@ from depthwise.activation import IDENTITY
 from depthwise.dtypes import DType, accumulator
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.problem import arguments
-from depthwise.problem.arguments import Layer, Names, Pair, Settings, Shape, Spec
+from depthwise.problem.arguments import Layer, Names, PerAxis, Settings, Shape, Spec
 from depthwise.problem.layer import Axis
 
 # Gradients share the forward call's checks, but have other arguments.
@@ -38,14 +38,12 @@ def input_gradient(settings: Settings, grad: Spec, w: Spec, input_shape: Shape, 
     """The layer that takes the gradient of a convolution's result back to its input, and adds any bias."""
     forward = arguments.describe(replace(settings, activation=IDENTITY), Spec(input_shape, grad.dtype), w, None)
     _check_gradient(forward, grad)
-    rows, cols = (
+    walks = [
         replace(axis, size=size, outputs=outputs).transposed()
-        for axis, size, outputs in zip(
-            (forward.problem.rows, forward.problem.cols), forward.size, forward.out_size, strict=True
-        )
-    )
+        for axis, size, outputs in zip(forward.walks, forward.size, forward.out_size, strict=True)
+    ]
     fan_in = forward.problem.multiplier
-    return _flipped(arguments.assemble(settings, grad, w, bias, forward.reading, rows, cols, fan_in))
+    return _flipped(arguments.assemble(settings, grad, w, bias, forward.reading, walks, fan_in))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +68,7 @@ def parse_groups(groups: Any) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def transposed(
-    settings: Settings, x: Spec, w: Spec, bias: Spec | None, output_padding: Pair, groups: int | None
+    settings: Settings, x: Spec, w: Spec, bias: Spec | None, output_padding: PerAxis, groups: int | None
 ) -> Layer:
     if settings.padding == "causal":
         raise ArgumentError("padding is 'causal', which a transposed layer lacks; give the (left, right) to cut off")
@@ -89,11 +87,11 @@ def transposed(
         raise ArgumentError(
             f"w has shape {w.shape}; with groups={groups} it must have one filter for each of x's {channels} channels"
         )
-    rows, cols = (
-        _transposed_walk(settings, index, sizes[name], taps, output_padding[index])
-        for index, (name, taps) in enumerate((("H", reading.height), ("W", reading.width)))
-    )
-    return _flipped(arguments.assemble(settings, x, w, bias, reading, rows, cols, channels // groups))
+    walks = [
+        _transposed_walk(settings, index, sizes[name], reading.taps[index], output_padding[index])
+        for index, name in enumerate(settings.spatial_names)
+    ]
+    return _flipped(arguments.assemble(settings, x, w, bias, reading, walks, channels // groups))
 
 
 def _transposed_walk(settings: Settings, index: int, size: int, taps: int, extra: int) -> Axis:

@@ -1,5 +1,6 @@
 """Describes what a kernel computes, in frozen records that `arguments` builds from a user's arguments."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
@@ -9,7 +10,7 @@ from depthwise.problem.fused import Chain, ChannelStatistics, ScaleShift, chain_
 from depthwise.problem.operands import Operand
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
-# "taps" is (KH, KW, C·M) in memory, and "channels" is (C·M, KH, KW).
+# "taps" is (KH, KW, C·M) in memory, and "channels" is (C·M, KH, KW). A 3-D filter has KD before KH.
 WeightOrder: TypeAlias = Literal["taps", "channels"]
 # A call computes y from x; or the gradients of the weights and the bias, from x and y's gradient; or x's gradient too.
 Computes: TypeAlias = Literal["output", "weight_gradient", "both_gradients"]
@@ -108,6 +109,11 @@ class Axis:
         walk = (self.nominal_outputs, self.stride, self.taps, self.dilation)
         return _pairs_before(self.pad + self.nominal_size, *walk) - _pairs_before(self.pad, *walk)
 
+    @property
+    def mean_taps(self) -> float:
+        """Return how many of an output's taps meet the image, on average."""
+        return self.products_inside() / self.nominal_outputs
+
     def typical_in(self, parts: int) -> int:
         """Return `typical` for one of so many phases.
 
@@ -165,7 +171,10 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Problem:
-    """Describes one depthwise layer, for any batch. A 1-D layer has `UNIT_AXIS` for its rows."""
+    """Describes one depthwise layer, for any batch. A 1-D layer has `UNIT_AXIS` for its rows.
+
+    Each image of a 3-D layer is a volume: a stack of slices along `depth`, which in memory comes just before the rows.
+    """
 
     layout: Layout
     dtype: DType
@@ -195,6 +204,7 @@ class Problem:
     planned_as: str | None = None
     # These apply to y's gradient where both gradients are computed. The result is zero outside the image.
     grad_prologue: Chain = ()
+    depth: Axis = UNIT_AXIS
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrate the problems in pickled tuning results of 0.1.0, which had two other fields."""
@@ -255,12 +265,25 @@ class Problem:
         return self.filters // self.fan_in
 
     @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.depth, self.rows, self.cols
+
+    @property
+    def is_volume(self) -> bool:
+        return self.depth != UNIT_AXIS
+
+    @property
     def is_plain(self) -> bool:
         """Say whether this is an ordinary convolution, apart from the order of its taps."""
-        return self.fan_in == 1 and all(axis.spread == 1 and axis.pad >= 0 for axis in (self.rows, self.cols))
+        return self.fan_in == 1 and all(axis.spread == 1 and axis.pad >= 0 for axis in self.axes)
 
     @property
     def taps(self) -> int:
+        return self.depth.taps * self.plane_taps
+
+    @property
+    def plane_taps(self) -> int:
+        """Count the taps in one slice of the filter."""
         return self.rows.taps * self.cols.taps
 
     @property
@@ -281,10 +304,7 @@ class Problem:
         return (
             self.is_plain
             and self.multiplier == 1
-            and all(
-                (axis.taps, axis.stride, axis.pad, axis.size) == (1, 1, 0, axis.outputs)
-                for axis in (self.rows, self.cols)
-            )
+            and all((axis.taps, axis.stride, axis.pad, axis.size) == (1, 1, 0, axis.outputs) for axis in self.axes)
         )
 
     @property
@@ -294,18 +314,18 @@ class Problem:
 
     @property
     def outputs_per_image(self) -> int:
-        return self.out_channels * self.rows.nominal_outputs * self.cols.nominal_outputs
+        return self.out_channels * math.prod(axis.nominal_outputs for axis in self.axes)
 
     @property
     def bytes_per_image(self) -> int:
         """Return the bytes of one image of x and one of y."""
-        inputs = self.channels * self.rows.nominal_size * self.cols.nominal_size
+        inputs = self.channels * math.prod(axis.nominal_size for axis in self.axes)
         return (inputs + self.outputs_per_image) * self.itemsize
 
     @property
     def products_per_image(self) -> int:
         """Count the multiply-adds that touch the image."""
-        return self.filters * self.rows.products_inside() * self.cols.products_inside()
+        return self.filters * math.prod(axis.products_inside() for axis in self.axes)
 
     def __str__(self) -> str:
         bias = f"{self.bias_dtype} bias" if self.bias_dtype else "no bias"
@@ -314,9 +334,12 @@ class Problem:
         before = "".join(f"{op} on the input, " for op in self.prologue)
         before += "".join(f"{op} on the gradient, " for op in self.grad_prologue)
         after = ", ".join(map(str, self.epilogue)) or "no activation"
+        layout, depth = (
+            (self.layout.replace("H", "DH"), f"depth: {self.depth}\n") if self.is_volume else (self.layout, "")
+        )
         return (
-            f"{kind}{self.layout} {self.dtype}, {self.channels} channels, {fan}\n"
-            f"rows: {self.rows}\ncolumns: {self.cols}\n"
+            f"{kind}{layout} {self.dtype}, {self.channels} channels, {fan}\n"
+            f"{depth}rows: {self.rows}\ncolumns: {self.cols}\n"
             f"{self.weight_dtype} weights with {self.weight_order} outermost, {bias}, "
             f"{before}{self.scaling or after}{', summed in float16' * self.sums_halves}"
         )

@@ -1,7 +1,8 @@
 """The shapes that frameworks give depthwise weights, and which of them an array has.
 
 A form spells its axes: H and W are the filter's, C the channels, M the multiplier and 1 a unit
-axis. Without an M, C counts the output channels. A 1-D layer's forms lack the H.
+axis. Without an M, C counts the output channels. A 1-D layer's forms lack the H, and a 3-D layer's have a D
+before it.
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ _ALIASES = {
     "HWIO": "HW1C",
     "OHWI": "CHW1",
 }
+_VOLUME_ALIASES = {name.replace("HW", "DHW"): form for name, form in _ALIASES.items()}
 _USUAL: dict[Layout, tuple[str, ...]] = {"NHWC": ("HWC", "1HWC", "HWCM"), "NCHW": ("C1HW", "CHW")}
 
 
@@ -32,33 +34,38 @@ class MisfitError(Exception):
 class Reading:
     """One way to read an array as weights. Readings that compute the same are equal."""
 
-    height: int
-    width: int
+    taps: tuple[int, ...]  # along the rows and the columns, and before those along any depth
     multiplier: int
     form: str = field(compare=False)
 
     def strides(self, given: tuple[int, ...]) -> tuple[int, ...]:
-        """The array's strides as those of (KH, KW, C, M)."""
+        """Return the array's strides as those of (KH, KW, C, M), or of (KD, KH, KW, C, M)."""
         named = dict(zip(self.form, given, strict=True))
         if "M" not in named:
             named["M"], named["C"] = named["C"], named["C"] * self.multiplier
-        return tuple(named.get(axis, 0) for axis in "HWCM")
+        return tuple(named.get(axis, 0) for axis in "DHWCM"[-len(self.taps) - 2 :])
+
+
+def taps_of(sizes: dict[str, int]) -> tuple[int, ...]:
+    """Return `Reading.taps`, given the sizes of a form's axes."""
+    return tuple(sizes.get(axis, 1) for axis in ("DHW" if "D" in sizes else "HW"))
 
 
 def spell(form: str, rank: int) -> str:
-    return form if rank == 2 else form.replace("H", "")
+    return form.replace("H", ("", "H", "DH")[rank - 1])
 
 
 def parse(name: object, rank: int) -> str | None:
     if name is None:
         return None
+    aliases = _VOLUME_ALIASES if rank == 3 else _ALIASES
     if isinstance(name, str):
-        wanted = _ALIASES.get(name.upper(), name.upper())
+        wanted = aliases.get(name.upper(), name.upper())
         for form in FORMS:
             if wanted in (form, spell(form, rank)):
                 return form
     error = ArgumentError if isinstance(name, str) else ArgumentTypeError
-    names = [spell(form, rank) for form in FORMS] + [alias.lower() for alias in _ALIASES]
+    names = [spell(form, rank) for form in FORMS] + [alias.lower() for alias in aliases]
     raise error(f"weight_layout is {name!r}; choose one of {', '.join(names)}")
 
 
@@ -76,7 +83,7 @@ def shaped(shape: tuple[int, ...], rank: int, layout: Layout, named: str | None)
 
 def fitting(shape: tuple[int, ...], channels: int, rank: int, layout: Layout, named: str | None) -> list[Reading]:
     readings = [
-        Reading(sizes.get("H", 1), sizes["W"], sizes.get("M", sizes["C"] // channels), form)
+        Reading(taps_of(sizes), sizes.get("M", sizes["C"] // channels), form)
         for form, sizes in shaped(shape, rank, layout, named)
         if channels and (sizes["C"] == channels if "M" in sizes else sizes["C"] % channels == 0)
     ]
@@ -99,7 +106,7 @@ def read(
         return readings[0]
     if readings:
         meanings = " or as ".join(
-            f"{each.form!r} ({each.height}×{each.width} taps, multiplier {each.multiplier})" for each in readings
+            f"{each.form!r} ({'×'.join(map(str, each.taps))} taps, multiplier {each.multiplier})" for each in readings
         )
         raise ArgumentError(f"{subject} {shape}, which can be read as {meanings}; say which with weight_layout")
     for _, sizes in shaped(shape, rank, layout, named):

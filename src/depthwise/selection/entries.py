@@ -100,6 +100,7 @@ def _problem_key(problem: Problem) -> Json:
         planned_as=(problem.planned_as, None),
         has_both_gradients=(problem.computes == "both_gradients", False),
         grad_prologue=(_chain_key(problem.grad_prologue), []),
+        depth=(_axis_key(problem.depth), {"size": 1, "outputs": 1}),
     )
 
 

@@ -71,10 +71,9 @@ def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Tuna
     if kind is None or reason:
         raise ArgumentError(f"schedule is {schedule.name!r}, but {reason}; this layer can use {usable}")
     for option, value in schedule.options:
-        if option not in kind.option_names():
-            raise ArgumentError(
-                f"schedule {kind.name!r} has no option {option!r}; it takes {', '.join(kind.option_names())}"
-            )
+        if option not in kind.options_for(problem):
+            takes = ", ".join(kind.options_for(problem))
+            raise ArgumentError(f"schedule {kind.name!r} has no option {option!r}; it takes {takes}")
         low, high = (0, 1) if option in kind.switches else (int(option not in kind.optional), 2**30)
         if not low <= value <= high:
             raise ArgumentError(f"schedule {kind.name!r} has {option}={value}; it must be from {low} to {high}")

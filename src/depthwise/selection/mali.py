@@ -12,7 +12,7 @@ def choose(problem: Problem, target: Target) -> GpuRegisters | None:
     """None where the table does not apply."""
     if not isinstance(target, GpuTarget) or not target.advice:
         return None
-    if problem.layout != "NHWC" or problem.task != "output" or not problem.is_plain:
+    if problem.layout != "NHWC" or problem.task != "output" or not problem.is_plain or problem.is_volume:
         return None
     has_image = _wants_image(problem, target.advice) and not image_obstacle(problem, target, "weights")
     lanes = _lanes(problem, has_image)

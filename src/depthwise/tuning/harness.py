@@ -72,13 +72,13 @@ class Harness:
         self.stream = runtime.default_stream if isinstance(runtime, DeviceRuntime) else request.stream
         # The programs of the candidates, which stay out of the engine's cache.
         self.compiled: dict[Any, ProgramSpec] = {}
-        depths = (
+        pitches = (
             (problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else (problem.channels, problem.out_channels)
         )
         # Each image begins as well aligned as the problem promises.
         unit = max(1, problem.access.alignment // problem.itemsize)
-        x_image = ceil_div(sizes.height * sizes.width * depths[0], unit) * unit
-        y_image = ceil_div(sizes.out_height * sizes.out_width * depths[1], unit) * unit
+        x_image = ceil_div(sizes.pixels * pitches[0], unit) * unit
+        y_image = ceil_div(sizes.out_pixels * pitches[1], unit) * unit
         image_bytes, is_gpu = (x_image + y_image) * problem.itemsize, runtime.device.is_gpu
         self.batch = max(1, min(sizes.batch, (_MOST_GPU_BYTES if is_gpu else _MOST_CPU_BYTES) // image_bytes))
         self.sizes = sizes._replace(batch=self.batch, x_image=x_image, y_image=y_image)

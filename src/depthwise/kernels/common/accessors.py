@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from depthwise import dtypes
-from depthwise.ir import Bool, Const, Expr, Int, Pointer, Type, cast, lane, pack, resize, select
+from depthwise.ir import Bool, Const, Expr, Int, Pointer, Type, cast, is_constant, lane, pack, resize, select
 from depthwise.kernels.common.fused import emit
 from depthwise.kernels.common.requantization import Requantization, load_requantization, requantize
 from depthwise.problem.fused import Side, Steps
@@ -37,7 +37,8 @@ class Channels:
 class Coord(NamedTuple):
     """Says where a vector lies in x or y. Its lanes run along the channels or along a row, but not along both.
 
-    On a GPU, its first lane must lie a multiple of its lanes into the image.
+    On a GPU, its first lane must lie a multiple of its lanes into the image. In a volume, rows are counted through
+    all the slices, as `Accessor.row_at` does.
     """
 
     image: Int
@@ -69,15 +70,25 @@ class Accessor:
         # `step` counts the elements from one image to the next, and `pitch` those from one NHWC pixel to the next.
         self.step, self.pitch = (k.x_image, problem.x_pitch) if is_input else (k.y_image, problem.y_pitch)
         self.height, self.width = (k.height, k.width) if is_input else (k.out_height, k.out_width)
+        self.depth = k.depth if is_input else k.out_depth
         self.channels = problem.channels if is_input else problem.out_channels
         self._steps = steps
         self._operands = [operand for _, operands in self._steps for operand in operands]
+
+    @property
+    def pixels(self) -> Int:
+        """Count the positions in one image."""
+        return self.depth * self.height * self.width
+
+    def row_at(self, slice: Int, row: Int) -> Int:
+        """Return the number of a slice's row among all the rows of its volume."""
+        return row if is_constant(slice, 0) else slice * self.height + row
 
     def element(self, image: Int, channel: Int, row: Int, column: Int) -> Int:
         """Return an element's index in this tensor, and in every operand that is shaped like it."""
         if self.problem.layout == "NHWC":
             return image * self.step + ((row * self.width + column) * self.pitch + channel)
-        return image * self.step + ((channel * self.height + row) * self.width + column)
+        return image * self.step + ((channel * (self.depth * self.height) + row) * self.width + column)
 
     def for_channels(self, first: Int, lanes: int | Sequence[Int] = 1) -> Channels:
         """Load the per-channel operands for so many adjacent channels, or for those at these offsets from `first`.

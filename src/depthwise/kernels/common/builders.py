@@ -6,7 +6,7 @@ from depthwise import dtypes
 from depthwise.ir import Bool, Builder, Const, Expr, Int, Pointer, Scalar, Type, all_of, cast
 from depthwise.kernels.common.accessors import Input, Output
 from depthwise.kernels.common.fused import fusion_of
-from depthwise.kernels.recipe import GradientRecipe, Sizes, TunableRecipe
+from depthwise.kernels.recipe import GradientRecipe, TunableRecipe
 from depthwise.target import CpuTarget
 
 
@@ -25,7 +25,7 @@ class LayerBuilder(Builder):
         self.on_cpu = isinstance(recipe.target, CpuTarget)
         # A GPU's own exponential is far more accurate than 16 bits need.
         self.is_rough = not self.on_cpu and problem.itemsize == 2
-        given = {name: self.integer(f"arg_{name}") for name in Sizes._fields}
+        given = {name: self.integer(f"arg_{name}") for name in recipe.argument_names}
 
         def size(name: str, known: int | None) -> Int:
             return self.let_index(name, given[name] if known is None else known)
@@ -35,6 +35,7 @@ class LayerBuilder(Builder):
         self.height, self.width = size("height", problem.rows.size), size("width", problem.cols.size)
         self.out_height = size("out_height", problem.rows.outputs)
         self.out_width = size("out_width", problem.cols.outputs)
+        self.depth, self.out_depth = size("depth", problem.depth.size), size("out_depth", problem.depth.outputs)
         self.arrays: dict[str, Pointer] = {}
         for operand in problem.operands:
             dtype = recipe.weight_dtype if operand.extent == "weights" else operand.dtype
@@ -43,6 +44,10 @@ class LayerBuilder(Builder):
         # The engine runs any other operations in launches of their own, and drops their unused parameters.
         self.fusion = fusion_of(problem, recipe.target)
         self.input = Input(self, self.x, "input", self.fusion.prologue)
+
+    def tap(self, kz: Int, ky: Int, kx: Int) -> Int:
+        """Return a tap's place in the flattened filter."""
+        return kz * self.problem.plane_taps + ky * self.problem.cols.taps + kx
 
     def weight_step(self, filters: Int, taps: Int) -> Int:
         """Return the elements from one weight to the weight that is so many filters and taps on."""

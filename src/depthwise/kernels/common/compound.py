@@ -76,7 +76,7 @@ class CompoundRecipe(TunableRecipe[TargetT]):
 
         def launch(partial: Ref) -> None:
             if rows:
-                integers = (*sizes, rows, *self.integers(sizes))
+                integers = (*self.arguments(sizes), rows, *self.integers(sizes))
                 into.launch(self, self.work(sizes), integers, self.cycles(sizes), {**arrays, "partial": partial})
 
         if is_final:  # the kernel writes the results themselves, and leaves `partial` alone
@@ -85,7 +85,7 @@ class CompoundRecipe(TunableRecipe[TargetT]):
         with into.scratch(rows * ends[-1] * dtypes.ITEMSIZE[summed]) as partial:
             launch(partial)
             adder = _Totals(into.target, summed, tuple((each.name, each.dtype) for each in totals))
-            count = sizes.batch * sizes.out_height * sizes.out_width
+            count = sizes.batch * sizes.out_pixels
             adder.lower((rows, count, ends), {**arrays, "partial": partial}, into)
 
 

@@ -51,10 +51,12 @@ def add_tap_terms(
     tap: tuple[Int, Int],
     corner: tuple[Int, Int],
     size: tuple[int, int],
+    slices: tuple[Int, Int] = (0, 0),
 ) -> None:
     """Add to one tap's gradient its terms from a rectangle of outputs, leaving out those that do not exist.
 
-    `tap`, `corner` and `size` are (row, column) pairs. Once the total is a NaN, the remaining rows are skipped.
+    `tap`, `corner` and `size` are (row, column) pairs, and `slices` are those of x and of the gradient. Once the
+    total is a NaN, the remaining rows are skipped.
     """
     rows, cols, (ky, kx) = k.problem.rows, k.problem.cols, tap
     (top, bottom), (left, right) = outputs_inside(rows, k.height, ky), outputs_inside(cols, k.width, kx)
@@ -65,6 +67,7 @@ def add_tap_terms(
         part = k.variable("part", k.zero())
         with k.loop("ox", left, right) as ox:
             iy, ix = oy * rows.stride - rows.pad + ky * rows.dilation, ox * cols.stride - cols.pad + kx * cols.dilation
-            value = k.input.read("in", image, channel // k.problem.multiplier, iy, ix)
-            k.assign(part, multiply_add(value, k.grad.read("grad", image, channel, oy, ox), part))
+            value = k.input.read("in", image, channel // k.problem.multiplier, k.input.row_at(slices[0], iy), ix)
+            grad = k.grad.read("grad", image, channel, k.grad.row_at(slices[1], oy), ox)
+            k.assign(part, multiply_add(value, grad, part))
         k.assign(total, total + part)

@@ -26,6 +26,8 @@ def image_obstacle(problem: Problem, target: GpuTarget, tensor: str) -> str | No
         return "the channels must be innermost in memory"
     if channels % TEXEL:
         return f"a texel holds {TEXEL} channels, and there are {channels}"
+    if is_input and problem.is_volume:
+        return "it has three axes"
     if is_input and None in (problem.rows.size, problem.cols.size):
         return "its size is only known when it is called"
     if is_input and problem.x_pitch != channels:

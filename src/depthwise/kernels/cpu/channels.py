@@ -2,6 +2,8 @@
 
     channel block -> output row -> tile of columns -> channel vector -> filter row -> filter columns
 
+A volume's output slices come before its rows, and its filter's slices before the filter's rows.
+
 Filter rows are clipped to the image and edge tiles are specialised, so nothing is padded. Under a large
 filter, pixels lie too far apart to stay in the cache, so a block's strip of input is first packed.
 """
@@ -46,7 +48,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
     layouts = ("NHWC",)
     switches = ("stage_weights",)
     optional = ("strip",)
-    takes_transposed = True
+    takes_transposed = takes_volumes = True
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
@@ -62,7 +64,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         across, down = (Phases(axis, is_split=True).first for axis in (problem.cols, problem.rows))
         shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
-        shares_rows &= across.taps > 1 and problem.taps <= _TALL_TILE_TAPS
+        shares_rows &= across.taps > 1 and problem.plane_taps <= _TALL_TILE_TAPS
         for lanes, rows in product((native, 2 * native), (1, 2, 3) if shares_rows else (1,)):
             registers = target.registers * native // lanes
             largest = min(registers - 2, 14) if rows == 1 else (registers - 1) // rows - 2
@@ -77,7 +79,13 @@ class CpuChannels(TunableRecipe[CpuTarget]):
                     yield (staged := replace(plain, block=block, stage_weights=1))
                     is_narrow = block * lanes * problem.itemsize <= 4 * CACHE_LINE
                     # A staged input also goes through its prologue just once.
-                    if problem.is_plain and (problem.taps > 9 or problem.prologue) and rows == 1 and is_narrow:
+                    if (
+                        problem.is_plain
+                        and not problem.is_volume
+                        and (problem.taps > 9 or problem.prologue)
+                        and rows == 1
+                        and is_narrow
+                    ):
                         strips = (
                             replace(staged, strip=count) for count in even_splits(generous_outputs(problem.rows), 64)
                         )
@@ -111,7 +119,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         return Phases(self.problem.cols, is_split=not self.strip)
 
     def walk(self, axis: Axis) -> Walk:
-        products = axis.taps if self.rows == 1 else self.rows * self.problem.taps
+        products = axis.taps if self.rows == 1 else self.rows * self.problem.plane_taps
         return Walk(axis.with_runtime_size() if axis.taps > UNROLLED_TAPS else axis, self.columns, products)
 
     @cached_property
@@ -119,7 +127,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         """Return the tiles across a segment. Its input rows should stay in the L2 cache for the next output rows."""
         problem, count = self.problem, self.phases.count
         pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
-        fitting = _L2_SHARE // (problem.rows.taps * problem.cols.stride * pixel)
+        fitting = _L2_SHARE // (problem.depth.taps * problem.rows.taps * problem.cols.stride * pixel)
         outputs = _SEGMENT if self.strip or problem.rows.taps == 1 else min(_SEGMENT, fitting)
         most = max(1, outputs // (count * self.columns))
         if problem.cols.outputs is None and not self.strip:
@@ -146,7 +154,9 @@ class CpuChannels(TunableRecipe[CpuTarget]):
             return "columns must be a multiple of a transposed stride, and a vector must hold all that one output sums"
         if self.strip and not self.problem.is_plain:
             return "a transposed layer with a stride, a multiplier or padding beyond its filter needs strip=0"
-        products = self.rows * self.columns * self.problem.taps
+        if self.strip and self.problem.is_volume:
+            return "a 3-D layer needs strip=0"
+        products = self.rows * self.columns * self.problem.plane_taps
         if self.rows > 1 and (self.strip or not self.problem.is_plain or products > _TALL_TILE_PRODUCTS):
             return (
                 f"a tile of several rows needs strip=0, no transposed stride and at most {_TALL_TILE_PRODUCTS} products"
@@ -163,7 +173,8 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     def work(self, sizes: Sizes) -> int:
         segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns * self.phases.count)
-        return sizes.batch * ceil_div(self.vectors, self.block) * self.strips(sizes.out_height) * segments
+        strips = math.prod(self.bands(sizes.out_height)) * sizes.out_depth
+        return sizes.batch * ceil_div(self.vectors, self.block) * strips * segments
 
     @property
     def row_phases(self) -> int:
@@ -177,6 +188,20 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     def strips(self, out_height: IntT) -> IntT:
         return ceil_div(out_height, self.item_rows) * self.row_phases
+
+    def bands(self, out_height: IntT) -> tuple[IntT | int, IntT | int]:
+        """Return the number of bands in a slice, and the strips in each.
+
+        A band goes through the whole depth before the next begins, so that its input slices stay in the L2 cache.
+        """
+        problem, strips = self.problem, self.strips(out_height)
+        if problem.depth.taps == 1:
+            return 1, strips
+        pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
+        row_bytes = problem.depth.span * problem.cols.nominal_size * pixel * problem.rows.stride
+        most = ceil_div(max(2 * _L2_SHARE // row_bytes, 2 * problem.rows.taps), self.rows)
+        count = ceil_div(strips, most)
+        return count, ceil_div(strips, count)
 
     def build(self) -> Kernel:
         return Writer(self).write()

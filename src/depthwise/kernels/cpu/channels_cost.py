@@ -70,12 +70,13 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     row_cycles += rates.row if recipe.rows == 1 else rates.shared_row * share * met
     beyond = -down.nominal_outputs % recipe.rows if down.outputs else (recipe.rows - 1) / 2
     row_cycles *= 1 + rates.overhang * beyond / down.nominal_outputs
-    tiles = recipe.vectors * across
+    slices = problem.depth.nominal_outputs
+    tiles, row_cycles = recipe.vectors * across * slices, row_cycles * problem.depth.mean_taps
     cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile / recipe.rows)
     cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1 + 5 * bool(problem.scaling)) * width
 
     blocks = ceil_div(recipe.vectors, recipe.block)
-    cycles += blocks * rows.nominal_outputs * rates.block * across / recipe.rows
+    cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
     cycles += recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
     if recipe.strip:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
@@ -96,6 +97,7 @@ def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates)
     """Estimate the cycles that one vector's filter row loses to lines that have left the L1 cache."""
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.phases.first
     places, height = min(inputs, cols.reach(recipe.columns), cols.nominal_size), min(rows.taps, rows.nominal_size)
+    height *= min(problem.depth.taps, problem.depth.nominal_size)
     window = height * min(problem.cols.nominal_size, recipe.segment_tiles * recipe.columns * recipe.phases.count)
     nbytes = recipe.vector_bytes if recipe.strip else recipe.lanes * problem.itemsize
     # Between two uses of a line, the block's whole window of input and all its weights go by.

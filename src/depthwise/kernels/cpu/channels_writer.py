@@ -20,15 +20,17 @@ from depthwise.ir import (
     as_expr,
     ceil_div,
     differs,
+    is_constant,
     maximum,
     minimum,
     resize,
+    select,
     shuffle,
     within,
 )
 from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder
-from depthwise.kernels.common.windows import origin, taps_inside, taps_met
+from depthwise.kernels.common.windows import each_tap, origin, taps_inside, taps_met
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches
 
 if TYPE_CHECKING:
@@ -55,10 +57,13 @@ class Writer:
         self.is_streaming = can_prefetch and exceeds_caches(k)
         tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            strip, segment, block, image = k.unflatten(
+            bands, band_strips = recipe.bands(k.out_height)
+            strip, segment, self.oz, band, block, image = k.unflatten(
                 item,
-                strip=recipe.strips(k.out_height),
+                strip=band_strips,
                 segment=ceil_div(tiles, recipe.segment_tiles),
+                oz=k.out_depth,
+                band=bands,
                 block=ceil_div(recipe.vectors, recipe.block),
             )
             self.image, self.first_vector = image, k.let("first_vector", block * recipe.block)
@@ -67,8 +72,12 @@ class Writer:
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
             first = k.let("first_tile", segment * recipe.segment_tiles)
+            if not is_constant(bands, 1):  # the last band's spare items lie below the image
+                strip = k.let("strip", band * band_strips + strip)
             row_block, row_phase = k.unflatten(strip, row_block=ceil_div(k.out_height, recipe.item_rows))
             top = k.let("first_row", row_block * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
+            if not is_constant(bands, 1):
+                top = k.let("first_row", select(strip < recipe.strips(k.out_height), top, k.out_height))
             # The input's origin, and the elements between its pixels and between its rows.
             x = k.offset("x_image", k.x, image * k.x_image)
             pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
@@ -80,9 +89,8 @@ class Writer:
                 x = k.offset("x_top", x, origin(rows, oy) * self.row_step)
                 # How far the window's first tap lies beyond that row, among spread inputs.
                 self.row_phase = k.let_index("row_phase", oy % rows.spread - rows.pad % rows.spread)
-                self.row(
-                    x, pitch, k.offset("y_row", k.y, image * k.y_image + oy * k.out_width * self.problem.y_pitch), first
-                )
+                y_row = k.output.row_at(self.oz, oy) * k.out_width * self.problem.y_pitch
+                self.row(x, pitch, k.offset("y_row", k.y, image * k.y_image + y_row), first)
         return k.kernel
 
     def row(self, x: Pointer, pitch: int, y: Pointer, first_tile: Int) -> None:
@@ -186,16 +194,12 @@ class Writer:
                 self.sources = k.input.for_channels(vector.source, vector.inputs)
             with k.when(self.is_streaming):
                 self.prefetch(vector, ix, ox, count)
-            if recipe.rows > 1:
-                self.shared_rows(vector, sums, x, ix, is_interior)
-            else:
-                with k.loop("ky", *self.filter_rows) as ky:
-                    down = (ky * problem.rows.dilation + self.row_phase) // problem.rows.spread
-                    line = _Line(k.offset("x_row", x, down * self.row_step), down, ix, is_interior)
-                    if cols.taps <= UNROLLED_TAPS:
-                        self.input_row(vector, [(sums[0], ky * cols.taps)], line, cols.taps)
-                    else:
-                        self.long_filter_row(vector, sums[0], line, ky, ox)
+            with each_tap(k, "kz", problem.depth, k.depth, self.oz) as (self.kz, self.iz):
+                x = k.advanced("x_slice", x, k.input.row_at(self.iz, 0) * self.row_step)
+                if recipe.rows > 1:
+                    self.shared_rows(vector, sums, x, ix, is_interior)
+                else:
+                    self.each_filter_row(vector, sums[0], _Line(x, 0, ix, is_interior), ox)
             y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
             channels = k.output.for_channels(channel, lanes, vector.register_lanes)
             for row, totals in enumerate(sums):
@@ -204,10 +208,20 @@ class Writer:
                     y_row = k.offset("y_tile_row", y, below * problem.y_pitch * k.out_width)
                     for column, total in enumerate(totals):
                         own = (ox + column) * recipe.phases.count + self.first_output
-                        at = Coord(self.image, channels, self.oy + below, own)
+                        at = Coord(self.image, channels, k.output.row_at(self.oz, self.oy + below), own)
                         exists = is_interior or ox + column < self.out_width
                         result = resize(k.output.finish(self.folded(total), at, exists), lanes)
                         k.store(y_row, column * self.y_pitch, result, exists)
+
+    def each_filter_row(self, vector: "_Vector", sums: list[Name], top: "_Line", ox: Int) -> None:
+        k, rows, taps = self.k, self.problem.rows, self.cols.taps
+        with k.loop("ky", *self.filter_rows) as ky:
+            down = (ky * rows.dilation + self.row_phase) // rows.spread
+            line = top._replace(x=k.offset("x_row", top.x, down * self.row_step), down=down)
+            if taps <= UNROLLED_TAPS:
+                self.input_row(vector, [(sums, ky * taps)], line, taps)
+            else:
+                self.long_filter_row(vector, sums, line, ky, ox)
 
     def input_rows(self) -> dict[int, list[tuple[int, int]]]:
         """Map each input row of a tile, counted from its top, to the (output row, filter row) pairs that read it."""
@@ -238,6 +252,10 @@ class Writer:
         ]
         if recipe.rows > 1:
             new_rows = list(self.input_rows())[-recipe.rows * min(rows.stride, 2) :]
+        # Of a volume, only the last slices under the filter are new.
+        depth = self.problem.depth
+        last = origin(depth, self.oz) + (depth.span - 1) // depth.spread
+        new_slices = [last - back for back in range(min(depth.stride, depth.taps, 2))]
         out_rows = [row * self.problem.y_pitch * k.out_width for row in range(recipe.rows)]
         ahead = ix + cols.reach(recipe.columns + 1) - 1
         for tensor, pixel, pixels, pitch, channel, shifts in (
@@ -247,7 +265,7 @@ class Writer:
                 ceil_div(count * min(cols.stride, 2), cols.spread),
                 self.pitch,
                 vector.source,
-                [row * self.row_step for row in new_rows],
+                [k.input.row_at(iz, row) * self.row_step for iz in new_slices for row in new_rows],
             ),
             (self.y, ox + recipe.columns, count, self.y_pitch, vector.channel // self.problem.fan_in, out_rows),
         ):
@@ -279,6 +297,7 @@ class Writer:
     def input_row(self, vector: "_Vector", readers: Sequence[tuple[list[Name], Int]], line: "_Line", taps: int) -> None:
         """Add consecutive taps to each reader, which is a row of sums together with its first tap."""
         k, recipe, problem, cols = self.k, self.recipe, self.problem, self.cols
+        readers = [(sums, k.tap(self.kz, 0, tap)) for sums, tap in readers]
         if recipe.stage_weights:
             starts = [(self.staged_weights, (vector.slot * problem.taps + tap) * recipe.lanes) for _, tap in readers]
         else:
@@ -295,7 +314,9 @@ class Writer:
             if recipe.strip:
                 return k.load(f"in_x{place}", line.x, place * self.pitch, vector.register_lanes)
             column = (line.ix + place) * recipe.phases.count + self.first_input
-            at = Coord(self.image, self.sources, origin(problem.rows, self.oy) + line.down, column)
+            at = Coord(
+                self.image, self.sources, k.input.row_at(self.iz, origin(problem.rows, self.oy) + line.down), column
+            )
             return self.read_pixel(vector, line.x, place * self.pitch, f"in_x{place}", at)
 
         for part in chunks(taps, recipe.taps_at_once):

@@ -23,7 +23,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.common.windows import taps_inside
+from depthwise.kernels.common.windows import each_tap, taps_inside
 from depthwise.kernels.cpu.tiles import SUMS_IN_FLIGHT
 from depthwise.kernels.recipe import Sizes, TunableRecipe
 from depthwise.problem.layer import Problem
@@ -41,6 +41,7 @@ class CpuDirect(TunableRecipe[CpuTarget]):
     name = "direct"
     summary = "vectors along rows, read straight from the input"
     layouts = ("NCHW",)
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -60,24 +61,37 @@ class CpuDirect(TunableRecipe[CpuTarget]):
         edges = min(tiles, 2 * ceil_div(cols.pad, tile * cols.stride) + (cols.nominal_outputs % tile > 0))
         interior = max(self.vectors * load, SUMS_IN_FLIGHT / 2) + 1
         row = cols.taps * ((tiles - edges) * interior + edges * self.vectors * (load + 4)) + 6 * tiles
-        return self.problem.out_channels * (rows.products_inside() * row + 30 * rows.nominal_outputs)
+        depth = self.problem.depth
+        plane = depth.mean_taps * rows.products_inside() * row + 30 * rows.nominal_outputs
+        return self.problem.out_channels * depth.nominal_outputs * plane
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
-        return sizes.batch * self.problem.out_channels * sizes.out_height * ceil_div(sizes.out_width, _SEGMENT)
+        return (
+            sizes.batch
+            * self.problem.out_channels
+            * sizes.out_depth
+            * sizes.out_height
+            * ceil_div(sizes.out_width, _SEGMENT)
+        )
 
     def build(self) -> Kernel:
         problem, rows, cols = self.problem, self.problem.rows, self.problem.cols
         k, tile = ConvolutionBuilder(self, "int64"), self.lanes * self.vectors
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            segment, oy, channel, image = k.unflatten(
-                item, segment=ceil_div(k.out_width, _SEGMENT), oy=k.out_height, channel=problem.out_channels
+            segment, oy, oz, channel, image = k.unflatten(
+                item,
+                segment=ceil_div(k.out_width, _SEGMENT),
+                oy=k.out_height,
+                oz=k.out_depth,
+                channel=problem.out_channels,
             )
-            top = channel // problem.multiplier * k.height + oy * rows.stride - rows.pad
+            top = channel // problem.multiplier * (k.depth * k.height) + oy * rows.stride - rows.pad
             x = k.offset("x_top", k.x, image * k.x_image + top * k.width)
-            y = k.offset("y_row", k.y, image * k.y_image + (channel * k.out_height + oy) * k.out_width)
+            out_row = k.output.row_at(oz, oy)
+            y = k.offset("y_row", k.y, k.output.element(image, channel, out_row, 0))
             filter_rows = taps_inside(k, "ky", rows, k.height, oy)
             start = k.output.initial(channel)
             source_channel = k.input.for_channels(channel // problem.multiplier)
@@ -85,15 +99,21 @@ class CpuDirect(TunableRecipe[CpuTarget]):
             def compute(ox: Int, lanes: int, is_interior: bool) -> None:
                 total = k.variable("acc", broadcast(start, lanes))
                 columns = (0, cols.taps) if is_interior else taps_inside(k, "kx", cols, k.width, ox, lanes)
-                with k.loop("ky", *filter_rows) as ky, k.loop("kx", *columns) as kx:
+                with (
+                    each_tap(k, "kz", problem.depth, k.depth, oz) as (kz, iz),
+                    k.loop("ky", *filter_rows) as ky,
+                    k.loop("kx", *columns) as kx,
+                ):
                     ix = k.let("ix", ox * cols.stride - cols.pad + kx * cols.dilation)
                     guard = is_interior or within(iota(lanes, cols.stride) + ix, k.width)
-                    loaded = k.load("in", x, ky * rows.dilation * k.width + ix, lanes, guard, cols.stride)
-                    weight = k.widen("weight", k.load("weight", k.w, k.weight_index(channel, ky * cols.taps + kx)))
-                    iy = oy * rows.stride - rows.pad + ky * rows.dilation
+                    loaded = k.load(
+                        "in", x, k.input.row_at(iz, ky * rows.dilation) * k.width + ix, lanes, guard, cols.stride
+                    )
+                    weight = k.widen("weight", k.load("weight", k.w, k.weight_index(channel, k.tap(kz, ky, kx))))
+                    iy = k.input.row_at(iz, oy * rows.stride - rows.pad + ky * rows.dilation)
                     value = k.input.value("in", loaded, Coord(image, source_channel, iy, ix, lanes, cols.stride), guard)
                     k.assign(total, multiply_add(value, weight, total))
-                at = Coord(image, k.output.for_channels(channel), oy, ox, lanes)
+                at = Coord(image, k.output.for_channels(channel), out_row, ox, lanes)
                 exists = is_interior or iota(lanes) + ox < k.out_width
                 k.store(y, ox, k.output.finish(total, at, exists), exists)
 

@@ -22,6 +22,7 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
     name = "direct"
     summary = "each tap is summed on its own, straight from the tensors"
     layouts = ("NHWC", "NCHW")
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
@@ -58,21 +59,24 @@ class CpuGradientDirect(GradientRecipe[CpuTarget]):
         return k.kernel
 
     def sum(self, k: GradientBuilder, channel: Int, tap: Int | None) -> None:
-        rows, cols = self.problem.rows, self.problem.cols
+        depth, rows, cols = self.problem.axes
         kx, ky = k.unflatten(tap or 0, kx=cols.taps)
+        ky, kz = (ky % rows.taps, ky // rows.taps) if depth.taps > 1 else (ky, 0)
+        front, back = (0, k.out_depth) if tap is None else outputs_inside(depth, k.depth, kz)
         top, bottom = (0, k.out_height) if tap is None else outputs_inside(rows, k.height, ky)
         left, right = (0, k.out_width) if tap is None else outputs_inside(cols, k.width, kx)
         right, total = k.let("right", minimum(right, k.out_width)), k.variable("total", k.zero())
-        with k.loop("image", 0, k.batch) as image:
+        with k.loop("image", 0, k.batch) as image, k.loop("oz", front, minimum(back, k.out_depth)) as oz:
             plane = k.variable("plane", k.zero())
             with k.loop("oy", top, minimum(bottom, k.out_height)) as oy, k.loop("run", left, right, self.run) as first:
                 part = k.variable("part", k.zero())
                 with k.loop("ox", first, minimum(first + self.run, right)) as ox:
-                    grad = k.grad.read("grad", image, channel, oy, ox)
+                    grad = k.grad.read("grad", image, channel, k.grad.row_at(oz, oy), ox)
                     if tap is None:
                         k.assign(part, part + grad)
                     else:
-                        iy = oy * rows.stride - rows.pad + ky * rows.dilation
+                        iz = oz * depth.stride - depth.pad + kz * depth.dilation
+                        iy = k.input.row_at(iz, oy * rows.stride - rows.pad + ky * rows.dilation)
                         ix = ox * cols.stride - cols.pad + kx * cols.dilation
                         value = k.input.read("in", image, channel // self.problem.multiplier, iy, ix)
                         k.assign(part, multiply_add(value, grad, part))

@@ -2,7 +2,8 @@
 
     block of vectors -> strip of an image -> pack -> vector -> block of taps -> row -> tile of columns
 
-Both tensors' strips are first packed with their padding, so the innermost loop has no edges.
+Both tensors' strips are first packed with their padding, so the innermost loop has no edges. A strip goes through the
+whole depth of a volume before the next begins, so that each slice of it is packed once.
 """
 
 from collections.abc import Iterator
@@ -13,11 +14,25 @@ from itertools import product
 from typing import Self
 
 from depthwise import dtypes
-from depthwise.ir import WORK_BEGIN, WORK_END, Expr, Int, Kernel, Pointer, ceil_div, is_nan, lane, maximum, minimum
+from depthwise.ir import (
+    WORK_BEGIN,
+    WORK_END,
+    Expr,
+    Int,
+    Kernel,
+    Pointer,
+    ceil_div,
+    is_nan,
+    lane,
+    maximum,
+    minimum,
+    within,
+)
 from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms, has_nan
 from depthwise.kernels.common.windows import outputs_inside
 from depthwise.kernels.cpu.packing import Packer, Window, first_filter
+from depthwise.kernels.cpu.slices import SliceRing, ring_slots
 from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
 from depthwise.kernels.recipe import GradientRecipe, Sizes, even_splits
 from depthwise.problem.layer import Axis, Problem
@@ -42,12 +57,17 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
     name = "packed"
     summary = "vectors of channels, packed a strip at a time; a block of taps is summed in registers"
     layouts = ("NHWC", "NCHW")
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         rows, cols, registers = problem.rows, problem.cols, target.registers
         native = target.sums_per_vector(problem.dtype)
         lanes = min(native, 1 << (problem.filters.bit_length() - 1))
+        while problem.is_volume and lanes > 1:  # narrower vectors make room for all the slices of a large filter
+            if cls(problem, target, lanes, 1, 1, 1, 1, 14, 2, 1).scratch_bytes <= SCRATCH_BYTES:
+                break
+            lanes //= 2
         vectors = ceil_div(problem.filters, lanes)
         blocks = {even_splits(vectors, most)[0] for most in (2, 4, 8)} if problem.layout == "NHWC" else {1}
         for tap_columns in even_splits(cols.taps, registers * 2 // 3)[:2]:
@@ -88,11 +108,13 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
     @property
     def totals(self) -> int:
         """Count the totals of one vector: one for each tap, and then the bias's."""
-        return self.padded[0].taps * self.padded[1].taps + 1
+        return self.problem.depth.taps * self.padded[0].taps * self.padded[1].taps + 1
 
     @property
     def scratch_bytes(self) -> int:
-        elements = sum(window.size for window in self.windows) + self.totals * self.lanes
+        elements = (
+            ring_slots(self.problem.depth) * self.windows[0].size + self.windows[1].size + self.totals * self.lanes
+        )
         return self.block * elements * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
 
     @property
@@ -130,14 +152,15 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
         packing += iterations * x.height * x.width * problem.prologue_cost / 2
         if problem.layout == "NHWC" and self.parts > 1:  # memory serves short runs slowly
             packing += pixels * 3 * CACHE_LINE / (self.block * self.lanes * problem.itemsize)
-        return float(self.parts * self.block * (summing + packing + 2 * pixels * (problem.layout == "NCHW")))
+        each_slice = problem.depth.mean_taps * summing + packing + 2 * pixels * (problem.layout == "NCHW")
+        return float(self.parts * self.block * problem.depth.nominal_outputs * each_slice)
 
-    def iterations(self, batch: IntT, out_height: IntT, out_width: IntT) -> IntT:
-        return batch * ceil_div(out_height, self.strip) * ceil_div(out_width, self.segment * self.columns)
+    def iterations(self, slices: IntT, out_height: IntT, out_width: IntT) -> IntT:
+        return slices * ceil_div(out_height, self.strip) * ceil_div(out_width, self.segment * self.columns)
 
     def splits(self, sizes: Sizes) -> int:
         cycles = sizes.batch * self.cost() * sizes.out_width / self.problem.cols.nominal_outputs / self.parts
-        iterations = self.iterations(sizes.batch, sizes.out_height, sizes.out_width)
+        iterations = self.iterations(sizes.batch * sizes.out_depth, sizes.out_height, sizes.out_width)
         return max(1, min(iterations, ceil_div(_ITEMS, self.parts), int(cycles // _ITEM_CYCLES)))
 
     def work(self, sizes: Sizes) -> int:
@@ -161,25 +184,28 @@ class _Writer:
     def __init__(self, recipe: CpuGradientPacked) -> None:
         self.recipe, self.problem = recipe, recipe.problem
         self.k = k = GradientBuilder(recipe, "int64")
-        self.x = Packer(k, "x_packed", k.input, recipe.windows[0], recipe.block)
+        self.x = Packer(k, "x_packed", k.input, recipe.windows[0], recipe.block, ring_slots(self.problem.depth))
         self.grad = Packer(k, "grad_packed", k.grad, recipe.windows[1], recipe.block)
         self.size = recipe.totals * recipe.lanes
         self.totals = k.allocate("totals", k.accumulator, recipe.block * self.size, "scratch")
+        self.ring = SliceRing(k)
 
     def write(self) -> Kernel:
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
-        self.iterations = k.let("iterations", recipe.iterations(k.batch, k.out_height, k.out_width))
+        self.iterations = k.let("iterations", recipe.iterations(k.batch * k.out_depth, k.out_height, k.out_width))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             part, split = k.unflatten(item, part=recipe.parts)
             first = k.let("first_vector", part * recipe.block)
             vectors = first, k.let("stop_vector", minimum(first + recipe.block, recipe.vectors))
             with k.loop("cleared", 0, recipe.block * self.size, recipe.lanes) as cleared:
                 k.store(self.totals, cleared, k.zero(recipe.lanes))
-            with self.each_iteration(split) as (image, top, left):
-                self.x.pack(image, vectors, top * rows.stride - rows.pad, left * cols.stride - cols.pad)
-                self.grad.pack(image, vectors, top, left)
+            self.ring.forget()
+            with self.each_iteration(split) as (iteration, image, oz, top, left):
+                with self.ring.each_missing(iteration, oz) as held:
+                    self.x.pack(image, vectors, top * rows.stride - rows.pad, left * cols.stride - cols.pad, *held)
+                self.grad.pack(image, vectors, top, left, oz)
                 with k.loop("slot", 0, vectors[1] - first) as slot:
-                    self.add_iteration(slot, top, left)
+                    self.add_iteration(slot, oz, top, left)
             with k.loop("vector", *vectors) as vector:
                 totals = k.offset("own_totals", self.totals, (vector - first) * self.size)
                 self.recompute_nans(totals, vector, split)
@@ -187,25 +213,30 @@ class _Writer:
         return k.kernel
 
     @contextmanager
-    def each_iteration(self, split: Int) -> Iterator[tuple[Int, Int, Int]]:
-        """Loop over a split's strips, and yield the image, the first row and the first column of each."""
+    def each_iteration(self, split: Int) -> Iterator[tuple[Int, Int, Int, Int, Int]]:
+        """Loop over a split's strips, and yield the number, image, slice, first row and first column of each."""
         k, height, width = self.k, self.recipe.strip, self.recipe.windows[1].width
         with k.loop(
             "iteration", self.iterations * split // k.splits, self.iterations * (split + 1) // k.splits
         ) as iteration:
-            segment, strip, image = k.unflatten(
-                iteration, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, height)
+            oz, segment, strip, image = k.unflatten(
+                iteration, oz=k.out_depth, segment=ceil_div(k.out_width, width), strip=ceil_div(k.out_height, height)
             )
-            yield image, k.let("top", strip * height), k.let("left", segment * width)
+            yield iteration, image, oz, k.let("top", strip * height), k.let("left", segment * width)
 
-    def add_iteration(self, slot: Int, top: Int, left: Int) -> None:
+    def add_iteration(self, slot: Int, oz: Int, top: Int, left: Int) -> None:
         k, recipe, lanes, (rows, cols) = self.k, self.recipe, self.recipe.lanes, self.recipe.padded
         x_window, grad_window = recipe.windows
         x = k.offset("x_vector", self.x.buffer, slot * x_window.size)
         grad = k.offset("grad_vector", self.grad.buffer, slot * grad_window.size)
         totals = k.offset("own_totals", self.totals, slot * self.size)
         height, width = minimum(k.out_height - top, recipe.strip), minimum(k.out_width - left, grad_window.width)
-        with k.loop("ky", 0, rows.taps, recipe.tap_rows) as ky, k.loop("kx", 0, cols.taps, recipe.tap_columns) as kx:
+        with (
+            self.ring.each_slice(oz) as (kz, _, held),
+            k.loop("ky", 0, rows.taps, recipe.tap_rows) as ky,
+            k.loop("kx", 0, cols.taps, recipe.tap_columns) as kx,
+        ):
+            x = k.advanced("x_slice", x, held * (recipe.block * x_window.size))
             down = outputs_inside(rows, k.height, ky, recipe.tap_rows)
             across = outputs_inside(cols, k.width, kx, recipe.tap_columns)
             first = k.let("first_column", maximum(across[0] - left, 0) // recipe.columns * recipe.columns)
@@ -237,7 +268,7 @@ class _Writer:
                     ),
                 )
             for (row, tap), copies in sums.items():
-                self.add(totals, (ky + row) * cols.taps + kx + tap, [*copies])
+                self.add(totals, (kz * rows.taps + ky + row) * cols.taps + kx + tap, [*copies])
         if self.problem.bias_dtype:
             biases = [k.variable("acc_bias", k.zero(lanes)) for _ in range(recipe.columns)]
             with k.loop("pixel", 0, height * grad_window.width, recipe.columns) as pixel:
@@ -249,10 +280,15 @@ class _Writer:
         k, lanes = self.k, self.recipe.lanes
         k.store(totals, index * lanes, k.load("total", totals, index * lanes, lanes) + sum(sums[1:], sums[0]))
 
+    def total_of(self, kz: Int, ky: Int, kx: Int) -> Int:
+        """Return where a tap's total lies among those of one vector."""
+        rows, cols = self.recipe.padded
+        return ((kz * rows.taps + ky) * cols.taps + kx) * self.recipe.lanes
+
     def recompute_nans(self, totals: Pointer, vector: Int, split: Int) -> None:
         """Replace each NaN among a vector's totals by a sum that leaves out the zeros of the packed windows."""
         k, recipe, problem, lanes = self.k, self.recipe, self.problem, self.recipe.lanes
-        probe = k.variable("probes", k.zero(lanes))
+        depth, probe = problem.depth, k.variable("probes", k.zero(lanes))
         with k.loop("probed", 0, self.size - lanes, lanes) as probed:
             k.assign(probe, probe + k.load("total", totals, probed, lanes))
         with (
@@ -260,22 +296,29 @@ class _Writer:
             k.loop("entry", 0, problem.taps * lanes) as entry,
         ):
             own, kx, ky = k.unflatten(entry, own=lanes, kx=problem.cols.taps)
-            index = k.let("total_index", (ky * recipe.padded[1].taps + kx) * lanes + own)
+            ky, kz = (ky % problem.rows.taps, ky // problem.rows.taps) if depth.taps > 1 else (ky, 0)
+            index = k.let("total_index", self.total_of(kz, ky, kx) + own)
             with k.when(is_nan(k.load("total", totals, index))):
                 channel = k.let("filter", first_filter(vector, lanes, problem.filters) + own)
                 total, window = k.variable("exact", k.zero()), recipe.windows[1]
-                with self.each_iteration(split) as (image, top, left):
-                    add_tap_terms(k, total, image, channel, (ky, kx), (top, left), (window.height, window.width))
+                with self.each_iteration(split) as (_, image, oz, top, left):
+                    iz, size = oz * depth.stride - depth.pad + kz * depth.dilation, (window.height, window.width)
+                    with k.when(within(iz, k.depth)):
+                        add_tap_terms(k, total, image, channel, (ky, kx), (top, left), size, (iz, oz))
                 k.store(totals, index, total)
 
     def store(self, totals: Pointer, vector: Int, split: Int) -> None:
-        k, recipe, problem, lanes = self.k, self.recipe, self.problem, self.recipe.lanes
+        k, problem, lanes = self.k, self.problem, self.recipe.lanes
         first = k.let("first_filter", first_filter(vector, lanes, problem.filters))
 
         def put(own: Int, count: int) -> None:
-            with k.loop("ky", 0, problem.rows.taps) as ky, k.loop("kx", 0, problem.cols.taps) as kx:
-                total = k.load("total", totals, (ky * recipe.padded[1].taps + kx) * lanes + own, count)
-                k.put(split, k.splits, first + own, ky * problem.cols.taps + kx, total)
+            with (
+                k.loop("kz", 0, problem.depth.taps) as kz,
+                k.loop("ky", 0, problem.rows.taps) as ky,
+                k.loop("kx", 0, problem.cols.taps) as kx,
+            ):
+                total = k.load("total", totals, self.total_of(kz, ky, kx) + own, count)
+                k.put(split, k.splits, first + own, k.tap(kz, ky, kx), total)
             if problem.bias_dtype:
                 k.put(split, k.splits, first + own, None, k.load("total", totals, self.size - lanes + own, count))
 

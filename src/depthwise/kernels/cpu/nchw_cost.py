@@ -77,7 +77,7 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
         column_cycles += rates.test * walk.edges / walk.tiles * inputs / recipe.vectors
     across = Walk(cols, recipe.columns * cols.spread, 0).expected_tiles
     reach = ceil_div((cols.nominal_size + recipe.columns * cols.stride) * cols.spread, cols.dilation)
-    tile_cycles = min(cols.taps, reach) * column_cycles + rates.tile
+    tile_cycles = problem.depth.mean_taps * min(cols.taps, reach) * column_cycles + rates.tile
     tile_cycles += recipe.sums * (rates.store + rates.narrowing * (problem.itemsize < 4))
     if cols.nominal_outputs < recipe.columns * cols.spread:
         tile_cycles += rates.partial_store * recipe.rows * (cols.nominal_outputs % recipe.lanes).bit_count()
@@ -96,6 +96,7 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
     staging = strips * (filled * staged + beginning / recipe.planes)
     crowding = 1 + rates.crowding * max(0, filled**0.5 * recipe.bytes / STRIP_BYTES - 1) ** 0.5
     scatter = rates.segment * _far_lines(recipe) * (recipe.segment < across and rows.size is not None)
+    compute, staging = compute * problem.depth.nominal_outputs, staging * problem.depth.nominal_size
     return float(problem.channels * (compute + staging) * crowding * (0.99 if recipe.prefetch else 1) + scatter)
 
 

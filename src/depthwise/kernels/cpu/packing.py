@@ -51,26 +51,28 @@ def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
 
 
 class Packer:
-    def __init__(self, k: LayerBuilder, name: str, tensor: Input, window: Window, block: int) -> None:
+    def __init__(self, k: LayerBuilder, name: str, tensor: Input, window: Window, block: int, slots: int = 1) -> None:
         self.k, self.tensor, self.window, self.block = k, tensor, window, block
-        self.buffer = k.allocate(name, k.accumulator, block * window.size, "scratch")
+        # A volume's packed slices each take one slot.
+        self.buffer = k.allocate(name, k.accumulator, slots * block * window.size, "scratch")
         self.repeats = k.problem.filters // tensor.channels
 
-    def pack(self, image: Int, vectors: tuple[Int, Int], top: Int, left: Int) -> None:
+    def pack(self, image: Int, vectors: tuple[Int, Int], top: Int, left: Int, slice: Int, slot: Int = 0) -> None:
         """Fill the windows of a range of vectors, from a corner that may lie outside the image."""
         k, tensor, window = self.k, self.tensor, self.window
         first = k.let("first_inside", minimum(maximum(-left, 0), window.width))
         stop = k.let("stop_inside", maximum(minimum(tensor.width - left, window.width), first))
-        is_nhwc = k.problem.layout == "NHWC"
+        is_nhwc, first_row = k.problem.layout == "NHWC", tensor.row_at(slice, top)
+        self.windows = k.advanced("packed_slice", self.buffer, slot * (self.block * window.size))
         with k.loop("vector", *vectors) as vector, k.loop("row", 0, window.height) as row:
             to = k.offset(
-                "packed_row", self.buffer, (vector - vectors[0]) * window.size + row * window.width * window.lanes
+                "packed_row", self.windows, (vector - vectors[0]) * window.size + row * window.width * window.lanes
             )
             with k.when(is_inside := within(top + row, tensor.height)):
                 self.clear(to, 0, first)
                 self.clear(to, stop, window.width)
                 if not is_nhwc:
-                    self.transpose(to, (image, top + row, left), vector, first, stop)
+                    self.transpose(to, (image, first_row + row, left), vector, first, stop)
             with k.unless(is_inside):
                 self.clear(to, 0, window.width)
         if is_nhwc:
@@ -78,7 +80,9 @@ class Packer:
                 k.loop("row", maximum(-top, 0), minimum(tensor.height - top, window.height)) as row,
                 k.loop("column", first, stop) as column,
             ):
-                self.copy((row * window.width + column) * window.lanes, (image, top + row, left + column), vectors)
+                self.copy(
+                    (row * window.width + column) * window.lanes, (image, first_row + row, left + column), vectors
+                )
 
     def clear(self, row: Pointer, first: Int, stop: Int) -> None:
         k, lanes = self.k, self.window.lanes
@@ -90,7 +94,7 @@ class Packer:
         k, lanes, repeats, problem = self.k, self.window.lanes, self.repeats, self.k.problem
         tensor, (image, row, column) = self.tensor, place
         pixel = k.offset("pixel", tensor.pointer, tensor.element(image, 0, row, column))
-        to = k.offset("packed_pixel", self.buffer, index)
+        to = k.offset("packed_pixel", self.windows, index)
         for slot in range(self.block):
             # A last block that is short repeats its last vector.
             is_whole = -(-problem.filters // lanes) % self.block == 0
@@ -113,7 +117,7 @@ class Packer:
         k, tensor, lanes, (image, row, left) = self.k, self.tensor, self.window.lanes, place
         source = k.offset("source", tensor.pointer, tensor.element(image, 0, row, left))
         start = k.let("first_filter", first_filter(vector, lanes, k.problem.filters))
-        plane = tensor.height * tensor.width
+        plane = tensor.pixels
         source = k.offset("planes", source, start // self.repeats * plane)
         skipped = 0 if lanes % self.repeats == 0 else k.let("skipped", start % self.repeats)
         offsets = [(skipped + lane) // self.repeats for lane in range(lanes)]

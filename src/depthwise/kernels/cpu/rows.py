@@ -4,7 +4,8 @@
 
 Each strip is first copied to a small scratch buffer: converted, with zeros at either side, and
 split into the phases of the stride. Every tap is then one plain vector load. A transposed layer
-sums each phase of its stride in vectors of its own, and interleaves them as it stores.
+sums each phase of its stride in vectors of its own, and interleaves them as it stores. A strip goes
+through the whole depth of a volume before the next begins, so that each slice of it is staged once.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.nchw_cost import STRIP_BYTES, Rates, rows_cycles
 from depthwise.kernels.cpu.rows_writer import Writer
+from depthwise.kernels.cpu.slices import ring_slots
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk, tile_lengths
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.layer import Axis, Problem
@@ -54,7 +56,7 @@ class CpuRows(TunableRecipe[CpuTarget]):
     summary = "vectors along rows, in register tiles over strips staged in the L1 cache"
     layouts = ("NCHW",)
     switches = ("prefetch",)
-    takes_transposed = True
+    takes_transposed = takes_volumes = True
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
@@ -130,9 +132,13 @@ class CpuRows(TunableRecipe[CpuTarget]):
         return self.staged_rows * self.row_size
 
     @property
+    def staged_planes(self) -> int:
+        """Count the planes in scratch memory. A volume has as many again for each slice under the filter."""
+        return ring_slots(self.problem.depth) * self.planes * self.problem.fan_in
+
+    @property
     def bytes(self) -> int:
-        planes = self.planes * self.problem.fan_in
-        return planes * self.plane_size * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
+        return self.staged_planes * self.plane_size * dtypes.ITEMSIZE[dtypes.accumulator(self.problem.dtype)]
 
     @property
     def sums(self) -> int:
@@ -140,7 +146,7 @@ class CpuRows(TunableRecipe[CpuTarget]):
 
     @property
     def products(self) -> int:
-        return self.rows * self.vectors * self.problem.taps // self.problem.rows.spread
+        return self.rows * self.vectors * self.problem.plane_taps // self.problem.rows.spread
 
     @cached_property
     def is_unrolled(self) -> bool:
@@ -186,7 +192,7 @@ class CpuRows(TunableRecipe[CpuTarget]):
 
     @cached_property
     def walk(self) -> Walk:
-        taps = self.problem.taps if self.is_unrolled else self.problem.rows.taps
+        taps = self.problem.plane_taps if self.is_unrolled else self.problem.rows.taps
         return Walk(self.problem.rows, self.rows, taps * self.vectors)
 
     def invalid_reason(self) -> str | None:
@@ -212,7 +218,7 @@ class CpuRows(TunableRecipe[CpuTarget]):
         return written_in(SumOrder.ROW_BY_ROW if is_line else SumOrder.COLUMN_BY_COLUMN, self)
 
     def work(self, sizes: Sizes) -> int:
-        strips = ceil_div(sizes.out_height, self.strip * self.rows)
+        strips = sizes.out_depth * ceil_div(sizes.out_height, self.strip * self.rows)
         segments = ceil_div(sizes.out_width, self.segment * self.columns * self.problem.cols.spread)
         return sizes.batch * ceil_div(self.problem.channels, self.planes * self.problem.fan_in) * strips * segments
 

@@ -34,22 +34,25 @@ _NOWHERE = -(2**62)
 class Staging:
     def __init__(self, k: ConvolutionBuilder, recipe: "CpuRows", steps: Int) -> None:
         self.k, self.recipe, self.problem, self.steps = k, recipe, recipe.problem, steps
-        size = recipe.planes * recipe.problem.fan_in * recipe.plane_size
+        size = recipe.staged_planes * recipe.plane_size
         self.staged = k.allocate("staged", k.accumulator, size, "scratch")
         if recipe.has_whole_rows:
             with k.loop("cleared", 0, size, recipe.lanes) as cleared:
                 k.store(self.staged, cleared, Const(0.0, Type(k.accumulator, recipe.lanes)))
         self.last_corner = [k.variable(name, Const(_NOWHERE, k.index)) for name in ("last_left", "last_top")]
 
-    def stage(self, x: Pointer, image: Int, channel: Int, planes: Int, left: Int, first: Int, stop: Int) -> Int:
-        """Stage the input of the tiles from `first` down to `stop`, and return the image's row that is staged first.
+    def locate(self, image: Int, channel: Int, left: Int, first: Int) -> Int:
+        """Begin a strip with the tile `first` of `channel`, and return the image's row that is staged first."""
+        rows, source = self.problem.rows, origin(self.problem.rows, first * self.recipe.rows)
+        self.image, self.channel, self.left = image, channel, left
+        self.top = self.k.let("top", source if rows.size is None else maximum(source, 0))
+        return self.top
 
-        `x` points at the first of the planes, which is that of `channel` in `image`.
-        """
+    def stage(self, x: Pointer, planes: Int, first: Int, stop: Int, iz: Int, ring_slot: Int) -> None:
+        """Stage one slice of the input of the tiles from `first` down to `stop`. `x` points at the first plane."""
         k, recipe, rows = self.k, self.recipe, self.problem.rows
-        self.image, self.channel = image, channel
-        source = origin(rows, first * recipe.rows)
-        self.left, self.top = left, k.let("top", source if rows.size is None else maximum(source, 0))
+        source, x = origin(rows, first * recipe.rows), k.advanced("x_slice", x, k.input.row_at(iz, 0) * k.width)
+        self.iz, self.first_plane = iz, ring_slot * (recipe.planes * self.problem.fan_in)
         if rows.size is None:
             height = rows.reach(recipe.rows) + (stop - first - 1) * (recipe.rows * rows.stride // rows.spread)
             self.stage_padded(x, planes, k.let("height", height))
@@ -58,9 +61,10 @@ class Staging:
             with k.loop("plane", 0, planes) as plane:
                 corner = self.corner(plane)
                 with k.loop("iy", self.top, bottom) as iy:
-                    x_row = k.offset("x_row", x, plane * (k.height * k.width) + iy * k.width)
-                    self.stage_row(x_row, self.row(plane, iy - self.top), corner.moved(iy - self.top, 0))
-        return self.top
+                    x_row = k.offset("x_row", x, plane * k.input.pixels + iy * k.width)
+                    self.stage_row(
+                        x_row, self.row(self.first_plane + plane, iy - self.top), corner.moved(iy - self.top, 0)
+                    )
 
     def row(self, plane: Int, row: Int) -> Pointer:
         return self.k.offset("staged_row", self.staged, plane * self.recipe.plane_size + row * self.recipe.row_size)
@@ -68,7 +72,9 @@ class Staging:
     def corner(self, plane: Int) -> Coord:
         """Return the place in the input with which a staged plane begins. It may lie in the padding."""
         column = self.left * self.problem.cols.stride - self.recipe.lead
-        return Coord(self.image, self.k.input.for_channels(self.channel + plane), self.top, column)
+        return Coord(
+            self.image, self.k.input.for_channels(self.channel + plane), self.k.input.row_at(self.iz, self.top), column
+        )
 
     def put(self, staged: Pointer, start: Coord, slot: Int, loaded: Expr, guard: Bool = True) -> None:
         """Stage the inputs of one slot, in a row that begins at `start`."""
@@ -116,7 +122,7 @@ class Staging:
         def clear(rows: tuple[Int, Int], slots: tuple[Int, Int]) -> None:
             with (
                 k.loop("slot", *slots) as slot,
-                k.loop("plane", 0, recipe.planes * self.problem.fan_in) as plane,
+                k.loop("plane", 0, recipe.staged_planes) as plane,
                 k.loop("row", *rows) as row,
             ):
                 self.clear(self.row(plane, row), slot)
@@ -132,15 +138,15 @@ class Staging:
             clear((high, height), (0, used))
             k.assign(last_top, as_expr(self.top, k.index))
         with k.loop("plane", 0, planes) as plane:
-            source = k.offset("x_corner", x, (plane * k.height + self.top) * k.width + start)
+            source = k.offset("x_corner", x, (plane * (k.depth * k.height) + self.top) * k.width + start)
             corner = self.corner(plane)
             with k.when(stop > first), k.loop("row", low, high) as row:
-                x_row, staged_row = k.offset("x_row", source, row * k.width), self.row(plane, row)
+                x_row, staged_row = k.offset("x_row", source, row * k.width), self.row(self.first_plane + plane, row)
                 with k.loop("slot", first, stop) as slot:
                     self.put(staged_row, corner.moved(row, 0), slot, k.load("loaded", x_row, slot * step, step))
             with k.when(has_part), k.loop("row", low, high) as row:
                 part = k.load("loaded", source, row * k.width + stop * step, step, guard)
-                self.put(self.row(plane, row), corner.moved(row, 0), stop, part, guard)
+                self.put(self.row(self.first_plane + plane, row), corner.moved(row, 0), stop, part, guard)
 
     def stage_row(self, source: Pointer, staged: Pointer, at: Coord) -> None:
         k, recipe, put = self.k, self.recipe, partial(self.put, staged, at)

@@ -30,6 +30,7 @@ from depthwise.kernels.common.accessors import Accessor, Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin, taps_inside
 from depthwise.kernels.cpu.rows_staging import Staging
+from depthwise.kernels.cpu.slices import SliceRing
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches, first_lanes
 
 if TYPE_CHECKING:
@@ -48,13 +49,14 @@ class Writer:
     def write(self) -> Kernel:
         k, recipe, problem = self.k, self.recipe, self.problem
         fan_in, sources = problem.fan_in, problem.channels // problem.fan_in
-        staging = Staging(k, recipe, self.steps)
+        staging, self.ring = Staging(k, recipe, self.steps), SliceRing(k)
         self.is_streaming = exceeds_caches(k)
         tiles = k.let("tiles", ceil_div(k.out_height, recipe.rows))
-        in_plane, out_plane = k.height * k.width, k.out_height * k.out_width
+        in_plane, out_plane = k.input.pixels, k.output.pixels
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            segment, strip, group, image = k.unflatten(
+            self.oz, segment, strip, group, image = k.unflatten(
                 item,
+                oz=k.out_depth,
                 segment=ceil_div(self.steps, recipe.segment * recipe.columns),
                 strip=ceil_div(tiles, recipe.strip),
                 group=ceil_div(sources, recipe.planes),
@@ -66,16 +68,16 @@ class Writer:
             planes = 1 if recipe.planes == 1 else k.let("planes", minimum(sources - channel, recipe.planes))
             x = k.offset("x_planes", k.x, image * k.x_image + channel * fan_in * in_plane)
 
-            self.image, self.top = (
-                image,
-                staging.stage(x, image, channel * fan_in, planes * fan_in, self.left, first, stop),
-            )
+            self.image, self.top = image, staging.locate(image, channel * fan_in, self.left, first)
+            with self.ring.each_missing(item, self.oz) as (iz, slot):
+                staging.stage(x, planes * fan_in, first, stop, iz, slot)
             with k.loop("plane", 0, planes) as plane, k.loop("copy", 0, problem.multiplier) as copy:
                 out_channel = k.let("out_channel", (channel + plane) * problem.multiplier + copy)
                 self.x = k.offset("x_plane", x, plane * fan_in * in_plane)
                 self.staged = k.offset("staged_plane", staging.staged, plane * fan_in * recipe.plane_size)
                 self.w = k.offset("w_channel", k.w, k.weight_index(out_channel * fan_in, 0))
                 self.y = k.offset("y_plane", k.y, image * k.y_image + out_channel * out_plane)
+                self.y = k.advanced("y_slice", self.y, k.output.row_at(self.oz, 0) * k.out_width)
                 self.start = k.let("start", broadcast(k.output.initial(out_channel), recipe.lanes))
                 self.channel = k.output.for_channels(out_channel)
                 if recipe.skips_rows:
@@ -132,9 +134,9 @@ class Writer:
         if recipe.prefetch and rows.size is not None:
             self.prefetch(oy, count, ox)
 
-        with k.loop("summed", 0, self.problem.fan_in) as summed:
-            x = k.offset("x_summed", x, summed * recipe.plane_size)
-            self.add_taps(sums, x, k.offset("w_summed", self.w, k.weight_step(summed, 0)), ox, edge)
+        with self.ring.each_slice(self.oz) as (kz, _, slot), k.loop("summed", 0, self.problem.fan_in) as summed:
+            x = k.offset("x_summed", x, (slot * (recipe.planes * self.problem.fan_in) + summed) * recipe.plane_size)
+            self.add_taps(sums, x, k.offset("w_summed", self.w, k.weight_step(summed, k.tap(kz, 0, 0))), ox, edge)
         self.store(sums, oy, is_interior, ox)
 
     def add_taps(self, sums: _Sums, x: Pointer, w: Pointer, ox: Int, edge: Int | None) -> None:
@@ -147,6 +149,12 @@ class Writer:
         for columns in recipe.column_groups:
             self.filter_columns(sums, x, w, columns, edge)
 
+    def next_slice(self, image: Accessor) -> Int:
+        """Count the rows from where `self.x` or `self.y` points to the slice that the next item newly needs."""
+        depth = self.problem.depth
+        newest = origin(depth, self.oz + 1) + (depth.span - 1) // depth.spread
+        return image.row_at(newest if image is self.k.input else 1, 0)
+
     def prefetch(self, oy: Int, count: int, ox: Int) -> None:
         """Fetch this tile's counterpart in the next item."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.problem.cols
@@ -154,7 +162,9 @@ class Writer:
 
         def fetch(plane: Pointer, image: Accessor, down: tuple[int, int], across: int, planes: int) -> None:
             """Prefetch one tensor. It has `down[0]` rows for every `down[1]` rows of outputs."""
-            if recipe.strip * recipe.rows < rows.nominal_outputs:
+            if self.problem.is_volume:
+                ahead = self.next_slice(image) * image.width
+            elif recipe.strip * recipe.rows < rows.nominal_outputs:
                 ahead = recipe.strip * recipe.rows * down[0] // down[1] * image.width
             else:
                 ahead = planes * image.height * minimum(image.width, recipe.segment * recipe.columns * across)
@@ -178,7 +188,9 @@ class Writer:
 
         def fetch(plane: Pointer, image: Accessor, down: tuple[int, int], across: int, planes: int) -> None:
             strip, tall = recipe.strip * recipe.rows * down[0] // down[1], ceil_div(count * down[0], down[1])
-            ahead = select(image.height > strip, strip, as_expr(planes * image.height))
+            ahead: Int = select(image.height > strip, strip, as_expr(planes * image.height))
+            if self.problem.is_volume:
+                ahead = self.next_slice(image)
             start = k.offset(
                 "ahead", plane, (oy * down[0] // down[1] + ahead) * image.width + self.left * across * tall
             )
@@ -236,7 +248,7 @@ class Writer:
         is_whole = is_known and width % spread == 0 and width >= recipe.columns * spread
 
         def finish(total: Expr, row: int, vector: int) -> Expr:
-            at = Coord(self.image, self.channel, oy + row, first + vector * lanes, lanes)
+            at = Coord(self.image, self.channel, k.output.row_at(self.oz, oy + row), first + vector * lanes, lanes)
             has_row = is_interior or oy + row < k.out_height
             exists = all_of(has_row, is_whole or first_lanes(width - at.column, lanes))
             return k.let("result", k.output.finish(total, at, exists))

@@ -157,7 +157,7 @@ class Phases:
 def exceeds_caches(k: LayerBuilder) -> Expr:
     """Test whether a call's tensors come from main memory. Prefetching can halve the time then, but costs otherwise."""
     problem = k.problem
-    image = k.height * k.width * problem.channels + k.out_height * k.out_width * problem.out_channels
+    image = k.input.pixels * problem.channels + k.out_depth * k.out_height * k.out_width * problem.out_channels
     return k.let("is_streaming", as_expr(k.batch * image) > _LAST_CACHE_BYTES // problem.itemsize)
 
 

@@ -14,9 +14,9 @@ from depthwise.dtypes import ITEMSIZE
 from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Pointer, all_of, cast, ceil_div
 from depthwise.kernels.common.accessors import Coord, lanes_of
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, register_use
+from depthwise.kernels.gpu.cost import Usage, blocks_per_run, finishing_instructions, register_use
 from depthwise.kernels.gpu.memory import Copier, access_width, load_run
-from depthwise.kernels.gpu.tiles import Moved, TileWriter, Tiling, tiling
+from depthwise.kernels.gpu.tiles import Moved, TileRecipe, TileWriter, Tiling, tiling
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
 
@@ -40,12 +40,14 @@ def span_choices(problem: Problem, lanes: int) -> list[int]:
     vectors, size = problem.out_channels // lanes, lanes * problem.itemsize
     divisors = [span for span in range(1, min(vectors, 128) + 1) if vectors % span == 0]
     in_sectors = [span for span in divisors if span * size % 32 == 0] or divisors
-    nearest = {min(in_sectors, key=lambda span: abs(math.log(span * size / run))) for run in (128, 512)}
+    # A 3-D filter is so large that only a few channels' weights may fit in shared memory.
+    runs = (32, 64, 128, 256) if problem.is_volume else (128, 512)
+    nearest = {min(in_sectors, key=lambda span: abs(math.log(span * size / run))) for run in runs}
     return sorted(nearest | {vectors})
 
 
 @dataclass(frozen=True)
-class ChannelRecipe(GpuRecipe):
+class ChannelRecipe(TileRecipe):
     lanes: int  # a thread's output channels
     rows: int
     columns: int
@@ -112,10 +114,7 @@ class ChannelRecipe(GpuRecipe):
         return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
-        rows, cols = self.tilings
-        threads = sizes.batch * rows.count(sizes.out_height) * cols.count(sizes.out_width) * self.span
-        assert isinstance(threads, int)
-        return self.chunks * ceil_div(threads, self.group)
+        return self.chunks * ceil_div(self.tile_count(sizes) * self.span, self.group)
 
     def usage_of(
         self,
@@ -126,6 +125,7 @@ class ChannelRecipe(GpuRecipe):
         live: float,
         exposure: float,
         iterations: float,
+        passes: float = 1,
     ) -> Usage:
         """Work out a group's usage from one channel's counts.
 
@@ -133,7 +133,7 @@ class ChannelRecipe(GpuRecipe):
         """
         problem, lanes, size = self.problem, self.lanes, self.problem.itemsize
         words, weight_size = 1 + (size == 8), ITEMSIZE[problem.weight_dtype]
-        outputs, warps = self.rows * self.columns, self.group / 32
+        outputs, warps = self.depth_tiling.tile * self.rows * self.columns, self.group / 32
         x_loads, stores = reads * self.inputs / self.x_width, outputs * lanes / self.y_width
         is_scattered = problem.weight_order == "channels"
         filters = self.filters
@@ -169,7 +169,7 @@ class ChannelRecipe(GpuRecipe):
         weight_bytes *= min(1, problem.out_channels * problem.taps * weight_size / _CACHED_WEIGHT_BYTES)
         needed = 20 + words * (live * filters + min(self.tilings[1].counts[0], 16) * self.inputs)
         loaded = reads * max(1, self.inputs * size / 4) + max(0, weights - live) * filters * weight_size / 4
-        budget, registers, waits = register_use(needed, loaded / max(1, iterations))
+        budget, registers, waits = register_use(needed, loaded / max(1, iterations) / passes)
         return Usage(
             registers=registers,
             register_budget=budget,
@@ -181,21 +181,21 @@ class ChannelRecipe(GpuRecipe):
             sectors=blocks(32) + weight_bytes / 32,
             global_loads=x_loads * lines(self.inputs * size) + (0 if self.staged_bytes else w_loads * w_lines),
             requests=blocks(128) + weight_bytes / 128,
-            unrolled=0 if iterations else products * filters,
+            unrolled=0 if iterations else products * filters / passes,
             barriers=bool(self.staged_bytes),
-            round_trips=(iterations * exposure or waits) + bool(self.staged_bytes),
+            round_trips=(iterations * exposure or waits * passes) + bool(self.staged_bytes),
             shared_bytes=self.staged_bytes,
         )
 
     @property
     def is_looped(self) -> bool:
-        """Say whether the weights are read one filter row at a time."""
+        """Say whether the weights are read a filter row or a filter slice at a time."""
         return False
 
 
 class ChannelWriter(TileWriter):
     def __init__(self, recipe: ChannelRecipe) -> None:
-        super().__init__(recipe.builder(), *recipe.tilings)
+        super().__init__(recipe)
         self.recipe = recipe
         # This is how many input channels one load brings.
         self.load_width = recipe.x_width
@@ -206,11 +206,12 @@ class ChannelWriter(TileWriter):
         """Find this thread's tile and pointers. The body runs if the thread has a tile."""
         k, recipe, problem = self.k, self.recipe, self.problem
         chunk, tile_block = k.unflatten(cast(GROUP, k.index.scalar), chunk=recipe.chunks)
-        slot, column_tile, row_tile, image = k.unflatten(
+        slot, column_tile, row_tile, slice_tile, image = k.unflatten(
             k.let("flat", tile_block * recipe.group + THREAD),
             slot=recipe.span,
             column_tile=self.cols.count(k.out_width),
             row_tile=self.rows.count(k.out_height),
+            slice_tile=self.depth.count(k.out_depth),
         )
         first_channel = k.let("first_channel", chunk * (recipe.span * recipe.lanes))
         channel = k.let("channel", first_channel + slot * recipe.lanes)
@@ -223,12 +224,12 @@ class ChannelWriter(TileWriter):
             copier.finish()
             self.w = k.offset("w_staged", staged, slot * (recipe.filters * problem.taps))
         with k.when(image < k.batch):
-            self.locate(row_tile, column_tile)
+            self.locate(row_tile, column_tile, slice_tile)
             self.row_step, self.column_step = k.width * problem.x_pitch, problem.x_pitch
             first_input = channel * problem.fan_in // problem.multiplier
-            corner = self.iy * self.row_step + self.ix * problem.x_pitch + first_input
+            corner = self.top * self.row_step + self.ix * problem.x_pitch + first_input
             self.x = k.offset("x_tile", k.x, image * k.x_image + corner)
-            corner = (self.oy * k.out_width + self.ox) * problem.y_pitch + channel
+            corner = (self.out_top * k.out_width + self.ox) * problem.y_pitch + channel
             self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
             self.start = k.output.initial_each(channel, recipe.lanes)
             starts = range(0, recipe.lanes, recipe.y_width)
@@ -248,7 +249,7 @@ class ChannelWriter(TileWriter):
 
     def for_filters(self, place: int, vectors: Sequence[Expr], guard: Bool, moved: Moved) -> list[Expr]:
         """Turn the vectors that were loaded from one pixel into a value for each of the thread's filters."""
-        row, column = self.iy + moved.rows, self.ix + (moved.columns or 0) + place
+        row, column = self.top + moved.rows, self.ix + (moved.columns or 0) + place
         wide = [
             self.k.input.value(f"value_x{place}", vector, Coord(self.image, channels, row, column), guard)
             for vector, channels in zip(vectors, self.sources, strict=True)
@@ -287,7 +288,7 @@ class ChannelWriter(TileWriter):
             wanted = all_of(guard, self.cols.has_output(self.ox, column, k.out_width))
             index = (row * k.out_width + column * self.cols.spacing) * pitch
             for start in range(0, len(channels), width):
-                at = Coord(self.image, self.outputs[start], self.oy + row, self.ox + column * self.cols.spacing)
+                at = Coord(self.image, self.outputs[start], self.out_top + row, self.ox + column * self.cols.spacing)
                 k.store(
                     self.y, index + start, k.output.finish_each(channels[start : start + width], at, wanted), wanted
                 )

@@ -8,13 +8,13 @@ from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
 from depthwise.kernels.common.builders import ConvolutionBuilder, LayerBuilder
-from depthwise.kernels.recipe import NO_TRANSPOSED, Sizes, TunableRecipe, group_violation
+from depthwise.kernels.recipe import NO_TRANSPOSED, NO_VOLUMES, Sizes, TunableRecipe, group_violation
 from depthwise.problem.fused import chain_cost
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
 # The batch is a run-time argument, so kernels are chosen for a typical one.
-NOMINAL_BATCH = 48
+NOMINAL_BATCH, _NOMINAL_VOLUMES = 48, 3
 # Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
 _ATOMIC_STORES = 8
 BuilderT = TypeVar("BuilderT", bound=LayerBuilder)
@@ -110,8 +110,9 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
     def usage(self) -> Usage: ...
 
     def nominal_sizes(self, batch: int) -> Sizes:
-        rows, cols = self.problem.rows, self.problem.cols
-        return Sizes(batch, 0, 0, rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs)
+        depth, rows, cols = self.problem.axes
+        plane = rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
+        return Sizes(batch, 0, 0, *plane, depth.nominal_size, depth.nominal_outputs)
 
     def limit_violation(self, shared_bytes: int) -> str | None:
         if reason := group_violation(self.group_size, self.target):
@@ -131,7 +132,8 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         return k
 
     def cost(self) -> float:
-        estimate = self.estimate(NOMINAL_BATCH)
+        batch = _NOMINAL_VOLUMES if self.problem.is_volume else NOMINAL_BATCH
+        estimate = self.estimate(batch)
         # Where shared memory is only more global memory, staging through it is a second copy.
         is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
         penalty: float = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
@@ -139,7 +141,7 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
             penalty *= self.any_size_penalty
         if self.problem.scaling and (quick := self.target.quick_integer_products):
             penalty *= max(1, self.straight_products / quick) ** 2
-        return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / NOMINAL_BATCH
+        return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / batch
 
     @property
     def straight_products(self) -> int:
@@ -185,6 +187,8 @@ def no_tensor_cores_reason(problem: Problem, target: GpuTarget, takes_any_size: 
     """Return the reason why tensor cores cannot serve a problem, or None if they can."""
     if not problem.is_plain:
         return NO_TRANSPOSED
+    if problem.is_volume:
+        return NO_VOLUMES
     if problem.sums_halves:
         return "tensor cores sum in float32, and accumulate is float16"
     if not target.matrix_products:

@@ -5,6 +5,7 @@ It takes any geometry.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 from depthwise.ir import (
@@ -16,6 +17,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.gpu.cost import Usage, blocks_touched, register_use
 from depthwise.kernels.gpu.planes import PlaneRecipe, PlaneWriter, plane_tiles
+from depthwise.kernels.gpu.tiles import slice_choices
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
@@ -27,11 +29,14 @@ class GpuDirect(PlaneRecipe):
 
     name = "direct"
     summary = "each thread sums a tile of one plane, straight from global memory"
+    optional = ("slices",)
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        for tile in plane_tiles(problem):
-            yield cls(problem, target, *tile, min(128, target.max_group))
+        for (rows, columns, unroll), slices in product(plane_tiles(problem), slice_choices(problem)):
+            if slices * rows * columns <= 128:
+                yield cls(problem, target, rows, columns, unroll, min(128, target.max_group), slices=slices)
 
     @property
     def group_size(self) -> int:
@@ -53,7 +58,7 @@ class GpuDirect(PlaneRecipe):
         read_bytes = self.group * problem.itemsize * self.columns * problem.cols.stride * counts.rows_read
         read_bytes *= problem.fan_in / problem.cols.spread
         budget, registers, waits = register_use(
-            registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.iterations)
+            registers, loads * self.widths[0] * problem.itemsize / 4 / max(1, counts.iterations) / counts.passes
         )
         return Usage(
             registers=registers,
@@ -64,30 +69,28 @@ class GpuDirect(PlaneRecipe):
             cache_cycles=warps * (loads * lines[0] + stores * lines[1] + counts.weights_read * lines[2]),
             sectors=read_bytes / (counts.iterations or 1) / 32 + warps * stores * blocks_touched(writes, 32),
             global_loads=loads * lines[0] + counts.weights_read * lines[2],
-            round_trips=counts.iterations / 2 or waits,
+            round_trips=counts.iterations / 2 or waits * counts.passes,
             requests=read_bytes / (counts.iterations or 1) / 128 + warps * stores * lines[1],
-            unrolled=self.unroll * arithmetic,
+            unrolled=self.unroll * arithmetic / counts.passes,
         )
 
     def work(self, sizes: Sizes) -> int:
-        rows, cols = self.tilings
-        threads = sizes.batch * self.problem.out_channels * rows.count(sizes.out_height) * cols.count(sizes.out_width)
-        assert isinstance(threads, int)
-        return ceil_div(threads, self.group)
+        return ceil_div(self.tile_count(sizes) * self.problem.out_channels, self.group)
 
     def build(self) -> Kernel:
         writer, problem = PlaneWriter(self), self.problem
         k = writer.k
-        column_tile, row_tile, channel, image = k.unflatten(
+        column_tile, row_tile, slice_tile, channel, image = k.unflatten(
             k.let("flat", cast(GROUP, k.index.scalar) * self.group + THREAD),
             column_tile=writer.cols.count(k.out_width),
             row_tile=writer.rows.count(k.out_height),
+            slice_tile=writer.depth.count(k.out_depth),
             channel=problem.out_channels,
         )
         with k.when(image < k.batch):
-            writer.locate(row_tile, column_tile)
+            writer.locate(row_tile, column_tile, slice_tile)
             own = channel * problem.fan_in
-            x = k.offset("x_plane", k.x, image * k.x_image + own // problem.multiplier * (k.height * k.width))
-            y = k.offset("y_plane", k.y, image * k.y_image + channel * (k.out_height * k.out_width))
+            x = k.offset("x_plane", k.x, image * k.x_image + own // problem.multiplier * k.input.pixels)
+            y = k.offset("y_plane", k.y, image * k.y_image + channel * k.output.pixels)
             writer.sum(x, y, k.offset("w_channel", k.w, k.weight_index(own, 0)), image, channel)
         return k.kernel

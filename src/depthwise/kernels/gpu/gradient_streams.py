@@ -17,7 +17,14 @@ from depthwise.kernels.common.accessors import Coord, Input, lanes_of
 from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.gpu.channels import lane_choices
 from depthwise.kernels.gpu.cost import Usage, blocks_per_run, register_use
-from depthwise.kernels.gpu.gradient_tiles import Read, TapSums, TileGradientRecipe, gradient_tiles, tap_blocks
+from depthwise.kernels.gpu.gradient_tiles import (
+    Read,
+    TapSums,
+    TileGradientRecipe,
+    depth_choices,
+    gradient_tiles,
+    tap_blocks,
+)
 from depthwise.kernels.gpu.gradients import each_iteration
 from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.windows import LONGEST_WINDOW, read_window
@@ -48,7 +55,8 @@ class _Streaming(TileGradientRecipe):
         return self.reduction(self.span, self.members).shared_bytes
 
     def iterations(self, sizes: Sizes) -> int:
-        iterations = ceil_div(sizes.batch * self.tiles(sizes.out_height, sizes.out_width), self.members)
+        slices = sizes.batch * self.depth_tiling.count(sizes.out_depth)
+        iterations = ceil_div(slices * self.tiles(sizes.out_height, sizes.out_width), self.members)
         assert isinstance(iterations, int)
         return iterations
 
@@ -58,7 +66,7 @@ class _Streaming(TileGradientRecipe):
     def usage_of(self, loads: float, lines: float, fetched: float, run: float, overhead: float = 0) -> Usage:
         """Work out the usage from a thread's loads, its warp's cache lines, and its group's bytes and their runs."""
         problem, (arithmetic, guarded, live) = self.problem, self.tile_counts
-        values = self.tilings[0].counts[0] * self.tilings[1].counts[0] + self.rows * self.columns
+        values = self.rows_read * self.tilings[1].counts[0] + self.outputs
         loaded = max(loads, values * self.filters * problem.itemsize / 4)
         budget, registers, waits = register_use(28 + live * self.filters, loaded)
         return Usage(
@@ -78,10 +86,10 @@ class _Streaming(TileGradientRecipe):
 
     def fetched_pixels(self) -> float:
         """Count the pixels that a tile takes from the L2 cache, if its neighbours in the group share their columns."""
-        down, across = self.tilings
+        across = self.tilings[1]
         own = min(across.counts[0], self.columns * self.problem.cols.stride)
         columns = own + (across.counts[0] - own) / min(self.members, across.nominal_count)
-        return down.counts[0] * columns + self.rows * self.columns
+        return self.rows_read * columns + self.outputs
 
     def build(self) -> Kernel:
         k, problem, rows = self.begin(GradientBuilder), self.problem, self.tilings[0]
@@ -98,19 +106,21 @@ class _Streaming(TileGradientRecipe):
         channel = k.let("channel", first_filter(slot))
         has_channel = problem.filters % (self.span * self.filters) == 0 or channel < problem.filters
         across = k.let("across", self.across(k.out_width))
+        deep = self.depth_tiling.count(k.out_depth)
 
         @contextmanager
         def each_tile() -> Iterator[Int]:
             with each_iteration(
-                k, split, ceil_div(k.batch * rows.count(k.out_height) * across, self.members)
+                k, split, ceil_div(k.batch * deep * rows.count(k.out_height) * across, self.members)
             ) as iteration:
-                column_tile, row_tile, image = k.unflatten(
+                column_tile, row_tile, slice_tile, image = k.unflatten(
                     k.let("flat", iteration * self.members + member),
                     column_tile=across,
                     row_tile=rows.count(k.out_height),
+                    slice_tile=deep,
                 )
                 with k.when(all_of(image < k.batch, has_channel)):
-                    self.locate(sums, row_tile, column_tile, channel)
+                    self.locate(sums, (row_tile, column_tile, slice_tile), channel)
                     yield image
 
         with each_tile() as image:
@@ -125,8 +135,8 @@ class _Streaming(TileGradientRecipe):
     def tiles(self, out_height: Int, out_width: Int) -> Int:
         return self.tilings[0].count(out_height) * self.across(out_width)
 
-    def locate(self, sums: TapSums, row_tile: Int, column_tile: Int, channel: Int) -> None:
-        sums.locate(row_tile, column_tile)
+    def locate(self, sums: TapSums, tile: tuple[Int, Int, Int], channel: Int) -> None:
+        sums.locate(*tile)
 
     @abstractmethod
     def add_tile(self, sums: TapSums, image: Int, channel: Int) -> None: ...
@@ -139,12 +149,14 @@ class GpuGradientRegisters(_Streaming):
     name = "registers"
     summary = "each thread sums the taps of a few channels over one tile after another"
     layouts = ("NHWC",)
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         group = min(128, target.max_group)
-        for lanes, tile in product(lane_choices(problem), gradient_tiles(problem, is_spaced=True, widest=8)):
-            if lanes * tile[0] * tile[1] <= 128:
+        tiles = gradient_tiles(problem, is_spaced=True, widest=8)
+        for lanes, tile, deep in product(lane_choices(problem), tiles, depth_choices(problem)):
+            if lanes * deep.get("slices", 1) * tile[0] * tile[1] <= 128:
                 vectors = problem.filters // lanes
                 # Runs of a cache line or more; then what wastes no thread and splits no sector.
                 line = max(1, 128 // (lanes * problem.itemsize))
@@ -153,7 +165,7 @@ class GpuGradientRegisters(_Streaming):
                 ]
                 spans = {line, min(near, key=lambda n: abs(math.log(n / line)), default=line), 4 * line}
                 for span in sorted({min(span, vectors, group) for span in spans}):
-                    yield cls(problem, target, *tile, span, group // span, lanes)
+                    yield cls(problem, target, *tile, span, group // span, lanes, **deep)
 
     @property
     def filters(self) -> int:
@@ -177,9 +189,9 @@ class GpuGradientRegisters(_Streaming):
         return super().invalid_reason()
 
     def usage(self) -> Usage:
-        problem, (down, across) = self.problem, self.tilings
-        loads = down.counts[0] * across.counts[0] * self.inputs / self.width(self.inputs, problem.x_pitch)
-        loads += self.rows * self.columns * self.lanes / self.width(self.lanes, problem.y_pitch)
+        problem, across = self.problem, self.tilings[1]
+        loads = self.rows_read * across.counts[0] * self.inputs / self.width(self.inputs, problem.x_pitch)
+        loads += self.outputs * self.lanes / self.width(self.lanes, problem.y_pitch)
         run, along = self.span * self.lanes * problem.itemsize, min(self.span, 32)
         part = along * self.lanes * problem.itemsize
         lines = 32 / along * blocks_per_run(part, math.gcd(part, problem.y_pitch * problem.itemsize), 128)
@@ -193,7 +205,7 @@ class GpuGradientRegisters(_Streaming):
             width = self.width(count, tensor.pitch)
             channels = {start: tensor.for_channels(first + start, width) for start in range(0, count, width)}
 
-            def pixel(row: int, place: int, guard: Bool) -> list[Expr]:
+            def pixel(row: Int, place: int, guard: Bool) -> list[Expr]:
                 index, label, values = (row * tensor.width + place) * tensor.pitch, f"{name}_x{place}", []
                 vectors = [k.load(label, pointer, index + start, width, guard) for start in channels]
                 for vector, own in zip(vectors, channels.values(), strict=True):
@@ -203,8 +215,8 @@ class GpuGradientRegisters(_Streaming):
             return lambda row, guards: {place: pixel(row, place, guard) for place, guard in guards.items()}
 
         sums.add_tile(
-            reader("in", k.input, channel // self.problem.multiplier, sums.iy, sums.ix, self.inputs),
-            reader("grad", k.grad, channel, sums.oy, sums.ox, self.lanes),
+            reader("in", k.input, channel // self.problem.multiplier, sums.top, sums.ix, self.inputs),
+            reader("grad", k.grad, channel, sums.out_top, sums.ox, self.lanes),
         )
 
 
@@ -213,13 +225,14 @@ class GpuGradientDirect(_Streaming):
     name = "direct"
     summary = "each thread sums the taps of one plane over one tile after another, straight from global memory"
     layouts = ("NCHW",)
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         group = min(128, target.max_group)
-        for tile in gradient_tiles(problem, is_spaced=False, widest=16):
+        for tile, deep in product(gradient_tiles(problem, is_spaced=False, widest=16), depth_choices(problem)):
             for span in sorted({min(span, problem.filters, group) for span in (1, 4)}):
-                yield cls(problem, target, *tile, span, group // span)
+                yield cls(problem, target, *tile, span, group // span, **deep)
 
     def usage(self) -> Usage:
         problem, size, across = self.problem, self.problem.itemsize, self.tilings[1].nominal_count
@@ -278,10 +291,10 @@ class GpuGradientLines(_Streaming):
         usage = self.usage_of(loads, lines, self.group_size * self.fetched_pixels() * size, 512, shifts)
         return replace(usage, overhead=50 + shifts)
 
-    def locate(self, sums: TapSums, row_tile: Int, column_tile: Int, channel: Int) -> None:
+    def locate(self, sums: TapSums, tile: tuple[Int, Int, Int], channel: Int) -> None:
         """Move the tile back onto the gradient's own aligned grid."""
         k = sums.k
-        sums.locate(row_tile, column_tile)
+        sums.locate(*tile)
         back = k.let("back", channel * k.out_width % self.width)
         sums.ix, sums.ox = k.let("line_ix", sums.ix - back * self.problem.cols.stride), k.let("line_ox", sums.ox - back)
 

@@ -19,12 +19,13 @@ from depthwise.ir import (
 )
 from depthwise.kernels.common.accessors import Coord, Input, lanes_of
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.gpu.cost import GpuRecipe, finishing_instructions
+from depthwise.kernels.gpu.cost import finishing_instructions
 from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.tiles import (
     UNROLLED_TAPS,
     Moved,
     TileCounts,
+    TileRecipe,
     TileWriter,
     Tiling,
     straight_products,
@@ -66,15 +67,15 @@ def read_row(
 
 def plane_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
     """Yield the plausible (rows, columns, unroll)."""
-    widths = tile_sizes(problem.cols, 32 if problem.taps > 49 or problem.rows.taps == 1 else 16, is_spaced=False)
+    widths = tile_sizes(problem.cols, 32 if problem.plane_taps > 49 or problem.rows.taps == 1 else 16, is_spaced=False)
     for columns in widths:
         yield from ((rows, columns, 1) for rows in tile_sizes(problem.rows, 14) if rows * columns <= 100)
-        if problem.taps > 25 or columns == 1:
+        if problem.plane_taps > 25 or columns == 1:
             yield 1, columns, 0
 
 
 @dataclass(frozen=True)
-class PlaneRecipe(GpuRecipe):
+class PlaneRecipe(TileRecipe):
     rows: int
     columns: int
     unroll: int  # straight-line code, rather than a loop over filter rows
@@ -106,10 +107,10 @@ class PlaneRecipe(GpuRecipe):
 
     @property
     def straight_products(self) -> int:
-        return straight_products(*self.tilings, self.unroll) * self.problem.fan_in
+        return straight_products(*self.tilings, self.unroll, self.unrolled_depth) * self.problem.fan_in
 
     def invalid_reason(self) -> str | None:
-        return unrolling_violation(*self.tilings, self.problem.fan_in, self.unroll)
+        return unrolling_violation(*self.tilings, self.problem.fan_in, self.unroll, self.unrolled_depth)
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         return written_in(SumOrder.ROW_BY_ROW, self)
@@ -129,20 +130,20 @@ class PlaneRecipe(GpuRecipe):
             writes.append(
                 ((channel * rows.axis.nominal_outputs + oy) * cols.axis.nominal_outputs + ox) * problem.itemsize
             )
-            channels.append(channel)
+            channels.append(channel // self.depth_tiling.nominal_count)
         return reads, writes, channels
 
     @cached_property
     def thread_counts(self) -> tuple[TileCounts, float, float, float, float, float]:
         """Return the tile's counts, and then its input loads, stores, arithmetic, overhead and registers."""
         problem, cols, size = self.problem, self.tilings[1], self.problem.itemsize
-        counts, (places, guarded, _) = TileCounts.of(*self.tilings, self.unroll), cols.counts
+        counts, (places, guarded, _) = self.counts(self.unroll), cols.counts
         loads = (
             places
             if cols.axis.taps > UNROLLED_TAPS
             else len(covering_loads(list(cols.uses), cols.axis.lead, self.widths[0]))
         )
-        outputs, words = self.rows * self.columns, 1 + (size == 8)
+        outputs, words = self.depth_tiling.tile * self.rows * self.columns, 1 + (size == 8)
         conversions = (size <= 2) * (counts.rows_read * places + outputs / 2)
         conversions += (ITEMSIZE[problem.weight_dtype] == 2) * counts.weights_read
         conversions += counts.rows_read * places * problem.prologue_cost
@@ -166,19 +167,19 @@ class PlaneWriter(TileWriter):
     w: Pointer
 
     def __init__(self, recipe: PlaneRecipe) -> None:
-        super().__init__(recipe.builder(), *recipe.tilings)
+        super().__init__(recipe)
         self.recipe = recipe
         self.row_step, self.column_step = self.k.width, 1
 
     def sum(self, x: Pointer, y: Pointer, w: Pointer, image: Int, channel: Int) -> None:
         """Sum a tile of one output channel. The pointers are to where the planes' first rows are, or would be."""
         k, problem = self.k, self.problem
-        self.x = k.offset("x_tile", x, self.iy * k.width + self.ix)
-        self.y = k.offset("y_tile", y, self.oy * k.out_width + self.ox)
+        self.x = k.offset("x_tile", x, self.top * k.width + self.ix)
+        self.y = k.offset("y_tile", y, self.out_top * k.out_width + self.ox)
         self.w, self.start = w, [k.output.initial(channel)]
-        self.out_corner = Coord(image, k.output.for_channels(channel), self.oy, self.ox)
+        self.out_corner = Coord(image, k.output.for_channels(channel), self.out_top, self.ox)
         sources = (channel * problem.fan_in // problem.multiplier + summed for summed in range(problem.fan_in))
-        self.corners = [Coord(image, k.input.for_channels(source), self.iy, self.ix) for source in sources]
+        self.corners = [Coord(image, k.input.for_channels(source), self.top, self.ix) for source in sources]
         if self.recipe.unroll:
             self.sum_unrolled()
         else:
@@ -188,7 +189,7 @@ class PlaneWriter(TileWriter):
         k, lead, width = self.k, self.problem.cols.lead, self.recipe.widths[0] if moved.columns is None else 1
         starts = [corner.moved(moved.rows, moved.columns or 0) for corner in self.corners]
         planes = [
-            read_row(k.input, "in", x, index + summed * (k.height * k.width), start, guards, lead, width)
+            read_row(k.input, "in", x, index + summed * k.input.pixels, start, guards, lead, width)
             for summed, start in enumerate(starts)
         ]
         return {place: [plane[place] for plane in planes] for place in guards}

@@ -1,7 +1,7 @@
 """In this GPU schedule for NHWC, a thread sums a tile of channels × rows × columns in its registers.
 
 Small filters are straight-line code that loads each input and weight once. Large ones loop over
-the filter's rows, skipping those in the padding.
+the filter's rows, skipping those in the padding. A volume's tile has slices too, or loops over the filter's depth.
 """
 
 import math
@@ -15,7 +15,7 @@ from depthwise.kernels.common.textures import TEXEL, image_obstacle, image_size
 from depthwise.kernels.gpu.channels import ChannelRecipe, ChannelWriter, lane_choices, span_choices
 from depthwise.kernels.gpu.cost import Usage
 from depthwise.kernels.gpu.memory import widened
-from depthwise.kernels.gpu.tiles import Moved, Row, TileCounts, straight_products, tile_sizes, unrolling_violation
+from depthwise.kernels.gpu.tiles import Moved, Row, slice_choices, straight_products, tile_sizes, unrolling_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
@@ -33,6 +33,8 @@ class GpuRegisters(ChannelRecipe):
     name = "registers"
     summary = "each thread sums a tile of channels × rows × columns in registers"
     switches = ("unroll", "weight_image", "input_image")
+    optional = ("slices",)
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -47,20 +49,20 @@ class GpuRegisters(ChannelRecipe):
     @classmethod
     def tiles(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         group = min(128, target.max_group)
-        widest = 32 if problem.rows.taps == 1 or problem.taps > 49 else 8
-        heights, widths = tile_sizes(problem.rows, 16), tile_sizes(problem.cols, widest)
+        widest = 32 if problem.rows.taps == 1 or problem.plane_taps > 49 else 8
+        depths, heights, widths = slice_choices(problem), tile_sizes(problem.rows, 16), tile_sizes(problem.cols, widest)
         for lanes in lane_choices(problem):
             for span, columns in product(span_choices(problem, lanes), widths):
                 if lanes * columns <= 64:
-                    for rows in heights:
-                        if lanes * rows * columns <= 128:
-                            yield cls(problem, target, lanes, rows, columns, span, group, unroll=1)
-                    if problem.taps > 25 or lanes * columns <= 2:
+                    for rows, slices in product(heights, depths):
+                        if lanes * max(1, slices) * rows * columns <= 128:
+                            yield cls(problem, target, lanes, rows, columns, span, group, unroll=1, slices=slices)
+                    if problem.plane_taps > 25 or lanes * columns <= 2:
                         yield cls(problem, target, lanes, 1, columns, span, group, unroll=0)
 
     @property
     def is_looped(self) -> bool:
-        return not self.unroll
+        return not self.unroll or self.loops_over_depth
 
     @property
     def texel_hint(self) -> str:
@@ -81,7 +83,9 @@ class GpuRegisters(ChannelRecipe):
         for is_image, tensor, count in uses:
             if is_image and count % TEXEL:
                 return f"with the {tensor} in an image, a thread must read its channels in fours{self.texel_hint}"
-        return super().invalid_reason() or unrolling_violation(*self.tilings, self.filters, self.unroll)
+        return super().invalid_reason() or unrolling_violation(
+            *self.tilings, self.filters, self.unroll, self.unrolled_depth
+        )
 
     @property
     def largest_batch(self) -> float:
@@ -90,19 +94,21 @@ class GpuRegisters(ChannelRecipe):
 
     @property
     def straight_products(self) -> int:
-        return straight_products(*self.tilings, self.unroll) * self.filters
+        return straight_products(*self.tilings, self.unroll, self.unrolled_depth) * self.filters
 
     def cost(self) -> float:
         # Textures are left to a tuner or a vendor's table: they gain little on the GPU that the model knows.
         return super().cost() * (1 + 0.05 * self.weight_image + 0.4 * self.input_image)
 
     def usage(self) -> Usage:
-        counts = TileCounts.of(*self.tilings, self.unroll)
+        counts = self.counts(self.unroll)
         places, guarded_places, _ = self.tilings[1].counts
         reads = counts.rows_read * places
         guarded = reads - (counts.rows_read - counts.guarded_rows) * (places - guarded_places)
         products = counts.products / (2 if self.problem.sums_halves and self.lanes % 2 == 0 else 1)
-        usage = self.usage_of(products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.iterations)
+        usage = self.usage_of(
+            products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.iterations, counts.passes
+        )
         if self.unroll and counts.rows_read > 1 and guarded_places > _PREDICATES:
             return replace(usage, overhead=usage.overhead + _LOST_GUARD * guarded / self.lanes)
         return usage

@@ -3,14 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from depthwise.ir import Bool, Const, Expr, Int, Name, Pointer, all_of, ceil_div, multiply_add, within
-from depthwise.kernels.common.builders import ConvolutionBuilder
-from depthwise.kernels.common.windows import origin, taps_inside
-from depthwise.problem.layer import Axis
+from depthwise.kernels.common.windows import each_tap, origin, taps_inside
+from depthwise.kernels.gpu.cost import GpuRecipe
+from depthwise.kernels.recipe import Sizes
+from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
 
 # Wider filter rows are looped over, this many taps at a time.
 UNROLLED_TAPS = 64
@@ -113,6 +115,68 @@ class Tiling:
 tiling = lru_cache(maxsize=1024)(Tiling)
 
 
+@dataclass(frozen=True)
+class TileRecipe(GpuRecipe):
+    """Gives each thread one tile of outputs."""
+
+    # A 3-D tile's slices, in straight-line code. With 0 it has one, and loops over the filter's depth.
+    slices: int = field(default=0, kw_only=True)
+
+    @property
+    @abstractmethod
+    def tilings(self) -> tuple[Tiling, Tiling]:
+        """Return the tilings of the rows and of the columns."""
+
+    @cached_property
+    def depth_tiling(self) -> Tiling:
+        return tiling(self.problem.depth, max(1, self.slices))
+
+    @property
+    def loops_over_depth(self) -> bool:
+        return self.problem.is_volume and not self.slices
+
+    @property
+    def unrolled_depth(self) -> Tiling | None:
+        return None if self.loops_over_depth else self.depth_tiling
+
+    def tile_count(self, sizes: Sizes) -> int:
+        """Count the tiles of one channel in the whole batch."""
+        rows, cols = self.tilings
+        count = self.depth_tiling.count(sizes.out_depth) * rows.count(sizes.out_height) * cols.count(sizes.out_width)
+        assert isinstance(count, int)
+        return sizes.batch * count
+
+    def counts(self, unroll: int) -> "TileCounts":
+        counts, depth = TileCounts.of(*self.tilings, unroll), self.depth_tiling
+        if not self.problem.is_volume:
+            return counts
+        rows, cols = self.tilings
+        passes = max(1, depth.axis.mean_taps) if self.loops_over_depth else 1
+        read, guarded, pairs = (passes, 0, passes) if self.loops_over_depth else depth.counts
+        # A slice's sums are open from its first input slice to its last, and share the weights of each.
+        open_slices = min(depth.tile, ceil_div(depth.axis.span, depth.axis.stride * depth.spacing))
+        live = counts.live_values * min(depth.axis.taps, depth.tile * depth.axis.stride // depth.axis.spread or 1)
+        if unroll and (depth.axis.taps > 1 or self.loops_over_depth):
+            weights = counts.live_values - TileCounts.open_rows(rows) * cols.tile
+            closing = (open_slices >= max(2, depth.axis.taps)) * (rows.tile - TileCounts.open_rows(rows))
+            live = weights * min(depth.axis.taps, open_slices) + (open_slices * rows.tile - closing) * cols.tile
+        return replace(
+            counts,
+            products=counts.products * pairs,
+            rows_read=counts.rows_read * read,
+            guarded_rows=counts.rows_read * guarded + counts.guarded_rows * (read - guarded),
+            weights_read=counts.weights_read * (passes if self.loops_over_depth else depth.axis.taps),
+            live_values=live,
+            iterations=counts.iterations * passes,
+            passes=passes if unroll else 1,
+        )
+
+
+def slice_choices(problem: Problem) -> list[int]:
+    """List the plausible values of `TileRecipe.slices`."""
+    return [0, *tile_sizes(problem.depth, 8 if problem.plane_taps == 1 else 4)] if problem.is_volume else [0]
+
+
 class InStrips(ABC):
     """Lets a recipe cut each plane into strips of whole rows of tiles."""
 
@@ -139,24 +203,29 @@ Row = list[list[Name]]
 class Moved(NamedTuple):
     """Says how far from a tile's first input a read begins."""
 
-    rows: Int
+    rows: Int  # counted through the slices of a volume
     columns: Int | None = None  # None at the tile's first column, which is aligned
 
 
 class TileWriter(ABC):
     """Sums a tile. A subclass says how its layout reads inputs and weights, and writes outputs."""
 
-    def __init__(self, k: ConvolutionBuilder, rows: Tiling, cols: Tiling) -> None:
-        self.k, self.problem, self.rows, self.cols = k, k.problem, rows, cols
+    def __init__(self, recipe: TileRecipe) -> None:
+        self.k, self.problem, (self.rows, self.cols) = recipe.builder(), recipe.problem, recipe.tilings
+        self.depth, self.loops_over_depth = recipe.depth_tiling, recipe.loops_over_depth
 
-    def locate(self, row_tile: Int, column_tile: Int) -> None:
+    def locate(self, row_tile: Int, column_tile: Int, slice_tile: Int = 0) -> None:
         k, rows, cols = self.k, self.problem.rows, self.problem.cols
         self.oy = k.let_index("oy", self.rows.first_output(row_tile))
         self.ox = k.let_index("ox", self.cols.first_output(column_tile))
         self.iy = k.let_index("iy", origin(rows, self.oy))
         self.ix = k.let_index("ix", origin(cols, self.ox))
+        self.oz = k.let_index("oz", self.depth.first_output(slice_tile))
+        self.iz = 0 if self.loops_over_depth else k.let_index("iz", origin(self.problem.depth, self.oz))
+        # These are the tile's first rows, counted through the slices of a volume.
+        self.top, self.out_top = k.input.row_at(self.iz, self.iy), k.output.row_at(self.oz, self.oy)
 
-    # The input at (iy, ix), the elements between its rows and between its columns, and each sum's start.
+    # The input at (top, ix), the elements between its rows and between its columns, and each sum's start.
     x: Pointer
     row_step: Int
     column_step: int
@@ -195,28 +264,45 @@ class TileWriter(ABC):
 
     def sum_unrolled(self) -> None:
         """Sum the tile in straight-line code that loads each input once, and stores each row when it is complete."""
-        k, rows, cols, width = self.k, self.rows, self.cols, self.problem.cols.taps
+        k, depth, rows, cols = self.k, self.depth, self.rows, self.cols
         columns = self.column_guards()
-        sums = {row: self.new_row(f"acc_y{row}") for row in range(rows.tile)}
+        sums = {
+            (slice, row): self.new_row(f"acc{f'_z{slice}' * (depth.tile > 1)}_y{row}")
+            for slice, row in product(range(depth.tile), range(rows.tile))
+        }
         weights: dict[int, list[Expr]] = {}
 
-        def store_rows_before(place: float) -> None:
-            for row in [row for row in sums if rows.last_place(row) < place]:
-                self.write(row * rows.spacing, sums.pop(row), rows.has_output(self.oy, row, k.out_height))
+        def store_rows_before(place: tuple[float, float]) -> None:
+            for slice, row in [(z, y) for z, y in sums if (depth.last_place(z), rows.last_place(y)) < place]:
+                exists = all_of(
+                    depth.has_output(self.oz, slice, k.out_depth), rows.has_output(self.oy, row, k.out_height)
+                )
+                self.write(k.output.row_at(slice * depth.spacing, row * rows.spacing), sums.pop((slice, row)), exists)
 
-        for place, row_uses in rows.uses.items():
-            has_row = k.let_condition(f"has_y{place}", rows.is_inside(self.iy, place, k.height))
-            guards = {column: all_of(has_row, guard) for column, guard in columns.items()}
-            values = self.read(self.x, place * self.row_step, guards, Moved(place))
-            store_rows_before(place)
-            for column_place, column_uses in cols.uses.items():
-                for row, ky in row_uses:
+        def add_slice(source: Int, has_slice: Bool, slice_uses: list[tuple[int, int]], first_tap: Int) -> None:
+            """Add an input slice to each (output slice, filter slice) pair that reads it."""
+            for place, row_uses in rows.uses.items():
+                has_row = k.let_condition(f"has_y{place}", all_of(has_slice, rows.is_inside(self.iy, place, k.height)))
+                guards = {column: all_of(has_row, guard) for column, guard in columns.items()}
+                down = k.input.row_at(source, place)
+                values = self.read(self.x, down * self.row_step, guards, Moved(down))
+                if not self.loops_over_depth:
+                    assert isinstance(source, int)
+                    store_rows_before((source, place))
+                for (at, column_uses), (slice, kz), (row, ky) in product(cols.uses.items(), slice_uses, row_uses):
                     for column, kx in column_uses:
-                        tap = ky * width + kx
+                        tap = (kz * rows.axis.taps + ky) * cols.axis.taps + kx
                         if tap not in weights:
-                            weights[tap] = self.weights(0, tap)
-                        self.add(sums[row][column], values[column_place], weights[tap])
-        store_rows_before(math.inf)
+                            weights[tap] = self.weights(first_tap, tap)
+                        self.add(sums[slice, row][column], values[at], weights[tap])
+
+        if self.loops_over_depth:
+            with each_tap(k, "kz", depth.axis, k.depth, self.oz) as (tap, iz):
+                add_slice(iz, True, [(0, 0)], k.let("first_tap", k.tap(tap, 0, 0)))
+        else:
+            for source, uses in depth.uses.items():
+                add_slice(source, k.let_condition(f"has_z{source}", depth.is_inside(self.iz, source, k.depth)), uses, 0)
+        store_rows_before((math.inf, math.inf))
 
     def sum_looped(self) -> None:
         """Sum a tile of one row, with a loop over those filter rows that reach the image."""
@@ -232,37 +318,45 @@ class TileWriter(ABC):
                         weights[kx] = self.weights(first, kx)
                     self.add(sums[column], values[place], weights[kx])
 
-        def add_part(row: Pointer, ky: Int, kx: Int, taps: int) -> None:
+        def add_part(row: Pointer, down: Int, first: Int, kx: Int, taps: int) -> None:
             uses, shift = self.cols.uses_of(taps, skip_padding=False), k.let("shift", kx * cols.dilation)
             guards = {place: within(self.ix + shift + place, k.width) for place in uses}
-            values = self.read(row, shift * self.column_step, guards, Moved(ky * rows.dilation, shift))
-            add_taps(values, uses, k.let("first_tap", ky * cols.taps + kx))
+            values = self.read(row, shift * self.column_step, guards, Moved(down, shift))
+            add_taps(values, uses, k.let("first_tap", first + kx))
 
         with k.when(self.rows.has_output(self.oy, 0, k.out_height)):
-            with k.loop("ky", *taps_inside(k, "ky", rows, k.height, self.oy)) as ky:
-                row = k.offset("x_row", self.x, ky * rows.dilation * self.row_step)
+            with (
+                each_tap(k, "kz", self.problem.depth, k.depth, self.oz) as (kz, iz),
+                k.loop("ky", *taps_inside(k, "ky", rows, k.height, self.oy)) as ky,
+            ):
+                down, first = k.input.row_at(iz, ky * rows.dilation), k.tap(kz, ky, 0)
+                row = k.offset("x_row", self.x, down * self.row_step)
                 if cols.taps <= UNROLLED_TAPS:
-                    add_taps(
-                        self.read(row, 0, columns, Moved(ky * rows.dilation)),
-                        self.cols.uses,
-                        k.let("first_tap", ky * cols.taps),
-                    )
+                    add_taps(self.read(row, 0, columns, Moved(down)), self.cols.uses, k.let("first_tap", first))
                 else:
                     whole = cols.taps - cols.taps % _LOOPED_TAPS
                     with k.loop("kx", 0, whole, _LOOPED_TAPS) as kx:
-                        add_part(row, ky, kx, _LOOPED_TAPS)
+                        add_part(row, down, first, kx, _LOOPED_TAPS)
                     if whole < cols.taps:
-                        add_part(row, ky, whole, cols.taps - whole)
+                        add_part(row, down, first, whole, cols.taps - whole)
             self.write(0, sums, True)
 
 
-def straight_products(rows: Tiling, cols: Tiling, unroll: int) -> int:
+def straight_products(rows: Tiling, cols: Tiling, unroll: int, depth: Tiling | None = None) -> int:
     """Count the multiply-adds that are written out for one channel."""
     across = cols.counts[2] if cols.taps <= UNROLLED_TAPS else cols.tile * (_LOOPED_TAPS + cols.taps % _LOOPED_TAPS)
-    return across * (rows.counts[2] if unroll else 1)
+    return across * (rows.counts[2] if unroll else 1) * (depth.counts[2] if depth else 1)
 
 
-def unrolling_violation(rows: Tiling, cols: Tiling, channels: int, unroll: int) -> str | None:
+def unrolling_violation(
+    rows: Tiling, cols: Tiling, channels: int, unroll: int, depth: Tiling | None = None
+) -> str | None:
+    """Say why a tile cannot be written out, or return None. `depth` is absent where it is looped over."""
+    if depth and depth.axis != UNIT_AXIS:
+        if not unroll or depth.taps > UNROLLED_TAPS or depth.tile > 16:
+            return f"slices must be at most 16, and 0 with unroll=0 or a filter deeper than {UNROLLED_TAPS} taps"
+        if depth.tile % depth.axis.spread:
+            return "a transposed layer's tile must be a multiple of its stride"
     if cols.tile * channels > 128 or rows.tile > 32:
         return "a tile may have at most 32 rows, and 128 sums in each"
     if rows.tile % rows.axis.spread or cols.tile % cols.axis.spread:
@@ -271,7 +365,7 @@ def unrolling_violation(rows: Tiling, cols: Tiling, channels: int, unroll: int) 
         return None if rows.tile == 1 == cols.axis.spread else "with unroll=0, rows and a transposed stride must be 1"
     if max(rows.taps, cols.taps) > UNROLLED_TAPS:
         return f"filters longer than {UNROLLED_TAPS} taps need unroll=0"
-    if rows.counts[2] * cols.counts[2] * channels > UNROLLED_PRODUCTS:
+    if straight_products(rows, cols, unroll, depth) * channels > UNROLLED_PRODUCTS:
         return f"an unrolled tile may have at most {UNROLLED_PRODUCTS} multiply-adds"
     return None
 
@@ -286,15 +380,19 @@ class TileCounts:
     weights_read: float
     live_values: float
     iterations: float  # of the loop over filter rows
+    passes: float = 1  # through straight-line code that is inside the loop over the filter's depth
+
+    @staticmethod
+    def open_rows(rows: Tiling) -> int:
+        return min(rows.tile, ceil_div(rows.axis.taps, rows.axis.stride))
 
     @staticmethod
     def of(rows: Tiling, cols: Tiling, unroll: int) -> "TileCounts":
         down, across = rows.axis, cols.axis
         if unroll:
-            open_rows = min(rows.tile, ceil_div(down.taps, down.stride))
             weight_rows = min(down.taps, rows.tile * down.stride)
             weights = weight_rows * across.taps if rows.tile > 1 else min(across.taps, cols.tile * across.stride)
-            live = open_rows * cols.tile + weights
+            live = TileCounts.open_rows(rows) * cols.tile + weights
             return TileCounts(rows.counts[2] * cols.counts[2], *rows.counts[:2], down.taps * across.taps, live, 0)
         iterations = min(down.taps, ceil_div(down.nominal_size, down.dilation))
         live = cols.tile + min(across.taps, UNROLLED_TAPS)

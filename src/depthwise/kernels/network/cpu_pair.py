@@ -86,7 +86,7 @@ class CpuPair(Operation[CpuTarget]):
             }
             with k.loop("pass", 0, order.passes) as each:
                 begin = k.let("begin", (each * all_strips + strip) * order.items)
-                k.inline(first, begin, begin + strips * order.items, arrays, sizes)
+                k.inline(first, begin, begin + strips * order.items, arrays, self.depthwise.arguments(sizes))
             pixel = k.let("pixel", (image * sizes.out_height + top) * sizes.out_width)
             pixels = k.let("pixels", minimum(sizes.out_height - top, self.rows) * sizes.out_width)
             arrays = pointwise | {"x": between}

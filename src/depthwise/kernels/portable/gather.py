@@ -24,7 +24,7 @@ class Gather(TunableRecipe[Target]):
     name = "gather"
     summary = "each output walks over the taps that meet an input"
     layouts = ("NHWC", "NCHW")
-    takes_transposed = True
+    takes_transposed = takes_volumes = True
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: Target) -> str | None:
@@ -46,7 +46,7 @@ class Gather(TunableRecipe[Target]):
         return written_in(SumOrder.ROW_BY_ROW, self)
 
     def work(self, sizes: Sizes) -> int:
-        return ceil_div(sizes.batch * self.problem.out_channels * sizes.out_height * sizes.out_width, self.group)
+        return ceil_div(sizes.batch * self.problem.out_channels * sizes.out_pixels, self.group)
 
     def build(self) -> Kernel:
         k = ConvolutionBuilder(self, "int64")
@@ -60,21 +60,23 @@ class Gather(TunableRecipe[Target]):
 
     def compute(self, k: ConvolutionBuilder, flat: Int) -> None:
         problem = self.problem
+        extents = {"ox": k.out_width, "oy": k.out_height, "oz": k.out_depth}
         if problem.layout == "NHWC":
-            channel, ox, oy, image = k.unflatten(flat, channel=problem.out_channels, ox=k.out_width, oy=k.out_height)
+            channel, ox, oy, oz, image = k.unflatten(flat, channel=problem.out_channels, **extents)
         else:
-            ox, oy, channel, image = k.unflatten(flat, ox=k.out_width, oy=k.out_height, channel=problem.out_channels)
+            ox, oy, oz, channel, image = k.unflatten(flat, **extents, channel=problem.out_channels)
         with k.when(image < k.batch):
             total = k.variable("acc", k.output.initial(channel))
             with (
+                each_tap(k, "kz", problem.depth, k.depth, oz) as (kz, iz),
                 each_tap(k, "ky", problem.rows, k.height, oy) as (ky, iy),
                 each_tap(k, "kx", problem.cols, k.width, ox) as (kx, ix),
                 k.loop("summed", 0, problem.fan_in) as summed,
             ):
                 own = k.let("filter", channel * problem.fan_in + summed)
-                source = own // problem.multiplier
-                raw = k.load("in", k.x, k.input.element(image, source, iy, ix))
-                weight = k.load("weight", k.w, k.weight_index(own, ky * problem.cols.taps + kx))
-                value = k.input.value("in", raw, Coord(image, k.input.for_channels(source), iy, ix))
+                source, row = own // problem.multiplier, k.input.row_at(iz, iy)
+                raw = k.load("in", k.x, k.input.element(image, source, row, ix))
+                weight = k.load("weight", k.w, k.weight_index(own, k.tap(kz, ky, kx)))
+                value = k.input.value("in", raw, Coord(image, k.input.for_channels(source), row, ix))
                 k.assign(total, multiply_add(value, k.widen("weight", weight), total))
-            k.output.write(total, image, channel, oy, ox)
+            k.output.write(total, image, channel, k.output.row_at(oz, oy), ox)

@@ -125,7 +125,13 @@ class Im2col(TunableRecipe[Target]):
             for each in self.passes(sizes):
                 tensor = arrays["x" if each.step == Step.GATHER else "y"]
                 own = {**arrays, "y": tensor, "scratch": scratch}
-                into.launch(self, each.work, (*sizes, *each[1:]), each.work * self.group * _CYCLES_PER_ELEMENT, own)
+                into.launch(
+                    self,
+                    each.work,
+                    (*self.arguments(sizes), *each[1:]),
+                    each.work * self.group * _CYCLES_PER_ELEMENT,
+                    own,
+                )
 
     def build(self) -> Kernel:
         return _Writer(self).write()

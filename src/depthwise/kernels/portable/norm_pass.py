@@ -4,6 +4,7 @@ The problem decides the step, in the order in which `problem/backward.py` splits
 gradient on y's side, or the way back through the prologue.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class NormPass(CompoundRecipe[Target]):
     name = "norm_pass"
     summary = "one step of a batch norm, in a pass of its own over memory"
     layouts = ("NHWC", "NCHW")
+    takes_volumes = True
 
     @classmethod
     def candidates(cls, problem: Problem, target: Target) -> Iterator[Self]:
@@ -83,7 +85,7 @@ class NormPass(CompoundRecipe[Target]):
         return self.problem.channels if self.is_on_input else self.problem.out_channels
 
     def pixels(self, sizes: Sizes) -> int:
-        return sizes.height * sizes.width if self.is_on_input else sizes.out_height * sizes.out_width
+        return sizes.pixels if self.is_on_input else sizes.out_pixels
 
     @cached_property
     def lanes(self) -> int:
@@ -94,8 +96,7 @@ class NormPass(CompoundRecipe[Target]):
         if problem.layout == "NHWC":
             counts = [self.channels, problem.x_pitch if self.is_on_input else problem.y_pitch]
         else:
-            down, across = (axis.size if self.is_on_input else axis.outputs for axis in (problem.rows, problem.cols))
-            counts = [down * across if down and across else 1]
+            counts = [math.prod((axis.size if self.is_on_input else axis.outputs) or 1 for axis in problem.axes)]
         return access_width(problem.itemsize, problem.access.alignment, *counts)
 
     @cached_property
@@ -130,14 +131,14 @@ class NormPass(CompoundRecipe[Target]):
         """Return a distance between images that has the problem's alignment and leaves the least room."""
         problem = self.problem
         unit = max(1, problem.access.alignment // problem.itemsize)
-        return ceil_div(sizes.out_height * sizes.out_width * problem.y_pitch, unit) * unit
+        return ceil_div(sizes.out_pixels * problem.y_pitch, unit) * unit
 
     def integers(self, sizes: Sizes) -> tuple[int, ...]:
         return (self.staged_step(sizes),)
 
     def cost(self) -> float:
         problem = self.problem
-        pixels = problem.rows.nominal_size * problem.cols.nominal_size
+        pixels = math.prod(axis.nominal_size for axis in problem.axes)
         elements = problem.channels * pixels if self.is_on_input else problem.outputs_per_image
         nbytes = elements * problem.itemsize * self.step.passes
         if isinstance(self.target, CpuTarget):
@@ -159,7 +160,7 @@ class _Images:
 
     def __init__(self, k: CompoundBuilder, tensor: Accessor) -> None:
         self.k, self.tensor = k, tensor
-        self.pixels = k.let("pixels", tensor.height * tensor.width)
+        self.pixels = k.let("pixels", tensor.pixels)
         self.staged = k.pointer("staged", k.problem.dtype, writable=True)
         self.staged_step = k.integer("staged_step")
 
@@ -212,7 +213,7 @@ class _StatisticsStep(_Step):
     def begin(self) -> None:
         k, tensor = self.k, self.images.tensor
         # Padding makes the outputs at the edges unlike the rest.
-        middle = tensor.element(0, self.first, tensor.height // 2, tensor.width // 2)
+        middle = tensor.element(0, self.first, tensor.row_at(tensor.depth // 2, tensor.height // 2), tensor.width // 2)
         self.statistics = Statistics(
             k, k.widen("pivot", k.load("pivot", tensor.pointer, middle, self.channels)), self.lanes
         )

@@ -72,10 +72,10 @@ def lower_steps(
 ) -> None:
     """Append as few launches as can take `source` through these steps to `result`. The two may be one array."""
     if side == "input":
-        shape, integers = (problem.channels, problem.x_pitch), (sizes.batch, sizes.x_image, sizes.height * sizes.width)
+        shape, integers = (problem.channels, problem.x_pitch), (sizes.batch, sizes.x_image, sizes.pixels)
     else:
         shape = problem.out_channels, problem.y_pitch
-        integers = sizes.batch, sizes.y_image, sizes.out_height * sizes.out_width
+        integers = sizes.batch, sizes.y_image, sizes.out_pixels
     is_in_place = arrays["source"] == arrays["result"]
     while steps:
         assert isinstance(into.target, GpuTarget)

@@ -2,7 +2,7 @@
 ; It gives the result, or None if they differ from the record. HEADER stands for the size of an object's header.
 
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; NumPy's: data, rank, shape, strides, base, dtype, flags
-%Form = type { i64, [4 x i64], [4 x i64] }           ; rank, shape, strides
+%Form = type { i64, [5 x i64], [5 x i64] }           ; rank, shape, strides
 %Record = type {
   ptr, ptr, ptr, ptr,  ; PyEval_SaveThread, PyEval_RestoreThread, Py_IncRef, PyObject_CallNoArgs
   ptr, ptr,            ; the runner, and its table

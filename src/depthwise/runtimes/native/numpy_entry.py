@@ -13,7 +13,7 @@ _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "
 
 
 def _form(array: HostArray) -> tuple[int, ...]:
-    unused = (0,) * (4 - array.ndim)
+    unused = (0,) * (5 - array.ndim)
     return array.ndim, *array.shape, *unused, *array.strides, *unused
 
 
