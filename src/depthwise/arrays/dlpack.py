@@ -21,6 +21,10 @@ def _capsule(array: Any, **options: Any) -> object:
         return array.__dlpack__(**options)
 
 
+def _is_jax(array: Any) -> bool:
+    return type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
+
+
 class _DLPack(Kind):
     def inspect(self, array: Any, name: str) -> Tensor:
         try:
@@ -33,9 +37,10 @@ class _DLPack(Kind):
         except Error:
             raise
         except Exception as error:
+            advice = ", or use depthwise.jax, which takes traced and sharded arrays" * _is_jax(array)
             raise ArgumentTypeError(
                 f"{name} is a {type(array).__name__} that cannot be shared through DLPack ({error}); "
-                "give an array whose values exist, on one device"
+                f"give an array whose values exist, on one device{advice}"
             ) from error
         if is_cuda:
             runtime = runtimes.get(f"cuda:{index}")
@@ -59,6 +64,9 @@ class _DLPack(Kind):
             library = like.array.__array_namespace__()
         else:
             library = sys.modules.get(type(like.array).__module__.partition(".")[0])
+        if library and _is_jax(like.array):
+            # DLPack knows one host, and JAX may have several CPU devices.
+            return library.from_dlpack(device.DeviceArray(result), device=like.array.device)
         if library and hasattr(library, "from_dlpack") and library.__name__ != "numpy":
             return library.from_dlpack(device.DeviceArray(result))
         return device.DeviceArray(result) if result.host is None else result.host
