@@ -35,6 +35,8 @@ def test_python_runs(page, tmp_path, request):
     code = "\n".join(_blocks(page, "python"))
     if "torch" in code:
         pytest.importorskip("torch")
+    if "jax" in code:
+        pytest.importorskip("jax")
     if '"opencl"' in code:
         require("opencl")
     if _EXAMPLE_MODEL in code:

@@ -22,6 +22,8 @@ def _assert_is_pinned(lines, part):
 def module(request):
     if "torch" in request.param:
         pytest.importorskip("torch")
+    if "jax" in request.param:
+        pytest.importorskip("jax")
     return importlib.import_module(request.param)
 
 
