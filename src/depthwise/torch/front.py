@@ -51,12 +51,15 @@ def call_operator(x: Any, w: Any, bias: Any, options: Options) -> torch.Tensor:
     _check_tensors(x, w, bias, options.rank)
     if x.ndim == options.rank + 1:
         return convolve(x.unsqueeze(0), w, bias, options).squeeze(0)
+    return autograd.convolution(options.is_transposed, *operator_arguments(x, w, bias, options))
+
+
+def operator_arguments(x: Any, w: Any, bias: Any, options: Options) -> tuple[Any, Any, Any, Sizes, Geometry]:
+    """Return a batched call's tensors as the kernel takes them, the result's shape and the geometry."""
     low = _autocast_type(x)
-    if _needs_cast(w, low) or _needs_cast(bias, low):
-        w, bias = (each.to(low) if _needs_cast(each, low) else each for each in (w, bias))
-        return convolve(x, w, bias, options)
+    w, bias = (each.to(low) if _needs_cast(each, low) else each for each in (w, bias))
     x, _, shape, geometry, convert = _analyse(x, w, options, low, is_planned=False)
-    return autograd.convolution(options.is_transposed, convert(x) if convert else x, w, bias, shape, geometry)
+    return convert(x) if convert else x, w, bias, shape, geometry
 
 
 def plan(x: Any, w: Any, bias: Any, options: Options) -> native.Prepared | None:
