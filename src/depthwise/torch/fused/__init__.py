@@ -1,0 +1,1 @@
+"""A depthwise layer together with the batch norms and activations on either side of it."""
