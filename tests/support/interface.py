@@ -10,7 +10,17 @@ from depthwise.cli import app
 
 MODULES = ("depthwise", "depthwise.torch", "depthwise.torch.causal", "depthwise.jax")
 # Users get these from the library, and never call their constructors.
-_HANDED_OUT = ("CountedEntry", "Device", "DeviceArray", "Entry", "Plan", "Report", "TensorInfo")
+_HANDED_OUT = (
+    "CompileEntry",
+    "CompileReport",
+    "CountedEntry",
+    "Device",
+    "DeviceArray",
+    "Entry",
+    "Plan",
+    "Report",
+    "TensorInfo",
+)
 _PROTOCOLS = ("__array__", "__call__", "__dlpack__", "__dlpack_device__", "__getitem__", "__iter__", "__len__")
 
 
