@@ -4,7 +4,7 @@ import numpy as np
 import onnx_cases
 import pytest
 import tflite_cases
-from model_checks import assert_agree, check
+from model_checks import assert_agree, check, random_values
 from sampling import on_devices
 
 import depthwise as dw
@@ -76,4 +76,21 @@ def test_causal_convolution_with_state(tmp_path, length, has_state, attributes):
     c = onnx_cases.Case(21, "float32", 0)
     x, state = c.x((2, 6, length)), c.x((2, 6, 3 * attributes.get("dilation", 1))) if has_state else None
     c.add("com.microsoft.CausalConvWithState", x, c.numbers(6, 1, 4), c.numbers(6), state, count=2, **attributes)
+    check(c, c.values, tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("indices", [[[1]], [[0, 1], [0, 2], [-1, 0]], [[[0, 1, 2], [1, 0, 3]]]])
+def test_update_of_a_cache(tmp_path, indices):
+    c, shape = onnx_cases.Case(16, "float32", 0), np.shape(indices)
+    c.add("ScatterND", c.x((2, 3, 4)), indices, c.x(shape[:-1] + (2, 3, 4)[shape[-1] :]))
+    assert_agree(dw.load(c.content(), hand_over=False)(*c.values), c.reference(c.values))
+
+
+@pytest.mark.parametrize("dtype", tflite_cases.SIGNED)
+def test_depthwise_layer_along_a_column(tmp_path, dtype):
+    c = tflite_cases.Case(dtype, 0, False)
+    w = c.constant(random_values(c.random, (1, 5, 1, 12), dtype), None if c.is_float else (0.002, 0))
+    bias = c.numbers(12) if c.is_float else c.constant(np.arange(12, dtype=np.int32))
+    fields = {"strideH": 2, "strideW": 3, "dilationHFactor": 2}
+    c.y("DEPTHWISE_CONV_2D", [c.x((2, 22, 1, 6)), w, bias], "DepthwiseConv2D", **fields)
     check(c, c.values, tmp_path, "cpu")

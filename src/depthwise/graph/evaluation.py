@@ -29,6 +29,12 @@ def _pad(node: Node, x: HostArray) -> Any:
     return np.pad(kept, pads.clip(0), node["mode"], **fill) if x.ndim else x
 
 
+def _scatter(node: Node, x: HostArray, updates: HostArray) -> Any:
+    parts = x.reshape(node["parts"], -1).copy()
+    parts[node["places"]] = updates.reshape(-1, parts.shape[1])
+    return parts
+
+
 def _numpy(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, *arrays: function(*arrays)
 
@@ -55,6 +61,7 @@ _OTHERS: dict[str, Any] = {
     "activation": lambda node, x: x,
     "cast": lambda node, x: x,
     "pad": _pad,
+    "scatter": _scatter,
     "rearrange": lambda node, x: x.reshape(node["split"]).transpose(node["order"]),
     "concatenate": lambda node, *arrays: np.concatenate(arrays, node["axis"]),
     "gather": lambda node, x, indices: np.take(x, indices.astype(np.int64), node["axis"]),
@@ -62,7 +69,7 @@ _OTHERS: dict[str, Any] = {
     "tile": lambda node, x: np.tile(x, node["repeats"]),
     "range": lambda node, start, stop, step: start.item() + np.arange(node.output.size) * step.item(),
 }
-_COPIES = ("pad", "concatenate", "gather", "expand", "tile", "rearrange", "max", "min")
+_COPIES = ("pad", "concatenate", "gather", "expand", "tile", "rearrange", "scatter", "max", "min")
 _FUNCTIONS = _MOVES | _FROM_NUMPY | _OTHERS
 
 

@@ -229,6 +229,22 @@ def _gather(node: Node, x: Shape) -> Shape:
     return shape
 
 
+def _scatter(node: Node, x: Shape) -> Shape:
+    """Sets `places`: which of the parts of x that an index can name each update replaces."""
+    _, indices, updates = node.inputs
+    if not indices.is_constant or indices.array.dtype.kind not in "iu" or not indices.rank:
+        raise ModelError("its indices must be constant integers")
+    depth = indices.shape[-1]
+    if not 0 < depth <= len(x) or updates.shape != indices.shape[:-1] + x[depth:]:
+        raise ModelError(f"indices of shape {indices.shape} and updates of {updates.shape} do not suit {x}")
+    columns = indices.array.reshape(-1, depth).T
+    for column, size in zip(columns, x, strict=False) if indices.size else ():
+        _index(int(column.min()), size), _index(int(column.max()), size)
+    node.attributes.update(places=np.ravel_multi_index(tuple(columns), x[:depth], "wrap"), parts=math.prod(x[:depth]))
+    del node.inputs[1]
+    return x
+
+
 def _dequantize(node: Node, x: Shape) -> Shape:
     source = node.inputs[0]
     quantization = node.attributes["stored_as"] = node["stored_as"] or source.quantization
@@ -287,6 +303,7 @@ _RULES: dict[str, Callable[[Node, Shape], Shape]] = {
     "slice": _slice,
     "split": _split,
     "gather": _gather,
+    "scatter": _scatter,
     "dequantize": _dequantize,
     "shape": lambda node, x: (len(x),),
     "expand": _expand,

@@ -168,6 +168,8 @@ OPERATORS: dict[str, Operator] = {
     ),
     # x and constant indices.
     "gather": Operator((2, 2), {"axis": (_integer, 0)}),
+    # x, constant indices as (..., first axes of x), and what replaces x there.
+    "scatter": Operator((3, 3), {}),
     # `size` or `scales` has one value for each of H and W, or for each of N, C, H and W as ONNX lists them.
     "resize": Operator(
         (1, 1),

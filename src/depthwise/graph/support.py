@@ -8,7 +8,7 @@ from depthwise.graph.inference import infer_type
 from depthwise.graph.operators import LAYERS, MOVES
 from depthwise.graph.values import Value
 
-_COPIES = (*MOVES, "tile", "rearrange", "gather")
+_COPIES = (*MOVES, "tile", "rearrange", "gather", "scatter")
 # Those that become copies once shapes are known.
 _COPIES += ("flatten", "squeeze", "unsqueeze", "identity", "split")
 _COPIES += ("depth_to_space", "space_to_depth", "batch_to_space", "space_to_batch")
@@ -65,7 +65,8 @@ def _fault(node: Node, computed: list[Value], indices: set[Value]) -> str:
     x = node.inputs[0]
     if not all(each.dtype for each in computed):  # it follows a node that is refused already
         return ""
-    if node.operator in ("batch_norm", "gather") and any(each in computed for each in node.inputs[1:]):
+    parameters = {"batch_norm": node.inputs[1:], "gather": node.inputs[1:], "scatter": node.inputs[1:2]}
+    if any(each in computed for each in parameters.get(node.operator, ())):
         return "with computed parameters"
     if fault := weights_without_kernel(node, computed):
         return f"with {fault}"

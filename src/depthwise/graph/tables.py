@@ -114,9 +114,14 @@ def _ratio(ratio: float | np.float32) -> Ratio:
 
 
 def _rescaled(values: HostArray, ratio: float | np.float32) -> HostArray:
-    """With TFLite's two roundings."""
     multiplier, exponent = _ratio(ratio)
-    product = (values << max(exponent, 0)) * (-multiplier if ratio < 0 else multiplier)
+    return scaled(values, Ratio(-multiplier if ratio < 0 else multiplier, exponent))
+
+
+def scaled(values: HostArray, ratio: Ratio) -> HostArray:
+    """With TFLite's two roundings."""
+    multiplier, exponent = ratio
+    product = (values << max(exponent, 0)) * multiplier
     return halved((product + 2**30) >> 31, max(-exponent, 0))
 
 

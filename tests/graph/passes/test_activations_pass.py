@@ -35,3 +35,18 @@ def test_in_8_bits_only_a_clamp_between_equal_scales_is_folded(name, scale, node
     y = graph.apply("activation", graph.apply("add", x, x), activation=name, quantization=dw.Quantization(scale, -5))
     assert len(after(finish(graph, y), fold_activations).nodes) == nodes
     assert_same_unfused(graph, np.resize(np.arange(-128, 128, dtype=np.int8), SHAPE))
+
+
+@pytest.mark.parametrize("divides_first", [False, True])
+@pytest.mark.parametrize(("offset", "is_found"), [(3, True), (2, False)])
+def test_hard_swish_that_is_spelt_out(divides_first, offset, is_found):
+    graph, x = dw.Graph(), np.linspace(-5, 5, 21, dtype=np.float32)
+    value = graph.input(x.shape)
+    gate = graph.apply("clip", graph.apply("add", value, offset), lower=0, upper=6)
+    if divides_first:
+        graph.output(graph.apply("multiply", graph.apply("multiply", 1 / 6, gate), value))
+    else:
+        graph.output(graph.apply("divide", graph.apply("multiply", value, gate), 6))
+    model = dw.Model(graph)
+    assert ("hard_swish" in model.summary()) == is_found
+    np.testing.assert_allclose(model(x)[0], x * (x + offset).clip(0, 6) / 6, atol=1e-6)

@@ -85,6 +85,12 @@ def _gather(call: Call) -> Value:
     return call.apply("gather", call[0], call[1], axis=call.integer("axis", 0))
 
 
+def _scatter(call: Call) -> Value:
+    if (reduction := call.word("reduction", "none")) != "none":
+        raise UnsupportedError(f"with the reduction {reduction}")
+    return call.apply("scatter", call.real(0), call[1], call.real(2))
+
+
 def _pad(call: Call) -> Value:
     if (mode := call.word("mode", "constant")) not in ("constant", "edge", "reflect", "wrap"):
         raise UnsupportedError(f"with mode {mode}")
@@ -122,6 +128,7 @@ TRANSLATORS: Translators = {
     "Slice": _slice,
     "Split": _split,
     "Gather": _gather,
+    "ScatterND": _scatter,
     "Pad": _pad,
     "Expand": lambda call: call.apply("expand", call[0], shape=call[1]),
     "Tile": lambda call: call.apply("tile", call[0], repeats=call[1]),

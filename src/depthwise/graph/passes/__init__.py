@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from depthwise.graph.form import Graph
-from depthwise.graph.passes.activations import fold_activations
+from depthwise.graph.passes.activations import find_hard_swish, fold_activations
 from depthwise.graph.passes.batch_norm import fold_batch_norm
 from depthwise.graph.passes.constants import fold_constants
 from depthwise.graph.passes.layouts import cancel_transposes
@@ -22,6 +22,7 @@ def optimise(source: Graph, shapes: Sequence[Shape], dtype: str | None = None, *
     graph = fold_constants(source, shapes)
     simplify(graph)
     cancel_transposes(graph)
+    find_hard_swish(graph)
     fold_batch_norm(graph)
     fold_activations(graph)
     fuse_quantizers(graph)

@@ -12,7 +12,7 @@ from depthwise.graph.evaluation import evaluate
 from depthwise.graph.form import Graph, Node
 from depthwise.graph.operators import CONVOLUTIONS, LAYERS
 from depthwise.graph.passes.computed_weights import expand_computed_weights
-from depthwise.graph.passes.rewriting import expand_nodes, merge_pairs
+from depthwise.graph.passes.rewriting import Expansion, expand_nodes, merge_pairs
 from depthwise.graph.values import Value
 from depthwise.quant import Rounding
 
@@ -55,6 +55,8 @@ def _expand(rounding: Rounding, node: Node) -> Iterator[Node]:
         yield from _groups(node)
     elif node.operator == "rearrange":
         yield from _rearrange(node)
+    elif node.operator == "scatter":
+        yield from _scatter(node)
     elif node.operator == "tile":
         yield from _tile(node)
     elif node.operator == "cast" and x.dtype == node.output.dtype and not x.quantization:
@@ -83,6 +85,19 @@ def _rearrange(node: Node) -> Iterator[Node]:
     yield Node("reshape", node.inputs, split, {}, node.label)
     yield Node("transpose", [split], moved, {"axes": node["order"]}, node.label)
     yield Node("reshape", [moved], node.output, {}, node.label)
+
+
+def _scatter(node: Node) -> list[Node]:
+    """As a gather from x and the updates, in the longest runs that lie together in both."""
+    parts, count, places = Expansion(node), node["parts"], node["places"]
+    sources = np.arange(count)
+    sources[places] = count + np.arange(places.size)
+    starts = np.flatnonzero(np.diff(sources, prepend=-2) != 1)
+    run = int(np.gcd.reduce([count, places.size, *starts, *sources[starts]]))
+    rows = (parts.apply("reshape", each, shape=(-1, run * node.output.size // count)) for each in node.inputs)
+    joined = parts.apply("concatenate", *rows, like=node.output, axis=0)
+    parts.apply("reshape", parts.apply("gather", joined, Value.of(sources[::run] // run)), shape=node.output.shape)
+    return parts.finish()
 
 
 def _tile(node: Node) -> Iterator[Node]:

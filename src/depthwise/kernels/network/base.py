@@ -118,6 +118,7 @@ class Mapped(Operation[Target]):
     opened_lanes: int = field(default=0, kw_only=True)
 
     cycles_per_element: ClassVar[float] = 0.5
+    may_overlap: ClassVar[bool] = False
 
     @property
     def alignment(self) -> int:
@@ -176,8 +177,14 @@ class Mapped(Operation[Target]):
                 yield [*place[::-1], k.let("channel", vector * lanes)], lanes
             return
         with self._rows(k) as place:
-            for channel, own in cpu_vectors(k, last, lanes):
+            # Where elements may be written twice, one wider vector does for several narrow ones.
+            rest = last % lanes if self.may_overlap and isinstance(last, int) else 0
+            width = 1 << (rest - 1).bit_length() if rest else 0
+            overlaps = bool(rest) and width <= last
+            for channel, own in cpu_vectors(k, last - rest * overlaps, lanes):
                 yield [*place, channel], own
+            if overlaps:
+                yield [*place, last - width], width
 
 
 def open_strides(strides: Sequence[int], argument: Opener) -> tuple[int, ...]:

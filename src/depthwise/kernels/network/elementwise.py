@@ -120,7 +120,7 @@ class Elementwise(Mapped):
 
     def build(self) -> Kernel:
         k = Writer(self)
-        sources = [k.pointer(name, each.dtype) for name, each in zip("ab", self.inputs, strict=False)]
+        sources = [k.pointer(name, each.dtype) for name, each in zip("abc", self.inputs, strict=False)]
         dtype = self.result.stored.dtype
         y = k.pointer("y", "int32" if dtype == "int64" else dtype, writable=True)
         for place, lanes in self.each_vector(k):
@@ -135,8 +135,11 @@ class Elementwise(Mapped):
             elif self.function == "wrap":
                 k.store(y, index, cast(values[0], dtype))
             else:
-                k.store(y, index, self.in_integers(k, *values) if self.ratios else self.in_floats(k, values))
+                k.store(y, index, self.compute(k, values))
         return k.kernel
+
+    def compute(self, k: Writer, values: list[Expr]) -> Expr:
+        return self.in_integers(k, *values) if self.ratios else self.in_floats(k, values)
 
     def in_floats(self, k: Writer, values: list[Expr]) -> Expr:
         x, *others = (stored.real(k, value) for stored, value in zip(self.inputs, values, strict=True))
@@ -159,3 +162,26 @@ class Elementwise(Mapped):
             a, b = (rescale(k, v << SUM_FRACTION, ratio, bits) for v, ratio in zip((a, b), self.ratios, strict=False))
             steps = rescale(k, _BINARY[self.function](a, b), self.ratios[2], bits)
         return self.result.of_steps(k, steps + self.result.stored.zero)
+
+
+@dataclass(frozen=True)
+class Fitted(Elementwise):
+    """8-bit arithmetic as (multipliers · inputs + bias) >> shift, which was found at load to give the same bytes.
+
+    Its function is "sum", of two inputs, or "ramp", whose other inputs are the multiplier and bias where a is negative.
+    """
+
+    multipliers: tuple[int, ...] = ()
+    bias: int = 0
+    shift: int = 0
+
+    def compute(self, k: Writer, values: list[Expr]) -> Expr:
+        a, zero = k.let("centred", values[0] - self.inputs[0].zero), self.result.stored.zero
+        if self.function == "sum":
+            b = k.let("centred", values[1] - self.inputs[1].zero)
+            total = a * self.multipliers[0] + b * self.multipliers[1] + (self.bias + (zero << self.shift))
+        else:
+            is_below = k.let("is_below", a < 0)
+            total = a * select(is_below, values[1], self.multipliers[0]) + select(is_below, values[2], self.bias)
+            total = total + (zero << self.shift)
+        return self.result.of_steps(k, total >> self.shift)

@@ -28,6 +28,11 @@ class Matmul(Mapped):
         return self.depth
 
     @property
+    def cpu_lanes(self) -> int:
+        """Enough separate sums to hide the latency of an addition."""
+        return 4 * super().cpu_lanes if self.inputs[1].is_float else super().cpu_lanes
+
+    @property
     def is_long(self) -> bool:
         """Whether its 8-bit sums are too long for int32. Sums in float32 would drift."""
         is_integer = not any(each.is_float for each in self.inputs)

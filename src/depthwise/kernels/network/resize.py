@@ -26,6 +26,7 @@ class Resize(Mapped):
     result: Result
 
     name = "resize"
+    may_overlap = True
 
     def cycles(self, count: int) -> float:
         return super().cycles(count) * (1 if self.method == "nearest" else 3)
