@@ -165,7 +165,7 @@ def _checked(given: Any, port: TensorInfo) -> np.ndarray[Any, Any]:
 
 
 def _buffers(arrays: list[np.ndarray[Any, Any]]) -> Any:
-    return (_Buffer * len(arrays))(*[(each.ctypes.data, each.nbytes) for each in arrays])
+    return (_Buffer * len(arrays))(*[_Buffer(each.ctypes.data, each.nbytes) for each in arrays])
 
 
 def load(threads: int | None = None) -> Model:
