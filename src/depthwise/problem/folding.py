@@ -98,7 +98,7 @@ class _Channels:
             self.excess = np.where(abs(exact - self.bias) * self.ratios < _NEGLIGIBLE_STEPS, 0, exact - self.bias)
         self.float_ratios = np.minimum(in_float, np.finfo(np.float32).max)
         below, above = (limit - quant.input[1] for limit in dtypes.limits(problem.dtype))
-        positive = self.weights.sum((0, 1), where=self.weights > 0)
+        positive = np.maximum(self.weights, 0).sum((0, 1))
         negative = self.weights.sum((0, 1)) - positive
         # The extremes of the sums, with the bias.
         self.least = self.bias + positive * below + negative * above

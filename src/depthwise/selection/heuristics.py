@@ -1,6 +1,7 @@
 """The default choice: the legal candidate that its schedule's cost model rates cheapest."""
 
 from dataclasses import MISSING, fields, replace
+from operator import attrgetter
 from typing import Any
 
 from depthwise import families
@@ -24,13 +25,14 @@ def kinds_for(problem: Problem, target: Target) -> tuple[type[TunableRecipe[Any]
 def candidates(problem: Problem, target: Target) -> list[TunableRecipe[Any]]:
     """Every legal candidate of every schedule."""
     target = families.planned(target, problem.planned_as)
-    offered = (
-        recipe
-        for kind in kinds_for(problem, target)
-        if kind.unsupported_reason(problem, target) is None
-        for recipe in kind.candidates(problem, target)
-    )
-    return list({recipe.schedule: recipe for recipe in offered if recipe.invalid_reason() is None}.values())
+    legal: list[TunableRecipe[Any]] = []
+    for kind in kinds_for(problem, target):
+        if kind.unsupported_reason(problem, target) is None:
+            # There are thousands, so they are told apart by what is quickest to hash.
+            options = attrgetter("name", *kind.option_names())
+            distinct = {options(recipe): recipe for recipe in kind.candidates(problem, target)}
+            legal += [recipe for recipe in distinct.values() if recipe.invalid_reason() is None]
+    return legal
 
 
 def _tabled(problem: Problem, target: Target) -> TunableRecipe[Any] | None:
