@@ -4,7 +4,7 @@ import numpy as np
 
 from depthwise.errors import ModelError
 from depthwise.graph import limits
-from depthwise.graph.formats.files import UnsupportedError, check_count
+from depthwise.graph.formats.files import NotUnderstoodError, UnsupportedError, check_count
 from depthwise.graph.formats.onnx_call import Call, Translators
 from depthwise.graph.values import Value
 
@@ -107,8 +107,8 @@ def _dropout(call: Call) -> Value:
     call.require_inference()
     call.skip(1)  # the ratio
     is_training = call.tensors.known(call[2]) if call.optional(2) else np.array(False)
-    if is_training is None or is_training.any():
-        raise UnsupportedError("in training mode")
+    if is_training is None or is_training.any():  # the result would be random
+        raise NotUnderstoodError("in training mode")
     return call.apply("identity", call[0])
 
 

@@ -6,8 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from depthwise.dtypes import HostArray
-from depthwise.graph.formats.source import HandedOver, Session
+from depthwise.graph.formats.source import HandedOver, Session, numpy_type
 from depthwise.runtimes.cpu.threads import get_num_threads
+
+
+def _is_array(kind: str) -> bool:
+    name = kind.removeprefix("tensor(").removesuffix(")")
+    return name in ("float", "double") or numpy_type(name) is not None
 
 
 class OnnxRuntimePart(HandedOver):
@@ -24,8 +29,8 @@ class OnnxRuntimePart(HandedOver):
         options.add_session_config_entry("session.x64quantprecision", "1")
         session = onnxruntime.InferenceSession(self.content, options, ["CPUExecutionProvider"], enable_fallback=False)
         inputs, outputs = ([each.name for each in ports] for ports in (session.get_inputs(), session.get_outputs()))
-        if odd := [each for each in session.get_outputs() if not each.type.startswith("tensor(")]:
-            raise ValueError(f"{odd[0].name!r} is a {odd[0].type}, not an array")
+        if odd := [each for each in session.get_outputs() if not _is_array(each.type)]:
+            raise ValueError(f"{odd[0].name!r} is a {odd[0].type}, not an array of one of NumPy's types of numbers")
         return lambda arrays: session.run(outputs, dict(zip(inputs, arrays, strict=False)))
 
 
