@@ -20,6 +20,8 @@ def quantize(
     scale, zero_point: one value, or one for each index along `axis`.
     rounding: ties go away from zero for "tflite", and to even for "onnx". A NaN becomes the zero point.
     """
+    if getattr(x, "requires_grad", False):  # integers carry no gradient in PyTorch either
+        x = x.detach()
     source, wanted = arrays.inspect(x, "x", "float64"), dtypes.parse(dtype, "dtype")
     _check_types(source, FLOATS, wanted, QUANTIZED)
     parameters = _parameters(source, scale, zero_point, wanted, axis)
