@@ -154,6 +154,38 @@ def test_plans_and_models_drop_no_gradient_in_either_mode():
             function(forward_ad.make_dual(x, x))
 
 
+def _with_fake_results(call):
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        call()
+
+
+INTERCEPTIONS = {
+    "fake_tensors": _with_fake_results,
+    "functionalize": lambda call: torch.func.functionalize(lambda _: call())(torch.ones(1)),
+    "grad": lambda call: torch.func.grad(lambda scale: (scale * call()).sum())(torch.ones(1)),
+    "make_fx": lambda call: torch.fx.experimental.proxy_tensor.make_fx(lambda: call())(),
+}
+
+
+@pytest.mark.parametrize("interception", INTERCEPTIONS)
+def test_a_repeated_call_is_refused_where_its_result_would_hold_no_values(interception):
+    graph = dw.Graph()
+    graph.output(graph.apply("conv2d", graph.input(IMAGE), np.ones((3, 3, 1, 5), np.float32)))
+    x, w, _ = _arguments("dw", "cpu")
+    model, plan = dw.Model(graph), dw.plan(x, w, **NCHW)
+    for call in (lambda: dw.conv2d(x, w, **NCHW), lambda: plan(x), lambda: model(x)[0]):
+        expected = [call() for _ in range(3)][-1]
+        with pytest.raises(dw.ArgumentTypeError, match=r"no plain dense tensor|being traced"):
+            INTERCEPTIONS[interception](call)
+        assert_close(call(), expected)
+
+
+def test_a_parameter_can_be_quantized():
+    """Integers carry no gradient in PyTorch either, so none is dropped."""
+    weight = torch.nn.Parameter(torch.tensor([-1.0, 0.26, 100.0]))
+    assert dw.quantize(weight, 0.25).tolist() == [-4, 1, 127]
+
+
 def test_writing_a_parameter_under_no_grad_is_seen_by_autograd(place):
     x, w, _ = _arguments("dw", place)
     out, plan = torch.nn.Parameter(torch.zeros_like(x)), dw.plan(x, w, **NCHW)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from depthwise import dtypes, runtimes
@@ -37,6 +38,19 @@ def _new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch
         raise OutOfMemoryError(f"{device} has no memory for an array of shape {shape}: {error}") from error
 
 
+def _refuse_tracing(name: str) -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise ArgumentTypeError(
+            f"{name} is being traced by torch.jit.trace, which would leave the convolution out; "
+            "trace torch.nn.functional's instead"
+        )
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        raise ArgumentTypeError(
+            f"{name} is being traced by make_fx or torch.export, which would leave the convolution out; "
+            "use depthwise.torch instead"
+        )
+
+
 def _refuse_gradient(array: torch.Tensor, name: str) -> None:
     is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
     if is_dual or (array.requires_grad and torch.is_grad_enabled()):
@@ -50,11 +64,7 @@ class _Torch(QuickKind):
     is_watched, address_of = True, staticmethod(torch.Tensor.data_ptr)
 
     def inspect(self, array: Any, name: str) -> Tensor:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            raise ArgumentTypeError(
-                f"{name} is being traced by torch.jit.trace, which would leave the convolution out; "
-                "trace torch.nn.functional's instead"
-            )
+        _refuse_tracing(name)
         if array.dtype not in _NAMES:
             raise dtypes.unsupported(name, array.dtype)
         if not (array.is_cuda or array.is_cpu) or (array.is_cuda and torch.version.hip):
@@ -79,11 +89,13 @@ class _Torch(QuickKind):
             self.mark_written(tensor.array)
 
     def signature(self, array: Any) -> tuple[Hashable, int]:
+        if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
+            return object(), 0  # a new result may have no memory, which only `inspect` would notice
         try:
             if has_memory(array) and forward_ad._current_level < 0:
                 address, needs_gradient = array.data_ptr(), array.requires_grad and torch.is_grad_enabled()
-                facts: Hashable = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
-                return (facts, needs_gradient, address % FULL_ALIGNMENT), address
+                form: Hashable = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+                return (form, needs_gradient, address % FULL_ALIGNMENT), address
         except RuntimeError:  # it has no strides
             pass
         return object(), 0  # left for `inspect` to resolve or explain
