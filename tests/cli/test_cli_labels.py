@@ -37,6 +37,7 @@ FORMS = [
     ("json", '{"0": ["n01", "yes"], "1": ["n02", "no"], "2": ["n03", "go on"]}'),
     ("json", '{"size": 224, "id2label": {"0": "yes", "1": "no", "2": "go on"}, "label2id": {"LABEL_0": 0}}'),
     ("json", '{"categories": [{"id": 1, "name": "no"}, {"id": 0, "name": "yes"}, {"id": 2, "name": "go on"}]}'),
+    ("jsonl", '{"id": 2, "name": "go on"}\n{"id": 0, "name": "yes"}\n\n{"id": 1, "name": "no"}\n'),
     ("yaml", "path: data\nnames:\n  0: yes\n  1: no  # a comment\n  2: go on\n"),
     ("yml", "nc: 3\nnames: [yes, no, 'go on']\n"),
     ("yaml", "---\n- yes\n- no\n- go on\n"),

@@ -68,6 +68,10 @@ def _json(text: str) -> Labels:
     return _document(json.loads(text))
 
 
+def _json_lines(text: str) -> Labels:
+    return _document([json.loads(line) for line in _lines(text) if line.strip()])
+
+
 def _yaml(text: str) -> Labels:
     import yaml
 
@@ -201,6 +205,7 @@ def _name(value: Any) -> str:
 
 _READERS: dict[str, Callable[[str], Labels]] = {
     ".json": _json,
+    ".jsonl": _json_lines,
     ".yaml": _yaml,
     ".yml": _yaml,
     ".csv": _csv,
