@@ -1,4 +1,4 @@
-"""Which function is applied to each sum. The arithmetic is in `kernels.activations`."""
+"""Names the function that is applied to each sum. Its arithmetic is in `kernels/common/activations.py`."""
 
 import math
 from dataclasses import dataclass

@@ -38,7 +38,7 @@ def conv2d(
     out: Any = None,
     accumulate: Any = None,
 ) -> Any:
-    """A depthwise convolution, returned as the same kind of array as `x`.
+    """Return a depthwise convolution, as the same kind of array as `x`.
 
     x: (N, H, W, C) or (N, C, H, W), as `layout` says; N may be absent.
     w: for NHWC (KH, KW, C·M), (1, KH, KW, C·M) or (KH, KW, C, M); for NCHW (C·M, 1, KH, KW) or
@@ -76,7 +76,7 @@ def conv1d(
     out: Any = None,
     accumulate: Any = None,
 ) -> Any:
-    """As `conv2d`, along one axis.
+    """Do what `conv2d` does, along one axis.
 
     x: (N, L, C) or (N, C, L), as `layout` says; N may be absent.
     w: for NLC (K, C·M), (1, K, C·M) or (K, C, M); for NCL (C·M, 1, K) or (C·M, K).
@@ -133,7 +133,7 @@ def _contents(array: Any, name: str) -> Hashable:
 
 
 def _quantized_plan(options: tuple[Any, ...], x: Any, w: Any, bias: Any) -> Plan:
-    """8-bit weights must be prepared, so their plans are kept, and found again by the weights' values."""
+    """Return a plan with prepared 8-bit weights. Plans are kept, and found again by the weights' values."""
     *rest, quant, accumulate, device = options
     # Bad arguments are refused before the weights are copied.
     if not isinstance(quant, Quant) or math.prod(getattr(w, "shape", ())) > arguments.LARGEST_COUNT:

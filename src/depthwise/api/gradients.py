@@ -35,7 +35,7 @@ def conv_transpose2d(
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
-    """A depthwise transposed convolution: the input gradient of `conv2d` with the same weights and settings.
+    """Return a transposed convolution: the input gradient of `conv2d` with the same weights and settings.
 
     Along each axis the result has (size − 1)·stride + (taps − 1)·dilation + 1 + output_padding values, less the
     padding; with "same", size·stride + output_padding.
@@ -62,7 +62,7 @@ def conv_transpose1d(
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
-    """As `conv_transpose2d`, along one axis."""
+    """Do what `conv_transpose2d` does, along one axis."""
     options = (1, stride, padding, dilation, False, layout, weight_layout, activation, None, output_padding, groups)
     return calls.run(_transposed_calls, _transposed, (*options, device), x, w, bias, out)
 
@@ -83,7 +83,7 @@ def conv_transpose3d(
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
-    """As `conv_transpose2d`, along three axes."""
+    """Do what `conv_transpose2d` does, along three axes."""
     options = (3, stride, padding, dilation, False, layout, weight_layout, activation, None, output_padding, groups)
     return calls.run(_transposed_calls, _transposed, (*options, device), x, w, bias, out)
 
@@ -102,7 +102,7 @@ def conv2d_input_gradient(
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
-    """The gradient of `conv2d`'s input, from `grad`, that of its result. The settings are the forward call's."""
+    """Return the gradient of `conv2d`'s input, from `grad`, that of its result. The settings are the forward call's."""
     options = (2, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
     return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
 
@@ -121,7 +121,7 @@ def conv1d_input_gradient(
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
-    """As `conv2d_input_gradient`, for `conv1d`."""
+    """Do what `conv2d_input_gradient` does, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
     return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
 
@@ -140,7 +140,7 @@ def conv3d_input_gradient(
     device: str | Device | None = None,
     out: Any = None,
 ) -> Any:
-    """As `conv2d_input_gradient`, for `conv3d`."""
+    """Do what `conv2d_input_gradient` does, for `conv3d`."""
     options = (3, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, input_shape)
     return calls.run(_input_gradient_calls, _input_gradient, (*options, device), grad, w, out)
 
@@ -160,7 +160,7 @@ def conv2d_weight_gradient(
     dtype: Any = None,
     device: str | Device | None = None,
 ) -> Any:
-    """The gradient of `conv2d`'s weights; with `bias=True`, the pair of that and the bias's.
+    """Return the gradient of `conv2d`'s weights; with `bias=True`, the pair of that and the bias's.
 
     The sums are made in float32 (for float64 data, float64) and in a fixed order, so every run gives the same bits.
     dtype: the results' type, which is x's by default; for 16-bit data it may be float32.
@@ -184,7 +184,7 @@ def conv1d_weight_gradient(
     dtype: Any = None,
     device: str | Device | None = None,
 ) -> Any:
-    """As `conv2d_weight_gradient`, for `conv1d`."""
+    """Do what `conv2d_weight_gradient` does, for `conv1d`."""
     options = (1, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
     return calls.run(_weight_gradient_calls, _weight_gradient, (*options, device), x, grad, None)
 
@@ -204,7 +204,7 @@ def conv3d_weight_gradient(
     dtype: Any = None,
     device: str | Device | None = None,
 ) -> Any:
-    """As `conv2d_weight_gradient`, for `conv3d`."""
+    """Do what `conv2d_weight_gradient` does, for `conv3d`."""
     options = (3, stride, padding, dilation, ceil_mode, layout, weight_layout, None, None, weight_shape, bias, dtype)
     return calls.run(_weight_gradient_calls, _weight_gradient, (*options, device), x, grad, None)
 

@@ -45,7 +45,7 @@ class Plan:
         *,
         is_fixed: bool = True,
     ) -> None:
-        """Unless it `is_fixed`, it shares a size-generic kernel with its like, as the functions' calls do."""
+        """Prepare the layer. Unless it `is_fixed`, it may use a size-generic kernel, as the functions' calls do."""
         self._settings, self._x, self._runtime = settings, x, runtime
         self._weight_specs = (w.spec, bias.spec if bias else None)
         layer = arguments.describe(settings, x, *self._weight_specs)
@@ -132,12 +132,12 @@ class Plan:
 
     @property
     def schedule(self) -> Schedule:
-        """The schedule in use, with every option fixed. It can be passed back to `dw.plan`."""
+        """Return the schedule in use, with every option fixed. It can be passed back to `dw.plan`."""
         return self._recipe.schedule
 
     @property
     def source(self) -> str:
-        """The generated code: LLVM assembly, OpenCL C, CUDA C++ or GLSL."""
+        """Return the generated code: LLVM assembly, OpenCL C, CUDA C++ or GLSL."""
         return compile.program(self._recipe, self._runtime).source
 
     def explain(self, *, source: bool = False, assembly: bool = False) -> str:
@@ -166,7 +166,7 @@ def _own_weights(layer: Layer, quant: Quant | None, w: Tensor, bias: Tensor | No
 
 
 def _is_shape(x: Any) -> bool:
-    """No input has a single axis, so a flat sequence can only be a shape."""
+    """Say whether `x` is a shape. No input has a single axis, so a flat sequence can be nothing else."""
     return isinstance(x, tuple | list) and not any(hasattr(item, "__len__") for item in x)
 
 

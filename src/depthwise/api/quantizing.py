@@ -15,7 +15,7 @@ from depthwise.runtimes import DeviceRuntime
 def quantize(
     x: Any, scale: Any, zero_point: Any = 0, dtype: Any = "int8", *, axis: int = -1, rounding: str = "tflite"
 ) -> Any:
-    """round(x / scale) + zero_point, saturated to int8 or uint8, as the same kind of array as `x`.
+    """Return round(x / scale) + zero_point, saturated to int8 or uint8, as the same kind of array as `x`.
 
     scale, zero_point: one value, or one for each index along `axis`.
     rounding: ties go away from zero for "tflite", and to even for "onnx". A NaN becomes the zero point.
@@ -30,7 +30,7 @@ def quantize(
 
 
 def dequantize(x: Any, scale: Any, zero_point: Any = 0, dtype: Any = "float32", *, axis: int = -1) -> Any:
-    """(x − zero_point) · scale, as the same kind of array as `x`, which is int8, uint8 or int32."""
+    """Return (x − zero_point) · scale, as the same kind of array as `x`, which is int8, uint8 or int32."""
     source, wanted = arrays.inspect(x, "x", "int32"), dtypes.parse(dtype, "dtype")
     _check_types(source, (*QUANTIZED, "int32"), wanted, FLOATS)
     scales, zeros = _parameters(source, scale, zero_point, source.dtype, axis)
@@ -47,7 +47,7 @@ def _check_types(source: Tensor, sources: tuple[DType, ...], wanted: DType, resu
 
 
 def _parameters(source: Tensor, scale: Any, zero_point: Any, stored: DType, axis: Any) -> tuple[HostArray, HostArray]:
-    """The scales and zero points, shaped to broadcast."""
+    """Return the scales and zero points, shaped to broadcast."""
     shape = source.shape
     if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
         raise ArgumentTypeError(f"axis is {axis!r}; give an int")

@@ -17,7 +17,7 @@ from depthwise.runtimes import DeviceRuntime
 
 
 def reshape_weights(w: Any, bias: Any = None, *, layout: str = "NHWC", weight_layout: str | None = None) -> Any:
-    """One row for each output channel: its taps, row by row, and then its bias if one is given.
+    """Return one row for each output channel: its taps, row by row, and then its bias if one is given.
 
     The result is (C·M, KH·KW) or (C·M, KH·KW + 1), the same kind of array as `w`, and made where `w` lives.
     `layout` and `weight_layout` are those of `conv1d`, `conv2d` or `conv3d`. With no bias to settle it, four axes
@@ -52,7 +52,7 @@ def reshape_weights(w: Any, bias: Any = None, *, layout: str = "NHWC", weight_la
 
 
 def _read(settings: arguments.Settings, weights: Tensor, biases: Tensor | None) -> Reading:
-    """As if for one input channel, so that the multiplier counts the filters."""
+    """Read the weights as if for one input channel, so that the multiplier counts the filters."""
     readings = [
         Reading(weight_forms.taps_of(sizes), sizes["C"] * sizes.get("M", 1), form)
         for form, sizes in weight_forms.shaped(weights.shape, settings.rank, settings.layout, settings.weight_form)

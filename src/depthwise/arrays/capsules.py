@@ -58,7 +58,7 @@ class Contents(NamedTuple):
 
 
 def _open(capsule: object) -> tuple[_Description, bool]:
-    """The description, and whether writes reach the array. Capsules before version 1 cannot say."""
+    """Return the description, and whether writes reach the array. Capsules before version 1 cannot say."""
     if _is_valid(capsule, b"dltensor_versioned"):
         managed = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
         return managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
@@ -66,7 +66,7 @@ def _open(capsule: object) -> tuple[_Description, bool]:
 
 
 def read(capsule: object, name: str) -> Contents:
-    """The capsule is left unconsumed, so its memory lives exactly as long as it does."""
+    """Read a capsule without consuming it, so that its memory lives exactly as long as it does."""
     found, writable = _open(capsule)
     dtype = next((dtype for dtype, code in _CODES.items() if code == (found.code, found.bits)), None)
     if dtype is None or found.lanes != 1:
@@ -77,7 +77,7 @@ def read(capsule: object, name: str) -> Contents:
 
 
 def make(tensor: Tensor, device: tuple[int, int], max_version: Any, is_copy: bool) -> Any:
-    """A capsule that keeps the tensor alive.
+    """Return a capsule that keeps the tensor alive.
 
     It is NumPy's, relabelled: NumPy's deleter is native code that any thread may call, even at exit.
     """

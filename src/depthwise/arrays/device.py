@@ -61,7 +61,7 @@ class DeviceArray:
         return self._tensor.runtime.device
 
     def numpy(self) -> HostArray:
-        """A copy on the host, once the work queued on the array is done."""
+        """Return a copy on the host, once the work queued on the array is done."""
         copy = aligned_empty(self.shape, self.dtype)[0]
         with forks.guard if self._mapping else nullcontext():
             tensor, host = self._tensor, self._mapping.view() if self._mapping else self._tensor.host
@@ -73,7 +73,7 @@ class DeviceArray:
 
     @contextmanager
     def mapped(self) -> Iterator[HostArray]:
-        """A NumPy view to read and write within a `with` block, in which the array cannot be passed to a call.
+        """Return a NumPy view to read and write within a `with` block, in which the array cannot be passed to a call.
 
         It is no copy where the device shares the host's memory. The CPU and OpenCL back ends offer it.
         A view or slice that is kept after the block keeps its values, whatever later calls do.
@@ -86,7 +86,10 @@ class DeviceArray:
             view.flags.writeable = self._is_in_block = False
 
     def _usable(self, name: str) -> Tensor:
-        """The tensor, for a kernel to use. If views of its memory were kept, they keep it, and the array moves."""
+        """Return the tensor, for a kernel to use.
+
+        If views of its memory were kept, they keep it, and the array moves.
+        """
         if self._is_in_block:
             raise ArgumentError(f"{name} is still mapped; use it after its `with .mapped()` block has ended")
         if self._mapping:
@@ -99,7 +102,7 @@ class DeviceArray:
         return self._tensor
 
     def _lend(self) -> Tensor:
-        """The tensor, for another library to use."""
+        """Return the tensor, for another library to use."""
         if not self._is_lent:
             tensor = self._tensor if self._is_in_block else self._usable("the array")
             if isinstance(tensor.runtime, DeviceRuntime):
@@ -175,7 +178,7 @@ def _restore(values: HostArray, device: str) -> DeviceArray:
 
 
 def _tensor_of(values: HostArray, runtime: Runtime, stream: Stream) -> Tensor:
-    """A contiguous array's copy."""
+    """Return a contiguous array's copy."""
     dtype = dtypes.parse(values.dtype, "the array")
     if isinstance(runtime, DeviceRuntime):
         return tensor_in(runtime.upload(values, stream), runtime, values.shape, dtype, stream)
@@ -199,7 +202,7 @@ def allocate(runtime: Runtime, shape: Shape, dtype: DType, stream: Stream) -> Te
 
 
 def allocate_lasting(runtime: Runtime, nbytes: int) -> Tensor:
-    """Zeroed bytes, for use on any stream."""
+    """Allocate zeroed bytes, for use on any stream."""
     zeros = allocate(runtimes.get("cpu"), (nbytes,), "uint8", None)
     assert zeros.host is not None
     zeros.host.fill(0)

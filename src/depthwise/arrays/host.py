@@ -35,7 +35,7 @@ def host_tensor(kind: Kind, array: Any, view: HostArray, name: str) -> Tensor:
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
-    """An array that starts on a cache line, so that no vector straddles two, and its address."""
+    """Return an array that starts on a cache line, so that no vector straddles two, and its address."""
     try:
         storage = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     except MemoryError as error:
@@ -69,7 +69,7 @@ NUMPY = _Numpy()
 
 
 def from_sequence(values: Any, name: str, dtype: DType) -> Tensor:
-    """Nested lists of numbers, which have no type of their own."""
+    """Describe nested lists of numbers, which have no type of their own."""
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:

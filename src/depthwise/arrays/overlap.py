@@ -17,7 +17,7 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def overlaps(a: Tensor, b: Tensor) -> bool:
-    """Exact, so that two channel slices of one tensor are apart."""
+    """Say whether two views share a byte. The test is exact, so two channel slices of one tensor are apart."""
     if a.runtime is not b.runtime or not a.size or not b.size:
         return False
     (a_space, a_start), (b_space, b_start) = a.runtime.position(a.address), b.runtime.position(b.address)
@@ -32,7 +32,7 @@ def overlaps(a: Tensor, b: Tensor) -> bool:
 
 
 def may_overlap_itself(tensor: Tensor) -> bool:
-    """False for any slice or transposition of a dense array; true for a broadcast or a sliding window."""
+    """Return True for a broadcast or a sliding window, and False for any slice or transposition of a dense array."""
     covered = tensor.itemsize
     for step, size in sorted(zip(map(abs, tensor.strides), tensor.shape, strict=True)):
         if size > 1 and step < covered:

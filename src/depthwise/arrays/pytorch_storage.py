@@ -19,12 +19,12 @@ def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 def span(tensor: torch.Tensor | None) -> int:
-    """The bytes from the first element to past the last."""
+    """Return the bytes from the first element to past the last."""
     return 0 if tensor is None else _elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def holds(tensor: Any, nbytes: int) -> bool:
-    """Whether there is memory for so many bytes at the tensor's address. Repeated calls remember their `span`."""
+    """Say whether there is memory for so many bytes at the tensor's address. Repeated calls remember their `span`."""
     if not nbytes:
         return True
     try:
@@ -36,7 +36,7 @@ def holds(tensor: Any, nbytes: int) -> bool:
 
 
 def has_memory(tensor: torch.Tensor | None) -> bool:
-    """Whether all the elements of a strided tensor are in memory. An absent or empty tensor needs none."""
+    """Say whether all the elements of a strided tensor are in memory. An absent or empty tensor needs none."""
     return tensor is None or holds(tensor, span(tensor))
 
 
@@ -45,7 +45,7 @@ def _has_own_operators(tensor: torch.Tensor) -> bool:
 
 
 def refuse_freed(**tensors: torch.Tensor | None) -> None:
-    """This must come before any copy, since PyTorch's own may crash too. What is only being traced passes."""
+    """Refuse tensors with freed storage, unless they are only being traced. Call it before a copy, which may crash."""
     if torch.compiler.is_compiling() or torch._C._get_tracing_state():
         return
     for name, given in tensors.items():
@@ -63,7 +63,7 @@ def refuse_freed(**tensors: torch.Tensor | None) -> None:
 
 
 def resolved(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    """The tensor, or another with its values if they are negated, zero without memory, or in a leftover wrapper."""
+    """Return the tensor, or a plain one with its values if they are negated, zero without memory, or wrapped."""
     if tensor.layout != torch.strided or tensor.is_nested or _has_own_operators(tensor):
         raise ArgumentTypeError(
             f"{name} is no plain dense tensor, but sparse, nested or of a class with its own operators "

@@ -47,7 +47,7 @@ class Tensor:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a kernel can load the elements: they are aligned, and in the machine's byte order."""
+        """Say whether a kernel can load the elements: they are aligned, and in the machine's byte order."""
         if self.host is not None and not self.host.dtype.isnative:
             return False
         steps = (stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
@@ -62,17 +62,17 @@ class Tensor:
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The bytes that the view spans, from and to, relative to its address."""
+        """Return the bytes that the view spans, from and to, relative to its address."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return sum(min(0, reach) for reach in reaches), sum(max(0, reach) for reach in reaches) + self.itemsize
 
     def viewed(self, shape: Shape, strides: tuple[int, ...]) -> "Tensor":
-        """The same memory under other axes."""
+        """Return the same memory under other axes."""
         host = None if self.host is None else numpy_view(self.address, shape, strides, self.host.dtype, self)
         return replace(self, shape=shape, strides=strides, host=host)
 
     def with_axes(self, axes: Sequence[int | None]) -> "Tensor":
-        """The given axes in that order, with a unit axis for each None."""
+        """Return the given axes in that order, with a unit axis for each None."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         return self.viewed(shape, tuple(0 if axis is None else self.strides[axis] for axis in axes))
 
@@ -82,7 +82,7 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def numpy_view(address: int, shape: Shape, strides: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> HostArray:
-    """A NumPy array over any address, which keeps `owner` alive. Only host memory may then be read."""
+    """Return a NumPy array over any address, which keeps `owner` alive. Only host memory may then be read."""
     interface = {
         "version": 3,
         # NumPy refuses a null address, which empty arrays may have.
@@ -103,24 +103,24 @@ class Kind(ABC):
 
     @abstractmethod
     def empty(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
-        """A dense array where `like` lives, for use on its stream."""
+        """Return a dense array where `like` lives, for use on its stream."""
 
     def temporary(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:
         """Return an array as `empty` does, for one that is dropped as soon as its kernels have been queued."""
         return self.empty(like, shape, dtype)
 
     def acquire(self, tensor: Tensor, stream: Stream) -> None:
-        """Called before a stream first uses the tensor."""
+        """Prepare the tensor for its first use on a stream."""
         if isinstance(tensor.runtime, DeviceRuntime) and tensor.stream != stream:
             tensor.runtime.order(tensor.stream, stream)
 
     def release(self, tensor: Tensor, stream: Stream, was_written: bool) -> None:
-        """Called once all work on the tensor has been queued."""
+        """Hand the tensor back to its library, once all work on it has been queued."""
         if isinstance(tensor.runtime, DeviceRuntime) and tensor.stream != stream:
             tensor.runtime.order(stream, tensor.stream)
 
     def deliver(self, result: Tensor, like: Tensor) -> Any:
-        """What the caller gets for a result that `empty` made."""
+        """Return what the caller gets for a result that `empty` made."""
         return result.array
 
 

@@ -16,7 +16,7 @@ IDLE_SECONDS = 30
 
 
 def _read(jobs: "queue.SimpleQueue[Any]") -> None:
-    """On a thread of its own, so that the end of the pipe is seen in the middle of a compilation."""
+    """Read on a thread of its own, so that the end of the pipe is seen in the middle of a compilation."""
     try:
         while True:
             jobs.put(pickle.load(sys.stdin.buffer))
@@ -25,7 +25,7 @@ def _read(jobs: "queue.SimpleQueue[Any]") -> None:
 
 
 def _watch(parent: int) -> None:
-    """The parent's forks hold the pipe open after it has gone."""
+    """Watch for the parent's end, since its forks hold the pipe open after it has gone."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(0)

@@ -34,7 +34,7 @@ def _discover(backend: str) -> list[Runtime]:
 
 
 def get(device: "str | Device") -> Runtime:
-    """The runtime of a device, such as "cpu", "opencl" or "cuda:1"."""
+    """Return the runtime of a device, such as "cpu", "opencl" or "cuda:1"."""
     if not isinstance(device, str | Device) and type(device).__module__ != "torch":
         raise ArgumentTypeError(f"device is {device!r}; give a name such as 'cpu', 'opencl:0' or 'cuda:0'")
     name = str(device)
@@ -63,10 +63,10 @@ def _survey() -> tuple[list[Device], dict[str, str]]:
 
 
 def devices() -> list[Device]:
-    """Every device that can run kernels here."""
+    """Return every device that can run kernels here."""
     return _survey()[0]
 
 
 def missing_backends() -> dict[str, str]:
-    """For each back end without a device, why and how to get one."""
+    """Say why each back end without a device has none, and how to get one."""
     return _survey()[1]

@@ -88,7 +88,7 @@ class Compiler(ABC):
     @property
     @abstractmethod
     def identity(self) -> str:
-        """The compiler, the device and the driver: with the source and `options`, all that a binary depends on."""
+        """Name the compiler, the device and the driver. A binary depends only on these, its source and `options`."""
 
     def options(self, kernel: Kernel) -> list[str]:
         return []
@@ -98,7 +98,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def assembly(self, source: str, kernel: Kernel) -> str | None:
-        """The compiled code as text, if the compiler shows it."""
+        """Return the compiled code as text, if the compiler shows it."""
 
 
 class Runtime(ABC):
@@ -112,7 +112,7 @@ class Runtime(ABC):
 
     @property
     def compiler(self) -> Compiler | None:
-        """A runtime that has one can also `load` its binaries, which are then cached and compiled in parallel."""
+        """Return the compiler, if `load` takes its binaries. Those are then cached, and compiled in parallel."""
         return None
 
     @abstractmethod
@@ -152,11 +152,11 @@ class Runtime(ABC):
         return Runner(run)
 
     def is_capturing(self, stream: Stream) -> bool:
-        """Whether launches are being recorded in a graph, rather than run."""
+        """Say whether launches are being recorded in a graph, rather than run."""
         return False
 
     def half_arithmetic_fault(self) -> str | None:
-        """Why float16 cannot be summed in float16 here, if so."""
+        """Say why float16 cannot be summed in float16 here, if so."""
         can = isinstance(self.target, GpuTarget) and self.target.half_arithmetic
         return None if can else "it has no half arithmetic"
 
@@ -164,7 +164,7 @@ class Runtime(ABC):
         return address + nbytes
 
     def position(self, address: Address) -> tuple[int, int]:
-        """The space that an address is in, and its place there; this decides alignment and overlap."""
+        """Return the space that an address is in, and its place there; this decides alignment and overlap."""
         return 0, address
 
 
@@ -182,15 +182,15 @@ class DeviceRuntime(Runtime):
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: Stream) -> Memory:
-        """Memory for use on one stream."""
+        """Allocate memory for use on one stream."""
 
     @abstractmethod
     def upload(self, data: HostArray, stream: Stream) -> Memory:
-        """A contiguous array's copy for use on one stream. The array may change as soon as this returns."""
+        """Copy a contiguous array for use on one stream. The array may change as soon as this returns."""
 
     @abstractmethod
     def upload_shared(self, data: HostArray) -> Memory:
-        """A contiguous array's copy for use on any stream; this may wait for the device."""
+        """Copy a contiguous array for use on any stream. This may wait for the device."""
 
     @abstractmethod
     def write(self, address: Address, data: HostArray, stream: Stream) -> None:
@@ -205,7 +205,7 @@ class DeviceRuntime(Runtime):
         """Make later work on one stream wait for the work now on another, without blocking the host."""
 
     def map(self, address: Address, nbytes: int, stream: Stream) -> AbstractContextManager[HostArray] | None:
-        """Memory's own bytes, for the host to read and write once earlier work is done; None if it cannot."""
+        """Let the host read and write the memory itself once earlier work is done, or return None if it cannot."""
         return None
 
     def retain(self, owner: object, stream: Stream) -> None:
@@ -216,4 +216,4 @@ class DeviceRuntime(Runtime):
 
     @abstractmethod
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
-        """The mean device seconds of calls that each launch one kernel on the default stream."""
+        """Return the mean device seconds of calls that each launch one kernel on the default stream."""

@@ -16,7 +16,7 @@ _parents_own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionar
 
 
 def never_freed_in_children(owner: _Owner) -> _Owner:
-    """For what holds a driver's objects. A child that released them would crash, or take them from its parent."""
+    """Keep a driver's objects alive in a forked child, which would crash or rob its parent by releasing them."""
     _parents_own[id(owner)] = owner
     return owner
 

@@ -11,7 +11,7 @@ from types import FrameType
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """An interruption takes effect when the block ends. Python raises one only on the main thread."""
+    """Put off an interruption until the block ends. Python raises one only on the main thread."""
     handler = signal.getsignal(signal.SIGINT)
     arrived: list[FrameType | None] = []
     try:

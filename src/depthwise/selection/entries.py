@@ -110,7 +110,7 @@ def key(problem: Problem, device: Device) -> Json:
 
 
 def key_of(entry: Json) -> Json:
-    """Of an entry that is understood. Many JSON tools rewrite 6.0 as 6, which would change the key's hash."""
+    """Return an understood entry's key. Many JSON tools rewrite 6.0 as 6, which would change the key's hash."""
     problem = entry["problem"]
     if isinstance(activation := problem.get("activation"), dict):
         whole = {name: float(each) for name, each in activation.items() if type(each) is int and abs(each) < 1e308}
@@ -135,7 +135,7 @@ def _is_positive(value: Any, limit: float = 1e18) -> bool:
 
 
 def is_understood(entry: Any) -> bool:
-    """Whether it has the fields of this version, with their types."""
+    """Say whether it has the fields of this version, with their types."""
     match entry:
         case {
             "device": {"backend": str(), "name": str()},
@@ -155,7 +155,7 @@ def is_understood(entry: Any) -> bool:
 
 
 def has_known_schedule(entry: Any) -> bool:
-    """Whether it is understood, and this release has a schedule with its name and options."""
+    """Say whether it is understood, and this release has a schedule with its name and options."""
     return is_understood(entry) and any(
         kind.name == entry["schedule"]["name"] and set(entry["schedule"]["options"]) <= set(kind.option_names())
         for kind in chain([Separate], all_recipes())

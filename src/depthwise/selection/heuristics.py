@@ -23,7 +23,7 @@ def kinds_for(problem: Problem, target: Target) -> tuple[type[TunableRecipe[Any]
 
 
 def candidates(problem: Problem, target: Target) -> list[TunableRecipe[Any]]:
-    """Every legal candidate of every schedule."""
+    """Return every legal candidate of every schedule."""
     target = families.planned(target, problem.planned_as)
     legal: list[TunableRecipe[Any]] = []
     for kind in kinds_for(problem, target):
@@ -52,7 +52,7 @@ def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -
 
 
 def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:
-    """Why `choose` gave this recipe."""
+    """Say why `choose` gave this recipe."""
     if asked:
         return f"the lowest estimated cost within {asked!r}, as asked"
     is_tabled = recipe == _tabled(recipe.problem, recipe.target)
@@ -65,7 +65,7 @@ def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:
 
 
 def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[TunableRecipe[Any]]:
-    """One schedule's candidates, with the caller's options in place of theirs."""
+    """Return one schedule's candidates, with the caller's options in place of theirs."""
     kinds = {kind.name: kind for kind in kinds_for(problem, target)}
     usable = ", ".join(name for name, kind in kinds.items() if kind.unsupported_reason(problem, target) is None)
     kind = kinds.get(schedule.name)

@@ -9,7 +9,7 @@ from depthwise.target import GpuTarget, Target, TileAdvice
 
 
 def choose(problem: Problem, target: Target) -> GpuRegisters | None:
-    """None where the table does not apply."""
+    """Return the table's recipe, or None where the table does not apply."""
     if not isinstance(target, GpuTarget) or not target.advice:
         return None
     if problem.layout != "NHWC" or problem.task != "output" or not problem.is_plain or problem.is_volume:

@@ -38,7 +38,7 @@ def _name(entry: Any) -> str:
 
 
 def _on_disk(name: str) -> Json | None:
-    """None if a later version wrote the file. One that is absent or damaged has no entries."""
+    """Return a file's entries, or None if a later version wrote it. An absent or damaged file has no entries."""
     data = files.read(base / name) if (base := folder()) else None
     try:
         return entries.parse(data, name) if data else entries.document([])
@@ -59,7 +59,7 @@ def _changed() -> None:
 
 
 def matches(problem: Problem, runtime: Runtime) -> Iterator[Winner]:
-    """The stored results whose schedules are legal for the problem, from the greatest effort down."""
+    """Return the stored results whose schedules are legal for the problem, from the greatest effort down."""
     key = entries.key(problem, runtime.device)
     digest = _digest(key)
     for effort in reversed(entries.EFFORTS):
@@ -75,12 +75,12 @@ def matches(problem: Problem, runtime: Runtime) -> Iterator[Winner]:
 
 
 def find(problem: Problem, runtime: Runtime) -> Winner | None:
-    """The result to use. A great effort that was cut short yields to a lesser one that had more time."""
+    """Return the result to use. A great effort that was cut short yields to a lesser one that had more time."""
     return max(matches(problem, runtime), key=lambda result: result.candidates, default=None)
 
 
 def _put(entry: Any, outer: Json, may_lessen: bool) -> bool:
-    """Whether the store on disk now holds the entry, or a better one. Whatever is not understood is kept."""
+    """Store an entry, and say whether the disk now holds it or a better one. Whatever is not understood is kept."""
     name = _name(entry)
     old, base = _readable(name), folder() if _on_disk(name) else None
     # A later release's schedule neither replaces one that works here, nor is replaced by it.
@@ -105,7 +105,7 @@ def store(problem: Problem, device: Device, winner: Winner) -> None:
 
 
 def everything() -> Json:
-    """One document with every entry."""
+    """Return one document with every entry."""
     names = {path.name for path in files.listed(folder(), _PATTERN)} | set(_unsaved)
     whole, found = entries.document([]), []
     for name in sorted(names):
@@ -120,7 +120,10 @@ def _check_path(path: object) -> None:
 
 
 def _overwrite(path: Path, data: bytes) -> None:
-    """An earlier export outlives a failed write. Pipes, and files in read-only folders, are written in place."""
+    """Write a file so that its old text outlives a failure.
+
+    Pipes and files in read-only folders are written in place.
+    """
     real = Path(os.path.realpath(path))
     if real.is_file() and os.access(real, os.W_OK) and os.access(real.parent, os.W_OK):
         files.replace(real, data, is_precious=True, mode=real.stat().st_mode & 0o777)
@@ -140,7 +143,7 @@ def export_tuning(path: str | os.PathLike[str]) -> int:
 
 
 def read(path: str | os.PathLike[str]) -> Json:
-    """An exported file's document."""
+    """Return an exported file's document."""
     _check_path(path)
     try:
         return entries.parse(Path(path).read_bytes(), str(path))
@@ -163,7 +166,7 @@ def import_tuning(path: str | os.PathLike[str]) -> int:
 
 
 def clear() -> int:
-    """How many files were removed."""
+    """Remove the stored results, and return how many files that was."""
     _unsaved.clear()
     removed = sum(files.remove(path) for kind in (_PATTERN, "*.part") for path in files.listed(folder(), kind))
     _changed()

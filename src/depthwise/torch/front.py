@@ -1,4 +1,4 @@
-"""Turns `torch.nn.functional`'s arguments into a call of an operator, or of the short path around it.
+"""Turns `torch.nn.functional`'s arguments into a call of an operator, or of the fast path around it.
 
 `torch.compile` traces this file, so sizes may be symbolic, and what needs their values is left to `layers`.
 """

@@ -58,7 +58,7 @@ def _feed(
     answers: "queue.SimpleQueue[_Answer | None]",
     finished: list[workers.Worker],
 ) -> None:
-    """It ends its answers with None. A compiler that crashes takes one candidate and one worker with it."""
+    """Feed one worker, and end its answers with None. A compiler that crashes loses one candidate and one worker."""
     try:
         while worker.greet():
             recipe = pending.popleft()

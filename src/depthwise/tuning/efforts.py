@@ -26,13 +26,16 @@ class Effort(NamedTuple):
         return LEVELS[self.name]
 
     def covers(self, other: "Effort") -> bool:
-        """Whether tuning with the other effort would add nothing. One that was given less time may have been cut."""
+        """Say whether tuning with the other effort would add nothing.
+
+        One that was given less time may have been cut.
+        """
         needed = min(other.seconds, other.level.seconds) if self.name != other.name else other.seconds
         return self.level.candidates >= other.level.candidates and self.seconds >= needed
 
 
 def parse(tune: Any, budget: Any) -> Effort | None:
-    """None stands for "off"."""
+    """Return the effort that the arguments ask for, or None for "off"."""
     if not isinstance(tune, str) or tune not in ("off", *LEVELS):
         raise ArgumentError(f"tune is {tune!r}; choose 'off', {', '.join(map(repr, LEVELS))}")
     if budget is not None:

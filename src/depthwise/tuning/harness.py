@@ -151,7 +151,7 @@ class Harness:
 
 
 def _host_seconds(call: Callable[[], object]) -> float:
-    """The first call fills the caches and wakes the threads, and so is not counted."""
+    """Time calls by the host's clock. The first fills the caches and wakes the threads, and so is not counted."""
     call()
     marks = [perf_counter()]
     while marks[-1] - marks[0] < _CPU_SECONDS:

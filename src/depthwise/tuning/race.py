@@ -25,7 +25,7 @@ class Race(Generic[Runner]):
         self.timers[runner] = timer
 
     def measure(self, runner: Runner) -> None:
-        """One that fails is out, unless it is the default."""
+        """Time one candidate. One that fails drops out, unless it is the default."""
         try:
             seconds = self.timers[runner]()
         except DeviceError:
@@ -43,7 +43,7 @@ class Race(Generic[Runner]):
         return [runner for runner in ranked[:most] if least[runner] <= within * least[ranked[0]]]
 
     def heats(self, has_time: Callable[[], bool]) -> Runner:
-        """The challenger. Runners take turns, so that a noisy moment does not fall on one of them."""
+        """Return the challenger. Candidates take turns, so that a noisy moment does not fall on one of them."""
         left = list(self.timers)
         for heat, (within, most) in enumerate(_HEATS):
             for runner in left:
@@ -55,7 +55,7 @@ class Race(Generic[Runner]):
         return left[0] if left else self.default
 
     def final(self, challenger: Runner, has_time: Callable[[], bool]) -> tuple[Runner, float, float]:
-        """The winner, its seconds and the default's. The heats' times do not count, as they favour the lucky."""
+        """Return the winner, its seconds and the default's. The heats' times do not count, as they favour the lucky."""
         pair = list(dict.fromkeys((self.default, challenger)))
         times: dict[Runner, list[float]] = {runner: [] for runner in pair}
         for turn in range(_MOST_PAIRS):

@@ -15,7 +15,7 @@ _LEEWAY = 2
 
 
 def _variants(recipe: TunableRecipe[Any], groups: int) -> Iterator[TunableRecipe[Any]]:
-    """Other work-group sizes, and each switch thrown."""
+    """Vary a recipe, with other work-group sizes and with each switch thrown."""
     changes: list[dict[str, Any]] = [
         {"group": size} for size in _GROUP_SIZES[:groups] if "group" in recipe.option_names()
     ]
@@ -29,7 +29,7 @@ def shortlist(
     within: Schedule | None = None,
     champion: TunableRecipe[Any] | None = None,
 ) -> list[TunableRecipe[Any]]:
-    """The default's rivals. With `within`, only those that agree with it.
+    """Return the default's rivals, which must agree with `within` if that is given.
 
     An earlier search's `champion` comes first, so that it is never replaced without a race.
     """

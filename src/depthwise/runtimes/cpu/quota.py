@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 
 def cores(root: Path = Path("/")) -> int | None:
-    """The tightest quota of the process's groups and their ancestors, rounded up to whole cores."""
+    """Return the tightest quota of the process's groups and their ancestors, rounded up to whole cores."""
     try:
         groups = [line.split(":", 2) for line in _lines(root / "proc/self/cgroup")]
         mounts = _mounts(root)
@@ -26,7 +26,7 @@ def _lines(file: Path) -> list[str]:
 
 
 def _mounts(root: Path) -> dict[Path, str]:
-    """The folders where hierarchies are mounted, each with the group that is at its top."""
+    """Return the folders where hierarchies are mounted, each with the group that is at its top."""
     mounts = {root / "sys/fs/cgroup": "/", root / "sys/fs/cgroup/cpu": "/"}
     for line in _lines(root / "proc/self/mountinfo"):
         if " - cgroup" in line:

@@ -31,12 +31,12 @@ def _quota() -> int:
 
 
 def usable_cores() -> int:
-    """How many cores the process can keep busy, within its affinity and its container's quota."""
+    """Return how many cores the process can keep busy, within its affinity and its container's quota."""
     return min(len(allowed_cores()), _quota())
 
 
 def _big_cores(cores: set[int], topology: Path = Path("/sys/devices/system/cpu")) -> int:
-    """How many of the cores are no little ones, where Linux reports a big.LITTLE design."""
+    """Return how many of the cores are no little ones, where Linux reports a big.LITTLE design."""
     try:
         capacities = [int((topology / f"cpu{core}" / "cpu_capacity").read_text()) for core in cores]
     except (OSError, ValueError):
@@ -54,7 +54,7 @@ def _from_environment() -> int | None:
 
 
 def get_num_threads() -> int:
-    """The most threads that one CPU call uses: never more than the cores that the process may run on."""
+    """Return the most threads that one CPU call uses: never more than the cores that the process may run on."""
     cores = allowed_cores()
     return min(_requested or _from_environment() or min(_big_cores(cores), _quota()), len(cores), MAX_THREADS)
 

@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 def place_of(address: int) -> Place | None:
-    """Where some memory was allocated, if CUDA knows it."""
+    """Return where some memory was allocated, if CUDA knows it."""
     names = ("MEMORY_TYPE", "DEVICE_ORDINAL", "CONTEXT")
     keys = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
     kind, device, context = checked(cu.cuPointerGetAttributes(len(keys), keys, address), "describe an address")
@@ -38,7 +38,7 @@ def place_of(address: int) -> Place | None:
 
 
 def is_gone() -> bool:
-    """Whether a finalizer must leave the driver alone."""
+    """Say whether a finalizer must leave the driver alone."""
     return os.getpid() != _PROCESS or sys.is_finalizing()
 
 
@@ -54,7 +54,7 @@ def selected(context: Any) -> Iterator[None]:
 
 @contextmanager
 def unseen_by_captures() -> Iterator[None]:
-    """For calls that would otherwise spoil a graph that any thread is capturing. The collector may make them then."""
+    """Keep calls from spoiling a graph that any thread is capturing. The collector may make them at such a time."""
     mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)[1]
     try:
         yield

@@ -27,7 +27,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def architectures() -> list[int]:
-    """The compute capabilities that it compiles for, such as 90.
+    """Return the compute capabilities that NVRTC compiles for, such as 90.
 
     cuda-bindings takes the NVRTC that is already loaded, as PyTorch's is, before it looks in the wheels.
     """
@@ -48,7 +48,7 @@ def version() -> tuple[int, int]:
 
 
 def check_driver(driver: int, capability: int | None = None) -> None:
-    """A driver loads the cubins of any NVRTC up to its own major version, but no PTX that is newer than itself."""
+    """Refuse an NVRTC that is too new. A driver loads cubins up to its own major version, but no newer PTX."""
     own, supported = version(), (driver // 1000, driver % 1000 // 10)
     needs_ptx = capability is not None and capability > architectures()[0] and capability not in architectures()
     if own[0] > supported[0] or (needs_ptx and own > supported):
@@ -61,7 +61,7 @@ def check_driver(driver: int, capability: int | None = None) -> None:
 
 
 def compile_source(source: str, capability: int, as_ptx: bool = False) -> bytes:
-    """A cubin; or PTX for the driver to finish, if the GPU is newer than NVRTC."""
+    """Return a cubin, or PTX for the driver to finish if the GPU is newer than NVRTC."""
     older = [each for each in architectures() if each <= capability]
     if not older:
         raise DeviceError(
@@ -93,7 +93,7 @@ def compile_source(source: str, capability: int, as_ptx: bool = False) -> bytes:
 
 @functools.cache
 def _library() -> str | None:
-    """The file of the NVRTC that is in use."""
+    """Return the file of the NVRTC that is in use."""
     architectures()
     try:
         from cuda import pathfinder

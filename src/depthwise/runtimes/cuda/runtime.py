@@ -50,7 +50,10 @@ def _driver_version() -> int:
 
 
 def _groups_per_unit(capability: int) -> int:
-    """From the CUDA Toolkit's occupancy calculator. A GPU that it does not list gets the least of any."""
+    """Return the limit in the CUDA Toolkit's occupancy calculator.
+
+    A GPU that it does not list gets the least of any.
+    """
     if capability < 75 or capability in (80, 90, 100, 103):
         return 32
     return 24 if capability in (89, 101, 110, 120, 121) else 16

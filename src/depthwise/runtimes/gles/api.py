@@ -110,7 +110,7 @@ def build_program(source: str) -> int:
 
 
 def device_seconds(commands: Callable[[], object]) -> float | None:
-    """By GL_EXT_disjoint_timer_query; None if something, such as a change of clock, spoiled the measurement."""
+    """Time with GL_EXT_disjoint_timer_query. Return None if something, such as a change of clock, spoiled it."""
 
     def function(name: str, *parameters: Any) -> Any:
         return egl.extension_function(f"gl{name}EXT", None, *parameters)

@@ -102,7 +102,7 @@ PLATFORMS: dict[str, tuple[int, Callable[[], Iterator[int | None]]]] = {
 
 
 def displays(platform: str) -> list[int]:
-    """One platform's displays. They are never terminated, since the user's own contexts may share them."""
+    """Return one platform's displays. They are never terminated, since the user's own contexts may share them."""
     if platform.encode() not in (library().eglQueryString(None, EXTENSIONS) or b""):
         return []
     number, natives = PLATFORMS[platform]
@@ -136,7 +136,7 @@ class Context:
             return self._wait_for(with_context)
 
     def post(self, job: Callable[[], object]) -> None:
-        """As `run` with no waiting, for a finalizer's cleaning up, which is skipped once the process is ending."""
+        """Queue a finalizer's cleaning up, without waiting for it. It is skipped once the process is ending."""
         if not self._is_exiting:
             self._jobs.put(job)
 

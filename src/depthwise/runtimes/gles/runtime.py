@@ -64,7 +64,7 @@ class Facts:
 
     @property
     def units(self) -> int:
-        """No query gives this. It only steers the choice of tiles, so a guess at the class of device will do."""
+        """Guess the number of units from the class of device. No query gives it, and it only steers the tiles."""
         return 128 if "NVIDIA" in self.version and "Tegra" not in self.renderer else 16
 
 
@@ -97,7 +97,10 @@ class _Command(NamedTuple):
 
 
 def _grids(work: int, most: tuple[int, int]) -> Iterator[tuple[int, int, int]]:
-    """Each dispatch's first group and extents. None has a spare group, for no shader may return before a barrier."""
+    """Return each dispatch's first group and extents.
+
+    None has a spare group, for no shader may return before a barrier.
+    """
     first = 0
     while first < work:
         across = min(work - first, most[0])

@@ -23,7 +23,7 @@ _TEXELS = """__kernel void check(__global float4* values, __read_only image2d_t 
 
 
 def build_quietly(context: Any, devices: list[Any], code: str | bytes, options: list[str]) -> Any:
-    """From source or a binary. `Program.build` warns of any chatter, which no filter can hide from just one thread."""
+    """Build from source or a binary. `Program.build` gives warnings that no filter can hide from just one thread."""
     raw: Any = cl._cl._Program
     program = raw(context, code) if isinstance(code, str) else raw(context, devices, [code])
     try:
@@ -44,7 +44,7 @@ def _run(context: Any, handle: Any, source: str, values: Any, threads: int, *arg
 
 
 def compiles(handle: Any) -> bool:
-    """PoCL lists a CPU that it does not know, but may compile nothing for it. A trial is slow, so others get none."""
+    """Say whether a device can compile. Only PoCL is tried, since it lists CPUs that it does not know."""
     if not handle.version.strip().endswith(_UNKNOWN_CPU):
         return True
     try:
@@ -65,7 +65,7 @@ def half_arithmetic_fault(context: Any, handle: Any) -> str | None:
 
 
 def aliases_buffers(context: Any, handle: Any) -> bool:
-    """Whether an image can be made of a buffer's own memory, and then shows what is later written to the buffer."""
+    """Say whether an image can be made of a buffer's own memory, and then shows what is later written to the buffer."""
     if "cl_khr_image2d_from_buffer" not in handle.extensions.split():
         return False
     try:
@@ -82,5 +82,5 @@ def aliases_buffers(context: Any, handle: Any) -> bool:
 
 
 def pitch_alignment(handle: Any) -> int:
-    """The texels that must divide the rows of an image that is made of a buffer."""
+    """Return the texels that must divide the rows of an image that is made of a buffer."""
     return max(1, int(handle.get_info(cl.device_info.IMAGE_PITCH_ALIGNMENT)))

@@ -62,7 +62,7 @@ class Images:
         return image
 
     def is_aliasable(self, buffer: Any, width: int) -> bool:
-        """A user's host memory and sub-buffers may begin where an image cannot."""
+        """Say whether an image can share this memory. Host memory and sub-buffers may begin where an image cannot."""
         is_own = (
             not buffer.flags & cl.mem_flags.USE_HOST_PTR and buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) is None
         )

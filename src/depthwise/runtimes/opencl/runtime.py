@@ -70,7 +70,7 @@ def translated(action: str) -> Iterator[None]:
 
 
 def _in_order(queue: Any) -> Any:
-    """The queue, made to finish its earlier commands first if it would not by itself."""
+    """Return the queue, made to finish its earlier commands first if it would not by itself."""
     if queue.properties & _OUT_OF_ORDER:
         cl.enqueue_barrier(queue)
     return queue
@@ -109,7 +109,7 @@ class _Driver(Compiler):
         return options
 
     def build(self, code: str | bytes, kernel: Kernel) -> Any:
-        """From source, or from a binary."""
+        """Build a program from source, or from a binary."""
         context, devices = self.runtime.context, [self.runtime.handle]
         with translated("compile a kernel"):
             return checks.build_quietly(context, devices, code, self.options(kernel))
@@ -183,7 +183,7 @@ class _OpenClProgram(Program):
 
 
 def _takes_ptx(handle: Any) -> bool:
-    """Whether it is an NVIDIA GPU with the integer instructions that kernels spell in inline PTX."""
+    """Say whether it is an NVIDIA GPU with the integer instructions that kernels spell in inline PTX."""
     if "cl_nv_device_attribute_query" not in handle.extensions:
         return False
     return bool((handle.compute_capability_major_nv, handle.compute_capability_minor_nv) >= (7, 5))
@@ -423,5 +423,5 @@ def _runtime_in(context: Any, handle: Any) -> OpenClRuntime:
 
 
 def runtime_of(queue: Any) -> OpenClRuntime:
-    """The runtime for a user's own queue."""
+    """Return the runtime for a user's own queue."""
     return _runtime_in(queue.context, queue.device)
