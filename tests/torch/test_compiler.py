@@ -189,6 +189,31 @@ def test_inference_is_one_kernel(place, no_inductor, add):
         assert fused(compare(model, device=place)) == (BOTH[0], (*BOTH[1], "add"))
 
 
+@pytest.mark.full
+def test_inference_mode(no_inductor):
+    model = Network(_same_padding, before=norm(), layer=depthwise(padding=0), after=norm()).double().eval()
+    with torch.inference_mode():
+        x = image().double()
+        torch.testing.assert_close(compiled(model)(x), model(x))
+    assert fused(dwt.compile_report()[0]) == (("batch_norm", "relu", "pad"), NORM)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.layer(x) + x.mean(0),
+        lambda m, x: torch.add(m.layer(x), x, alpha=2),
+        lambda m, x: (y := m.layer(x)) + y,
+        lambda m, x: operator.iadd(x := x * 2, m.layer(x)) * x,
+        lambda m, x: (x.mT.contiguous().mT + m.layer(x)).mT.view(-1),
+    ],
+)
+def test_other_additions_are_left(no_inductor, function):
+    with torch.no_grad():
+        assert compare(Network(function, layer=depthwise())).status == "replaced"
+
+
 def _conditional(self, x):
     """Each image has its own weights, as in timm's CondConv2d."""
     weights = (x.mean((1, 2, 3)).view(-1, 1, 1, 1, 1) * self.layer.weight).flatten(0, 1)
@@ -327,6 +352,7 @@ def test_checkpointing(no_inductor, use_reentrant):
     model = Network(lambda m, x: checkpoint.checkpoint(m.block, x, use_reentrant=use_reentrant), block=block())
     # Under a compiler the norms count each batch once, as they do without checkpoints.
     assert fused(compare(model, exact=Network(lambda m, x: m.block(x), block=model.block))) == BOTH
+    assert saved_images(compiled(model), image().double().requires_grad_()) == 1
 
 
 @pytest.mark.full

@@ -92,7 +92,7 @@ def storages(*arguments: Any) -> set[StorageWeakRef]:
     """Return the memory behind the nodes among the arguments. Views of one tensor give the same."""
     values = tree_leaves([value_of(each) for each in tree_leaves(arguments)])
     tensors = [each for each in values if isinstance(each, torch.Tensor) and each.layout == torch.strided]
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors}
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors}  # type: ignore[no-untyped-call]
 
 
 def _following(node: fx.Node, end: fx.Node | None = None) -> Iterator[fx.Node]:
@@ -212,6 +212,6 @@ def _take_residual(match: Match) -> None:
         return
     if (residual.dtype, residual.ndim) != (y.dtype, y.ndim):
         return
-    is_alike = statically_known_true(sym_eq(tuple(residual.shape), tuple(y.shape)))
+    is_alike = statically_known_true(sym_eq((*residual.shape, *value_of(node).stride()), (*y.shape, *y.stride())))
     if is_alike and _joins(match, "the addition after it", [*match.chain, node], len(last.users) > 1):
         match.residual = other

@@ -181,7 +181,9 @@ def is_library_call(node: fx.Node) -> bool:
 
 def is_query(node: fx.Node) -> bool:
     """Say whether the node asks only for a tensor's shape, type or device."""
-    return node.target in _QUERIES or (node.target is getattr and node.args[1] in _ATTRIBUTES)
+    return (node.op != "placeholder" and node.target in _QUERIES) or (
+        node.target is getattr and node.args[1] in _ATTRIBUTES
+    )
 
 
 def only_reads(node: fx.Node) -> bool:

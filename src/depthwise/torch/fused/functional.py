@@ -132,5 +132,7 @@ def _arguments(norm: Any) -> Norm | None:
         norm.num_batches_tracked.add_(1)
         if norm.momentum is None:
             momentum = 1 / float(norm.num_batches_tracked)
-    running = (norm.running_mean, norm.running_var) if norm.track_running_stats or not norm.training else (None, None)
-    return Norm(*running, norm.weight, norm.bias, norm.training or norm.running_mean is None, momentum, norm.eps)
+    mean, variance = (
+        (norm.running_mean, norm.running_var) if norm.track_running_stats or not norm.training else (None, None)
+    )
+    return Norm(mean, variance, norm.weight, norm.bias, norm.training or norm.running_mean is None, momentum, norm.eps)

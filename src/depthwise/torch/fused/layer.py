@@ -39,10 +39,8 @@ class Block:
         return [each for norm in (self.input_norm, self.norm) for each in (norm[2:4] if norm else (None, None))]
 
     def with_parameters(self, *parameters: Tensor | None) -> "Block":
-        first, second = (
-            norm and norm._replace(weight=weight, bias=bias)
-            for norm, weight, bias in ((self.input_norm, *parameters[:2]), (self.norm, *parameters[2:]))
-        )
+        first = self.input_norm and self.input_norm._replace(weight=parameters[0], bias=parameters[1])
+        second = self.norm and self.norm._replace(weight=parameters[2], bias=parameters[3])
         return replace(self, input_norm=first, norm=second)
 
 

@@ -57,7 +57,8 @@ def moments(x: Tensor, is_compiled: bool) -> tuple[Tensor, Tensor]:
         variance, mean = torch.var_mean(x.to(summed_type(x)), _other_axes(x), correction=0)
         return mean, variance
     # The running statistics are thrown away. They only set the results' type.
-    return torch.batch_norm_update_stats(x, *x.new_zeros((2, x.shape[1]), dtype=summed_type(x)), 0.0)
+    running = x.new_zeros((2, x.shape[1]), dtype=summed_type(x))
+    return torch.batch_norm_update_stats(x, running[0], running[1], 0.0)
 
 
 def _affine(norm: Norm, mean: Tensor, variance: Tensor) -> Affine:
