@@ -134,12 +134,6 @@ def test_operator_whose_shapes_show_that_it_has_no_kernel():
     assert_agree(model(*c.values), c.reference(c.values))
 
 
-def test_3d_layer():
-    c = onnx_cases.Case(13, "float32", 0)
-    c.add("Conv", c.x((1, 4, 5, 5, 5)), c.numbers(4, 1, 3, 3, 3), group=4)
-    assert_agree(dw.load(c.content())(*c.values), c.reference(c.values))
-
-
 def test_external_data_of_a_part_obeys_the_same_rules(tmp_path):
     c = onnx_cases.Case(13, "float32", 0)
     c.add("Add", c.add("Sin", c.x((300,))), c.numbers(300))

@@ -320,13 +320,13 @@ def test_every_onnx_operator_outside_the_scope_is_named(tmp_path):
     net = onnx_models.Net(19)
     x = net.input((1, 2, 4, 4))
     y = net.add("Resize", net.add("Sinh", x), None, [1.0, 1.0, 2.0, 2.0], mode="cubic")
-    y = net.add("Conv", net.add("Relu", y, novelty=1), np.ones((2, 2, 1, 1, 1), np.float32))
+    y = net.add("Conv", net.add("Relu", y, novelty=1), np.ones((2, 2, 1, 1, 1, 1), np.float32))
     _, indices = net.add("MaxPool", net.add("org.example.Relu", y), kernel_shape=[2, 2], count=2)
     y = net.add("Reshape", net.add("QuantizeLinear", x, 1.0, np.int16(0)), indices)
     net.add("Add", net.add("QuantizeLinear", y, 1.0), np.uint8(1))
     assert_refused(
         net.save(tmp_path),
-        *("Sinh", "Resize with mode cubic", "Relu with the attribute novelty", "Conv in 3 dimensions"),
+        *("Sinh", "Resize with mode cubic", "Relu with the attribute novelty", "Conv in 4 dimensions"),
         *("org.example.Relu", "MaxPool with several outputs", "QuantizeLinear on int16", "Add on uint8"),
     )
 

@@ -123,3 +123,18 @@ def test_product_with_weights_in_blocks(tmp_path, bits, has_zeros):
     inputs = c.x((2, 3, 40)), c.numbers(5, 3, 2 * bits, dtype="uint8"), c.numbers(5, 3), zeros, None, c.numbers(5)
     c.add("com.microsoft.MatMulNBits", *inputs, K=40, N=5, bits=bits, block_size=16)
     check(c, c.values, tmp_path, "cpu")
+
+
+def test_sparse_8_bit_weights_with_a_scale_for_each_filter():
+    sparse, dense = (tflite_cases.build("conv:int8") for _ in range(2))
+    tensor = sparse.graph.tensors[1]
+    data, expanded = sparse.model.buffers[tensor.buffer], sparse.tensor(tensor.shape, "int8")
+    sparse.graph.tensors[expanded].quantization = tensor.quantization
+    kept = data.data.reshape(-1, tensor.shape[3]) > 100
+    dense.model.buffers[tensor.buffer].data, data.data = data.data * kept.ravel(), data.data[kept.ravel()]
+    levels = [*(schema.DimensionMetadataT(denseSize=size) for size in tensor.shape[:3]), _csr(kept)]
+    tensor.sparsity = schema.SparsityParametersT([0, 1, 2, 3], [], levels)
+    sparse.operator("DENSIFY", [1], [expanded])
+    sparse.graph.operators.reverse()
+    sparse.graph.operators[1].inputs[1], sparse.graph.outputs = expanded, dense.graph.outputs
+    assert_agree(dw.load(sparse.content(), hand_over=False)(*dense.values), dense.reference(dense.values))

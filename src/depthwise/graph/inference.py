@@ -283,7 +283,7 @@ _RULES: dict[str, Callable[[Node, Shape], Shape]] = {
     **dict.fromkeys((*REDUCTIONS, "product", "min"), _reduction),
     **dict.fromkeys(("softmax", "arg_max"), _along_axis),
     **dict.fromkeys(("max_pool", "average_pool"), images.pool),
-    "conv2d": images.convolution,
+    **dict.fromkeys(("conv2d", "conv3d"), images.convolution),
     "conv_transpose2d": images.transposed_convolution,
     **dict.fromkeys(("depth_to_space", "space_to_depth"), images.depth_and_space),
     **dict.fromkeys(("batch_to_space", "space_to_batch"), images.batch_and_space),

@@ -23,10 +23,10 @@ def check_parameters(node: Node, filters: int) -> None:
         raise ModelError(f"its bias has shape {node.inputs[2].shape}, and it has {filters} output channels")
 
 
-def _walk(node: Node, x: Shape, window: Shape) -> tuple[int, int]:
-    """Sets `walks`, an `Axis` for the rows and one for the columns, and makes `padding` explicit."""
+def _walk(node: Node, x: Shape, window: Shape) -> Shape:
+    """Sets `walks`, which has an `Axis` for each spatial axis, and makes `padding` explicit."""
     walks, pads = [], []
-    for index, (size, taps) in enumerate(zip(x[1:3], window, strict=True)):
+    for index, (size, taps) in enumerate(zip(x[1:-1], window, strict=True)):
         stride, dilation = node["stride"][index], node["dilation"][index] if taps > 1 else 1
         span = (taps - 1) * dilation + 1
         if isinstance(node["padding"], str):
@@ -47,30 +47,36 @@ def _walk(node: Node, x: Shape, window: Shape) -> tuple[int, int]:
         walks.append(Axis(size, outputs, taps, stride, dilation, before))
         pads.append((before, after))
     node.attributes.update(walks=tuple(walks), padding=tuple(pads))
-    return walks[0].nominal_outputs, walks[1].nominal_outputs
+    return tuple(each.nominal_outputs for each in walks)
 
 
 def _check_layer(node: Node, x: Shape) -> Shape:
     """Return the shape of the weights."""
-    _check_image(x)
+    if not (is_volume := node.operator == "conv3d"):
+        _check_image(x)
+    elif len(x) != 5 or 0 in x:
+        raise ModelError(f"its input has shape {x}; it takes volumes, as (N, D, H, W, C)")
     w = node.inputs[1].shape
-    if len(w) != 4 or 0 in w or x[3] % w[2] or w[3] % (x[3] // w[2]):
-        raise ModelError(f"its weights have shape {w} and its input {x}; they must be (KH, KW, C / groups, filters)")
-    if node["groups"] not in (None, x[3] // w[2]):
+    if len(w) != len(x) or 0 in w or x[-1] % w[-2] or w[-1] % (x[-1] // w[-2]):
+        form = f"({'KD, ' * is_volume}KH, KW, C / groups, filters)"
+        raise ModelError(f"its weights have shape {w} and its input {x}; they must be {form}")
+    groups, taps = x[-1] // w[-2], math.prod(w[:-2])
+    if node["groups"] not in (None, groups):
         raise ModelError(f"it has {node['groups']} groups, which do not suit weights of shape {w} and an input of {x}")
-    check_parameters(node, w[3])
-    if w[2] > 1 and x[3] // w[2] > limits.GROUPS:
-        raise UnrunnableError(f"it has {x[3] // w[2]} groups; one that is not depthwise may have {limits.GROUPS}")
-    if w[2] > 1 and w[0] * w[1] > limits.COMPUTED_TAPS and not node.inputs[1].is_constant:
+    check_parameters(node, w[-1])
+    if w[-2] > 1 and groups > limits.GROUPS:
+        raise UnrunnableError(f"it has {groups} groups; one that is not depthwise may have {limits.GROUPS}")
+    gathered = taps if not node.inputs[1].is_constant else w[0] if is_volume else 1
+    if (w[-2] > 1 or node.inputs[1].is_constant) and gathered > limits.GATHERED_TAPS:
         raise UnrunnableError(
-            f"its computed weights have {w[0] * w[1]} taps; dense ones may have {limits.COMPUTED_TAPS}"
+            f"it would copy its input for each of {gathered} taps, and may for {limits.GATHERED_TAPS}"
         )
     return w
 
 
 def convolution(node: Node, x: Shape) -> Shape:
     w = _check_layer(node, x)
-    return (x[0], *_walk(node, x, w[:2]), w[3])
+    return (x[0], *_walk(node, x, w[:-2]), w[-1])
 
 
 def transposed_convolution(node: Node, x: Shape) -> Shape:

@@ -18,8 +18,8 @@ FOLDED_ELEMENTS = 2**26
 STAGED_BYTES = 2**28
 # Of a convolution that is neither dense nor depthwise, and so runs group by group.
 GROUPS = 256
-# Of a dense convolution whose weights are computed, which gathers its input tap by tap.
-COMPUTED_TAPS = 256
+# Of a dense convolution that gathers its input tap by tap: all of computed weights, or those along the depth.
+GATHERED_TAPS = 256
 # Of a split, each of whose parts lists the sizes of all.
 PARTS = 1024
 

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,13 +65,18 @@ def _choice(*choices: str) -> Parser:
     return parse
 
 
-def _pair(name: str, value: Any) -> tuple[int, int]:
-    return arguments.per_axis(name, value, 2)
+def _per_axis(name: str, value: Any, rank: int = 2) -> tuple[int, ...]:
+    return arguments.per_axis(name, value, rank)
 
 
-def _padding(name: str, value: Any) -> Any:
+def _padding(name: str, value: Any, rank: int = 2) -> Any:
     """As `conv2d` takes it, or "same_lower", which puts the odd unit first."""
-    return value if isinstance(value, str) and value == "same_lower" else arguments.parse_padding(value, 2)
+    return value if isinstance(value, str) and value == "same_lower" else arguments.parse_padding(value, rank)
+
+
+def _walk(rank: int) -> Attributes:
+    steps = (partial(_per_axis, rank=rank), (1,) * rank)
+    return {"stride": steps, "dilation": steps, "padding": (partial(_padding, rank=rank), ((0, 0),) * rank)}
 
 
 def _sizes(name: str, value: Any) -> tuple[int, ...]:
@@ -79,12 +85,12 @@ def _sizes(name: str, value: Any) -> tuple[int, ...]:
 
 _integer, _real = _one(_integers), _one(_reals)
 _FUSED: Attributes = {"activation": (lambda _, value: activation.parse(value), activation.IDENTITY)}
-_WALK: Attributes = {"stride": (_pair, (1, 1)), "dilation": (_pair, (1, 1)), "padding": (_padding, ((0, 0), (0, 0)))}
-_POOL: Attributes = {"window": (_pair, REQUIRED), **_WALK, "ceil_mode": (_flag, False), **_FUSED}
+_WALK = _walk(2)
+_POOL: Attributes = {"window": (_per_axis, REQUIRED), **_WALK, "ceil_mode": (_flag, False), **_FUSED}
 _REDUCTION: Attributes = {"axes": (_integers, None), "keepdims": (_flag, False)}
 _COORDINATES = _choice("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel")
 
-CONVOLUTIONS = ("conv2d", "conv_transpose2d")
+CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d")
 LAYERS = (*CONVOLUTIONS, "fully_connected")
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "power")
 FUNCTIONS = ("exp", "erf", "log")
@@ -100,6 +106,8 @@ ON_CONSTANTS = {
 OPERATORS: dict[str, Operator] = {
     # x, w as (KH, KW, C / groups, filters), and a bias. `groups` follows from the shapes, and is checked if given.
     "conv2d": Operator((2, 3), {**_WALK, "groups": (_integer, None), **_FUSED}),
+    # The same on NDHWC volumes, with w as (KD, KH, KW, C / groups, filters).
+    "conv3d": Operator((2, 3), {**_walk(3), "groups": (_integer, None), **_FUSED}),
     # As conv2d, and with weights of the same shape. `padding` crops the output, unless `size` says how much is kept.
     "conv_transpose2d": Operator(
         (2, 3),

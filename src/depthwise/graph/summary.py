@@ -23,13 +23,12 @@ def _kind(node: Node) -> str:
         return " + ".join(map(_kind, node["layers"]))
     if node.label == "state":
         return "copy of state"
-    if node.operator != "conv2d":
-        return node["activation"].name if node.operator == "activation" else node.operator
+    if node.operator not in ("conv2d", "conv3d"):
+        return str(node["activation"].name) if node.operator == "activation" else node.operator
     if is_pointwise(node):
         return "pointwise"
-    rows, cols = node["walks"]
-    stride = f"/{rows.stride}" * (rows.stride > 1)
-    return f"{'depthwise' if is_depthwise(node) else 'dense'} {rows.taps}×{cols.taps}{stride}"
+    taps, stride = "×".join(str(each.taps) for each in node["walks"]), max(each.stride for each in node["walks"])
+    return f"{'depthwise' if is_depthwise(node) else 'dense'} {taps}" + f"/{stride}" * (stride > 1)
 
 
 def _tensor(value: Value) -> str:

@@ -8,7 +8,7 @@ from depthwise.graph.inference import infer_type
 from depthwise.graph.operators import LAYERS, MOVES
 from depthwise.graph.values import Value
 
-_COPIES = (*MOVES, "tile", "rearrange", "gather", "scatter")
+_COPIES: tuple[str, ...] = (*MOVES, "tile", "rearrange", "gather", "scatter")
 # Those that become copies once shapes are known.
 _COPIES += ("flatten", "squeeze", "unsqueeze", "identity", "split")
 _COPIES += ("depth_to_space", "space_to_depth", "batch_to_space", "space_to_batch")

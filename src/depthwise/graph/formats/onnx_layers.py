@@ -18,6 +18,9 @@ _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear"}
 
 def _on_image(call: Call, operator: str, rank: int, x: Value, *others: Value | None, **attributes: Any) -> Value:
     """`rank` counts the spatial axes. A 1-D layer runs as one with a single row."""
+    if rank == 3 and operator == "conv2d":
+        y = call.apply("conv3d", call.apply("transpose", x, axes=(0, 2, 3, 4, 1)), *others, **attributes)
+        return call.apply("transpose", y, axes=(0, 4, 1, 2, 3))
     if rank not in (1, 2):
         raise UnsupportedError(f"in {rank} dimensions")
     if rank == 1:
@@ -34,13 +37,14 @@ def _walk(call: Call, rank: int) -> dict[str, Any]:
             raise ModelError(f"{name} is {values}; a {rank}-D layer takes {count} values")
         return values
 
-    stride, dilation = ([1, *listed(name, 1, rank)][-2:] for name in ("strides", "dilations"))
+    axes = max(rank, 2)
+    stride, dilation = ([1, *listed(name, 1, rank)][-axes:] for name in ("strides", "dilations"))
     pads, mode = listed("pads", 0, 2 * rank), call.word("auto_pad", "") or "NOTSET"
     if mode != "NOTSET" and mode not in _AUTO_PADS:
         raise ModelError(f"auto_pad is {mode!r}; it must be NOTSET or one of {', '.join(_AUTO_PADS)}")
     if mode == "VALID" and any(pads):
         raise ModelError(f"auto_pad is VALID and pads is {pads}; give one of them")
-    padding = [(0, 0), *zip(pads[:rank], pads[rank:], strict=True)][-2:]
+    padding = [(0, 0), *zip(pads[:rank], pads[rank:], strict=True)][-axes:]
     return {"stride": stride, "dilation": dilation, "padding": _AUTO_PADS.get(mode, padding)}
 
 
@@ -56,7 +60,7 @@ def _filters(call: Call, w: Value) -> tuple[Value, int]:
 
 def convolution(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
     w, rank = _filters(call, w)
-    w = call.apply("transpose", w, axes=(2, 3, 1, 0))
+    w = call.apply("transpose", w, axes=(2, 3, 4, 1, 0) if rank == 3 else (2, 3, 1, 0))
     return _on_image(call, "conv2d", rank, x, w, bias, groups=call.integer("group", 1), **_walk(call, rank))
 
 

@@ -45,6 +45,13 @@ def _convolution(kind: str, axes: tuple[int, ...], call: Call) -> Value:
     return call.result("conv2d", call[0], w, _bias(call), dilation=dilation, **_walk(call, kind))
 
 
+def _volume(call: Call) -> Value:
+    walk, (stride,) = _walk(call, "Conv3D"), call.options("Conv3D", "StrideD")
+    walk["stride"] = (stride, *walk["stride"])
+    dilation = call.options("Conv3D", "DilationDFactor", "DilationHFactor", "DilationWFactor")
+    return call.result("conv3d", call[0], call[1], _bias(call), dilation=dilation, **walk)
+
+
 def _transposed(call: Call) -> Value:
     """Its inputs are the output's shape, the weights, x and the bias."""
     call.expect_type("TransposeConv", "QuantizedBiasType", "int32")
@@ -68,7 +75,7 @@ def _transposed_with_bias(call: Call) -> Value:
     sizes = (*call.declared(0).signature, *call.output().signature)
     size = sizes[4:] if len(sizes) == 8 and None not in sizes[1:3] + sizes[5:7] else None
     w = call.apply("transpose", call[1], axes=(1, 2, 3, 0))
-    walk = {"stride": (down, across), "padding": _C_PADDINGS[padding], "size": size and size[1:3]}
+    walk: dict[str, Any] = {"stride": (down, across), "padding": _C_PADDINGS[padding], "size": size and size[1:3]}
     return call.result("conv_transpose2d", call[0], w, _bias(call), **walk)
 
 
@@ -156,6 +163,7 @@ def _resize(kind: str, mode: str, call: Call) -> Value:
 TRANSLATORS: Translators = {
     "CONV_2D": partial(_convolution, "Conv2D", (1, 2, 3, 0)),
     "DEPTHWISE_CONV_2D": partial(_convolution, "DepthwiseConv2D", (1, 2, 0, 3)),
+    "CONV_3D": _volume,
     "TRANSPOSE_CONV": _transposed,
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "BATCH_TO_SPACE_ND": _batch_to_space,

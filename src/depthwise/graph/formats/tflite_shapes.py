@@ -110,6 +110,11 @@ def _gather(call: Call) -> Value:
     return call.result("gather", call[0], call[1], axis=axis)
 
 
+def _densify(call: Call) -> Value:
+    """A sparse constant is expanded as it is read."""
+    return Value.of(call.constant(0, "values"), "", call[0].quantization)
+
+
 def _blocks(operator: str, kind: str, call: Call) -> Value:
     return call.result(operator, call[0], block=call.options(kind, "BlockSize")[0])
 
@@ -141,7 +146,7 @@ TRANSLATORS: Translators = {
     "GATHER": _gather,
     "DEPTH_TO_SPACE": partial(_blocks, "depth_to_space", "DepthToSpace"),
     "SPACE_TO_DEPTH": partial(_blocks, "space_to_depth", "SpaceToDepth"),
-    "DENSIFY": lambda call: call.result("identity", call[0]),  # sparse constants are expanded as they are read
+    "DENSIFY": _densify,
     "SHAPE": _shape,
     "RANK": _rank,
     "FILL": lambda call: call.result("expand", call[1], shape=call[0]),

@@ -42,14 +42,15 @@ class DepthwiseLayer:
             replace(node, inputs=[node.inputs[0], stand_in, *node.inputs[2:]]), context.rounding
         )
         w = w if given.is_constant else stand_in.array
-        w = np.ascontiguousarray(w[:, :, 0])
+        w = np.ascontiguousarray(w[..., 0, :])
         shape, walk = node.inputs[0].shape, [node[each] for each in ("stride", "padding", "dilation")]
         # A single column lies in memory as a single row does, and kernels are tiled along rows.
-        is_turned = shape[2] == node.output.shape[2] == w.shape[1] == 1 and not any(node["padding"][1])
+        rank = len(shape) - 2
+        is_turned = rank == 2 and shape[2] == node.output.shape[2] == w.shape[1] == 1 and not any(walk[1][1])
         if is_turned:
             shape, walk, w = (shape[0], 1, shape[1], shape[3]), [each[::-1] for each in walk], w.reshape(1, len(w), -1)
         settings = arguments.parse_settings(
-            2, walk[0], walk[1], walk[2], False, "NHWC", None, node["activation"], quant
+            rank, walk[0], walk[1], walk[2], False, "NDHWC" if rank == 3 else "NHWC", None, node["activation"], quant
         )
         # An 8-bit layer's bias may be any real number; its kernel reads an int32 table instead.
         weights, biases = (
@@ -64,8 +65,8 @@ class DepthwiseLayer:
         request = Placement(layer, runtime, {}).request(runtime.default_stream, True)
         request = request._replace(folded=folded)
         if context.typical is not None and not (effort or results.find(request.problem, runtime)):
-            height, width = context.typical_shape(node.output)[1:3][:: -1 if is_turned else 1]
-            request = request._replace(problem=specialize.generic(request.problem, runtime, height, width))
+            *depth, height, width = context.typical_shape(node.output)[1:-1][:: -1 if is_turned else 1]
+            request = request._replace(problem=specialize.generic(request.problem, runtime, height, width, *depth))
         if effort:
             tuning.tune(request, effort, None)
         self.problem, self.sizes = specialize.settle(request), request.sizes

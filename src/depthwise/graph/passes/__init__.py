@@ -14,6 +14,7 @@ from depthwise.graph.passes.quantization import fuse_quantizers
 from depthwise.graph.passes.residuals import fold_residuals
 from depthwise.graph.passes.simplification import simplify
 from depthwise.graph.passes.transposed import expand_transposed
+from depthwise.graph.passes.volumes import flatten_volumes
 from depthwise.problem.arguments import Shape
 
 
@@ -27,6 +28,7 @@ def optimise(source: Graph, shapes: Sequence[Shape], dtype: str | None = None, *
     fold_activations(graph)
     fuse_quantizers(graph)
     expand_transposed(graph)
+    flatten_volumes(graph)
     read_planes(graph)
     fold_padding(graph)
     if adds_residuals:

@@ -3,7 +3,7 @@
 from itertools import product
 
 from depthwise.graph.form import Node
-from depthwise.graph.operators import LAYERS
+from depthwise.graph.operators import CONVOLUTIONS, LAYERS
 from depthwise.graph.passes.rewriting import Expansion, has_computed_weights, is_depthwise
 from depthwise.graph.values import Value
 
@@ -20,7 +20,7 @@ def expand_computed_weights(node: Node) -> list[Node]:
     if is_layer:
         y = parts.apply(node.operator, x, w, **{key: node[key] for key in walk if key in node.attributes})
     else:
-        rows = _windows(parts, node) if node.operator == "conv2d" else x
+        rows = _windows(parts, node) if node.operator in CONVOLUTIONS else x
         y = parts.apply("matmul", rows, parts.apply("reshape", w, shape=(-1, w.shape[-1])))
     if bias:
         y = parts.apply("add", y, parts.apply("reshape", bias[0], shape=(-1,)))
@@ -38,5 +38,7 @@ def _windows(parts: Expansion, node: Node) -> Value:
     for tap in product(*(range(walk.taps) for walk in walks)):
         starts = [index * walk.dilation for index, walk in zip(tap, walks, strict=True)]
         stops = [start + walk.outputs * walk.stride for start, walk in zip(starts, walks, strict=True)]
-        taps.append(parts.apply("slice", x, starts=starts, stops=stops, steps=node["stride"], axes=(1, 2)))
+        taps.append(
+            parts.apply("slice", x, starts=starts, stops=stops, steps=node["stride"], axes=range(1, x.rank - 1))
+        )
     return parts.apply("concatenate", *taps)

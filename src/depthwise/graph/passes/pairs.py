@@ -8,6 +8,8 @@ from depthwise.graph.passes.rewriting import has_computed_weights, is_depthwise,
 
 def fuse_pairs(graph: Graph, is_faster: Callable[[Node, Node], bool]) -> None:
     def merge(first: Node, second: Node) -> Node | None:
+        if first.operator != "conv2d":
+            return None
         if not (is_depthwise(first) and is_pointwise(second) and second.inputs[0] is first.output):
             return None
         if has_computed_weights(first) or not is_faster(first, second):

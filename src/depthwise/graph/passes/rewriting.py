@@ -27,9 +27,9 @@ class Expansion:
         return output
 
     def pad(self, x: Value, pads: Sequence[Sequence[int]]) -> Value:
-        """Pad an image's rows and columns, or with negative numbers crop them."""
+        """Pad the axes after the first, or with negative numbers crop them."""
         flat = tuple(each for pair in pads for each in pair)
-        return self.apply("pad", x, pads=flat, axes=(1, 2)) if any(flat) else x
+        return self.apply("pad", x, pads=flat, axes=range(1, len(pads) + 1)) if any(flat) else x
 
     def finish(self) -> list[Node]:
         """Return the nodes. The last writes the output of the one that they replace."""
@@ -44,9 +44,9 @@ def has_computed_weights(node: Node) -> bool:
 
 def is_depthwise(node: Node) -> bool:
     """With one input channel a layer is dense too, and runs faster as that, if its weights can be packed at load."""
-    if node.operator != "conv2d" or node.inputs[1].shape[2] > 1:
+    if node.operator not in ("conv2d", "conv3d") or node.inputs[1].shape[-2] > 1:
         return False
-    return node.inputs[0].shape[3] > 1 or has_computed_weights(node)
+    return node.inputs[0].shape[-1] > 1 or has_computed_weights(node)
 
 
 def is_pointwise(node: Node) -> bool:

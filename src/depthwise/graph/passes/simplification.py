@@ -51,7 +51,7 @@ def _expand(rounding: Rounding, node: Node) -> Iterator[Node]:
         yield from _batch_norm(node)
     elif node.operator == "matmul" and _is_layer(rounding, node):
         yield replace(node, operator="fully_connected", attributes={"activation": IDENTITY})
-    elif node.operator in CONVOLUTIONS and node.inputs[1].shape[2] not in (1, x.shape[3]):
+    elif node.operator in CONVOLUTIONS and node.inputs[1].shape[-2] not in (1, x.shape[-1]):
         yield from _groups(node)
     elif node.operator == "rearrange":
         yield from _rearrange(node)
@@ -112,7 +112,7 @@ def _tile(node: Node) -> Iterator[Node]:
 
 def _groups(node: Node) -> Iterator[Node]:
     """A grouped convolution, as a dense one for each group."""
-    count = node.inputs[0].shape[3] // node.inputs[1].shape[2]
+    count = node.inputs[0].shape[-1] // node.inputs[1].shape[-2]
     results = []
     for group in range(count):
         inputs = []
@@ -127,6 +127,6 @@ def _groups(node: Node) -> Iterator[Node]:
             inputs.append(constant or part.output)
             if not constant:
                 yield part
-        results.append(node.output.like((*node.output.shape[:3], node.output.shape[3] // count)))
+        results.append(node.output.like((*node.output.shape[:-1], node.output.shape[-1] // count)))
         yield Node(node.operator, inputs, results[-1], dict(node.attributes), node.label)
-    yield Node("concatenate", results, node.output, {"axis": 3}, node.label)
+    yield Node("concatenate", results, node.output, {"axis": node.output.rank - 1}, node.label)

@@ -67,7 +67,7 @@ def _repeated(values: object, groups: int, phases: int) -> HostArray:
 
 
 def _for_phases(own: Quantization | None, groups: int, phases: int) -> Quantization | None:
-    return own and Quantization(*(_repeated(each, groups, phases) for each in (own.scales, own.zero_points)), -1)
+    return own and Quantization(_repeated(own.scales, groups, phases), _repeated(own.zero_points, groups, phases), -1)
 
 
 def _bias(bias: Value, groups: int, phases: int) -> Value:
