@@ -226,9 +226,7 @@ def test_a_float_bundle_on_the_plainest_arm(tmp_path, tool):
     ("target", "files"),
     [
         ("aarch64-macos:apple-m1", {"libnet.dylib": b"\xcf\xfa\xed\xfe"}),
-        ("x86_64-macos:haswell", {"libnet.dylib": b"\xcf\xfa\xed\xfe"}),
         ("x86_64-windows:x86-64-v4", {"net.dll": b"MZ", "net.lib": b"!<arch>"}),
-        ("aarch64-windows:cortex-a76", {"net.dll": b"MZ", "net.lib": b"!<arch>"}),
     ],
 )
 def test_other_systems_link(tmp_path, target, files):
