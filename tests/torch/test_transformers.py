@@ -196,6 +196,22 @@ def test_a_users_subclass_keeps_its_own_code():
     assert type(first_mixer(dwt.revert(ours))) is Doubled
 
 
+def test_a_subclass_that_finds_another_method_by_super():
+    """From Python 3.12 on, `super().name` has an instruction of its own."""
+    stock = build("lfm2")
+    kind = type(first_mixer(stock))
+    base = type("Base", (kind,), {"mix": kind.forward, "__module__": kind.__module__})
+
+    class Doubled(base):
+        def forward(self, *args, **kwargs):
+            return 2 * super().mix(*args, **kwargs)
+
+    first_mixer(stock).__class__ = Doubled
+    ours = dwt.convert(copy.deepcopy(stock))
+    assert_close(generate(ours), generate(stock))
+    assert kernels_of(lambda: generate(ours)) == {"ours"}
+
+
 def test_a_subclass_that_passes_our_methods_by_is_left():
     model = build("lfm2")
     Lfm2ShortConv = type(first_mixer(model))

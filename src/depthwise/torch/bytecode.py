@@ -26,7 +26,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def name_loads(function: FunctionType) -> list[dis.Instruction]:
-    return [step for step in _instructions(function.__code__) if step.opname in ("LOAD_GLOBAL", *_ATTRIBUTE_LOADS)]
+    loads = ("LOAD_GLOBAL", "LOAD_SUPER_ATTR", *_ATTRIBUTE_LOADS)
+    return [step for step in _instructions(function.__code__) if step.opname in loads]
 
 
 def global_names(function: FunctionType) -> set[str]:
@@ -34,7 +35,7 @@ def global_names(function: FunctionType) -> set[str]:
 
 
 def attribute_names(function: FunctionType) -> set[str]:
-    return {step.argval for step in name_loads(function) if step.opname in _ATTRIBUTE_LOADS}
+    return {step.argval for step in name_loads(function) if step.opname != "LOAD_GLOBAL"}
 
 
 def enclosed(function: FunctionType) -> dict[int, Any]:
