@@ -15,7 +15,7 @@ import multiprocessing
 import os
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,8 @@ PASSES = ("forward", "backward")
 ROTATED_BYTES, MOST_SETS = 200e6, 16
 # What only a first run does is lost in a run of this length.
 SLOW_SECONDS = 5
+# A container may count all its host's cores, and each process takes about half a gigabyte of the GPU's memory.
+WORKERS = min(os.cpu_count(), 12)
 
 
 def shapes(layer, batch):
@@ -74,8 +76,7 @@ def noise(types):
 
 
 def compiled(function, *types, after=()):
-    for future in after:
-        future.result()
+    wait(after)
     return jax.jit(function).lower(*types).compile()
 
 
@@ -167,6 +168,7 @@ def training_step(model):
 
 class StepRace:
     def __init__(self, options, threads, cached):
+        self.name = "ConvNeXt-T step"
         random, batch = np.random.default_rng(0), options.step_batch
         models = [convnext(conv, jnp.dtype(options.dtype)) for conv in CONVOLUTIONS]
         images = jax.ShapeDtypeStruct((batch, 224, 224, 3), np.float32)
@@ -182,10 +184,19 @@ class StepRace:
         arguments = jax.device_put((*self.arrays, self.labels))
         (theirs, expected), (ours, got) = (seconds(each.result(), *arguments, budget=0.15) for each in self.futures)
         print(
-            f"ConvNeXt-T step with SGD, batch {len(self.labels)}: XLA {theirs * 1e3:.1f} ms, ours {ours * 1e3:.1f} ms, "
+            f"{self.name} with SGD, batch {len(self.labels)}: XLA {theirs * 1e3:.1f} ms, ours {ours * 1e3:.1f} ms, "
             f"{theirs / ours:.2f}×; losses {expected[0]:.4f} and {got[0]:.4f}",
             flush=True,
         )
+
+
+def attempt(race, failed):
+    """Run a race. One that fails, as when XLA runs out of memory, does not cost the others their results."""
+    try:
+        return race.run()
+    except Exception as error:
+        print(f"{race.name} failed: {error!r}", flush=True)
+        failed.append(race.name)
 
 
 def main():
@@ -212,8 +223,8 @@ def main():
         if options.only in layer.name:
             layers["small" if max(layer.filter) <= 7 else "large"].append(layer)
     layers = {part: layers[part] if part in options.parts else [] for part in parts}
-    processes = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
-    with processes, ThreadPoolExecutor(2 * os.cpu_count()) as threads:
+    processes = ProcessPoolExecutor(WORKERS, mp_context=multiprocessing.get_context("spawn"))
+    with processes, ThreadPoolExecutor(2 * WORKERS) as threads:
         distinct = dict.fromkeys(layer for part in parts for layer in layers[part])
         cached = {layer: processes.submit(cache_kernels, layer, options.dtype, options.device) for layer in distinct}
         print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {options.dtype} NHWC, batch {options.batch}")
@@ -221,19 +232,20 @@ def main():
             f"{'µs':<40}"
             + "".join(f"{name + ': XLA':>13}{'ours':>7}{'ratio':>8}{'error':>8}" for name in options.passes)
         )
-        ratios = []
+        ratios, failed = [], []
         for part in ("small", "large"):
             steps = [StepRace(options, threads, cached)] if part == "large" and layers["convnext"] else []
             races = [LayerRace(layer, options, threads, cached) for layer in layers[part]]
-            for future in [*cached.values(), *(future for race in steps + races for future in race.futures)]:
-                future.result()
+            wait([*cached.values(), *(future for race in steps + races for future in race.futures)])
             print(f"(compiled after {time.perf_counter() - start:.0f} s)", flush=True)
             for step in steps:
-                step.run()
-            ratios += [race.run() for race in races]
-            for name, each in zip(options.passes, zip(*ratios, strict=True), strict=True) if races else ():
+                attempt(step, failed)
+            ratios += filter(None, [attempt(race, failed) for race in races])
+            for name, each in zip(options.passes, zip(*ratios, strict=True), strict=True) if races and ratios else ():
                 mean = statistics.geometric_mean(each)
                 print(f"{name}, {len(each)} layers: geometric mean {mean:.2f}×, worst {min(each):.2f}×", flush=True)
+    if failed:
+        raise SystemExit(f"The means leave out what failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
