@@ -43,8 +43,8 @@ def check_contents(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     source = CHECKOUT / "src"
-    wanted = {path.relative_to(source).as_posix() for path in source.glob("depthwise/**/*.py")}
-    wanted |= {"depthwise/py.typed", *(f"depthwise/runtimes/{name}.ll" for name in ("pool", "shortcut", "cuda_launch"))}
+    files = (path for path in source.glob("depthwise/**/*") if path.is_file() and "__pycache__" not in path.parts)
+    wanted = {path.relative_to(source).as_posix() for path in files}
     assert packed == wanted, f"the wheel lacks {sorted(wanted - packed)}, and should lack {sorted(packed - wanted)}"
 
 
