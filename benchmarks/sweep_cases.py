@@ -1,6 +1,7 @@
 """The benchmark's layers as kernel problems, for the sweeps and the fits."""
 
 import functools
+import math
 import random
 from dataclasses import replace
 from itertools import chain
@@ -11,8 +12,9 @@ import numpy as np
 from depthwise import Quant, bench, dtypes
 from depthwise.engine.specialize import any_size
 from depthwise.kernels import Sizes
+from depthwise.problem.backward import input_gradient
 from depthwise.problem.folding import fold
-from depthwise.problem.layer import Axis, Problem
+from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
 
 
 def random_layer(seed):
@@ -44,7 +46,7 @@ LAYERS = {layer.name: layer for network in NETWORKS.values() for layer in networ
 def folded(problem):
     """Random 8-bit weights: symmetric for int8, and with a zero point for uint8, as TFLite's models have them."""
     is_signed, (least, greatest) = problem.dtype == "int8", dtypes.limits(problem.dtype)
-    shape = (problem.rows.taps, problem.cols.taps, problem.filters)
+    shape = (problem.depth.taps * problem.rows.taps, problem.cols.taps, problem.filters)
     w = np.random.default_rng(0).integers(least + 1, greatest, shape)
     quant = Quant((1, least), (1 / (200 * problem.taps**0.5), 0 if is_signed else 117), (1, least))
     return fold(replace(problem, weight_dtype=problem.dtype, scaling=None), quant, w, None)
@@ -61,27 +63,33 @@ class Case(NamedTuple):
     @property
     def problem(self):
         layer = LAYERS[self.layer]
-        before = [pads[0] for pads in layer.padding]
-        rows, cols = map(Axis, layer.size, layer.output_size, layer.filter, layer.stride, layer.dilation, before)
+        depth, rows, cols = (UNIT_AXIS, *layer.axes)[-3:]
         if layer.is_1d:
             rows, cols = Axis(1, 1), replace(cols, size=None, outputs=None)
         forward = Problem(
-            self.layout, self.dtype, layer.channels, layer.multiplier, rows, cols, self.dtype, self.weight_order
+            self.layout,
+            self.dtype,
+            layer.channels,
+            layer.multiplier,
+            rows,
+            cols,
+            self.dtype,
+            self.weight_order,
+            depth=depth,
         )
         if self.dtype in dtypes.QUANTIZED:
             return folded(forward).problem
         if self.role == "generic" and not layer.is_1d:
-            return replace(forward, rows=any_size(rows, rows.outputs), cols=any_size(cols, cols.outputs))
+            depth = any_size(depth, depth.outputs) if layer.is_3d else depth
+            return replace(forward, depth=depth, rows=any_size(rows, rows.outputs), cols=any_size(cols, cols.outputs))
         if self.role == "input":
-            channels = {"channels": layer.out_channels, "multiplier": 1, "fan_in": layer.multiplier}
-            return replace(forward, rows=rows.transposed(), cols=cols.transposed(), is_flipped=True, **channels)
+            return input_gradient(forward)
         return replace(forward, computes="weight_gradient" if self.role == "weights" else "output")
 
     @property
     def sizes(self):
         layer = LAYERS[self.layer]
-        (height, width), (out_height, out_width) = layer.size, layer.output_size
-        images = layer.channels * height * width, layer.out_channels * out_height * out_width
-        if self.role == "input":
-            return Sizes(self.batch, *images[::-1], out_height, out_width, height, width)
-        return Sizes(self.batch, *images, height, width, out_height, out_width)
+        size, out_size = layer.size, layer.output_size
+        images = layer.channels * math.prod(size), layer.out_channels * math.prod(out_size)
+        sizes = Sizes(self.batch, *images, *size[-2:], *out_size[-2:], *size[:-2], *out_size[:-2])
+        return sizes.transposed() if self.role == "input" else sizes

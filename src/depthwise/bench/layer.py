@@ -1,29 +1,33 @@
 """The layers that the benchmark runs, apart from any type, layout or device."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
 from depthwise.dtypes import QUANTIZED, DType, HostArray
 from depthwise.errors import ArgumentError
-from depthwise.problem.arguments import Pair, same_pads
+from depthwise.problem.arguments import Pair, PerAxis, same_pads
 from depthwise.problem.layer import Axis
 from depthwise.quant import Quant
 
-Padding: TypeAlias = tuple[Pair, Pair]
+Padding: TypeAlias = tuple[Pair, ...]
 NO_PADDING: Padding = ((0, 0), (0, 0))
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One depthwise layer. Pairs are (rows, columns), and a 1-D layer is a single row."""
+    """One depthwise layer. Pairs are (rows, columns), and a 1-D layer is a single row.
+
+    A 3-D layer has (depth, rows, columns) in place of each pair, and its weights begin with an axis for the depth.
+    """
 
     name: str
-    size: Pair
+    size: PerAxis
     channels: int
-    filter: Pair
-    stride: Pair = (1, 1)
-    dilation: Pair = (1, 1)
+    filter: PerAxis
+    stride: PerAxis = (1, 1)
+    dilation: PerAxis = (1, 1)
     padding: Padding = NO_PADDING
     multiplier: int = 1
     activation: Activation = IDENTITY
@@ -35,8 +39,13 @@ class Layer:
     dtype: DType | None = None
 
     def __post_init__(self) -> None:
+        for argument in ("filter", "stride", "dilation", "padding"):
+            if self.is_3d and (given := getattr(self, argument)) == getattr(Layer, argument, None):
+                object.__setattr__(self, argument, (given[0], *given))  # the default, for one more axis
+            if len(getattr(self, argument)) != len(self.size):
+                raise ArgumentError(f"{self!r} has {len(self.size)} sizes; give {argument} as many values")
         counts = (*self.size, *self.filter, *self.stride, *self.dilation, self.channels, self.multiplier)
-        if min(counts) < 1 or min(*self.padding[0], *self.padding[1]) < 0 or min(self.output_size) < 1:
+        if min(counts) < 1 or min(map(min, self.padding)) < 0 or min(self.output_size) < 1:
             raise ArgumentError(f"{self!r} has no output; sizes must be positive and the filter must fit")
         for argument, values, shape in (
             ("weights", self.weights, (*self.filter, self.out_channels)),
@@ -55,7 +64,7 @@ class Layer:
 
     @property
     def taps(self) -> int:
-        return self.filter[0] * self.filter[1]
+        return math.prod(self.filter)
 
     @property
     def geometry(self) -> dict[str, Any]:
@@ -64,38 +73,47 @@ class Layer:
 
     @property
     def is_1d(self) -> bool:
-        return (self.size[0], self.filter[0], self.padding[0]) == (1, 1, (0, 0))
+        return not self.is_3d and (self.size[0], self.filter[0], self.padding[0]) == (1, 1, (0, 0))
 
     @property
-    def output_size(self) -> Pair:
+    def is_3d(self) -> bool:
+        return len(self.size) == 3
+
+    @property
+    def rank(self) -> int:
+        """Count the axes along which the filter moves."""
+        return len(self.size) - self.is_1d
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        before = (pads[0] for pads in self.padding)
+        return tuple(map(Axis, self.size, self.output_size, self.filter, self.stride, self.dilation, before))
+
+    @property
+    def output_size(self) -> PerAxis:
         return self.output_size_with(self.padding)
 
-    def output_size_with(self, padding: Padding) -> Pair:
-        rows, cols = (
+    def output_size_with(self, padding: Padding) -> PerAxis:
+        return tuple(
             (self.size[axis] + sum(padding[axis]) - _span(self.filter, self.dilation, axis)) // self.stride[axis] + 1
-            for axis in range(2)
+            for axis in range(len(self.size))
         )
-        return rows, cols
 
     @property
     def elements_per_image(self) -> int:
         """Inputs plus outputs."""
-        rows, cols = self.output_size
-        return self.size[0] * self.size[1] * self.channels + rows * cols * self.out_channels
+        return math.prod(self.size) * self.channels + math.prod(self.output_size) * self.out_channels
 
     @property
     def products_per_image(self) -> int:
         """The multiply-adds that touch the image."""
-        before = (self.padding[0][0], self.padding[1][0])
-        axes = zip(self.size, self.output_size, self.filter, self.stride, self.dilation, before, strict=True)
-        rows, cols = (Axis(*axis).products_inside() for axis in axes)
-        return self.out_channels * rows * cols
+        return self.out_channels * math.prod(axis.products_inside() for axis in self.axes)
 
     def named_by_shape(self, prefix: str, suffix: str = "") -> "Layer":
         """The same layer with a name such as `prefix_56x144_k5s2`: size, channels, filter and the rest."""
 
-        def spell(pair: Pair) -> str:
-            return str(pair[1]) if self.is_1d or pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
+        def spell(values: PerAxis) -> str:
+            return str(values[1]) if self.is_1d or len(set(values)) == 1 else "x".join(map(str, values))
 
         options = {"s": spell(self.stride), "d": spell(self.dilation), "m": str(self.multiplier)}
         rest = "".join(letter + value for letter, value in options.items() if value != "1")
@@ -118,10 +136,9 @@ class Network:
         return types.pop() if len(types) == 1 else None
 
 
-def same_padding(size: Pair, filter: Pair, stride: Pair, dilation: Pair) -> Padding:
-    rows, cols = (same_pads(size[axis], _span(filter, dilation, axis), stride[axis]) for axis in range(2))
-    return rows, cols
+def same_padding(size: PerAxis, filter: PerAxis, stride: PerAxis, dilation: PerAxis) -> Padding:
+    return tuple(same_pads(size[axis], _span(filter, dilation, axis), stride[axis]) for axis in range(len(size)))
 
 
-def _span(filter: Pair, dilation: Pair, axis: int) -> int:
+def _span(filter: PerAxis, dilation: PerAxis, axis: int) -> int:
     return (filter[axis] - 1) * dilation[axis] + 1

@@ -7,7 +7,7 @@ flatter a comparison of convolutions.
 from dataclasses import replace
 
 from depthwise.bench.layer import Layer
-from depthwise.problem.arguments import Pair
+from depthwise.problem.arguments import Pair, PerAxis
 
 
 def _image(
@@ -33,6 +33,22 @@ def _causal(network: str, length: int, channels: int, taps: int) -> Layer:
 def _images(network: str, *rows: tuple[int, int, int, int]) -> tuple[Layer, ...]:
     """Each row is (size, channels, taps, stride)."""
     return tuple(_image(network, size, channels, taps, s=stride) for size, channels, taps, stride in rows)
+
+
+def _volume(network: str, size: int | PerAxis, channels: int, taps: int | PerAxis, s: int | PerAxis = 1) -> Layer:
+    size, taps, s = ((each,) * 3 if isinstance(each, int) else each for each in (size, taps, s))
+    return Layer("", size, channels, taps, s, padding=tuple((n // 2, n // 2) for n in taps)).named_by_shape(network)
+
+
+def _video(network: str, frames: int, *rows: tuple[int, int, PerAxis, int]) -> tuple[Layer, ...]:
+    """Each row is (size, channels, taps, stride). No frame is skipped."""
+    return tuple(_volume(network, (frames, n, n), channels, taps, (1, s, s)) for n, channels, taps, s in rows)
+
+
+def _mednext(taps: int) -> tuple[Layer, ...]:
+    """List MedNeXt-S's layers on 128³ voxels. Its transposed ones do about the work of the strided ones' gradients."""
+    levels = [(level, stride) for level in range(5) for stride in (1, 2) if (level, stride) != (4, 2)]
+    return tuple(_volume("mednext", 128 >> level, 32 << level, taps, stride) for level, stride in levels)
 
 
 NETWORKS: dict[str, tuple[Layer, ...]] = {
@@ -156,4 +172,31 @@ NETWORKS: dict[str, tuple[Layer, ...]] = {
     "conformer": tuple(_sequence("conformer", 500, channels, 31) for channels in (144, 256, 512)),
     # 130 M to 2.8 B parameters.
     "mamba": tuple(_causal("mamba", 1024, channels, 4) for channels in (1536, 2048, 3072, 4096, 5120)),
+    # These are 3-D.
+    "mednext": _mednext(3),
+    "mednext_k5": _mednext(5),
+    # 3D UX-Net, on 96³ voxels.
+    "uxnet": tuple(_volume("uxnet", 48 >> level, 48 << level, 7) for level in range(4)),
+    # X3D-M.
+    "x3d": _video(
+        "x3d",
+        16,
+        (112, 24, (5, 1, 1), 1),
+        *((112 >> level + 2 - s, 54 << level, (3, 3, 3), s) for level in range(4) for s in (2, 1)),
+    ),
+    # MoViNet-A0.
+    "movinet": _video(
+        "movinet",
+        50,
+        (86, 24, (1, 5, 5), 2),
+        (43, 80, (3, 3, 3), 2),
+        (22, 80, (3, 3, 3), 1),
+        (22, 184, (5, 3, 3), 2),
+        (11, 112, (3, 3, 3), 1),
+        (11, 184, (3, 3, 3), 1),
+        (11, 184, (5, 3, 3), 1),
+        (11, 384, (5, 3, 3), 2),
+        (6, 280, (1, 5, 5), 1),
+        (6, 344, (1, 5, 5), 1),
+    ),
 }

@@ -36,7 +36,7 @@ def stored_parameters(
     weights = weights.astype(np.float32)
     # As converters do: int8 weights are symmetric with a scale for each channel, and uint8 ones share a range.
     if dtype == "int8":
-        scale, zero = np.maximum(np.abs(weights).max((0, 1)), 1e-6) / 127, 0
+        scale, zero = np.maximum(np.abs(weights).reshape(layer.taps, -1).max(0), 1e-6) / 127, 0
     else:
         low, high = float(weights.min(initial=0)), float(weights.max(initial=1e-6))
         scale, zero = (high - low) / 255, round(255 * low / (low - high))

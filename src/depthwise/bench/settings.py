@@ -13,7 +13,7 @@ from depthwise.problem.layer import Layout
 class Settings:
     device: str = "cpu"
     dtype: DType = "float32"
-    # 1-D layers run as NLC or NCL.
+    # 1-D layers run as NLC or NCL, and 3-D ones as NDHWC or NCDHW.
     layout: Layout = "NHWC"
     batch: int = 1
     # CPU threads for every contender; None is the library's current count.

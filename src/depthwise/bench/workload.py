@@ -15,7 +15,7 @@ import depthwise as dw
 from depthwise import dtypes, reference
 from depthwise.arrays.host import aligned_empty
 from depthwise.bench import quantization
-from depthwise.bench.layer import NO_PADDING, Layer, Padding
+from depthwise.bench.layer import Layer, Padding
 from depthwise.bench.settings import Settings
 from depthwise.dtypes import HostArray
 from depthwise.problem.layer import Layout
@@ -70,13 +70,13 @@ class Workload:
     @property
     def channels_first_weights(self) -> HostArray:
         """(C·M, 1, KH, KW)."""
-        return self.weights.transpose(2, 0, 1)[:, None].copy()
+        return np.moveaxis(self.weights, -1, 0)[:, None].copy()
 
     def probes_in(self, layout: Layout) -> HostArray:
-        return self.probes.transpose(0, 3, 1, 2).copy() if layout == "NCHW" else self.probes
+        return np.moveaxis(self.probes, -1, 1).copy() if layout == "NCHW" else self.probes
 
     def images(self, layout: Layout) -> HostArray:
-        """A new batch, in four dimensions: the first probe, repeated, and then the last."""
+        """A new batch, with at least four axes: the first probe, repeated, and then the last."""
         return repeated(self.probes_in(layout), self.settings.batch)
 
     def own_shape(self) -> tuple[int, ...]:
@@ -97,7 +97,10 @@ class Workload:
     def options(self) -> dict[str, Any]:
         """The geometry and layout, as the functions for this layer's number of axes take them."""
         if not self.layer.is_1d:
-            return {**self.layer.geometry, "layout": self.settings.layout}
+            return {
+                **self.layer.geometry,
+                "layout": self.settings.layout.replace("H", "DH" if self.layer.is_3d else "H"),
+            }
         geometry = {argument: pair[1] for argument, pair in self.layer.geometry.items()}
         return {**geometry, "layout": "NLC" if self.settings.layout == "NHWC" else "NCL"}
 
@@ -123,8 +126,8 @@ class Workload:
 
     def with_padding_among(self, *paddings: Padding) -> "Workload":
         """The same work for a peer that knows only some paddings, at no cost to that peer."""
-        layer = self.layer
-        if layer.padding in (*paddings, NO_PADDING):
+        layer, unpadded = self.layer, ((0, 0),) * len(self.layer.size)
+        if layer.padding in (*paddings, unpadded):
             return self
         for padding in paddings:
             if layer.output_size_with(padding) == layer.output_size:
@@ -132,7 +135,7 @@ class Workload:
                 return replace(self, layer=replace(layer, padding=padding), changes=(*self.changes, change))
         zero = self.quant.input[1] if self.quant else 0
         probes = np.pad(self.probes, [(0, 0), *layer.padding, (0, 0)], constant_values=zero)
-        layer = replace(layer, size=(probes.shape[1], probes.shape[2]), padding=NO_PADDING)
+        layer = replace(layer, size=probes.shape[1:-1], padding=unpadded)
         return replace(self, layer=layer, probes=probes, changes=(*self.changes, "input padded beforehand"))
 
     def as_column(self) -> "Workload":
@@ -184,7 +187,7 @@ class Workload:
 
 def as_nhwc(outputs: HostArray, layout: Layout) -> HostArray:
     channels_last = outputs if layout == "NHWC" else np.moveaxis(outputs, 1, -1)
-    return channels_last if channels_last.ndim == 4 else channels_last[:, None]
+    return channels_last if channels_last.ndim > 3 else channels_last[:, None]
 
 
 def repeated(probes: HostArray, batch: int) -> HostArray:

@@ -29,6 +29,7 @@ _ONE_TYPE = (
     Layer("3×3, multiplier 3, tanh", (9, 10), 7, (3, 3), multiplier=3, activation=Activation("tanh")),
     Layer("1-D causal, silu", (1, 67), 21, (1, 4), padding=((0, 0), (3, 0)), activation=Activation("silu")),
     _IN_PLACE,
+    Layer("3×2×3, stride 2×1×1, uneven pads", (7, 5, 9), 6, (3, 2, 3), (2, 1, 1), padding=((2, 1), (0, 1), (1, 1))),
 )
 _ONNX_ROUNDING = _ONE_TYPE[::2]
 _GRADIENTS = (
@@ -37,6 +38,7 @@ _GRADIENTS = (
         "gradients of 3×3, stride 2, multiplier 2", (13, 18), 19, (3, 3), (2, 2), padding=((1, 1), (0, 1)), multiplier=2
     ),
     Layer("gradients of 1-D causal, dilation 2", (1, 67), 21, (1, 4), dilation=(1, 2), padding=((0, 0), (6, 0))),
+    Layer("gradients of 3×1×2, stride 2×1×1", (7, 3, 5), 6, (3, 1, 2), (2, 1, 1), padding=((1, 0), (0, 0), (0, 1))),
 )
 
 

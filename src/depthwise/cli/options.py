@@ -16,7 +16,9 @@ Device = Annotated[str, typer.Option(help="A name that `depthwise devices` lists
 Dtype = Annotated[
     str | None, typer.Option(help=f"One of {', '.join(DATA)}. By default a quantized model's own, else float32.")
 ]
-LayoutName = Annotated[str, typer.Option(help="NHWC or NCHW; 1-D layers run as NLC or NCL.")]
+LayoutName = Annotated[
+    str, typer.Option(help="NHWC or NCHW, which are also NLC or NCL in 1-D, and NDHWC or NCDHW in 3-D.")
+]
 Layers = Annotated[list[str] | None, typer.Option(help="Only layers whose name contains this. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -24,4 +26,4 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a ta
 def settings(network: Network, device: str, dtype: str | None, layout: str, **others: Any) -> Settings:
     dtype = dtype or (None if others.get("backward") else network.dtype) or Settings.dtype
     # Settings refuses any other type or layout.
-    return resolve(Settings(device, cast(DType, dtype), cast(Layout, layout.upper()), **others))
+    return resolve(Settings(device, cast(DType, dtype), cast(Layout, layout.upper().replace("DHW", "HW")), **others))

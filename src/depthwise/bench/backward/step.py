@@ -46,12 +46,12 @@ class Step:
         return Step(self.workload.as_column(), self.grads.swapaxes(1, 2).copy())
 
     def probes(self) -> list[HostArray]:
-        """The probes and their gradients, in the layout and with four axes."""
-        axes = (0, 1, 2, 3) if self.workload.settings.layout == "NHWC" else (0, 3, 1, 2)
-        return [each.transpose(axes).copy() for each in (self.workload.probes, self.grads)]
+        """The probes and their gradients, in the layout and with at least four axes."""
+        channels = -1 if self.workload.settings.layout == "NHWC" else 1
+        return [np.moveaxis(each, -1, channels).copy() for each in (self.workload.probes, self.grads)]
 
     def batches(self) -> list[HostArray]:
-        """A new x and gradient, with four axes."""
+        """A new x and gradient, with at least four axes."""
         return [repeated(each, self.workload.settings.batch) for each in self.probes()]
 
     def own_view(self, images: Any) -> Any:
@@ -67,10 +67,10 @@ class Step:
         w = place(workload.channels_first_weights.reshape(w_shape))
         bias = None if workload.bias is None else place(workload.bias)
         convolve, to_input, to_weights = (
-            (dw.conv1d, dw.conv1d_input_gradient, dw.conv1d_weight_gradient)
-            if workload.layer.is_1d
-            else (dw.conv2d, dw.conv2d_input_gradient, dw.conv2d_weight_gradient)
-        )
+            (dw.conv1d, dw.conv1d_input_gradient, dw.conv1d_weight_gradient),
+            (dw.conv2d, dw.conv2d_input_gradient, dw.conv2d_weight_gradient),
+            (dw.conv3d, dw.conv3d_input_gradient, dw.conv3d_weight_gradient),
+        )[workload.layer.rank - 1]
         return {
             FORWARD: lambda x, grad: (convolve(x, w, bias, **options),),
             INPUT_GRADIENT: lambda x, grad: (to_input(grad, w, x_shape, **options),),
@@ -84,7 +84,7 @@ class Step:
         workload, device = self.workload, self.workload.settings.device
         options, dtype, runtime = workload.options, workload.settings.dtype, runtimes.get(device)
         geometry = (options["stride"], options["padding"], options["dilation"], False, options["layout"])
-        settings = arguments.parse_settings(1 if workload.layer.is_1d else 2, *geometry, "pytorch", None, None)
+        settings = arguments.parse_settings(workload.layer.rank, *geometry, "pytorch", None, None)
         w = arrays.inspect(dw.to_device(workload.channels_first_weights.reshape(self._weight_shape), device), "w")
         x = Spec(workload.own_shape(), dtype)
         bias = None if workload.bias is None else Spec(workload.bias.shape, dtype)
@@ -131,7 +131,7 @@ class Step:
 
     def _arranged(self, results: Results, layout: Layout) -> list[HostArray]:
         """The gradients, with the reference's axes."""
-        grad_w = results[2].reshape(-1, *self.workload.layer.filter).transpose(1, 2, 0)
+        grad_w = np.moveaxis(results[2].reshape(-1, *self.workload.layer.filter), 0, -1)
         return [as_nhwc(results[1], layout), grad_w, *results[3:]]
 
     @cached_property
@@ -148,4 +148,8 @@ class Step:
             x = workload.probes[..., inputs]
             return reference.weight_gradient(x, counted[..., outputs], layer.filter, **layer.geometry)[0]
 
-        return [by_channels(layer, to_input), by_channels(layer, to_weights), counted.sum((0, 1, 2))]
+        return [
+            by_channels(layer, to_input),
+            by_channels(layer, to_weights),
+            counted.reshape(-1, layer.out_channels).sum(0),
+        ]

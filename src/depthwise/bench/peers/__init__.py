@@ -34,6 +34,8 @@ class Contender:
 
 
 def prepare(name: str, workload: Workload, threads: int) -> Contender:
+    if workload.layer.is_3d and name != PYTORCH:
+        raise UnavailableError("it is not compared on 3-D layers")
     module = load(_MODULES[name])
     try:
         contender: Contender = module.prepare(workload, threads)

@@ -27,8 +27,7 @@ def adapt(workload: Workload) -> Workload:
     """PyTorch pads both sides of an axis alike."""
     if workload.quant:
         raise UnavailableError("it is not compared on 8-bit layers")
-    rows, cols = (max(pads) for pads in workload.layer.padding)
-    return workload.with_padding_among(((rows, rows), (cols, cols)))
+    return workload.with_padding_among(tuple((max(pads), max(pads)) for pads in workload.layer.padding))
 
 
 def note(workload: Workload) -> str:
@@ -42,11 +41,11 @@ def convolution(workload: Workload, device: str) -> Callable[[torch.Tensor], tor
     weights = weight_tensor(workload, device)
     bias = None if workload.bias is None else to_tensor(workload.bias, device)
     stride, dilation, groups = layer.stride, layer.dilation, layer.channels
-    padding = (layer.padding[0][0], layer.padding[1][0])
+    padding, function = [pads[0] for pads in layer.padding], torch.conv3d if layer.is_3d else torch.conv2d
     bounds = clamp_bounds(layer.activation)
 
     def convolve(x: torch.Tensor) -> torch.Tensor:
-        y = torch.conv2d(x, weights, bias, stride, padding, dilation, groups)
+        y = function(x, weights, bias, stride, padding, dilation, groups)
         return y if bounds is None else y.clamp_(*bounds)
 
     return convolve
@@ -54,12 +53,13 @@ def convolution(workload: Workload, device: str) -> Callable[[torch.Tensor], tor
 
 def weight_tensor(workload: Workload, device: str) -> torch.Tensor:
     weights = to_tensor(workload.channels_first_weights, device)
-    return weights.to(memory_format=torch.channels_last) if workload.settings.layout == "NHWC" else weights
+    channels_last = torch.channels_last_3d if workload.layer.is_3d else torch.channels_last
+    return weights.to(memory_format=channels_last) if workload.settings.layout == "NHWC" else weights
 
 
 def logical_view(images: torch.Tensor, workload: Workload) -> torch.Tensor:
-    """PyTorch's axes are always (N, C, H, W), whatever their order in memory."""
-    return images.permute(0, 3, 1, 2) if workload.settings.layout == "NHWC" else images
+    """PyTorch's axes always begin with the batch and the channels, whatever their order in memory."""
+    return images.movedim(-1, 1) if workload.settings.layout == "NHWC" else images
 
 
 def to_tensor(array: HostArray, device: str) -> torch.Tensor:

@@ -19,9 +19,9 @@ Ready = TypeVar("Ready")
 def passes(step: Step, device: str) -> dict[str, Pass]:
     workload, layer = step.workload, step.workload.layer
     convolve, weights = pytorch.convolution(workload, device), pytorch.weight_tensor(workload, device)
-    has_bias, padding = workload.bias is not None, (layer.padding[0][0], layer.padding[1][0])
+    has_bias, padding = workload.bias is not None, [pads[0] for pads in layer.padding]
     bias_sizes = [layer.out_channels] if has_bias else None
-    fixed = (weights, bias_sizes, layer.stride, padding, layer.dilation, False, (0, 0), layer.channels)
+    fixed = (weights, bias_sizes, layer.stride, padding, layer.dilation, False, [0] * len(padding), layer.channels)
     backward = torch.ops.aten.convolution_backward.default
 
     def gradients(*wanted: bool) -> Pass:
