@@ -1,7 +1,7 @@
 """Times 3-D layers beside PyTorch's, forward and backward, and sets each beside its floor.
 
     python benchmarks/volumes.py cuda mednext mednext_k5 uxnet --dtype bfloat16 float32
-    python benchmarks/volumes.py cpu x3d --batch 4
+    python benchmarks/volumes.py cpu x3d --clips 2
 
 On CUDA the times are those of the kernels, on more data than the L2 cache holds. Each result is checked against
 PyTorch's, which is far quicker than the reference that `depthwise bench` uses.
@@ -44,17 +44,17 @@ def seconds(device, calls):
     return min(later - earlier for earlier, later in pairwise(marks))
 
 
-def measure(layer, dtype, layout, options):
+def measure(layer, batch, dtype, layout, options):
     """Return our seconds and PyTorch's for each pass, and the largest relative difference between the results."""
     import torch
 
     is_last, kind = layout == "NHWC", {"dtype": getattr(torch, dtype), "device": options.device}
-    nbytes = options.batch * layer.elements_per_image * kind["dtype"].itemsize
+    nbytes = batch * layer.elements_per_image * kind["dtype"].itemsize
     turns = min(MOST_ROTATED, -(-ROTATED_BYTES // nbytes)) if options.device == "cuda" else 1
 
     def images(size, channels):
         shape = (*size, channels) if is_last else (channels, *size)
-        return torch.randn(options.batch, *shape, **kind)
+        return torch.randn(batch, *shape, **kind)
 
     def logical(each):
         return each.movedim(-1, 1) if is_last and each.shape != w.shape else each
@@ -103,7 +103,8 @@ def main():
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--layout", nargs="+", default=["NCHW", "NHWC"])
     parser.add_argument("--passes", nargs="+", choices=["forward", "backward"], default=["forward", "backward"])
-    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=2, help="of medical volumes")
+    parser.add_argument("--clips", type=int, default=16, help="the batch of the video networks")
     options = parser.parse_args()
     layers = [each for name in options.networks for each in NETWORKS[name] if re.search(options.layers, each.name)]
     runs = list(product(options.dtype, options.layout, layers))
@@ -120,8 +121,9 @@ def main():
     print("for each pass: our µs, PyTorch's µs, the speed-up, and the share of the floor")
     speedups = defaultdict(list)
     for dtype, layout, layer in runs:
-        times, difference, nbytes = measure(layer, dtype, layout, options)
-        floor, cells = max(nbytes / bandwidth, options.batch * layer.products_per_image / rate), []
+        batch = options.clips if layer.name.startswith(("x3d", "movinet")) else options.batch
+        times, difference, nbytes = measure(layer, batch, dtype, layout, options)
+        floor, cells = max(nbytes / bandwidth, batch * layer.products_per_image / rate), []
         for name, (own, peer) in times.items():
             speedups[dtype, layout, name].append(peer / own)
             share = floor * (1 + (name == "backward")) / own

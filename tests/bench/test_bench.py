@@ -262,6 +262,15 @@ def test_means_cover_the_layers_that_have_each_figure():
     assert means == pytest.approx({"time_us": 2, "gb_per_s": 2, "floor_share": 0.5, "speedup_over_fastest": 4})
 
 
+@pytest.mark.parametrize(("layout", "backward"), [("NHWC", False), ("NCHW", True)])
+def test_a_3d_layer_runs_beside_pytorch(layout, backward):
+    layer = Layer("", (6, 5, 7), 3, (3, 1, 2), (2, 1, 1), padding=((0, 1), (0, 0), (1, 1))).named_by_shape("video")
+    assert (layer.name, layer.dilation, layer.output_size) == ("video_6x5x7x3_k3x1x2s2x1x1", (1, 1, 1), (3, 5, 8))
+    assert layer.products_per_image == 3 * 8 * 5 * 14
+    (record,) = bench.run([layer], Settings(layout=layout, batch=3, threads=1, rounds=1, backward=backward))
+    assert record.measurement.correct and list(record.as_dict()["peers"]) == [peers.PYTORCH]
+
+
 @pytest.mark.parametrize(("layout", "dtype", "batch"), [("NHWC", "float32", 3), ("NCHW", "bfloat16", 1)])
 def test_backward_runs_every_kind_of_layer_beside_pytorch(layout, dtype, batch):
     settings = Settings(dtype=dtype, layout=layout, batch=batch, threads=1, rounds=1, backward=True)

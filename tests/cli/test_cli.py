@@ -108,6 +108,14 @@ def test_bench_prints_a_table(command):
     assert row.count("×") == 4
 
 
+def test_explain_and_tune_take_3d_layers(command, own_cache):
+    layer = ("uxnet", "--layer", "6x384", "--layout", "NCDHW")
+    status, out, _ = command("explain", *layer)
+    assert status == 0 and "NCDHW float32" in out and "depth: 6 -> 6, 7 taps" in out
+    status, out, _ = command("tune", *layer, "--effort", "rapid", "--budget", "1", "--json")
+    assert status == 0 and [row["name"] for row in json.loads(out)["layers"]] == ["uxnet_6x384_k7"]
+
+
 def test_bench_writes_nothing_but_json_to_stdout():
     options = ("--json", "--layout", "nchw", "--batch", "3", "--threads", "1", "--dtype", "float16")
     done = subprocess.run(

@@ -67,6 +67,11 @@ def test_norms(place, no_inductor, case):
     assert fused(compare(blocks.NORM_CASES[case](), image(), image() + 1, device=place)) == BOTH
 
 
+def test_a_3d_block(place, no_inductor):
+    layer = depthwise((3, 1, 2), (2, 1, 1), (1, 0, 1), rank=3)
+    assert fused(compare(block(layer=layer, rank=3), image(5, 3, 4), device=place)) == BOTH
+
+
 @pytest.mark.full
 def test_cumulative_average(no_inductor):
     """Dynamo ends its graph at such a norm, which reads its counter."""

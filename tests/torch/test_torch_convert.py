@@ -143,7 +143,9 @@ def test_report_says_what_is_left_and_why():
         {
             "groups is 1": _layer(groups=1),
             "2 groups for 4": _layer(groups=2),
-            "no Conv1d": _layer(nn.Conv3d),
+            "none of torch.nn's": torch.nn.modules.conv._ConvNd(
+                4, 4, (3,), (1,), (0,), (1,), False, (0,), 4, True, "zeros"
+            ),
             "its own way": _layer(Functional),
             "complex64": nn.Conv2d(4, 4, 3, groups=4, dtype=torch.complex64),
             "quantization": quantized,

@@ -26,6 +26,9 @@ LAYERS = {
     "replicate": (2, False, 1, {"kernel_size": 3, "padding": 1, "padding_mode": "replicate"}),
     "transposed": (2, True, 1, {"kernel_size": 3, "stride": 2, "output_padding": 1}),
     "transposed_long_tail": (2, True, 1, {"kernel_size": 3, "dilation": 2, "output_padding": 1}),
+    "3d": (3, False, 1, {"kernel_size": (3, 1, 2), "padding": 1}),
+    "3d_temporal": (3, False, 2, {"kernel_size": (3, 1, 1), "padding": (1, 0, 0)}),
+    "3d_transposed": (3, True, 1, {"kernel_size": 3, "stride": (2, 1, 2), "output_padding": (1, 0, 0)}),
 }
 CHANNELS = 8
 
@@ -48,7 +51,7 @@ def _layers(name, place, dtype, has_channels_last_weights):
 def _inputs(name, place, dtype):
     rank = LAYERS[name][0]
     sizes = [(5, 4)] if name.startswith("global") else [(5,), (1,)] if rank == 1 else [(5, 4), (1, 4), (5, 1), (1, 1)]
-    for size in sizes:
+    for size in [(3, 5, 4), (1, 5, 1), (3, 1, 1)] if rank == 3 else sizes:
         x = torch.zeros(16, CHANNELS, *size, device=place, dtype=dtype)
         last, wide = _channels_last(x), _channels_last(torch.cat([x, x], 1))
         yield from (x, x[:1], x[0], x[:2].mT.contiguous().mT, last, last[:1], last[0], wide[:2, :CHANNELS])

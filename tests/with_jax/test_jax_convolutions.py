@@ -41,6 +41,12 @@ def _case(name, *values, marks=()):
     ("x", "w", "options"),
     [
         _case("multiplier", (2, 3, 7, 6), (6, 1, 3, 2), ((2, 1), [(1, 0), (2, 3)], None, (1, 2), NCHW, 3)),
+        _case(
+            "3-D",
+            (2, 4, 5, 4, 3),
+            (3, 2, 3, 1, 3),
+            ((2, 1, 1), [(1, 1), (0, 2), (1, 0)], None, None, ("NDHWC", "DHWIO", "NDHWC"), 3),
+        ),
         _case("negative padding", (2, 12, 3), (2, 1, 3), ((2,), [(-2, -3)], None, None, NLC, 3)),
         _case("transposed", (2, 5, 3), (3, 1, 6), ((1,), [(4, -1)], (2,), None, NLC, 3)),
         _case("only padding", (2, 2, 3), (2, 1, 3), ((9,), [(4, 4)], None, None, NLC, 3), marks=FULL),

@@ -46,9 +46,11 @@ def _video(network: str, frames: int, *rows: tuple[int, int, PerAxis, int]) -> t
 
 
 def _mednext(taps: int) -> tuple[Layer, ...]:
-    """List MedNeXt-S's layers on 128³ voxels. Its transposed ones do about the work of the strided ones' gradients."""
-    levels = [(level, stride) for level in range(5) for stride in (1, 2) if (level, stride) != (4, 2)]
-    return tuple(_volume("mednext", 128 >> level, 32 << level, taps, stride) for level, stride in levels)
+    """List MedNeXt-S's layers on 128³ voxels. Its transposed ones are the input gradients of those of odd size."""
+    rows = [(128 >> level, 32 << level, 1) for level in range(5)]
+    rows += [(size, channels, 2) for size, channels, _ in rows[:4]]
+    rows += [(size - 1, 2 * channels, 2) for size, channels, _ in rows[:4]]
+    return tuple(_volume("mednext", size, channels, taps, stride) for size, channels, stride in rows)
 
 
 NETWORKS: dict[str, tuple[Layer, ...]] = {

@@ -12,7 +12,7 @@ from depthwise.problem.layer import WeightOrder
 from depthwise.runtimes import Runtime
 
 # The most spatial axes that the engine takes. A convolution with more is left to XLA.
-LARGEST_RANK = 2
+LARGEST_RANK = 3
 _SPATIAL_NAMES = {1: "L", 2: "HW", 3: "DHW"}
 
 Computes = Literal["output", "input_gradient", "weight_gradient"]
@@ -72,7 +72,7 @@ class Call(NamedTuple):
         """Return the engine's request. Its problem's operands are in the order of `roles`."""
         rank = len(self.taps)
         layout = f"N{_SPATIAL_NAMES[rank]}C" if self.channels_last else f"NC{_SPATIAL_NAMES[rank]}"
-        form = "HWIO" if self.weight_order == "taps" else "OIHW"
+        form = "HW1C" if self.weight_order == "taps" else "C1HW"
         settings = arguments.parse_settings(
             rank, self.stride, self.padding, self.dilation, False, layout, form, None, None
         )

@@ -12,7 +12,14 @@ from depthwise.torch import modules
 
 CONVERTED: dict[type[nn.Module], type[modules.Converted]] = {
     each.original_class: each
-    for each in (modules.Conv1d, modules.Conv2d, modules.ConvTranspose1d, modules.ConvTranspose2d)
+    for each in (
+        modules.Conv1d,
+        modules.Conv2d,
+        modules.Conv3d,
+        modules.ConvTranspose1d,
+        modules.ConvTranspose2d,
+        modules.ConvTranspose3d,
+    )
 }
 
 
@@ -49,7 +56,7 @@ def would_reach_kernels(cls: type[nn.Module]) -> bool:
         return False
     if all(name != "forward" for name, _ in own):
         return True
-    return any(_calls_base(name, member, issubclass(base, nn.Conv1d | nn.Conv2d)) for name, member in own)
+    return any(_calls_base(name, member, issubclass(base, nn.Conv1d | nn.Conv2d | nn.Conv3d)) for name, member in own)
 
 
 @functools.cache

@@ -55,7 +55,7 @@ class Report(tuple[Entry | CountedEntry, ...]):
 
 
 def convert(model: _Model, *, tune: str = "off", budget: float | None = None) -> _Model:
-    """Make the model's depthwise Conv1d, Conv2d and ConvTranspose modules use this library. Returns the model.
+    """Make the model's depthwise Conv and ConvTranspose modules, from 1-D to 3-D, use this library. Returns the model.
 
     Each module stays the same object, with its parameters and hooks, and an instance of the class that it had.
     So do the layers of transformers' language models that convolve with a Conv1d's weights.
@@ -206,7 +206,7 @@ def _obstacle(module: Any) -> str:
     """Why a module is left as it is, or nothing."""
     cls = _class(module)
     if not issubclass(cls, tuple(classes.CONVERTED)):
-        return "it is no Conv1d, Conv2d, ConvTranspose1d or ConvTranspose2d"
+        return "it is none of torch.nn's Conv and ConvTranspose classes"
     if reason := _why_not_depthwise(module):
         return reason
     if cls.__module__.startswith("torch.ao.") or getattr(module, "qconfig", None) is not None:

@@ -11,6 +11,7 @@ import torch
 from depthwise.torch.geometry import Geometry, Sizes
 
 _NNPACK_BATCH, _NNPACK_TAPS = 16, 16
+_MKLDNN_BATCH = 16
 
 # Whether the user has left cuDNN and oneDNN enabled.
 Backends: TypeAlias = tuple[bool, bool]
@@ -44,7 +45,7 @@ def _looks_channels_last(shape: Sizes, strides: Sizes) -> bool:
     if strides[1] == 0:
         return False
     least = 0
-    for axis in (1, 3, 2, 0):
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
         if strides[axis] < least or (axis == 0 and least == strides[1]):
             return False
         least = strides[axis] * shape[axis]
@@ -68,6 +69,19 @@ def _runs_on_nnpack(x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> boo
     )
 
 
+def _has_threads() -> bool:
+    return torch.get_num_threads() > 1
+
+
+_has_threads._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _repays_mkldnn(x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> bool:
+    """On one thread, PyTorch has code of its own for a few float32 images under a filter of one row and one column."""
+    is_simple = all(each == 1 for each in (*geometry.stride, *geometry.dilation, *w.shape[-2:]))
+    return not is_simple or x.dtype != torch.float32 or _has_threads() or x.shape[0] >= _MKLDNN_BATCH
+
+
 def is_pytorchs_channels_last(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -78,7 +92,7 @@ def is_pytorchs_channels_last(
 ) -> bool:
     """For a batched x that has been through autocast. Only a transposed layer has `output_padding`."""
     # A 1-D input is made contiguous first.
-    is_asked = _looks_channels_last(w.shape, w.stride()) or (x.ndim == 4 and _looks_channels_last(x.shape, x.stride()))
+    is_asked = _looks_channels_last(w.shape, w.stride()) or (x.ndim > 3 and _looks_channels_last(x.shape, x.stride()))
     if not is_asked or x.shape[0] == 0:
         return False
     cudnn, mkldnn = backends
@@ -89,6 +103,8 @@ def is_pytorchs_channels_last(
     if x.is_cuda:  # only cuDNN keeps channels_last
         is_too_old = x.dtype == torch.bfloat16 and torch.cuda.get_device_properties(x.device).major < 8
         return cudnn and fits and x.dtype != torch.float64 and not is_too_old
+    if x.ndim == 5:  # only oneDNN keeps channels_last_3d
+        return mkldnn and fits and x.dtype in _MKLDNN_TYPES and _repays_mkldnn(x, w, geometry)
     if mkldnn and fits and x.dtype in _MKLDNN_TYPES:
         return True
     if output_padding is None and _runs_on_nnpack(x, w, geometry):

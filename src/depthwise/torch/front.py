@@ -183,7 +183,7 @@ def _padding(options: Options, size: Sizes, spans: list[int], stride: Sizes) -> 
         return tuple(side for axis in axes for side in arguments.per_axis("padding", axis, 2, least=0))
     padding = arguments.parse_padding(given, rank)
     if not isinstance(padding, str):
-        return (*padding[0], *padding[1])[-2 * rank :]
+        return tuple(side for pair in padding[-rank:] for side in pair)
     if padding == "causal":
         return spans[0] - 1, 0
     totals = [torch.sym_max(0, spans[axis] - 1 - (size[axis] - 1) % stride[axis]) for axis in range(rank)]  # type: ignore[no-untyped-call]

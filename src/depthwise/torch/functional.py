@@ -39,6 +39,22 @@ def conv1d(
     return convolve(input, weight, bias, Options(False, 1, stride, padding, dilation, groups))
 
 
+def conv3d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int | None = None,
+) -> torch.Tensor:
+    """As `torch.nn.functional.conv3d` with one group for each channel, which is the default here.
+
+    input: (N, C, D, H, W) or (C, D, H, W); the result keeps its memory format. weight: (C·M, 1, KD, KH, KW).
+    """
+    return convolve(input, weight, bias, Options(False, 3, stride, padding, dilation, groups))
+
+
 def conv_transpose2d(
     input: torch.Tensor,
     weight: torch.Tensor,
@@ -71,3 +87,20 @@ def conv_transpose1d(
     weight: (C, M, K). With M = 1, `groups` may instead be any divisor of C, and is then the result's channels.
     """
     return convolve(input, weight, bias, Options(True, 1, stride, padding, dilation, groups, output_padding))
+
+
+def conv_transpose3d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int | None = None,
+    dilation: Any = 1,
+) -> torch.Tensor:
+    """As `torch.nn.functional.conv_transpose3d` with one group for each input channel, which is the default here.
+
+    weight: (C, M, KD, KH, KW). With M = 1, `groups` may be any divisor of C, and is then the result's channels.
+    """
+    return convolve(input, weight, bias, Options(True, 3, stride, padding, dilation, groups, output_padding))

@@ -91,7 +91,8 @@ def copy_as(x: torch.Tensor, dtype: torch.dtype, channels_last: bool) -> torch.T
     """A dense copy, made in one pass."""
     if channels_last and x.ndim == 3:
         return copy_as(x.mT, dtype, False).mT
-    return x.to(dtype, memory_format=torch.channels_last if channels_last else torch.contiguous_format, copy=True)
+    last = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+    return x.to(dtype, memory_format=last if channels_last else torch.contiguous_format, copy=True)
 
 
 def dense(x: torch.Tensor, channels_last: bool) -> torch.Tensor:

@@ -53,7 +53,7 @@ def _check_devices(x: torch.Tensor, **others: torch.Tensor | None) -> None:
 
 def _settings(geometry: Geometry) -> Settings:
     rank = len(geometry.stride)
-    layout = (("NCL", "NCHW"), ("NLC", "NHWC"))[geometry.channels_last][rank - 1]
+    layout = (("NCL", "NCHW", "NCDHW"), ("NLC", "NHWC", "NDHWC"))[geometry.channels_last][rank - 1]
     pads = list(zip(geometry.padding[::2], geometry.padding[1::2], strict=True))
     return arguments.parse_settings(rank, geometry.stride, pads, geometry.dilation, False, layout, "C1HW", None, None)
 

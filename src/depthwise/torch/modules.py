@@ -102,7 +102,7 @@ class Converted(nn.Module):
         if not isinstance(first, fx.Proxy):
             return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
         # Tracing into the module would lose the kernels, so the graph calls it, as it does PyTorch's own.
-        if type(self) in (Conv1d, Conv2d):
+        if type(self) in (Conv1d, Conv2d, Conv3d):
             tracing.attach(self, type(self))
         tracer: Any = first.tracer
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
@@ -156,6 +156,20 @@ class Conv2d(Converted, nn.Conv2d):
         return torch.conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
+class Conv3d(Converted, nn.Conv3d):
+    original_class = nn.Conv3d
+
+    def _conv_forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            y = _forward(self, 3, input, weight, bias)
+            if y is not None:
+                return y
+        if self.padding_mode == "zeros":
+            return torch.conv3d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        padded = nn.functional.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        return torch.conv3d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+
 class ConvTranspose1d(Converted, nn.ConvTranspose1d):
     original_class = nn.ConvTranspose1d
 
@@ -188,6 +202,23 @@ class ConvTranspose2d(Converted, nn.ConvTranspose2d):
             if y is not None:
                 return y
         return torch.conv_transpose2d(input, weight, bias, stride, padding, extra, self.groups, dilation)
+
+
+class ConvTranspose3d(Converted, nn.ConvTranspose3d):
+    original_class = nn.ConvTranspose3d
+
+    def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
+        if self.padding_mode != "zeros":
+            raise ValueError("Only `zeros` padding mode is supported for ConvTranspose3d")
+        assert isinstance(self.padding, tuple)
+        stride, padding, dilation = list(self.stride), list(self.padding), list(self.dilation)
+        extra = self._output_padding(input, output_size, stride, padding, list(self.kernel_size), 3, dilation)
+        weight, bias = self.weight, self.bias  # read once, since a parametrization computes them at each reading
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            y = _forward_transposed(self, 3, input, weight, bias, extra)
+            if y is not None:
+                return y
+        return torch.conv_transpose3d(input, weight, bias, stride, padding, extra, self.groups, dilation)
 
 
 def forward_same(self: Any, x: torch.Tensor) -> Any:

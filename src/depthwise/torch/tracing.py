@@ -1,6 +1,6 @@
 """Lets `torch.fx` record a converted layer as it does PyTorch's own, without losing the kernels.
 
-Its passes, such as the folding of batch norms, find a layer by its exact class. A traced Conv1d or Conv2d therefore
+Its passes, such as the folding of batch norms, find a layer by its exact class. A traced Conv1d to Conv3d therefore
 takes PyTorch's class again, and keeps the converted class's method as an attribute.
 """
 

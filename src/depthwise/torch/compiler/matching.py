@@ -21,8 +21,6 @@ from depthwise.torch.compiler import calls, nodes
 from depthwise.torch.compiler.nodes import value_of
 from depthwise.torch.fused.norms import Norm, summed_type
 
-# The numbers of spatial axes that the kernels have.
-RANKS = (1, 2)
 _VALUES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 # These return nothing, and change nothing either.
 _CHECKS = (torch._C._are_functorch_transforms_active, torch._check, torch.ops.aten._assert_scalar.default)
@@ -73,7 +71,7 @@ def obstacle(call: nodes.Convolution) -> str:
             return "not depthwise: groups is 1"
         if w.shape[1] != 1 and not (call.transposed and w.shape[0] == groups):
             return f"not depthwise: {groups} groups for {value_of(call.input).shape[1 - w.ndim]} input channels"
-    return "" if w.ndim - 2 in RANKS else f"the kernels have no {w.ndim - 2}-D layers"
+    return ""
 
 
 def grow(node: fx.Node, call: nodes.Convolution) -> Match:

@@ -15,7 +15,7 @@ from depthwise.torch.fused import activations, layer
 from depthwise.torch.fused.norms import Norm, summed_type
 
 # The class of batch norm for each number of spatial axes.
-_NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d}
+_NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -35,7 +35,7 @@ def fused_conv(
 ) -> Tensor:
     """Compute `activation(norm(conv(input_activation(input_norm(input))))) + residual` in few passes over memory.
 
-    The first six arguments are those of `conv1d` or `conv2d`, and the weights' shape says which of them is meant.
+    The first six arguments are those of `conv1d`, `conv2d` or `conv3d`, and the weights' shape says which is meant.
     The norms are modules. PyTorch's own batch norms are fused, and update their running statistics as if they had
     been called. Any other module is simply called.
     """
