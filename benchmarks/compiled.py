@@ -274,6 +274,14 @@ def show_curves(group, batch):
         worker.call("release")
 
 
+def attempt(function, *arguments):
+    """A worker that fails has printed its error, and the others' figures are still wanted."""
+    try:
+        function(*arguments)
+    except (EOFError, ConnectionError):
+        print("FAILED", flush=True)
+
+
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda")
@@ -318,15 +326,15 @@ def main():
                     each for each in ready if (each.model, each.mode) == (model, mode) and batch in each.batches
                 ]:
                     groups.append((group, batch))
-                    compare(group, batch, options, speedups)
+                    attempt(compare, group, batch, options, speedups)
             print()
             for name, values in speedups.items():
                 print(f"{name}: {statistics.geometric_mean(values):.2f}× in the geometric mean", flush=True)
             firsts = {group[0].model: (group, batch) for group, batch in reversed(groups)}.values()
             for group, batch in firsts if options.profile else ():
-                show_profile(group[-1], batch, options.profile)
+                attempt(show_profile, group[-1], batch, options.profile)
             for group, batch in firsts if options.curve else ():
-                show_curves(group, batch)
+                attempt(show_curves, group, batch)
         finally:
             for worker in workers:
                 if hasattr(worker, "process"):

@@ -70,6 +70,22 @@ def test_activations_in_another_geometry(place, module, activation):
     blocks.compare(model, lambda model: fusing(model, activation), image(channels_last=False), device=place)
 
 
+@pytest.mark.parametrize(
+    "absent", [(0, 3), pytest.param((0,), marks=pytest.mark.full), pytest.param((3,), marks=pytest.mark.full)]
+)
+def test_activations_without_norms(place, absent):
+    model = block()
+    for index in absent:
+        model[index] = nn.Identity()
+
+    def wrap(model):
+        first, second = (None if index in absent else model[index] for index in (0, 3))
+        neighbours = {"input_norm": first, "input_activation": "relu6", "norm": second, "activation": "relu6"}
+        return lambda x: model[5](dwt.fused_conv(x, model[2].weight, padding=1, **neighbours))
+
+    blocks.compare(model, wrap, 4 * image(), device=place)
+
+
 def test_one_dimension(place):
     blocks.compare(block(rank=1), fusing, image(9), device=place)
 
