@@ -268,6 +268,15 @@ def test_one_dimension(place, no_inductor):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_a_volume_with_other_settings_on_each_axis(place, no_inductor, channels_last):
+    model = block(layer=depthwise((2, 3, 4), (3, 1, 2), (1, 2, 0), rank=3, dilation=(1, 2, 1)), rank=3)
+    model.insert(2, nn.ZeroPad3d((0, 1, 2, 0, 1, 3)))
+    entry = compare(model, image(5, 6, 7, channels_last=channels_last), device=place)
+    assert fused(entry) == ((*BOTH[0], "pad"), BOTH[1])
+
+
+@pytest.mark.full
 def test_a_norm_along_another_axis_is_left(no_inductor):
     model = nn.Sequential(norm(5, 1), depthwise(rank=1), norm(5, 1))
     assert compare(model, torch.randn(4, 5)).status == "replaced"
