@@ -314,6 +314,7 @@ def test_report_counts_the_calls():
     ours, stock = pair("mamba2")
     assert [entry[2:] for entry in dwt.report(ours, input_ids=tokens(ours))] == [("converted", "", 1, 0)] * 2
     assert [entry[2:] for entry in dwt.report(ours, lambda: generate(ours))] == [("converted", "", 4, 0)] * 2
+    assert [entry[2:] for entry in dwt.report(ours, lambda: train(ours))] == [("converted", "", 1, 0)] * 2
     assert [entry[2:] for entry in dwt.report(stock, lambda: generate(stock))] == [("convertible", "", 0, 4)] * 2
 
 

@@ -1,10 +1,10 @@
 """Moves a model's depthwise layers to this library's kernels and back, by changing nothing but their classes."""
 
-import functools
 import warnings
 from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -107,13 +107,14 @@ def report(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Report:
     """Say which convolutions are converted, which `convert` would convert, and why it leaves the others.
 
     Given example inputs, it runs the model on them, and counts the calls that reach the kernels and those that do not.
-    In their place it takes a function without arguments that runs the model, for instance by `generate`.
+    In their place it takes a function without arguments that runs the model, as `generate` or a training step does.
     """
     entries = _entries(model)
     if not inputs and not named_inputs:
         return Report(entries.values())
     is_function = len(inputs) == 1 and not named_inputs and callable(inputs[0])
-    calls = counting.count_calls(model, inputs[0] if is_function else functools.partial(model, *inputs, **named_inputs))
+    run = inputs[0] if is_function else torch.no_grad()(lambda: model(*inputs, **named_inputs))
+    calls = counting.count_calls(model, run)
     counted = []
     for name, module in _modules(model).items():
         entry, reached, missed = entries.get(module), calls.reached[module], calls.missed[module]

@@ -74,7 +74,7 @@ def _keeping_buffers(model: nn.Module) -> Iterator[None]:
 
 def count_calls(model: nn.Module, run: Callable[[], object]) -> Calls:
     calls = Calls()
-    with contextlib.ExitStack() as hooks, torch.no_grad(), _keeping_buffers(model):
+    with contextlib.ExitStack() as hooks, _keeping_buffers(model):
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                 hooks.enter_context(module.register_forward_pre_hook(calls.enter, prepend=True))
