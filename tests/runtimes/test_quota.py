@@ -55,7 +55,7 @@ def test_a_system_without_control_groups_has_no_quota(tmp_path, has_empty_files)
 
 def test_the_quota_lowers_the_default_count_and_no_count_that_was_asked_for(monkeypatch):
     monkeypatch.setattr(threads, "allowed_cores", lambda: set(range(8)))
-    monkeypatch.setattr(threads, "_big_cores", len)
+    monkeypatch.setattr(threads, "performance_cores", len)
     monkeypatch.setattr(quota, "cores", lambda: 3)
     monkeypatch.delenv("DEPTHWISE_NUM_THREADS", raising=False)
     for count, expected in [(None, 3), (5, 5), (2, 2)]:

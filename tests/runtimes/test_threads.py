@@ -61,13 +61,6 @@ def test_bad_variable(monkeypatch, text):
         dw.get_num_threads()
 
 
-def test_little_cores_are_left_out(tmp_path):
-    for core, capacity in enumerate([380, 380, 870, 1024]):
-        (tmp_path / f"cpu{core}").mkdir()
-        (tmp_path / f"cpu{core}" / "cpu_capacity").write_text(f"{capacity}\n")
-    assert [threads._big_cores(cores, tmp_path) for cores in ({0, 1, 2, 3}, {0, 1}, {0, 3, 4})] == [2, 2, 3]
-
-
 @linux_only
 @pytest.mark.parametrize(
     ("setup", "started"),

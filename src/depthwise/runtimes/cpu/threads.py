@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from numbers import Integral
-from pathlib import Path
 
 from depthwise.errors import ArgumentError, ArgumentTypeError
 from depthwise.runtimes.cpu import quota
+from depthwise.runtimes.cpu.cores import performance_cores
 
 MAX_THREADS = 256
 _VARIABLE = "DEPTHWISE_NUM_THREADS"
@@ -35,15 +35,6 @@ def usable_cores() -> int:
     return min(len(allowed_cores()), _quota())
 
 
-def _big_cores(cores: set[int], topology: Path = Path("/sys/devices/system/cpu")) -> int:
-    """Return how many of the cores are no little ones, where Linux reports a big.LITTLE design."""
-    try:
-        capacities = [int((topology / f"cpu{core}" / "cpu_capacity").read_text()) for core in cores]
-    except (OSError, ValueError):
-        return len(cores)
-    return sum(capacity >= 0.6 * max(capacities) for capacity in capacities)
-
-
 def _from_environment() -> int | None:
     text = os.environ.get(_VARIABLE, "").strip()
     if not text:
@@ -56,7 +47,7 @@ def _from_environment() -> int | None:
 def get_num_threads() -> int:
     """Return the most threads that one CPU call uses: never more than the cores that the process may run on."""
     cores = allowed_cores()
-    return min(_requested or _from_environment() or min(_big_cores(cores), _quota()), len(cores), MAX_THREADS)
+    return min(_requested or _from_environment() or min(performance_cores(cores), _quota()), len(cores), MAX_THREADS)
 
 
 def publish_counts() -> None:
