@@ -20,6 +20,8 @@ class CpuTarget:
     narrower_integers: int | None = None
     # The type of input that one instruction multiplies by int8 weights and sums in fours, if there is one.
     quad_input: Literal["int8", "uint8"] | None = None
+    # It cannot start an instruction while an earlier one waits.
+    is_in_order: bool = False
 
     @property
     def integer_bytes(self) -> int:

@@ -31,9 +31,9 @@ def compiled_here(own_cache, monkeypatch):
     """The kernels that this process compiles, as if it had two cores."""
     sources, object_code = [], jit.object_code
 
-    def noting(source):
+    def noting(source, *processor):
         sources.extend([source] if "define void @depthwise" in source else [])
-        return object_code(source)
+        return object_code(source, *processor)
 
     monkeypatch.setattr(jit, "object_code", noting)
     monkeypatch.setattr(threads, "get_num_threads", lambda: 2)

@@ -44,7 +44,7 @@ def test_the_system_says_whether_there_are_dot_products(monkeypatch, platform, t
         patch.setattr(ctypes, "windll", SimpleNamespace(kernel32=library), raising=False)
         patch.setattr(jit.llvm, "get_process_triple", lambda: triple)
         patch.setattr(jit.llvm, "get_host_cpu_features", lambda: {"neon": True, "crc": True})
-        patch.setattr(jit, "_host", jit._host.__wrapped__)
+        patch.setattr(jit, "host", jit.host.__wrapped__)
         target, identity = jit.host_target(), jit.identity()
     assert target.quad_input == ("int8" if has_dot_products else None)
     assert ("dotprod" in identity) == has_dot_products

@@ -164,7 +164,9 @@ def test_ctrl_c_at_any_moment_leaves_the_library_working(tmp_path, device, stage
 def test_ctrl_c_waits_for_llvm(monkeypatch):
     """llvmlite takes its lock in Python, so an exception between two of its lines would leave that held."""
     machine, finished = jit._machine, []
-    monkeypatch.setattr(jit, "_machine", lambda: (signal.raise_signal(signal.SIGINT), finished.append(1), machine())[2])
+    monkeypatch.setattr(
+        jit, "_machine", lambda *_: (signal.raise_signal(signal.SIGINT), finished.append(1), machine())[2]
+    )
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """Only Linux can be run here. For other systems, this checks what their kernels call, and hides what they lack."""
 
+import pickle
 import re
 import sys
 
@@ -11,6 +12,7 @@ from processes import run_python
 from quantized_cases import QuantizedCase
 
 import depthwise as dw
+from depthwise import runtimes
 from depthwise.printers import print_kernel
 from depthwise.runtimes.gles import runtime as gles
 from depthwise.runtimes.native import jit
@@ -66,6 +68,15 @@ def test_a_function_that_the_system_lacks_is_an_error(monkeypatch):
     source = "declare void @absent_function()\ndefine void @kernel() {\ncall void @absent_function()\nret void\n}"
     with pytest.raises(dw.DeviceError, match="it calls absent_function"):
         jit.Code(jit.object_code(source))
+
+
+@pytest.mark.skipif("avx" not in jit.host_features(), reason="this processor has no AVX")
+def test_a_worker_compiles_for_the_processor_that_its_parent_sees(monkeypatch):
+    source = "define <8 x float> @twice(<8 x float> %x) {\n%y = fadd <8 x float> %x, %x\nret <8 x float> %y\n}"
+    with monkeypatch.context() as patch:
+        patch.setattr(jit, "host", lambda: (llvm.get_process_triple(), "nehalem", {}))
+        sent, expected = pickle.dumps(runtimes.get("cpu").compiler), jit.object_code(source)
+    assert pickle.loads(sent).compile(source, None) == expected != jit.object_code(source)
 
 
 @pytest.mark.parametrize("system", ["win32", "darwin"])

@@ -37,7 +37,7 @@ _OTHERS = {
 
 def processors():
     """Those that this one can stand in for."""
-    present = jit._host()[2]
+    present = jit.host()[2]
     return ["host", *(name for name, (_, needed) in _OLDER.items() if all(map(present.get, needed))), *_OTHERS]
 
 
@@ -99,8 +99,8 @@ def installed(processor, guards_scratch=True):
     with ExitStack() as patches:
         if processor in _OLDER:
             name, features = _OLDER[processor]
-            facts = (jit._host()[0], name, dict.fromkeys(features, True))
-            patches.enter_context(mock.patch.object(jit, "_host", lambda: facts))
+            facts = (jit.host()[0], name, dict.fromkeys(features, True))
+            patches.enter_context(mock.patch.object(jit, "host", lambda: facts))
         runtime = GuardedCpu(replace(jit.host_target(), **_OTHERS.get(processor, {})), guards_scratch)
         patches.enter_context(mock.patch.dict(runtimes._by_name, cpu=runtime))
         for module in (host, device):

@@ -20,12 +20,16 @@ _MANY_LAUNCHES, _CYCLES_PER_READY_THREAD = 4, 8000
 
 
 class _Llvm(Compiler):
+    def __init__(self) -> None:
+        # A worker process may see another processor than its parent, if that runs under an emulator or Valgrind.
+        self.host = jit.host()
+
     @property
     def identity(self) -> str:
         return jit.identity()
 
     def compile(self, source: str, kernel: Kernel) -> bytes:
-        return jit.object_code(source)
+        return jit.object_code(source, self.host)
 
     def assembly(self, source: str, kernel: Kernel) -> str:
         return jit.assembly(source)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -22,6 +22,9 @@ _LEVEL = 2
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, -O{_LEVEL}"
 # All that a kernel may call: the heap, fused multiply-adds where the processor has none, and Windows's stack probe.
 IMPORTS = ("malloc", "free", "fma", "fmaf", "__chkstk")
+_IN_ORDER = ("cortex-a34", "cortex-a35", "cortex-a53", "cortex-a55", "cortex-a320", "cortex-a510", "cortex-a520")
+# A processor's triple and name in LLVM, and whether it has each feature.
+Host: TypeAlias = tuple[str, str, dict[str, bool]]
 
 
 @contextmanager
@@ -32,7 +35,7 @@ def _in_llvm() -> Iterator[None]:
 
 
 @functools.cache
-def _host() -> tuple[str, str, dict[str, bool]]:
+def host() -> Host:
     with _in_llvm():
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -42,7 +45,10 @@ def _host() -> tuple[str, str, dict[str, bool]]:
         except RuntimeError:  # LLVM cannot ask on every system; the processor's name still implies most
             features = {}
         triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    return triple, name, features | arm_features.detect() if _architecture(triple) == "aarch64" else features
+    if _architecture(triple) == "aarch64":
+        # A processor's name implies SVE even where the system has turned it off, and no schedule needs it.
+        features |= arm_features.detect() | {"sve": False}
+    return triple, name, features
 
 
 def _architecture(triple: str) -> str:
@@ -50,22 +56,22 @@ def _architecture(triple: str) -> str:
 
 
 def host_name() -> str:
-    return _host()[1]
+    return host()[1]
 
 
 def host_features() -> set[str]:
-    return {feature for feature, is_present in _host()[2].items() if is_present}
+    return {feature for feature, is_present in host()[2].items() if is_present}
 
 
 def host_target() -> CpuTarget:
-    return target_of(_architecture(_host()[0]), host_name(), host_features())
+    return target_of(_architecture(host()[0]), host_name(), host_features())
 
 
 def target_of(architecture: str, name: str, features: Collection[str]) -> CpuTarget:
     """Describe a processor to the schedules, from LLVM's names for it and for the features that it has."""
     if architecture == "aarch64":
         plain = CpuTarget(architecture, 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
-        return replace(plain, quad_input="int8") if "dotprod" in features else plain
+        return replace(plain, quad_input="int8" if "dotprod" in features else None, is_in_order=name in _IN_ORDER)
     if architecture != "x86_64":
         raise DeviceError(f"the CPU back end runs on x86_64 and aarch64, and this is {architecture}")
     if all(f"avx512{part}" in features for part in ("f", "vl", "bw", "dq")):
@@ -85,8 +91,9 @@ def target_of(architecture: str, name: str, features: Collection[str]) -> CpuTar
     )
 
 
-def _machine() -> Any:
-    triple, name, features = _host()
+def _machine(processor: Host | None = None) -> Any:
+    own = host()  # this also starts LLVM
+    triple, name, features = processor or own
     flags = ",".join(("+" if present else "-") + feature for feature, present in features.items())
     return llvm.Target.from_triple(triple).create_target_machine(cpu=name, features=flags, opt=_LEVEL, jit=True)
 
@@ -102,7 +109,7 @@ def _library_machine(triple: str, features: Collection[str]) -> Any:
 
 
 def identity() -> str:
-    return f"{VERSION}, {_host()[0]}, {host_name()}, {','.join(sorted(host_features()))}"
+    return f"{VERSION}, {host()[0]}, {host_name()}, {','.join(sorted(host_features()))}"
 
 
 def for_system(source: str, triple: str) -> str:
@@ -122,12 +129,13 @@ def _emit(source: str, triple: str, new_machine: Callable[[], Any], as_text: boo
             raise DeviceError(f"LLVM could not compile a kernel: {error}") from error
 
 
-def object_code(source: str) -> bytes:
-    return bytes(_emit(source, _host()[0], _machine, as_text=False))
+def object_code(source: str, processor: Host | None = None) -> bytes:
+    """Compile for this process, or for the one whose `host()` is given."""
+    return bytes(_emit(source, host()[0], lambda: _machine(processor), as_text=False))
 
 
 def assembly(source: str) -> str:
-    return str(_emit(source, _host()[0], _machine, as_text=True))
+    return str(_emit(source, host()[0], _machine, as_text=True))
 
 
 def library_code(source: str, triple: str, features: Collection[str], as_text: bool = False) -> Any:
