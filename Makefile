@@ -8,17 +8,17 @@ LOWEST := $(VENV)-lowest
 CODE := $(wildcard src tests benchmarks examples)
 SMOKE_TESTS := tests/test_smoke.py $(addprefix tests/cli/test_cli_,images.py labels.py run.py)
 
-.PHONY: demo test test-all test-lowest test-package lint
+.PHONY: demo test test-all test-lowest test-package test-platforms lint
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
 	$(BIN)/depthwise bench mobilenet_v2
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.has-opencl
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-test-all: $(VENV)/.installed-test
+test-all: $(VENV)/.has-opencl
 	$(BIN)/python -m pytest -n 2 --dist worksteal --full
 
 # A smoke test with each dependency at its lower bound. Those releases have wheels for Python 3.11.
@@ -28,6 +28,10 @@ test-lowest: $(LOWEST)/.installed
 # It makes an environment of its own, outside the checkout.
 test-package: | $(BIN)/pip
 	$(BIN)/python tests/support/packaging_check.py
+
+# The installed package on other processors and Pythons. PARTS="a76 no-avx" runs only those.
+test-platforms: $(VENV)/.installed-test
+	$(BIN)/python tests/platforms/run.py $(PARTS)
 
 # mypy reads the types of the optional packages, which the test extra brings.
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
@@ -48,10 +52,15 @@ $(VENV)/.installed: $(REQUIREMENTS) | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
+$(VENV)/.has-opencl: $(VENV)/.installed-test
+	$(BIN)/python tests/support/newer_pocl.py
+	@touch $@
+
 $(LOWEST)/.installed: pyproject.toml tests/support/lowest_versions.py | $(BIN)/pip
 	$(BIN)/python -m venv --clear $(LOWEST)
 	$(BIN)/python tests/support/lowest_versions.py > $(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pip install --disable-pip-version-check -r $(LOWEST)/requirements.txt -e .
+	$(LOWEST)/bin/python tests/support/newer_pocl.py
 	@touch $@
 
 $(VENV)/.installed-%: $(REQUIREMENTS) | $(BIN)/pip
