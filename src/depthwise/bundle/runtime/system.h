@@ -110,11 +110,23 @@ static long number_in(const char *path, int position) {
     return position < count ? numbers[position] : 0;
 }
 
-// Counts the cores that are no little ones, where Linux reports a big.LITTLE design.
+// Counts the allowed ones among the performance cores, which Intel's hybrid processors list as in "0-7,16".
+static long listed_cores(const cpu_set_t *allowed) {
+    long count = 0;
+    FILE *file = fopen("/sys/devices/cpu_core/cpus", "r");
+    if (!file) return 0;
+    for (int first, last, read; (read = fscanf(file, "%d-%d", &first, &last)) > 0; fgetc(file))
+        for (int core = first; core <= (read == 2 ? last : first); core++) count += !!CPU_ISSET(core, allowed);
+    fclose(file);
+    return count;
+}
+
+// Counts the cores that are no little ones, where Linux tells them apart.
 static long big_cores(void) {
     long capacities[CPU_SETSIZE], cores = 0, largest = 0, big = 0;
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed)) return allowed_cores();
+    if ((big = listed_cores(&allowed))) return big;
     for (int core = 0; core < CPU_SETSIZE; core++) {
         char path[64];
         if (!CPU_ISSET(core, &allowed)) continue;
@@ -136,8 +148,36 @@ static long useful_cores(void) {
     return allowed > 0 && period > 0 ? least(big_cores(), (allowed + period - 1) / period) : big_cores();
 }
 
+#elif defined(__APPLE__)
+
+#include <sys/sysctl.h>
+
+// Level 0 has the fastest cores.
+static long useful_cores(void) {
+    int count = 0;
+    size_t size = sizeof count;
+    sysctlbyname("hw.perflevel0.logicalcpu", &count, &size, NULL, 0);
+    return count > 0 ? count : allowed_cores();
+}
+
 #else
 
-static long useful_cores(void) { return allowed_cores(); }
+// Counts the cores of the highest efficiency class, which despite its name is the fastest.
+static long useful_cores(void) {
+    ULONG size = 0;
+    long count = 0, highest = 0;
+    GetSystemCpuSetInformation(NULL, 0, &size, NULL, 0);
+    char *records = malloc(size);
+    if (!records || !GetSystemCpuSetInformation((void *)records, size, &size, NULL, 0)) size = 0;
+    for (ULONG start = 0; start < size;) {
+        SYSTEM_CPU_SET_INFORMATION *record = (void *)(records + start);
+        start += record->Size;
+        if (record->Type != CpuSetInformation) continue;
+        if (record->CpuSet.EfficiencyClass > highest) highest = record->CpuSet.EfficiencyClass, count = 0;
+        count += record->CpuSet.EfficiencyClass == highest;
+    }
+    free(records);
+    return count ? count : allowed_cores();
+}
 
 #endif
