@@ -149,3 +149,25 @@ def test_external_data_of_a_part_obeys_the_same_rules(tmp_path):
     (tmp_path / "inner").mkdir()
     with pytest.raises(dw.ModelError, match="inside the model's folder"):
         dw.load(c.save(tmp_path / "inner"))
+
+
+def test_recurrent_layer_keeps_its_state_until_a_reset():
+    c = tflite_cases.Case("float32", 0, False)
+    x = c.add("FULLY_CONNECTED", [c.x((1, 5)), c.numbers((4, 5)), -1], "FullyConnected", shape=(1, 4))
+    state = c.tensor((1, 3), "float32")
+    c.graph.tensors[state].isVariable = True
+    c.add("RNN", [x, c.numbers((3, 4)), c.numbers((3, 3)), c.numbers(3), state], "RNN", shape=(1, 3))
+    model, first = dw.load(c.content()), c.reference(c.values)
+    assert_agree(model(*c.values), first)
+    assert not np.allclose(model(*c.values), first)
+    model.reset()
+    assert "because of RNN" in model.summary(times=True)
+    assert_agree(model(*c.values), first)
+
+
+def test_result_of_unknown_type_keeps_what_follows_in_its_part():
+    c = onnx_cases.Case(13, "float32", 0)
+    _depthwise(c, c.add("com.microsoft.FastGelu", _depthwise(c, c.x((1, 4, 6, 6)))))
+    model = dw.load(c.content())
+    assert [each.count for each in model.handed_over] == [3]
+    assert_agree(model(*c.values), c.reference(c.values))

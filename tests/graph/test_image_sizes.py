@@ -30,7 +30,7 @@ def _segmenter():
     return c
 
 
-@on_devices("unused", {"": None}, cpu=1, opencl=0, gles=0, cuda=1)
+@on_devices("unused", {"": None}, cpu=1, opencl=0, gles=0, simulated=0, cuda=1)
 def test_new_size_compiles_nothing(device, unused, monkeypatch):
     monkeypatch.setattr(models, "_FIXED_SIZES", 1)
     c, programs = _segmenter(), []

@@ -10,7 +10,7 @@ from sampling import on_devices
 import depthwise as dw
 
 _SPECIAL = np.float32([0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2.5, 2**23 + 1, 2**24, np.inf, -np.inf, np.nan])
-_devices = on_devices("unused", {"": None}, cpu=1, opencl=0, gles=1, cuda=1)
+_devices = on_devices("unused", {"": None}, cpu=1, opencl=0, gles=1, simulated=0, cuda=1)
 
 
 def _apply(device, operator, *inputs):
@@ -49,7 +49,7 @@ def test_onnx_power_with_an_exponent_for_each_channel(tmp_path):
     check(c, c.values, tmp_path, "cpu")
 
 
-@on_devices("dtype", {each: each for each in tflite_cases.SIGNED}, cpu=2, opencl=0, gles=1, cuda=2)
+@on_devices("dtype", {each: each for each in tflite_cases.SIGNED}, cpu=2, opencl=0, gles=1, simulated=0, cuda=2)
 @pytest.mark.parametrize("axis", [1, 2])
 def test_gather_of_overlapping_frames(device, tmp_path, dtype, axis):
     c = tflite_cases.Case(dtype, 0, False)
