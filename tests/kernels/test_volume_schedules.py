@@ -11,21 +11,22 @@ _TILED = {"cpu": ("channels", "rows", "direct"), "gpu": ("registers", "direct")}
 _GRADIENTS = {"cpu": ("packed", "direct"), "gpu": ("registers", "direct")}
 # By default, one in so many trials runs on each device. OpenCL compiles too slowly for any.
 _ONE_IN = {"cpu": 9, "simulated": 9, "opencl": 0, "gles": 47, "cuda": 1}
+_IMPOSSIBLE = {("gather", "in_place"), ("banded", "in_place"), ("banded", "float32_weights")}
 
 
 def _names(device, job):
     kind = "cpu" if device == "cpu" else "gpu"
+    on_tensor_cores = ("banded",) * (device in ("cuda", "simulated") and job != "quantized")
     if job == "weight_gradient":
-        return _GRADIENTS[kind]
-    return _TILED[kind] + ("gather",) * (job in ("input_gradient", "transposed"))
+        return _GRADIENTS[kind] + on_tensor_cores
+    return _TILED[kind] + on_tensor_cores + ("gather",) * (job in ("input_gradient", "transposed"))
 
 
 def _trials(jobs, twists_of):
     for device, one_in in _ONE_IN.items():
         every = [(job, name, twist) for job in jobs for name in _names(device, job) for twist in twists_of(job)]
         every = [each for each in every if (device, each[2]) != ("cpu", "64_bit_offsets")]
-        # In place, a transposed layer is an ordinary one.
-        every = [each for each in every if each[1:] != ("gather", "in_place")]
+        every = [each for each in every if each[1:] not in _IMPOSSIBLE or each[0] == "weight_gradient"]
         for turn, each in enumerate(every):
             yield pytest.param(device, *each, turn, marks=pytest.mark.full if not one_in or turn % one_in else ())
 

@@ -19,7 +19,6 @@ from depthwise.target import GpuTarget, Target
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)
 NO_TRANSPOSED = "it takes no transposed layer with a stride, a multiplier or padding beyond its filter"
-NO_VOLUMES = "it takes no 3-D layer"
 # The options that only a 3-D layer's schedules have.
 _DEPTH_OPTIONS = ("slices", "tap_slices")
 
@@ -117,7 +116,7 @@ class TunableRecipe(Recipe[TargetT]):
         if not (problem.is_plain or cls.takes_transposed):
             return NO_TRANSPOSED
         if problem.is_volume and not cls.takes_volumes:
-            return NO_VOLUMES
+            return "it takes no 3-D layer"
         return None if problem.layout in cls.layouts else f"it is for the {cls.layouts[0]} layout"
 
     @classmethod

@@ -282,6 +282,11 @@ class Problem:
         return self.depth.taps * self.plane_taps
 
     @property
+    def filter_rows(self) -> int:
+        """Count the filter's rows, through all its slices."""
+        return self.depth.taps * self.rows.taps
+
+    @property
     def plane_taps(self) -> int:
         """Count the taps in one slice of the filter."""
         return self.rows.taps * self.cols.taps

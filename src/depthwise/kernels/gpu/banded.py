@@ -6,6 +6,8 @@ A warp takes 16 output rows m of one channel, drawn from several images so that 
 them. T is cut into 8×8 blocks; those off the band are skipped, and the rest depend only on their
 distance from the diagonal, so they are read from one small table of tap pairs. A row in the padding
 is read from a row of zeros. `banded_staging.py` moves the data in and out.
+
+In a volume the 16 rows come from adjacent slices, and the filter's rows are counted through all its slices.
 """
 
 from collections.abc import Iterator
@@ -40,7 +42,6 @@ from depthwise.ir import (
     shared_size,
     within,
 )
-from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.non_finite import probed
 from depthwise.kernels.common.windows import meets_tap, taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
@@ -58,7 +59,7 @@ _RESIDENT_BLOCKS = 36
 @dataclass(frozen=True)
 class GpuBanded(GpuRecipe):
     channels: int  # a group's input channels
-    images: int  # a group's images
+    images: int  # a group's images, or slices of a volume
     rows: int  # a group's output rows
     blocks: int  # a group's output columns, in eights
     warps: int
@@ -117,16 +118,21 @@ class GpuBanded(GpuRecipe):
     @property
     def table_box(self) -> Box:
         """Share the table's entries out so that neighbouring threads read neighbouring weights."""
-        row = (self.table_row, self.problem.rows.taps)
+        row = (self.table_row, self.problem.filter_rows)
         is_by_taps = self.problem.weight_order == "taps"
         return Box((self.out_channels, *row) if is_by_taps else (*row, self.out_channels), self.group_size)
 
     @property
     def table_channel(self) -> int:
-        return self.table_row * self.problem.rows.taps | 1
+        return self.table_row * self.problem.filter_rows | 1
 
     @property
     def is_resident(self) -> bool:
+        return self.problem.filter_rows * len(self.staging.diagonals) <= _RESIDENT_BLOCKS
+
+    @property
+    def unrolls_rows(self) -> bool:
+        """Say whether the rows of one slice of the filter are straight-line code."""
         return self.problem.rows.taps * len(self.staging.diagonals) <= _RESIDENT_BLOCKS
 
     @property
@@ -146,9 +152,9 @@ class GpuBanded(GpuRecipe):
         pairs = sum((i ^ 1, j) in self.staging.band for i, j in self.staging.band) / 2
         singles = len(self.staging.band) - 2 * pairs
         covered = ceil_div(TILE_ROWS, self.images) * rows.stride
-        iterations = (
+        iterations = problem.depth.taps * (
             rows.taps
-            if self.is_resident
+            if self.unrolls_rows
             else min(rows.taps, rows.products_inside() / rows.nominal_outputs + min(covered, rows.nominal_size) / 2)
         )
         own = ceil_div(self.out_channels, self.warps) * ceil_div(self.tiles, self.sharers)
@@ -160,7 +166,7 @@ class GpuBanded(GpuRecipe):
                 20
                 + outputs
                 + 2 * staging.in_blocks
-                + len(self.staging.diagonals) * (rows.taps if self.is_resident else 1),
+                + len(self.staging.diagonals) * (problem.filter_rows if self.is_resident else 1),
             ),
             arithmetic=moved.arithmetic
             + own * (iterations * (pairs + singles) + outputs * (2.5 + finishing_instructions(problem))),
@@ -181,7 +187,7 @@ class GpuBanded(GpuRecipe):
 
     def work(self, sizes: Sizes) -> int:
         tiles = ceil_div(sizes.out_width, self.blocks * BLOCK) * ceil_div(sizes.out_height, self.rows)
-        return ceil_div(sizes.batch, self.images) * self.staging.grid[0] * tiles
+        return self.staging.stacks(sizes.batch, sizes.out_depth) * self.staging.grid[0] * tiles
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -218,7 +224,7 @@ class _Writer:
                 self.table,
                 slot * recipe.table_channel + self.pair + (7 - self.quad) * stride,
             )
-            resident = [self.band_blocks(ky) for ky in range(problem.rows.taps)] if recipe.is_resident else []
+            resident = [self.band_blocks(ky) for ky in range(problem.filter_rows)] if recipe.is_resident else []
             start = k.output.initial(data.first_out_channel + slot)
             self.out_channel = k.output.for_channels(data.first_out_channel + slot)
             with k.loop("tile", first_tile, recipe.tiles, recipe.sharers) as tile:
@@ -249,7 +255,7 @@ class _Writer:
                     )
                     for reach in (entry + entry_move + origin, entry + entry_move + origin + 1)
                 ]
-            exists = all_of(is_wanted, self.data.exists(0, (slot + slot_move) // problem.multiplier))
+            exists = all_of(is_wanted, self.data.exists(k.output, 0, (slot + slot_move) // problem.multiplier))
             index = k.weight_step(slot_move, ky_move * cols.taps)
             taps = [k.load("tap", pointer, index, 1, all_of(exists, is_tap)) for pointer, is_tap in sides[entry_move]]
             to = (slot + slot_move) * recipe.table_channel + (ky + ky_move) * recipe.table_row + entry + entry_move
@@ -268,27 +274,33 @@ class _Writer:
         }
 
     def tile(self, slot: Int, tile: Int, start: Expr, resident: list[dict[int, Expr]]) -> None:
-        k, recipe, data, rows = self.k, self.recipe, self.data, self.problem.rows
+        k, recipe, data, (depth, rows, _) = self.k, self.recipe, self.data, self.problem.axes
         sums = [k.variable(f"acc_b{block}", broadcast(start, 4)) for block in range(recipe.blocks)]
         # Threads 0-15 address the 16 rows of one input block, and threads 16-31 those of the next.
         image, row = k.unflatten(tile * TILE_ROWS + self.thread % 16, read_image=recipe.images)
         iy = k.let("iy", (data.top + minimum(row, recipe.rows - 1)) * rows.stride - rows.pad)
         side = k.let("side", self.thread // 16 * BLOCK)
-        first = k.let("first_row", data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + side)
+        first = k.let(
+            "first_row", data.x_index(slot // self.problem.multiplier, image * depth.stride, iy - data.in_top) + side
+        )
 
-        def add_row(ky: Int, band: dict[int, Expr]) -> None:
+        def add_row(kz: Int, ky: Int, band: dict[int, Expr]) -> None:
+            below = ky * (rows.dilation * self.staging.x_row) + kz * (depth.dilation * self.staging.x_image)
             is_inside = within(iy + ky * rows.dilation, k.height)
-            index = select(is_inside, first + ky * (rows.dilation * self.staging.x_row), side + self.staging.zeros)
+            index = select(is_inside, first + below, side + self.staging.zeros)
             self.multiply(sums, k.let("row_index", cast(index, "int32")), band)
 
-        for ky, band in enumerate(resident):
-            add_row(ky, band)
-        if not resident:
+        for number, band in enumerate(resident):
+            add_row(*divmod(number, rows.taps), band)
+        if not resident and recipe.unrolls_rows:
+            with k.loop("kz", 0, depth.taps) as kz:
+                for ky in range(rows.taps):
+                    add_row(kz, ky, self.band_blocks(kz * rows.taps + ky))
+        elif not resident:
             count = ceil_div(TILE_ROWS, recipe.images) + (TILE_ROWS % recipe.images > 0)
-            with k.loop(
-                "ky", *taps_inside(k, "ky", rows, k.height, data.top + tile * TILE_ROWS // recipe.images, count)
-            ) as each:
-                add_row(each, self.band_blocks(each))
+            reaching = taps_inside(k, "ky", rows, k.height, data.top + tile * TILE_ROWS // recipe.images, count)
+            with k.loop("kz", 0, depth.taps) as kz, k.loop("ky", *reaching) as each:
+                add_row(kz, each, self.band_blocks(kz * rows.taps + each))
         self.finish(slot, tile, start, sums)
 
     def multiply(self, sums: list[Name], index: Expr, band: dict[int, Expr]) -> None:
@@ -327,27 +339,30 @@ class _Writer:
     def finished(self, sums: list[Expr], image: Int, row: Int, column: Int) -> Expr:
         """Finish the sums of adjacent columns at a place in the group's tile, which may lie beyond the tensor."""
         k, data = self.k, self.data
-        at = Coord(data.first_image + image, self.out_channel, data.top + row, data.left + column, len(sums))
-        has_row = all_of(at.image < k.batch, at.row < k.out_height)
+        at = data.coord(k.output, image, self.out_channel, data.top + row, data.left + column, len(sums))
+        has_image = data.has_image(k.output, image) if self.problem.is_volume else at.image < k.batch
+        has_row = all_of(has_image, data.top + row < k.out_height)
         inside = [all_of(has_row, at.column + each < k.out_width) for each in range(len(sums))]
         return k.output.finish_each(sums, at, inside)
 
     def recompute(self, slot: Int, image: Int, row: Int, start: Expr) -> None:
         """Sum a row of outputs again tap by tap, since the band's zeros spread a NaN or an infinity."""
-        k, data, staging, rows, cols = self.k, self.data, self.staging, self.problem.rows, self.problem.cols
+        k, data, staging, (depth, rows, cols) = self.k, self.data, self.staging, self.problem.axes
         with k.loop("output", 0, 2 * self.recipe.blocks) as output:
             column = k.let("column", output // 2 * BLOCK + output % 2 + self.pair)
             with k.when(all_of(column < staging.out_columns, data.left + column < k.out_width)):
                 total = k.variable("exact", start)
                 with (
+                    k.loop("kz", *taps_inside(k, "kz", depth, k.depth, data.front + image)) as kz,
                     k.loop("ky", *taps_inside(k, "ky", rows, k.height, data.top + row)) as ky,
                     k.loop("kx", *taps_inside(k, "kx", cols, k.width, data.left + column)) as kx,
                 ):
                     iy = (data.top + row) * rows.stride - rows.pad + ky * rows.dilation
                     place = column * cols.stride + kx * cols.dilation + (staging.lead - cols.pad)
+                    source = image * depth.stride + kz * depth.dilation
                     value = k.load(
-                        "in", data.x, data.x_index(slot // self.problem.multiplier, image, iy - data.in_top) + place
+                        "in", data.x, data.x_index(slot // self.problem.multiplier, source, iy - data.in_top) + place
                     )
-                    weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, ky * cols.taps + kx))
+                    weight = k.load("weight", k.w, k.weight_index(data.first_out_channel + slot, k.tap(kz, ky, kx)))
                     k.assign(total, multiply_add(k.widen("in", value), k.widen("weight", k.rounded(weight)), total))
                 k.store(data.y, data.y_index(slot, image, row) + column, self.finished([total], image, row, column))

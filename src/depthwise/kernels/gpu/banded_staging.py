@@ -3,15 +3,18 @@
 The staged input is [channel][row][image][column], with rows an odd number of 16-byte blocks apart so
 that matrix loads meet no bank conflict. NCHW is copied as it lies. NHWC is transposed in registers:
 a thread loads two neighbouring pixels and stores one word for each channel.
+
+In a 3-D layer, adjacent slices of one volume take the place of the images.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from depthwise.ir import THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, minimum, pack, within
-from depthwise.kernels.common.accessors import Accessor, Coord, Input
+from depthwise.kernels.common.accessors import Accessor, Channels, Coord, Input
 from depthwise.kernels.common.builders import LayerBuilder
 from depthwise.kernels.gpu.cost import Usage, bank_passes, blocks_per_run
 from depthwise.kernels.gpu.memory import Box, Copier, access_width
@@ -24,6 +27,8 @@ TILE_ROWS = 16
 _MOST_INPUT_BLOCKS = 24
 # Pixel pairs that a thread has in flight while it transposes.
 _PAIRS_IN_FLIGHT = 4
+
+IntT = TypeVar("IntT", int, Int)
 
 
 @dataclass(frozen=True)
@@ -115,8 +120,18 @@ class Staging:
         return (self.in_blocks | 1) * BLOCK
 
     @property
+    def in_images(self) -> int:
+        return self.problem.depth.reach(self.images)
+
+    @property
     def x_row(self) -> int:
-        return self.images * self.x_image
+        """Return the staged input's stride between rows. A matrix that spans several meets each bank once."""
+        needed = self.in_images * self.x_image
+        return needed + (self.images * self.x_image - needed) % (8 * BLOCK) * (self.images % 8 > 0)
+
+    def stacks(self, batch: IntT, out_depth: IntT) -> IntT:
+        """Count the runs of images, or of slices, that groups take."""
+        return batch * ceil_div(out_depth, self.images) if self.problem.is_volume else ceil_div(batch, self.images)
 
     def skew(self, channels: int) -> int:
         """Return the shift of each eight channels that lets a transposing warp meet every bank once."""
@@ -162,7 +177,7 @@ class Staging:
 
     @property
     def has_whole_planes(self) -> bool:
-        return self.has_whole_rows and self.rows == self.problem.rows.outputs
+        return self.has_whole_rows and self.rows == self.problem.rows.outputs and not self.problem.is_volume
 
     @cached_property
     def widths(self) -> tuple[int, int]:
@@ -181,8 +196,8 @@ class Staging:
     def x_box(self) -> Box:
         columns = self.in_blocks * BLOCK
         if self.is_transposed:
-            return Box((self.channels // self.widths[0], columns // 2, self.in_rows, self.images), self.threads)
-        return Box((columns // self.widths[0], self.in_rows, self.channels, self.images), self.threads)
+            return Box((self.channels // self.widths[0], columns // 2, self.in_rows, self.in_images), self.threads)
+        return Box((columns // self.widths[0], self.in_rows, self.channels, self.in_images), self.threads)
 
     @cached_property
     def y_box(self) -> Box:
@@ -197,7 +212,7 @@ class Staging:
     def usage(self, stores: bool = True) -> Usage:
         problem, (x_width, y_width) = self.problem, self.widths
         x_passes, y_passes, warps = self.x_box.passes, self.y_box.passes * stores, self.threads / 32
-        read = self.images * self.channels * self.in_rows * min(self.in_columns, problem.cols.nominal_size)
+        read = self.in_images * self.channels * self.in_rows * min(self.in_columns, problem.cols.nominal_size)
         written = stores * self.images * self.channels * problem.multiplier * self.rows * self.out_columns
         if self.is_transposed:
             run, step, shuffles = 2 * self.channels, 2 * problem.x_pitch, x_passes * x_width + y_passes * y_width
@@ -250,6 +265,14 @@ class _Place:
         )
 
 
+def locate_stack(k: LayerBuilder, stack: Int, images: int) -> tuple[Int, Int]:
+    """Return the first image and the first output slice of one of `Staging.stacks`."""
+    if not k.problem.is_volume:
+        return k.let("first_image", stack * images), 0
+    run, image = k.unflatten(stack, slice_run=ceil_div(k.out_depth, images))
+    return image, k.let("front", run * images)
+
+
 class StagingWriter:
     def __init__(self, k: LayerBuilder, staging: Staging, copier: Copier, source: Input, place: Sequence[Int]) -> None:
         """Locate a group's part of the tensor.
@@ -259,7 +282,8 @@ class StagingWriter:
         self.k, self.staging, self.problem, self.copier, self.source = k, staging, staging.problem, copier, source
         chunk, segment, strip, image_block = place
         rows = self.problem.rows
-        self.first_image = k.let("first_image", image_block * staging.images)
+        self.first_image, self.front = locate_stack(k, image_block, staging.images)
+        self.in_front = k.let("in_front", self.front * self.problem.depth.stride - self.problem.depth.pad)
         self.first_channel = k.let("first_channel", chunk * staging.channels)
         self.first_out_channel = k.let("first_out_channel", self.first_channel * self.problem.multiplier)
         self.top, self.left = (k.let("top", strip * staging.rows), k.let("left", segment * (staging.blocks * BLOCK)))
@@ -281,18 +305,36 @@ class StagingWriter:
         skew = staging.skew(staging.channels * self.problem.multiplier)
         return channel * channel_step + image * image_step + row * row_step + channel // 8 * skew
 
-    def exists(self, image: Int, channel: Int) -> Bool:
+    def coord(self, tensor: Accessor, image: Int, channels: Channels, row: Int, column: Int, lanes: int = 1) -> Coord:
+        """Return the place in the source or the output of a row and a column in one of the group's images."""
+        if not self.k.problem.is_volume:
+            return Coord(self.first_image + image, channels, row, column, lanes)
+        return Coord(self.first_image, channels, tensor.row_at(self.front_of(tensor) + image, row), column, lanes)
+
+    def front_of(self, tensor: Accessor) -> Int:
+        return self.in_front if tensor is self.source else self.front
+
+    def has_image(self, tensor: Accessor, image: Int) -> Bool:
+        if self.k.problem.is_volume:
+            return within(self.front_of(tensor) + image, tensor.depth)
+        return self.staging.images == 1 or image < self.k.batch - self.first_image
+
+    def exists(self, tensor: Accessor, image: Int, channel: Int) -> Bool:
         """Test whether one of the group's images and input channels lies in the tensor."""
         staging, channels = self.staging, self.problem.channels
         has_channel = channels % staging.channels == 0 or channel < channels - self.first_channel
-        return all_of(staging.images == 1 or image < self.k.batch - self.first_image, has_channel)
+        return all_of(self.has_image(tensor, image), has_channel)
 
     def walk(
         self, tensor: Accessor, box: Box, width: int, corner: _Place
     ) -> Iterator[tuple[_Place, Pointer, Int, Bool]]:
         """Yield each of a thread's items, with its place in the group, its global address and whether it exists."""
         k = self.k
-        image_step, height, length, pitch = tensor.step, tensor.height, tensor.width, tensor.pitch
+        start, height, length, pitch = tensor.pointer, tensor.depth * tensor.height, tensor.width, tensor.pitch
+        image_step: Int = tensor.step
+        if k.problem.is_volume:
+            start = k.offset("volume", start, corner.image * image_step)
+            corner, image_step = replace(corner, image=self.front_of(tensor)), tensor.element(0, 0, tensor.height, 0)
 
         def named(at: Sequence[Int]) -> _Place:
             if self.staging.is_transposed:
@@ -306,9 +348,7 @@ class StagingWriter:
 
         coordinates, passes = box.walk(k)
         first = named(coordinates)
-        pointers = {
-            0: k.offset("global", tensor.pointer, (corner + first).image * image_step + in_image(corner + first))
-        }
+        pointers = {0: k.offset("global", start, (corner + first).image * image_step + in_image(corner + first))}
         for moves, is_wanted in passes:
             if moves[3] not in pointers:
                 pointers[moves[3]] = k.offset("global", pointers[0], moves[3] * image_step)
@@ -323,12 +363,14 @@ class StagingWriter:
         lanes = width if staging.is_transposed else 1
         for at, x, source, is_wanted in self.walk(tensor, staging.x_box, width, corner):
             iy, ix = self.in_top + at.row, self.in_left + at.column
-            has_row = all_of(self.exists(at.image, at.channel), staging.has_every_row or iy < self.source.height)
+            has_row = all_of(
+                self.exists(tensor, at.image, at.channel), staging.has_every_row or iy < self.source.height
+            )
             is_real = [all_of(has_row, has_every_column or within(ix + side, self.source.width)) for side in (0, 1)]
             index = self.x_index(at.channel, at.image, at.row) + at.column
             # Channels beyond the tensor are staged as zeros, so the operands of any real channel will do for them.
             channels = tensor.for_channels(minimum(self.first_channel + at.channel, tensor.channels - lanes), lanes)
-            first = Coord(self.first_image + at.image, channels, iy, ix)
+            first = self.coord(tensor, at.image, channels, iy, ix)
             if not staging.is_transposed:
                 self.copier.stage(self.x, index, tensor, x, source, first.moved(0, 0, width), is_wanted, is_real[0])
                 continue
@@ -350,7 +392,9 @@ class StagingWriter:
             channel = (at.column // staging.y_strides[0] if is_run else at.channel) // problem.multiplier
             has_row = _divides(staging.rows, problem.rows.outputs) or oy < k.out_height
             has_column = staging.has_whole_rows or ox < k.out_width
-            is_kept = k.let_condition("is_kept", all_of(is_wanted, self.exists(at.image, channel), has_row, has_column))
+            is_kept = k.let_condition(
+                "is_kept", all_of(is_wanted, self.exists(tensor, at.image, channel), has_row, has_column)
+            )
             index = self.y_index(at.channel, at.image, at.row) + at.column
             if not staging.is_transposed:
                 k.store(y, destination, k.load("gathered", self.y, index, width, is_kept), is_kept)

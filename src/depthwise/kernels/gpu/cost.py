@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
 from depthwise.kernels.common.builders import ConvolutionBuilder, LayerBuilder
-from depthwise.kernels.recipe import NO_TRANSPOSED, NO_VOLUMES, Sizes, TunableRecipe, group_violation
+from depthwise.kernels.recipe import NO_TRANSPOSED, Sizes, TunableRecipe, group_violation
 from depthwise.problem.fused import chain_cost
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
@@ -187,8 +187,6 @@ def no_tensor_cores_reason(problem: Problem, target: GpuTarget, takes_any_size: 
     """Return the reason why tensor cores cannot serve a problem, or None if they can."""
     if not problem.is_plain:
         return NO_TRANSPOSED
-    if problem.is_volume:
-        return NO_VOLUMES
     if problem.sums_halves:
         return "tensor cores sum in float32, and accumulate is float16"
     if not target.matrix_products:

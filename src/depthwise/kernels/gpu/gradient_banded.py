@@ -6,6 +6,8 @@
 The first sum, over output rows m of several images, is a matrix product, of which only the 8×8 blocks on
 the band are made. The second runs along a diagonal, so blocks equally far from it share their accumulators,
 and it is taken once, at the end. One product serves two filter rows.
+
+In a volume the output rows come from adjacent slices, and the filter's rows are counted through all its slices.
 """
 
 from collections.abc import Iterator
@@ -38,7 +40,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms
 from depthwise.kernels.common.windows import taps_inside
-from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
+from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter, locate_stack
 from depthwise.kernels.gpu.cost import Usage, no_tensor_cores_reason
 from depthwise.kernels.gpu.gradients import GpuGradientRecipe, each_iteration, register_budget
 from depthwise.kernels.gpu.memory import Copier
@@ -84,8 +86,8 @@ class GpuGradientBanded(GpuGradientRecipe):
                 continue
             for warps, most in product((4, 8, 16), (48, 96)):
                 own, sharers = ceil_div(one.out_channels, warps), min(one.tiles, max(1, warps // one.out_channels))
-                pairs = even_splits(ceil_div(problem.rows.taps, 2), max(1, most // (own * one.sums)))[0]
-                if pairs * 2 >= min(problem.rows.taps, 7):
+                pairs = even_splits(ceil_div(problem.filter_rows, 2), max(1, most // (own * one.sums)))[0]
+                if pairs * 2 >= min(problem.filter_rows, 7):
                     yield replace(one, pairs=pairs, own=own, sharers=sharers)
 
     @property
@@ -104,10 +106,17 @@ class GpuGradientBanded(GpuGradientRecipe):
     def stagings(self) -> tuple[Staging, Staging]:
         """Return how x and the gradient are staged. The gradient is staged as the input of a 1×1 layer would be."""
         problem, shape = self.problem, (self.images, self.rows, self.blocks, self.group_size)
-        rows, cols = (Axis(axis.outputs, axis.outputs) for axis in (problem.rows, problem.cols))
+        depth, rows, cols = (Axis(axis.outputs, axis.outputs) for axis in problem.axes)
         access = replace(problem.access, x_pitch=problem.y_pitch)
         grad = replace(
-            problem, channels=problem.filters, multiplier=1, rows=rows, cols=cols, access=access, prologue=()
+            problem,
+            channels=problem.filters,
+            multiplier=1,
+            depth=depth,
+            rows=rows,
+            cols=cols,
+            access=access,
+            prologue=(),
         )
         return Staging(problem, self.channels, *shape), Staging(grad, self.out_channels, *shape)
 
@@ -122,7 +131,7 @@ class GpuGradientBanded(GpuGradientRecipe):
 
     @property
     def row_blocks(self) -> int:
-        return ceil_div(self.problem.rows.taps, 2 * self.pairs)
+        return ceil_div(self.problem.filter_rows, 2 * self.pairs)
 
     @property
     def parts(self) -> int:
@@ -134,7 +143,7 @@ class GpuGradientBanded(GpuGradientRecipe):
 
     def iterations(self, sizes: Sizes) -> int:
         _, across, down = self.stagings[0].grid
-        return ceil_div(sizes.batch, self.images) * across * down
+        return self.stagings[0].stacks(sizes.batch, sizes.out_depth) * across * down
 
     def partial_rows(self, splits: int) -> int:
         return splits * self.sharers
@@ -180,7 +189,8 @@ class GpuGradientBanded(GpuGradientRecipe):
     @property
     def skips_rows(self) -> bool:
         """Say whether it pays to ask which filter rows reach the image."""
-        return self.problem.rows.span > max(7, self.problem.rows.nominal_size // 4)
+        rows = self.problem.rows
+        return self.problem.depth.taps == 1 and rows.span > max(7, rows.nominal_size // 4)
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -207,7 +217,7 @@ class _Writer:
     def write(self) -> Kernel:
         k, recipe, (_, across, down) = self.k, self.recipe, self.staging.grid
         copier = Copier(k, recipe.target)
-        with each_iteration(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as iteration:
+        with each_iteration(k, self.split, self.staging.stacks(k.batch, k.out_depth) * (across * down)) as iteration:
             place = [self.chunk, *k.unflatten(iteration, segment=across, strip=down)]
             self.x, self.grad = (
                 StagingWriter(k, staging, copier, tensor, place)
@@ -224,7 +234,7 @@ class _Writer:
         return k.kernel
 
     def add_tile(self, each: int, tile: Int) -> None:
-        k, recipe, rows, x, staging = self.k, self.recipe, self.problem.rows, self.x, self.staging
+        k, recipe, (depth, rows, _), x, staging = self.k, self.recipe, self.problem.axes, self.x, self.staging
         slot, dtype, grad_staging = self.slots[each], self.problem.dtype, recipe.stagings[1]
         # Threads 0-15 address the 16 rows of one block of the gradient, and threads 16-31 those of the next.
         image, row = k.unflatten(tile * TILE_ROWS + self.thread % 16, grad_image=recipe.images)
@@ -242,17 +252,19 @@ class _Writer:
         image, row = k.unflatten(tile * TILE_ROWS + self.thread % 8 + self.thread // 16 * 8, in_image=recipe.images)
         ky = k.let("ky", self.first_ky + self.thread // 8 % 2)
         iy = k.let("iy", (x.top + row) * rows.stride - rows.pad + ky * rows.dilation)
-        first = k.let("first_row", x.x_index(slot // self.problem.multiplier, image, iy - x.in_top))
+        first = k.let("first_row", x.x_index(slot // self.problem.multiplier, image * depth.stride, iy - x.in_top))
         has_row = k.let_condition("has_row", all_of(row < recipe.rows, x.top + row < k.out_height))
         reached = ceil_div(TILE_ROWS, recipe.images) + (TILE_ROWS % recipe.images > 0)
         low, high = taps_inside(k, "ky", rows, k.height, x.top + tile * TILE_ROWS // recipe.images, reached)
         for pair in range(recipe.pairs):
-            top, down = self.first_ky + 2 * pair, 2 * pair * rows.dilation
+            top = self.first_ky + 2 * pair
             with k.when(not recipe.skips_rows or all_of(top + 1 >= low, top < high)):
-                is_inside = all_of(has_row, ky + 2 * pair < rows.taps, within(iy + down, k.height))
-                index = k.let(
-                    "row_index", cast(select(is_inside, first + down * staging.x_row, staging.zeros), "int32")
-                )
+                # Each slice of the filter begins again at its first row.
+                kz = k.let("kz", (ky + 2 * pair) // rows.taps) if depth.taps > 1 else 0
+                down = 2 * pair * rows.dilation - kz * (rows.taps * rows.dilation)
+                is_inside = all_of(has_row, ky + 2 * pair < self.problem.filter_rows, within(iy + down, k.height))
+                source = first + down * staging.x_row + kz * (depth.dilation * staging.x_image)
+                index = k.let("row_index", cast(select(is_inside, source, staging.zeros), "int32"))
                 inputs = {
                     i: k.load_matrices(f"in_b{i}", x.x, index + i * BLOCK, 4, is_transposed=True)
                     for i in sorted({i for i, _ in staging.band})
@@ -278,14 +290,14 @@ class _Writer:
                 k.store(blocks, block * BLOCK * BLOCK + self.thread * 2, shuffle(total, [2 * half, 2 * half + 1]))
             k.barrier()
 
-        probe, downs = k.variable("probe", k.zero()), min(2 * recipe.pairs, problem.rows.taps)
+        probe, downs = k.variable("probe", k.zero()), min(2 * recipe.pairs, problem.filter_rows)
         for each, slot in enumerate(self.slots):
             channel = k.let("channel", self.chunk * recipe.out_channels + slot)
             exists = channel < problem.filters
             for down in range(downs):
                 lay_out([self.sums[each][down // 2, diagonal] for diagonal in recipe.diagonals], down % 2)
                 ky = self.first_ky + down
-                with k.when(all_of(exists, ky < problem.rows.taps)), k.loop("kx", self.thread, cols.taps, 32) as kx:
+                with k.when(all_of(exists, ky < problem.filter_rows)), k.loop("kx", self.thread, cols.taps, 32) as kx:
                     first = k.let(
                         "place", kx * cols.dilation + self.staging.lead - cols.pad - BLOCK * recipe.diagonals[0]
                     )
@@ -308,7 +320,7 @@ class _Writer:
             channel = k.let("channel", self.chunk * recipe.out_channels + self.slots[0] + later)
             ky = k.let("ky", self.first_ky + below)
             with (
-                k.when(all_of(channel < problem.filters, ky < problem.rows.taps)),
+                k.when(all_of(channel < problem.filters, ky < problem.filter_rows)),
                 k.loop("kx", self.thread, cols.taps, 32) as kx,
             ):
                 k.put(row, rows, channel, ky * cols.taps + kx, self.exact_sum(channel, ky, kx))
@@ -316,18 +328,26 @@ class _Writer:
     def exact_sum(self, channel: Int, ky: Int, kx: Int) -> Expr:
         """Sum this warp's share of one tap's gradient from global memory, with no zeros among its terms."""
         k, recipe, (_, across, down) = self.k, self.recipe, self.staging.grid
-        total, width = k.variable("exact", k.zero()), recipe.blocks * BLOCK
-        with each_iteration(k, self.split, ceil_div(k.batch, recipe.images) * (across * down)) as iteration:
+        total, width, (depth, rows, _) = k.variable("exact", k.zero()), recipe.blocks * BLOCK, self.problem.axes
+        kz, ky = (ky // rows.taps, ky % rows.taps) if depth.taps > 1 else (0, ky)
+        with each_iteration(k, self.split, self.staging.stacks(k.batch, k.out_depth) * (across * down)) as iteration:
             segment, strip, images = k.unflatten(iteration, segment=across, strip=down)
             with (
                 k.loop("tile", self.sharer, recipe.tiles, recipe.sharers) as tile,
                 k.loop("line", tile * TILE_ROWS, minimum((tile + 1) * TILE_ROWS, recipe.images * recipe.rows)) as line,
             ):
                 image, row = k.unflatten(line, image=recipe.images)
-                image, corner = (
-                    k.let("image", images * recipe.images + image),
+                if self.problem.is_volume:
+                    volume, front = locate_stack(k, images, recipe.images)
+                    image, oz = volume, k.let("oz", front + image)
+                else:
+                    image, oz = k.let("image", images * recipe.images + image), 0
+                corner, iz = (
                     (strip * recipe.rows + row, segment * width),
+                    oz * depth.stride - depth.pad + kz * depth.dilation,
                 )
-                with k.when(image < k.batch):
-                    add_tap_terms(k, total, image, k.let_index("filter", channel), (ky, kx), corner, (1, width))
+                with k.when(all_of(image < k.batch, oz < k.out_depth, within(iz, k.depth))):
+                    add_tap_terms(
+                        k, total, image, k.let_index("filter", channel), (ky, kx), corner, (1, width), (iz, oz)
+                    )
         return total
