@@ -94,6 +94,9 @@ class StagedModel(Model):
         self._copied = [
             place for place, key in enumerate(self._output_keys) if key in taken | {*self._output_keys[:place]}
         ]
+        # Where one part is the whole model, its inputs and results need no sorting, which a small model would notice.
+        ends = [(list(inputs), list(outputs)) for _, inputs, outputs in pipeline.stages]
+        self._is_one_part = ends == [(self._input_keys, self._output_keys)] and not has_state
         self._checked: list[Any] | None = None  # the shapes and types of the latest call
 
     def _initial_state(self) -> dict[Key, HostArray]:
@@ -113,6 +116,8 @@ class StagedModel(Model):
         like = None
         if [(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs] != self._checked:
             inputs, like = self._on_host(calls.in_order(self._names, inputs, {}))
+        elif self._is_one_part:
+            return self._stages[0](*inputs)
         values = dict(zip(self._input_keys, inputs, strict=False))
         if self._lock:
             with self._lock:

@@ -24,11 +24,11 @@ def _kind(node: Node) -> str:
     if node.label == "state":
         return "copy of state"
     if node.operator not in ("conv2d", "conv3d"):
-        return str(node["activation"].name) if node.operator == "activation" else node.operator
+        return node["activation"].name if node.operator == "activation" else node.operator
     if is_pointwise(node):
         return "pointwise"
     taps, stride = "×".join(str(each.taps) for each in node["walks"]), max(each.stride for each in node["walks"])
-    return f"{'depthwise' if is_depthwise(node) else 'dense'} {taps}" + f"/{stride}" * (stride > 1)
+    return f"{'depthwise' if is_depthwise(node) else 'dense'} {taps}" + f"/{stride}" * bool(stride > 1)
 
 
 def _tensor(value: Value) -> str:

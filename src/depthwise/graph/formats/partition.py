@@ -163,7 +163,8 @@ class Partition:
                     steps.add(step)
                     waiting += self._source.steps[step].inputs
             if outputs[level]:
-                pieces[level] = Piece(sorted(steps), list(inputs), list(outputs[level]))
+                ordered = dict.fromkeys(key for key in self._whole.inputs if key in inputs) | inputs
+                pieces[level] = Piece(sorted(steps), list(ordered), list(outputs[level]))
         return dict(sorted(pieces.items()))
 
     def _check_runtime(self, pieces: dict[int, Piece], hands_over: bool) -> None:
