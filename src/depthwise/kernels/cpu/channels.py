@@ -28,6 +28,8 @@ from depthwise.target import CpuTarget
 # Longer rows are cut into items of about this many outputs, so that threads can share them.
 _SEGMENT = 128
 _L2_SHARE = 256 * 1024
+# So many outputs of each channel repay staging a block's weights again.
+_SLAB_PIXELS = 512
 # A tile of several rows is straight-line code.
 _TALL_TILE_PRODUCTS = 400
 # Larger filters are bound by arithmetic, where one long row of sums loads fewer weights.
@@ -173,7 +175,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     def work(self, sizes: Sizes) -> int:
         segments = ceil_div(sizes.out_width, self.segment_tiles * self.columns * self.phases.count)
-        strips = math.prod(self.bands(sizes.out_height)) * sizes.out_depth
+        strips = math.prod(self.bands(sizes.out_height)) * math.prod(self.slabs(sizes.out_depth))
         return sizes.batch * ceil_div(self.vectors, self.block) * strips * segments
 
     @property
@@ -197,11 +199,25 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         problem, strips = self.problem, self.strips(out_height)
         if problem.depth.taps == 1:
             return 1, strips
-        pixel = min(self.block * self.inputs_per_vector, problem.channels) * problem.itemsize
-        row_bytes = problem.depth.span * problem.cols.nominal_size * pixel * problem.rows.stride
+        row_bytes = (
+            problem.depth.span * problem.cols.nominal_size * problem.channels * problem.itemsize * problem.rows.stride
+        )
         most = ceil_div(max(2 * _L2_SHARE // row_bytes, 2 * problem.rows.taps), self.rows)
         count = ceil_div(strips, most)
         return count, ceil_div(strips, count)
+
+    def slabs(self, out_depth: IntT) -> tuple[IntT | int, IntT | int]:
+        """Return the number of slabs in a volume, and the slices in each.
+
+        Every block of channels is finished in one slab before the next slab begins. Otherwise threads would each take
+        a block of the same pixels, and contend for their cache lines and pages.
+        """
+        rows, cols = self.problem.rows, self.problem.cols
+        if self.block >= self.vectors or not self.problem.is_volume:
+            return 1, out_depth
+        band = rows.nominal_outputs * cols.nominal_outputs // self.bands(rows.nominal_outputs)[0]
+        count = ceil_div(out_depth, ceil_div(_SLAB_PIXELS, max(1, band)))
+        return count, ceil_div(out_depth, count)
 
     def build(self) -> Kernel:
         return Writer(self).write()

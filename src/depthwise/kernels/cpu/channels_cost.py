@@ -77,7 +77,8 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
 
     blocks = ceil_div(recipe.vectors, recipe.block)
     cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
-    cycles += recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
+    stagings = recipe.bands(rows.nominal_outputs)[0] * recipe.slabs(slices)[0] if blocks > 1 else 1
+    cycles += stagings * recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
     if recipe.strip:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
         staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))

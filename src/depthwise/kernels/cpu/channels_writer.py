@@ -17,10 +17,10 @@ from depthwise.ir import (
     Kernel,
     Name,
     Pointer,
+    all_of,
     as_expr,
     ceil_div,
     differs,
-    is_constant,
     maximum,
     minimum,
     resize,
@@ -57,27 +57,29 @@ class Writer:
         self.is_streaming = can_prefetch and exceeds_caches(k)
         tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            bands, band_strips = recipe.bands(k.out_height)
-            strip, segment, self.oz, band, block, image = k.unflatten(
+            (bands, band_strips), (slabs, slab_slices) = recipe.bands(k.out_height), recipe.slabs(k.out_depth)
+            strip, segment, oz, block, slab, band, image = k.unflatten(
                 item,
                 strip=band_strips,
                 segment=ceil_div(tiles, recipe.segment_tiles),
-                oz=k.out_depth,
-                band=bands,
+                oz=slab_slices,
                 block=ceil_div(recipe.vectors, recipe.block),
+                slab=slabs,
+                band=bands,
             )
+            self.oz = k.let_index("oz", slab * slab_slices + oz)
             self.image, self.first_vector = image, k.let("first_vector", block * recipe.block)
             if recipe.stage_weights:
                 with k.when(differs(staged_block, block)):
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
             first = k.let("first_tile", segment * recipe.segment_tiles)
-            if not is_constant(bands, 1):  # the last band's spare items lie below the image
-                strip = k.let("strip", band * band_strips + strip)
+            strip = band * band_strips + strip
             row_block, row_phase = k.unflatten(strip, row_block=ceil_div(k.out_height, recipe.item_rows))
             top = k.let("first_row", row_block * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
-            if not is_constant(bands, 1):
-                top = k.let("first_row", select(strip < recipe.strips(k.out_height), top, k.out_height))
+            if self.problem.is_volume:  # the spare items of the last band and slab get no rows
+                exists = all_of(strip < recipe.strips(k.out_height), self.oz < k.out_depth)
+                top = k.let_index("first_row", select(exists, top, k.out_height))
             # The input's origin, and the elements between its pixels and between its rows.
             x = k.offset("x_image", k.x, image * k.x_image)
             pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch

@@ -19,8 +19,11 @@ from depthwise.kernels.gpu.cost import Usage, blocks_touched, register_use
 from depthwise.kernels.gpu.planes import PlaneRecipe, PlaneWriter, plane_tiles
 from depthwise.kernels.gpu.tiles import slice_choices
 from depthwise.kernels.recipe import Sizes
-from depthwise.problem.layer import Problem
+from depthwise.problem.layer import FULL_ALIGNMENT, Problem
 from depthwise.target import GpuTarget
+
+# Measured: what each further slice, or store in a row, costs a 3-D tile whose narrow stores fill sectors in turns.
+_PARTIAL_SECTORS = 0.12
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class GpuDirect(PlaneRecipe):
 
     def invalid_reason(self) -> str | None:
         return self.limit_violation(0) or super().invalid_reason()
+
+    def cost(self) -> float:
+        width, problem = self.widths[1], self.problem
+        if not problem.is_volume or width == self.columns or width * problem.itemsize >= FULL_ALIGNMENT:
+            return super().cost()
+        return super().cost() * (1 + _PARTIAL_SECTORS * (max(1, self.slices) + self.columns // width - 3))
 
     def usage(self) -> Usage:
         problem, warps = self.problem, self.group / 32

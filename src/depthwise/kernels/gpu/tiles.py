@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from depthwise.ir import Bool, Const, Expr, Int, Name, Pointer, all_of, ceil_div, multiply_add, within
 from depthwise.kernels.common.windows import each_tap, origin, taps_inside
-from depthwise.kernels.gpu.cost import GpuRecipe
+from depthwise.kernels.gpu.cost import Estimate, GpuRecipe
 from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
 
@@ -19,6 +19,8 @@ UNROLLED_TAPS = 64
 _LOOPED_TAPS = 16
 # The most multiply-adds in straight-line code, which bounds the time to compile.
 UNROLLED_PRODUCTS = 3600
+# Measured: how much the groups of each unit can read before the first of it is evicted.
+_L2_BYTES_PER_UNIT = 240 << 10
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,15 @@ class TileRecipe(GpuRecipe):
         assert isinstance(count, int)
         return sizes.batch * count
 
+    def estimate(self, batch: int) -> Estimate:
+        """Count an input slice again for each output slice whose loop meets it after it has left the L2 cache."""
+        estimate, problem, depth = super().estimate(batch), self.problem, self.problem.depth
+        read = estimate.memory_bytes * (1 - problem.outputs_per_image * problem.itemsize / problem.bytes_per_image)
+        if not self.loops_over_depth or read * estimate.resident <= _L2_BYTES_PER_UNIT:
+            return estimate
+        repeats = max(0, depth.products_inside() / depth.nominal_size - 1)
+        return replace(estimate, memory_bytes=estimate.memory_bytes + read * repeats)
+
     def counts(self, unroll: int) -> "TileCounts":
         counts, depth = TileCounts.of(*self.tilings, unroll), self.depth_tiling
         if not self.problem.is_volume:
@@ -153,13 +164,14 @@ class TileRecipe(GpuRecipe):
         rows, cols = self.tilings
         passes = max(1, depth.axis.mean_taps) if self.loops_over_depth else 1
         read, guarded, pairs = (passes, 0, passes) if self.loops_over_depth else depth.counts
-        # A slice's sums are open from its first input slice to its last, and share the weights of each.
+        # A slice's sums are open from its first input slice to its last, and weights are kept until their last use.
         open_slices = min(depth.tile, ceil_div(depth.axis.span, depth.axis.stride * depth.spacing))
         live = counts.live_values * min(depth.axis.taps, depth.tile * depth.axis.stride // depth.axis.spread or 1)
         if unroll and (depth.axis.taps > 1 or self.loops_over_depth):
             weights = counts.live_values - TileCounts.open_rows(rows) * cols.tile
             closing = (open_slices >= max(2, depth.axis.taps)) * (rows.tile - TileCounts.open_rows(rows))
-            live = weights * min(depth.axis.taps, open_slices) + (open_slices * rows.tile - closing) * cols.tile
+            planes = min(depth.axis.taps, (depth.tile - 1) * depth.axis.stride + 1)
+            live = weights * planes + (open_slices * rows.tile - closing) * cols.tile
         return replace(
             counts,
             products=counts.products * pairs,
