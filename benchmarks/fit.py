@@ -2,7 +2,8 @@
 
     python benchmarks/fit.py cuda sweep.jsonl --judge others.jsonl
 
-It needs SciPy. Copy the rates that it prints into the `Rates` class.
+Kernels with several results have rates of their own, so fit their sweeps apart. It needs SciPy.
+Copy the rates that it prints into the `Rates` class.
 """
 
 import argparse
@@ -16,10 +17,12 @@ from scipy.optimize import least_squares
 from sweep_cases import Case
 
 from depthwise import runtimes
-from depthwise.kernels import recipes_for
 from depthwise.kernels.cpu import channels_cost, nchw_cost
 from depthwise.kernels.gpu import cost
+from depthwise.kernels.gpu.compound import cost as compound_cost
 from depthwise.runtimes.cuda.runtime import target_of
+from depthwise.selection import heuristics
+from depthwise.selection.separate import Separate
 
 # Roughly, so that the rates keep their meaning.
 CYCLES_PER_US = {"cpu": 3000, "cuda": 1900}
@@ -32,6 +35,13 @@ CPU_RATES = {"NHWC": channels_cost.Rates, "NCHW": nchw_cost.Rates}
 H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, threads_per_unit=2048)
 
 
+def separate_cycles(recipe, batch):
+    if isinstance(recipe, Separate):
+        return sum(separate_cycles(each, batch) for each in (*recipe.parts, recipe.norm_pass) if each)
+    rates = cost.Rates() if isinstance(recipe, cost.GpuRecipe) else compound_cost.Rates()
+    return recipe.estimate(batch).cycles(rates) if hasattr(recipe, "estimate") else recipe.cost() * batch
+
+
 def read(paths, target, layout):
     """For each case, its (recipe, function from rates to cycles, microseconds)."""
     cases = defaultdict(list)
@@ -39,9 +49,12 @@ def read(paths, target, layout):
         with open(path) as lines:
             for line in map(json.loads, lines):
                 case = Case(*line["case"])
-                kinds = {kind.name: kind for kind in recipes_for(target, case.problem.computes)}
+                kinds = {kind.name: kind for kind in heuristics.kinds_for(case.problem, target)}
                 recipe = kinds[line["schedule"]](case.problem, target, **line["options"])
-                if isinstance(recipe, cost.GpuRecipe):
+                if isinstance(recipe, Separate) and target == H100:  # its own rates are not fitted with these
+                    cycles = separate_cycles(recipe, case.batch)
+                    cases[path, case].append((recipe, lambda rates, cycles=cycles: cycles, line["us"]))
+                elif isinstance(recipe, cost.GpuRecipe | compound_cost.EstimatedRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))
                 elif case.layout == layout and recipe.name in CPU_MODELS:
                     cases[path, case].append((recipe, partial(CPU_MODELS[recipe.name], recipe), line["us"]))
@@ -82,7 +95,10 @@ def main():
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
     target, kind = (H100, cost.Rates) if is_gpu else (runtimes.get("cpu").target, CPU_RATES[options.layout])
-    cases, start = read(options.sweeps, target, options.layout), np.log(list(asdict(kind()).values()))
+    cases = read(options.sweeps, target, options.layout)
+    if is_gpu and all(case.problem.is_compound for _, case in cases):
+        kind = compound_cost.Rates
+    start = np.log(list(asdict(kind()).values()))
     report("current rates", cases, kind())
 
     def loss(logs):

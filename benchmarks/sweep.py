@@ -13,30 +13,43 @@ from functools import partial
 from itertools import groupby, product
 
 import numpy as np
-from sweep_cases import NETWORKS, Case, folded
+from sweep_cases import NETWORKS, ROLES, Case, folded
 
 from depthwise import runtimes
 from depthwise.engine import compile
 from depthwise.engine.specialize import Request
 from depthwise.selection import heuristics
+from depthwise.selection.separate import Separate
 from depthwise.tuning.harness import Harness
 
 
+def family(recipe):
+    """A schedule's name. Those with several results also differ much by their lanes and by loading ahead."""
+    return recipe.name, *(getattr(recipe, name, 0) for name in ("lanes", "ahead") if recipe.problem.is_compound)
+
+
 def sample(case, target, options):
-    """The model's favourites, each schedule's favourites, and a random few of the plausible rest."""
+    """The model's favourites, each family's favourites, and a random few of the plausible rest."""
     ranked = sorted(heuristics.candidates(case.problem, target), key=lambda recipe: recipe.cost())
     plausible = [recipe for recipe in ranked if recipe.cost() < options.within * ranked[0].cost()]
     chosen = ranked[: options.best]
-    for name in {recipe.name for recipe in plausible}:
-        chosen += [recipe for recipe in plausible if recipe.name == name][: options.each]
+    for wanted in dict.fromkeys(map(family, plausible)):
+        chosen += [recipe for recipe in plausible if family(recipe) == wanted][: options.each]
+    chosen += [recipe for recipe in ranked if isinstance(recipe, Separate)]
     rest = [recipe for recipe in plausible if recipe not in chosen]
     chosen += random.Random(f"{case}{options.seed}").sample(rest, min(options.random, len(rest)))
     return [(case, recipe) for recipe in dict.fromkeys(chosen)]
 
 
+def kernels(recipe):
+    if not isinstance(recipe, Separate):
+        return [recipe]
+    return [each for part in (*recipe.parts, recipe.norm_pass) if part for each in kernels(part)]
+
+
 def compile_job(language, compiler, job):
-    spec = compile.without_body(compile.write(job[1], language, job[1].target))
-    return job, replace(spec, binary=compiler.compile(spec.source, spec.kernel))
+    specs = {each: compile.without_body(compile.write(each, language, each.target)) for each in kernels(job[1])}
+    return job, {each: replace(spec, binary=compiler.compile(spec.source, spec.kernel)) for each, spec in specs.items()}
 
 
 def sweep(runtime, pool, jobs):
@@ -45,21 +58,31 @@ def sweep(runtime, pool, jobs):
     # Compilers at work would disturb a CPU's times.
     compiled = (pool.imap if runtime.device.is_gpu else pool.map)(work, jobs)
     for case, results in groupby(compiled, key=lambda result: result[0][0]):
-        specs, problem = {recipe: spec for (_, recipe), spec in results}, case.problem
+        specs, problem = {recipe: own for (_, recipe), own in results}, case.problem
         request = Request(problem, runtime, case.sizes, None, folded(problem) if problem.scaling else None)
-        harness = Harness(request, next(iter(specs)))
-        harness.compiled |= specs
+        programs = {kernel: spec for own in specs.values() for kernel, spec in own.items()}
+        # Separate kernels are the ones that a fused kernel is checked against.
+        harness = Harness(request, min(specs, key=lambda recipe: not isinstance(recipe, Separate)), programs)
         timers = {recipe: harness.timer(recipe) for recipe in specs}
         rounds = [[timer() for timer in timers.values()] for _ in range(1 if runtime.device.is_gpu else 10)]
         for recipe, seconds in zip(timers, np.median(rounds, axis=0), strict=True):
             figures = {"us": 1e6 * seconds, "is_right": harness.is_right(recipe)}
-            yield case, recipe, figures | (registers(runtime.program(specs[recipe])) if runtime.device.is_gpu else {})
+            yield (
+                case,
+                recipe,
+                figures
+                | (
+                    registers(runtime.program(programs[recipe])) if runtime.device.is_gpu and recipe in programs else {}
+                ),
+            )
 
 
 def registers(program):
     from cuda.bindings import driver as cu
 
-    return {"registers": cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, program.function)[1]}
+    kinds = cu.CUfunction_attribute
+    wanted = {"registers": kinds.CU_FUNC_ATTRIBUTE_NUM_REGS, "spilled_bytes": kinds.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES}
+    return {name: cu.cuFuncGetAttribute(kind, program.function)[1] for name, kind in wanted.items()}
 
 
 def main():
@@ -70,7 +93,7 @@ def main():
     parser.add_argument("--layer", nargs="+", default=[""], help="parts of the names to keep")
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--layout", nargs="+", default=["NHWC", "NCHW"])
-    parser.add_argument("--role", nargs="+", choices=["forward", "input", "weights", "generic"], default=["forward"])
+    parser.add_argument("--role", nargs="+", choices=ROLES, default=["forward"])
     parser.add_argument("--batch", type=int, help="default: 64 on a GPU, else 1")
     parser.add_argument("--weight-order", choices=["taps", "channels"], help="default: the layout's own")
     parser.add_argument("--within", type=float, default=2.0, help="the most estimated cost, over the least")

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from depthwise import Quant, bench, dtypes
+from depthwise import Activation, Quant, bench, dtypes
 from depthwise.engine.specialize import any_size
 from depthwise.kernels import Sizes
 from depthwise.problem.backward import input_gradient
 from depthwise.problem.folding import fold
+from depthwise.problem.fused import Activate, ChannelStatistics, NormGradient, ScaleShift
 from depthwise.problem.layer import UNIT_AXIS, Axis, Problem
 
 
@@ -52,13 +53,27 @@ def folded(problem):
     return fold(replace(problem, weight_dtype=problem.dtype, scaling=None), quant, w, None)
 
 
+def _block(before, after):
+    """The two passes of a layer between two batch norms, with these activations after them."""
+    prologue = (ScaleShift(), Activate(Activation(before)))
+    backward = {"computes": "both_gradients", "grad_prologue": (NormGradient(Activation(after)),)}
+    return {
+        f"{before}_forward": {"prologue": prologue, "epilogue": (ChannelStatistics(),)},
+        f"{before}_backward": {"prologue": prologue, **backward},
+    }
+
+
+FUSED = _block("relu6", "relu6") | _block("silu", "identity")
+ROLES = ["forward", "input", "weights", "generic", "both", *FUSED]
+
+
 class Case(NamedTuple):
     layer: str
     dtype: str
     layout: str
     weight_order: str
     batch: int
-    role: str = "forward"  # or the gradient of the "input", or of the "weights"; or "generic", for any size
+    role: str = "forward"  # or the gradient of the "input", of the "weights" or "both"; "generic"; or one of FUSED
 
     @property
     def problem(self):
@@ -84,6 +99,10 @@ class Case(NamedTuple):
             return replace(forward, depth=depth, rows=any_size(rows, rows.outputs), cols=any_size(cols, cols.outputs))
         if self.role == "input":
             return input_gradient(forward)
+        if self.role == "both":
+            return replace(forward, computes="both_gradients")
+        if self.role in FUSED:  # as under autocast
+            return replace(forward, weight_dtype="float32", may_round_weights=forward.itemsize == 2, **FUSED[self.role])
         return replace(forward, computes="weight_gradient" if self.role == "weights" else "output")
 
     @property

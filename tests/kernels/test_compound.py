@@ -60,6 +60,18 @@ def test_a_mean_far_from_zero_leaves_the_variance_accurate(device, layout):
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated", "cuda"], indirect=True)
+def test_no_single_outlier_spoils_the_variance(device):
+    call = CompoundCall(Case((24, 24), 2, batch=1, layout="NCHW"), "statistics")
+    for recipe in _each_schedule(call, device):
+        for place in (6, 12, 18):  # where the pivot is sampled
+            call.arrays["x"][...] = 0
+            call.arrays["x"][..., place, place] = 1e3
+            results = call.run(recipe, device)
+            wanted = results["y"].astype(float).var(call.pixel_axes)
+            np.testing.assert_allclose(results["output_variance"], wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "simulated", "cuda"], indirect=True)
 def test_one_value_for_each_channel_has_no_variance(device):
     call = CompoundCall(Case((1, 1), batch=1, dtype="bfloat16"), "statistics")
     for recipe in _each_schedule(call, device):

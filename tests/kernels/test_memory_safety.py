@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import compound_calls
 import pytest
 import sweeps
 import trials
@@ -51,6 +52,13 @@ def test_every_schedule_of_volumes(first, stop):
 def test_fused_operations(first, stop):
     ran = {tuple(key.split()) for key in _counts("fused", first, stop)}
     assert {(job, name) for job in trials.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job)} <= ran
+
+
+@_seeds(1, 41, 10)
+def test_kernels_with_several_results(first, stop):
+    ran = {tuple(key.split()) for key in _counts("compound", first, stop)}
+    for task in compound_calls.TASKS:
+        assert {(task, name) for name in compound_calls.schedules(trials.TARGETS["cpu"], task)} <= ran
 
 
 @_seeds(1, 151, 5)

@@ -7,6 +7,7 @@ import re
 from contextlib import nullcontext
 from dataclasses import replace
 
+import compound_calls
 import fused_trials
 import public_data
 import pytest
@@ -18,6 +19,8 @@ from isolated_runs import kernels_of
 from simulator import HOPPER
 
 import depthwise as dw
+from depthwise.engine import lower
+from depthwise.executable import ExecutableBuilder
 from depthwise.graph import formats
 from depthwise.kernels.common import partial_sums
 from depthwise.kernels.gpu import strided_copy
@@ -166,3 +169,21 @@ def test_every_kernel_of_a_model_compiles(nvrtc, name, data):
     shapes = [tuple(size if isinstance(size, int) else 1 for size in shape) for shape in graph.input_shapes]
     for kernel in kernels_of(graph, shapes, _target(90)):
         _assert_compiles(nvrtc, kernel, 90)
+
+
+def _compound_trials():
+    """Each schedule meets every twist, on the three generations in turn. By default it meets one."""
+    names = [(task, name) for task in compound_calls.TASKS for name in compound_calls.schedules(HOPPER, task)]
+    for turn, (task, name) in enumerate(names):
+        for place, twist in enumerate(compound_calls.TWISTS):
+            marks = () if place == turn else pytest.mark.full
+            yield pytest.param(task, name, twist, list(GPUS)[place % len(GPUS)], marks=marks)
+
+
+@pytest.mark.parametrize(("task", "name", "twist", "capability"), list(_compound_trials()))
+def test_kernels_with_several_results(nvrtc, task, name, twist, capability):
+    call, recipe = compound_calls.find(_target(capability), task, name, twist, 0)
+    into = ExecutableBuilder(recipe.target)
+    lower.layers([lower.Stage(recipe, call.sizes)], list(call.arrays), None, into)
+    for each in into.recipes:
+        _assert_compiles(nvrtc, each.build(), capability)

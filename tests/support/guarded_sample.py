@@ -5,6 +5,7 @@ For each seed from FIRST up to STOP, KIND runs:
   schedules   one kernel of each schedule in each job
   volumes     as schedules, on 3-D layers
   fused       one kernel of each float schedule in each job, with every fused operation on both sides
+  compound    one kernel of each schedule for y with its statistics, and for both gradients
   causal      a random causal convolution, forward and backward, and an update of its state
 """
 
@@ -13,6 +14,7 @@ import random
 import sys
 from collections import Counter
 
+import compound_calls
 import fused_trials
 import guarded_cpu
 import sweeps
@@ -94,6 +96,22 @@ def fused(seed):
         counts.update(["problems", processor, f"{job} {name}"])
 
 
+def compound(seed):
+    tasks = compound_calls.TASKS
+    pairs = [(task, name) for task in tasks for name in compound_calls.schedules(trials.TARGETS["cpu"], task)]
+    for turn, (task, name) in enumerate(pairs, seed * (len(pairs) + 1)):
+        processor, twist = _processor(turn), ("plain", "any_size", "channel_slice", "not_finite")[turn % 4]
+        with guarded_cpu.installed(processor) as cpu:
+            call, recipe = compound_calls.find(cpu.target, task, name, twist, turn)
+            for end in ENDS:
+                print(f"{processor}, {end} guarded: {recipe.schedule} on {task} {call.case}", flush=True)
+                cpu.guard(end)
+                call.verify(
+                    recipe, "cpu", lambda values, device, *rest, end=end: sweeps.ExactView(values, device, end, *rest)
+                )
+        counts.update(["problems", processor, f"{task} {name}"])
+
+
 def causal(seed):
     import guarded_causal
 
@@ -114,5 +132,5 @@ if __name__ == "__main__":
     faulthandler.enable()
     kind, first, stop = sys.argv[1:]
     for seed in range(int(first), int(stop)):
-        {"layers": layers, "schedules": schedules, "volumes": volumes, "fused": fused, "causal": causal}[kind](seed)
+        {each.__name__: each for each in (layers, schedules, volumes, fused, compound, causal)}[kind](seed)
     print(dict(sorted(counts.items())))

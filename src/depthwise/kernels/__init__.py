@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from depthwise.kernels.cpu.channels import CpuChannels
+from depthwise.kernels.cpu.compound_packed import CpuCompoundPacked
 from depthwise.kernels.cpu.direct import CpuDirect
 from depthwise.kernels.cpu.dots import CpuDots
 from depthwise.kernels.cpu.gradient_direct import CpuGradientDirect
@@ -23,8 +24,8 @@ _Kinds: TypeAlias = tuple[type[TunableRecipe[Any]], ...]
 _CPU: dict[Task, _Kinds] = {
     "output": (CpuChannels, CpuRows, CpuPlanes, CpuDirect, CpuDots, Gather, Im2col),
     "weight_gradient": (CpuGradientPacked, CpuGradientDirect),
-    "statistics": (),
-    "both_gradients": (),
+    "statistics": (CpuCompoundPacked,),
+    "both_gradients": (CpuCompoundPacked,),
 }
 
 

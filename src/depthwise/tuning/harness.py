@@ -1,6 +1,6 @@
 """The tuner's own buffers, on which a problem's kernels are checked and timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -57,7 +57,9 @@ def _agree(got: HostArray, expected: HostArray) -> bool:
 
 def _agree_roughly(got: HostArray, expected: HostArray, dtype: DType) -> bool:
     """Say whether two results differ by no more than fusing explains, since separate launches round between steps."""
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    if np.array_equal(got.view(np.uint8), expected.view(np.uint8)):
+        return True
+    got, expected = (each.astype(np.float64 if each.itemsize == 8 else np.float32) for each in (got, expected))
     share = float(dtypes.float_facts(dtype).eps) * (4 if dtypes.ITEMSIZE[dtype] == 2 else 1000)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return np.allclose(got, expected, 0, share * scale, equal_nan=True)
@@ -66,12 +68,12 @@ def _agree_roughly(got: HostArray, expected: HostArray, dtype: DType) -> bool:
 class Harness:
     """Runs a problem's candidates. A candidate is right if it gives the default's results."""
 
-    def __init__(self, request: Request, default: TunableRecipe[Any]) -> None:
+    def __init__(self, request: Request, default: TunableRecipe[Any], compiled: Mapping[Any, ProgramSpec] = {}) -> None:
         problem, runtime, sizes = request.problem, request.runtime, request.sizes
         self.problem, self.runtime, self.constants = problem, runtime, Constants(runtime)
         self.stream = runtime.default_stream if isinstance(runtime, DeviceRuntime) else request.stream
         # The programs of the candidates, which stay out of the engine's cache.
-        self.compiled: dict[Any, ProgramSpec] = {}
+        self.compiled = dict(compiled)
         pitches = (
             (problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else (problem.channels, problem.out_channels)
         )

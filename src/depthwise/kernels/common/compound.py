@@ -33,8 +33,9 @@ from depthwise.kernels.common.accessors import Input, Output
 from depthwise.kernels.common.builders import LayerBuilder
 from depthwise.kernels.common.partial_sums import add_rows, columns_per_item
 from depthwise.kernels.recipe import Recipe, Sizes, TargetT, TunableRecipe
+from depthwise.problem.backward import backward_axis
 from depthwise.problem.fused import with_operands
-from depthwise.problem.layer import Problem
+from depthwise.problem.layer import Axis, Problem
 from depthwise.problem.operands import Operand
 from depthwise.target import GpuTarget, Target
 
@@ -47,6 +48,45 @@ def device_limit_reason(target: Target) -> str | None:
     if isinstance(target, GpuTarget) and (target.arrays < _ARRAYS or target.array_bytes or target.loop_turns):
         return "this device binds too few arrays, or too little of each"
     return None
+
+
+def pixel_axes(problem: Problem) -> tuple[Axis, Axis]:
+    """Return the walks whose outputs are the pixels of the image that a kernel writes: y, or x's gradient."""
+    rows, cols = problem.rows, problem.cols
+    return (rows, cols) if problem.computes == "output" else (backward_axis(rows), backward_axis(cols))
+
+
+def _bias_tap(axis: Axis) -> int:
+    """Return the first tap that pairs no output with the padding before x."""
+    return ceil_div(axis.pad, axis.dilation)
+
+
+def _reach_of_bias_tap(axis: Axis, outputs: Int) -> Int:
+    return (outputs - 1) * axis.stride - axis.pad + _bias_tap(axis) * axis.dilation + 1
+
+
+def bias_tap_index(problem: Problem) -> int:
+    """Return the tap by which a walk over x's pixels meets each of y's gradients once, and so can sum the bias's."""
+    return _bias_tap(problem.rows) * problem.cols.taps + _bias_tap(problem.cols)
+
+
+def bias_reason(problem: Problem) -> str | None:
+    """Say why a walk over x's pixels cannot sum the bias's gradient, or return None."""
+    for axis in (problem.rows, problem.cols) if problem.computes != "output" and problem.bias_dtype else ():
+        if _bias_tap(axis) >= axis.taps or (axis.size and _reach_of_bias_tap(axis, axis.nominal_outputs) > axis.size):
+            return "the padding is too wide for it to sum the bias's gradient"
+    return None
+
+
+def pixel_extent(problem: Problem, height: Int, width: Int, out_height: Int, out_width: Int) -> tuple[Int, Int]:
+    """Return the rows and columns of pixels. With run-time sizes, the bias may need some of the padding after x."""
+    if problem.computes == "output":
+        return out_height, out_width
+
+    def extent(axis: Axis, size: Int, outputs: Int) -> Int:
+        return maximum(size, _reach_of_bias_tap(axis, outputs)) if problem.bias_dtype and axis.size is None else size
+
+    return extent(problem.rows, height, out_height), extent(problem.cols, width, out_width)
 
 
 class CompoundRecipe(TunableRecipe[TargetT]):

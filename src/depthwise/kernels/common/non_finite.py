@@ -7,9 +7,10 @@ it computes them again from their real terms alone. Finite data pays only for lo
 
 from collections.abc import Iterable, Sequence
 
-from depthwise.ir import Expr, Int, Name, is_nan, maximum, minimum, multiply_add
+from depthwise.ir import Expr, Int, Name, all_of, is_nan, maximum, minimum, multiply_add, within
 from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder, GradientBuilder
+from depthwise.kernels.common.compound import CompoundBuilder
 from depthwise.kernels.common.windows import each_tap, outputs_inside
 
 
@@ -71,3 +72,15 @@ def add_tap_terms(
             grad = k.grad.read("grad", image, channel, k.grad.row_at(slices[1], oy), ox)
             k.assign(part, multiply_add(value, grad, part))
         k.assign(total, total + part)
+
+
+def add_pixel_term(k: CompoundBuilder, total: Name, image: Int, channel: Int, tap: Int, iy: Int, ix: Int) -> None:
+    """Add to the gradient of one filter's tap the term of one pixel of x, if an output reads it through that tap."""
+    rows, cols = k.problem.rows, k.problem.cols
+    kx, ky = k.unflatten(tap, kx=cols.taps)
+    top, left = k.let("top", iy + rows.pad - ky * rows.dilation), k.let("left", ix + cols.pad - kx * cols.dilation)
+    is_inside = all_of(within(top, k.out_height * rows.stride), within(left, k.out_width * cols.stride))
+    with k.when(is_inside), k.when(all_of(top % rows.stride < 1, left % cols.stride < 1)):
+        value = k.input.read("in", image, channel // k.problem.multiplier, iy, ix)
+        grad = k.grad.read("grad", image, channel, top // rows.stride, left // cols.stride)
+        k.assign(total, multiply_add(value, grad, total))

@@ -1,14 +1,31 @@
 """Emits the sums over pixels that the batch norms on either side of a layer need, for any schedule's vectors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from depthwise.activation import IDENTITY
-from depthwise.ir import Bool, Expr, Int, Name, cast, multiply_add, select
+from depthwise.ir import Bool, Expr, Int, Name, cast, maximum, minimum, multiply_add, select
 from depthwise.kernels.common.accessors import Channels
 from depthwise.kernels.common.compound import CompoundBuilder
 from depthwise.kernels.common.derivatives import times_derivative
 from depthwise.kernels.common.fused import emit
 from depthwise.problem.fused import Activate
+
+# The pivot is the median of so many outputs, so that no single outlier, such as an impulse, becomes it.
+PIVOT_SAMPLES = 3
+
+
+def pivot_sample(k: CompoundBuilder, which: Int) -> tuple[Int, Int, Int, Int]:
+    """Return the image, slice, row and column of a sample. They lie far apart, and away from the padding."""
+    slice, row, column = (
+        size * (which + 1) // (PIVOT_SAMPLES + 1) for size in (k.out_depth, k.out_height, k.out_width)
+    )
+    return (k.batch - 1) * which // (PIVOT_SAMPLES - 1), slice, row, column
+
+
+def pivot_of(k: CompoundBuilder, samples: Sequence[Expr]) -> Expr:
+    a, b, c = samples
+    return k.let("pivot", maximum(minimum(a, b), minimum(maximum(a, b), c)))
 
 
 class Statistics:

@@ -102,15 +102,41 @@ class Packer:
             first = k.let("first_filter", first_filter(vector, lanes, problem.filters))
             if slot * lanes // repeats * problem.itemsize % CACHE_LINE == 0:
                 k.prefetch(pixel, first // repeats + _PREFETCH_DISTANCE * self.tensor.pitch)
-            if lanes % repeats == 0:
-                at = Coord(image, tensor.for_channels(first // repeats, lanes // repeats), row, column)
-                loaded = tensor.value("widened", k.load("loaded", pixel, first // repeats, lanes // repeats), at)
-                value = shuffle(loaded, [lane // repeats for lane in range(lanes)])
+            k.store(to, slot * self.window.size, self.vector_of(pixel, place, first))
+
+    def vector_of(self, pixel: Pointer, place: _Pixel, first: Int) -> Expr:
+        """Return an NHWC pixel's values for the vector that begins with this filter."""
+        k, tensor, lanes, repeats, (image, row, column) = self.k, self.tensor, self.window.lanes, self.repeats, place
+        if lanes % repeats == 0:
+            at = Coord(image, tensor.for_channels(first // repeats, lanes // repeats), row, column)
+            loaded = tensor.value("widened", k.load("loaded", pixel, first // repeats, lanes // repeats), at)
+            return shuffle(loaded, [lane // repeats for lane in range(lanes)])
+        sources = [(first + lane) // repeats for lane in range(lanes)]
+        at = Coord(image, tensor.for_channels(0, sources), row, column)
+        return tensor.value("widened", pack([k.load("loaded", pixel, each) for each in sources]), at)
+
+    def pack_row(self, to: Pointer, place: _Pixel, vectors: tuple[Int, Int], width: int, pitch: int) -> None:
+        """Pack one row from a column that may lie outside the image, with a pixel's vectors side by side.
+
+        Pixels lie `pitch` vectors apart, which in NCHW must be 1.
+        """
+        k, tensor, lanes, (image, row, left) = self.k, self.tensor, self.window.lanes, place
+        first = k.let("first_inside", minimum(maximum(-left, 0), width))
+        stop = k.let("stop_inside", maximum(minimum(tensor.width - left, width), first))
+        with k.when(is_inside := within(row, tensor.height)):
+            self.clear(to, 0, first * pitch)
+            self.clear(to, stop * pitch, width * pitch)
+            if k.problem.layout == "NCHW":
+                self.transpose(to, place, vectors[0], first, stop)
             else:
-                sources = [(first + lane) // repeats for lane in range(lanes)]
-                at = Coord(image, tensor.for_channels(0, sources), row, column)
-                value = tensor.value("widened", pack([k.load("loaded", pixel, each) for each in sources]), at)
-            k.store(to, slot * self.window.size, value)
+                with k.loop("column", first, stop) as column:
+                    pixel = k.offset("pixel", tensor.pointer, tensor.element(image, 0, row, left + column))
+                    packed = k.offset("packed_pixel", to, (column * pitch - vectors[0]) * lanes)
+                    with k.loop("vector", *vectors) as vector:
+                        own = k.let("first_filter", first_filter(vector, lanes, k.problem.filters))
+                        k.store(packed, vector * lanes, self.vector_of(pixel, (image, row, left + column), own))
+        with k.unless(is_inside):
+            self.clear(to, 0, width * pitch)
 
     def transpose(self, to: Pointer, place: _Pixel, vector: Int, first: Int, stop: Int) -> None:
         """Pack the columns from `first` up to `stop` of an NCHW row, whose column 0 is at `place`."""

@@ -110,9 +110,7 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
     def usage(self) -> Usage: ...
 
     def nominal_sizes(self, batch: int) -> Sizes:
-        depth, rows, cols = self.problem.axes
-        plane = rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
-        return Sizes(batch, 0, 0, *plane, depth.nominal_size, depth.nominal_outputs)
+        return nominal_sizes(self.problem, batch)
 
     def limit_violation(self, shared_bytes: int) -> str | None:
         if reason := group_violation(self.group_size, self.target):
@@ -175,6 +173,12 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
         issue = ceil_div(self.group_size, target.warp) * target.warp / target.lanes_per_unit
         return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
+
+
+def nominal_sizes(problem: Problem, batch: int) -> Sizes:
+    depth, rows, cols = problem.axes
+    plane = rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
+    return Sizes(batch, 0, 0, *plane, depth.nominal_size, depth.nominal_outputs)
 
 
 def blocks_per_run(run: int, step: int, block: int) -> float:

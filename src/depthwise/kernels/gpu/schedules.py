@@ -3,6 +3,8 @@
 from typing import Any
 
 from depthwise.kernels.gpu.banded import GpuBanded
+from depthwise.kernels.gpu.compound.staged import GpuStagedStrips
+from depthwise.kernels.gpu.compound.strips import GpuStrips
 from depthwise.kernels.gpu.direct import GpuDirect
 from depthwise.kernels.gpu.dots import GpuDots
 from depthwise.kernels.gpu.gradient_banded import GpuGradientBanded
@@ -28,6 +30,6 @@ BY_TASK: dict[Task, tuple[type[TunableRecipe[Any]], ...]] = {
         GpuGradientLines,
         GpuGradientBanded,
     ),
-    "statistics": (),
-    "both_gradients": (),
+    "statistics": (GpuStrips, GpuStagedStrips),
+    "both_gradients": (GpuStrips, GpuStagedStrips),
 }

@@ -31,7 +31,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.common.accessors import Accessor, lanes_of
 from depthwise.kernels.common.compound import CompoundBuilder, CompoundRecipe
-from depthwise.kernels.common.norms import PrologueGradient, Statistics
+from depthwise.kernels.common.norms import PIVOT_SAMPLES, PrologueGradient, Statistics, pivot_of, pivot_sample
 from depthwise.kernels.recipe import Sizes, even_splits
 from depthwise.problem.fused import chain_cost
 from depthwise.problem.layer import Problem
@@ -212,11 +212,10 @@ class _StatisticsStep(_Step):
 
     def begin(self) -> None:
         k, tensor = self.k, self.images.tensor
-        # Padding makes the outputs at the edges unlike the rest.
-        middle = tensor.element(0, self.first, tensor.row_at(tensor.depth // 2, tensor.height // 2), tensor.width // 2)
-        self.statistics = Statistics(
-            k, k.widen("pivot", k.load("pivot", tensor.pointer, middle, self.channels)), self.lanes
-        )
+        places = (pivot_sample(k, which) for which in range(PIVOT_SAMPLES))
+        indices = (tensor.element(image, self.first, tensor.row_at(z, y), x) for image, z, y, x in places)
+        samples = [k.widen("sample", k.load("sample", tensor.pointer, index, self.channels)) for index in indices]
+        self.statistics = Statistics(k, pivot_of(k, samples), self.lanes)
         self.sums = self.statistics.sums
 
     def process(self, loaded: list[Expr], image: Int, pixel: Int, guard: Bool) -> None:

@@ -1,0 +1,1 @@
+"""The GPU schedules that compute y with its statistics, or both gradients, in one pass over memory."""
