@@ -277,29 +277,29 @@ def test_backward_runs_every_kind_of_layer_beside_pytorch(layout, dtype, batch):
     for record in bench.run(PEER_LAYERS[1:] if layout == "NHWC" else PEER_LAYERS[::3], settings):
         figures = record.as_dict()
         assert (figures["correct"], figures["absent"], list(figures["peers"])) == (True, {}, [peers.PYTORCH])
-        assert figures["time_us"] == pytest.approx(figures["input_gradient_us"] + figures["weight_gradient_us"])
+        assert min(figures[name] for name in ("time_us", "input_gradient_us", "weight_gradient_us")) > 0
         assert figures["forward_backward_us"] == pytest.approx(figures["time_us"] + figures["forward_us"])
         theirs = figures["peers"][peers.PYTORCH]["forward_backward_us"]
         assert figures["forward_backward_speedup"] == pytest.approx(theirs / figures["forward_backward_us"])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.full), "cuda"], indirect=True)
-def test_backward_counts_each_gradients_tensors_once(device):
+def test_backward_counts_each_tensor_once(device):
     layer = replace(SMALL, bias=np.arange(6.0))
     (record,) = bench.run([layer], Settings(device, batch=3, peers=False, rounds=1, backward=True))
     assert record.measurement.correct and min(record.measurement.passes.values()) > 0
-    assert record.bytes_moved == 4 * (2 * (2 * 3 * 9 * 8 * 6 + 9 * 6) + 6)
+    assert record.bytes_moved == 4 * (3 * 3 * 9 * 8 * 6 + 2 * 9 * 6 + 6)
     assert record.multiply_adds == 2 * 3 * layer.products_per_image
 
 
 def test_pytorch_gets_its_fastest_way_to_both_gradients():
-    own = {"forward": 1, "input_gradient": 2, "weight_gradient": 3}
+    own = {"forward": 1, "input_gradient": 2, "weight_gradient": 3, comparison.BOTH: 4}
     ways = {
         "row": {"forward": 4, "input_gradient": 20, "weight_gradient": 20, comparison.BOTH: 30},
         "column": {"forward": 9, "input_gradient": 10, "weight_gradient": 15, comparison.BOTH: 28},
     }
     peer = comparison.compare(Measurement("", 0.5), own, ways, list).peers[peers.PYTORCH]
-    assert (peer.note, peer.seconds, peer.speedup, peer.passes["forward"]) == ("column", 25, 5, 4)
+    assert (peer.note, peer.seconds, peer.speedup, peer.passes["forward"]) == ("column", 25, 6.25, 4)
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])

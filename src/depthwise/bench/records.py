@@ -10,6 +10,8 @@ from depthwise.bench.layer import Layer
 
 # The calls of a training step. The last two are its backward pass.
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = PASSES = ("forward", "input_gradient", "weight_gradient")
+# This is one call for all the gradients.
+BOTH = "both"
 SMALL_FILTER_TAPS = 25
 
 
@@ -38,7 +40,7 @@ class Measurement:
     peers: dict[str, PeerTime] = field(default_factory=dict)
     # Why each other peer has no time.
     absent: dict[str, str] = field(default_factory=dict)
-    # With `Settings.backward`, the seconds of each of `PASSES`; `seconds` is then the two gradients' sum.
+    # With `Settings.backward`, the seconds of each of `PASSES`; `seconds` is then that of one call for both gradients.
     passes: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -1,5 +1,6 @@
 """Run layers on a device, and set each time beside the layer's floor."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
@@ -43,8 +44,9 @@ def run(layers: Iterable[Layer], settings: Settings) -> list[Record]:
             moved, products = workload.bytes_moved, settings.batch * layer.products_per_image
             bandwidth = _bandwidth(device, moved)
             if settings.backward:
-                # Each gradient has the forward call's multiply-adds and tensors, but only one of them the bias.
-                moved, products = 2 * moved - (0 if workload.bias is None else workload.bias.nbytes), 2 * products
+                # One kernel reads x and y's gradient, writes x's, and reads the weights and writes their gradient.
+                moved += settings.batch * layer.channels * math.prod(layer.size) * workload.probes.itemsize
+                moved, products = moved + workload.weights.nbytes, 2 * products
             floors = (moved / bandwidth, products / multiply_add_rate)
             records.append(Record(layer, measure(workload), moved, products, *floors, settings.backward))
     return records

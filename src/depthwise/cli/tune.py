@@ -35,7 +35,7 @@ def tune(
     batch: Annotated[int, typer.Option(help="Images in each timed call.")] = Settings.batch,
     threads: Annotated[int | None, typer.Option(help="CPU threads.")] = None,
     layer: options.Layers = None,
-    backward: Annotated[bool, typer.Option("--backward", help="Tune a training step's three kernels.")] = False,
+    backward: Annotated[bool, typer.Option("--backward", help="Tune a training step's kernels.")] = False,
     again: Annotated[bool, typer.Option("--again", help="Measure even where a result is stored.")] = False,
     as_json: options.AsJson = False,
 ) -> None:

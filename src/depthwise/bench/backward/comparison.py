@@ -5,12 +5,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from depthwise.bench import peers
-from depthwise.bench.records import FORWARD, INPUT_GRADIENT, PASSES, WEIGHT_GRADIENT, Measurement, PeerTime
+from depthwise.bench.records import BOTH, FORWARD, INPUT_GRADIENT, PASSES, WEIGHT_GRADIENT, Measurement, PeerTime
 
 Timed = TypeVar("Timed")
-
-# PyTorch's one call for all the gradients.
-BOTH = "both"
 
 
 def compare(
@@ -23,7 +20,7 @@ def compare(
     contenders = [own, *ways.values()]
     seconds = iter(interleaved([timed for passes in contenders for timed in passes.values()]))
     ours, *theirs = [{name: next(seconds) for name in passes} for passes in contenders]
-    backward = ours[INPUT_GRADIENT] + ours[WEIGHT_GRADIENT]
+    backward = ours.pop(BOTH)
     measured = replace(checked, seconds=backward, passes=ours)
     if not ways:
         return measured

@@ -1,7 +1,7 @@
-"""A layer's part in a training step: its data, our three calls, and the results that they must give."""
+"""A layer's part in a training step: its data, our calls, and the results that they must give."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -11,19 +11,39 @@ import numpy as np
 import depthwise as dw
 from depthwise import arrays, reference, runtimes
 from depthwise.activation import IDENTITY
-from depthwise.bench.records import FORWARD, INPUT_GRADIENT, PASSES, WEIGHT_GRADIENT
+from depthwise.bench.records import BOTH, FORWARD, INPUT_GRADIENT, PASSES, WEIGHT_GRADIENT
 from depthwise.bench.workload import Workload, as_nhwc, by_channels, repeated
 from depthwise.dtypes import HostArray
-from depthwise.engine import specialize
+from depthwise.engine import calls, specialize
+from depthwise.engine.dispatch import Dispatcher
 from depthwise.engine.placement import Placement
 from depthwise.problem import arguments, gradient_arguments
-from depthwise.problem.arguments import Shape, Spec
+from depthwise.problem.arguments import Settings, Shape, Spec
 from depthwise.problem.layer import Layout
 
 # A function of x and the result's gradient, which returns its new arrays.
 Pass: TypeAlias = Callable[[Any, Any], Sequence[Any]]
-# On the host, in order: the probes' outputs and input gradients, the weights' gradient and any bias's.
+# On the host, in order: the probes' outputs; their input gradients, the weights' gradient and any bias's, from a call
+# for each; and the same gradients from one call.
 Results: TypeAlias = Sequence[HostArray]
+
+_joint_calls = Dispatcher[calls.Entry]()
+
+
+def _both_gradients(options: tuple[Any, ...], *given: Any) -> calls.Call:
+    """Describe the call that `depthwise.torch` makes in a backward pass, for any library's arrays."""
+    inputs = {name: arrays.inspect(each, name) for name, each in zip(("x", "grad_y", "w"), given, strict=True)}
+    (x, grad, w), (*geometry, has_bias) = inputs.values(), options
+    layer = gradient_arguments.weight_gradient(
+        _parsed(*geometry), x.spec, grad.spec, w.spec, w.dtype if has_bias else None
+    )
+    results = {"grad_x": x.spec, "grad_w": w.spec, "grad_bias": Spec((layer.problem.filters,), w.dtype)}
+    layer = replace(layer, problem=replace(layer.problem, computes="both_gradients"))
+    return calls.Call(layer, x.runtime, inputs, dict(list(results.items())[: 2 + has_bias]))
+
+
+def _parsed(rank: int, stride: Any, padding: Any, dilation: Any, layout: str) -> Settings:
+    return arguments.parse_settings(rank, stride, padding, dilation, False, layout, "pytorch", None, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,32 +91,30 @@ class Step:
             (dw.conv2d, dw.conv2d_input_gradient, dw.conv2d_weight_gradient),
             (dw.conv3d, dw.conv3d_input_gradient, dw.conv3d_weight_gradient),
         )[workload.layer.rank - 1]
+        joint = (*self._geometry, bias is not None)
         return {
             FORWARD: lambda x, grad: (convolve(x, w, bias, **options),),
             INPUT_GRADIENT: lambda x, grad: (to_input(grad, w, x_shape, **options),),
             WEIGHT_GRADIENT: (lambda x, grad: (to_weights(x, grad, w_shape, **options),))
             if bias is None
             else lambda x, grad: to_weights(x, grad, w_shape, bias=True, **options),
+            BOTH: lambda x, grad: calls.run(_joint_calls, _both_gradients, joint, x, grad, w, None),
         }
 
     def compile(self) -> str:
         """Compile the kernels that our passes use on dense arrays, and name their schedules."""
         workload, device = self.workload, self.workload.settings.device
-        options, dtype, runtime = workload.options, workload.settings.dtype, runtimes.get(device)
-        geometry = (options["stride"], options["padding"], options["dilation"], False, options["layout"])
-        settings = arguments.parse_settings(workload.layer.rank, *geometry, "pytorch", None, None)
+        settings, dtype, runtime = _parsed(*self._geometry), workload.settings.dtype, runtimes.get(device)
         w = arrays.inspect(dw.to_device(workload.channels_first_weights.reshape(self._weight_shape), device), "w")
         x = Spec(workload.own_shape(), dtype)
         bias = None if workload.bias is None else Spec(workload.bias.shape, dtype)
         forward = arguments.describe(settings, x, w.spec, bias)
         grad = Spec(forward.out_shape, dtype)
-        layers = (
-            forward,
-            gradient_arguments.input_gradient(settings, grad, w.spec, x.shape),
-            gradient_arguments.weight_gradient(settings, x, grad, w.spec, dtype if bias else None),
-        )
+        to_weights = gradient_arguments.weight_gradient(settings, x, grad, w.spec, dtype if bias else None)
+        both = replace(to_weights, problem=replace(to_weights.problem, computes="both_gradients"))
+        layers = (forward, gradient_arguments.input_gradient(settings, grad, w.spec, x.shape), to_weights, both)
         names = []
-        for name, layer in zip(PASSES, layers, strict=True):
+        for name, layer in zip((*PASSES, BOTH), layers, strict=True):
             problem = Placement(layer, runtime, {"grad_w" if name == WEIGHT_GRADIENT else "w": w}).request(None).problem
             names.append(f"{name}: {specialize.loaded_choice(problem, runtime, None).schedule}")
         return "; ".join(names)
@@ -104,16 +122,20 @@ class Step:
     def results(self, outputs: Mapping[str, Sequence[Any]], fetch: Callable[[Any], HostArray]) -> Results:
         """The parts of the passes' outputs that are checked."""
         places = self.workload.probe_places
-        images = [np.stack([fetch(outputs[name][0][place]) for place in places]) for name in (FORWARD, INPUT_GRADIENT)]
-        return [*images, *map(fetch, outputs[WEIGHT_GRADIENT])]
+        y, apart, together = (
+            np.stack([fetch(outputs[name][0][place]) for place in places]) for name in (FORWARD, INPUT_GRADIENT, BOTH)
+        )
+        return [y, apart, *map(fetch, outputs[WEIGHT_GRADIENT]), together, *map(fetch, outputs[BOTH][1:])]
 
     def error_ratio(self, results: Results) -> float:
         """Score our results: right ones score at most 1."""
         layer, settings = self.workload.layer, self.workload.settings
         products = settings.batch * math.prod(layer.output_size)
         terms = (layer.taps * layer.multiplier, products, products)
-        gradients = zip(self._arranged(results, settings.layout), self._expected, terms, strict=False)
-        ratios = (reference.error_ratio(got, expected, settings.dtype, count) for got, expected, count in gradients)
+        ratios = (
+            reference.error_ratio(got, self._expected[which], settings.dtype, terms[which])
+            for which, got in self._arranged(results, settings.layout)
+        )
         return max(self.workload.error_ratio(results[0]), *ratios)
 
     def roughly_matches(self, results: Results, layout: Layout) -> bool:
@@ -121,18 +143,25 @@ class Step:
         share = 0.05 if self.grads.itemsize == 2 else 0.002
         return self.workload.roughly_matches(results[0], layout) and all(
             got.shape == expected.shape and np.allclose(got, expected, rtol=0, atol=share * np.abs(expected).max())
-            for got, expected in zip(self._arranged(results, layout), self._expected, strict=False)
+            for got, expected in ((got, self._expected[which]) for which, got in self._arranged(results, layout))
         )
+
+    @property
+    def _geometry(self) -> tuple[Any, ...]:
+        options = self.workload.options
+        return self.workload.layer.rank, *(options[name] for name in ("stride", "padding", "dilation", "layout"))
 
     @property
     def _weight_shape(self) -> Shape:
         layer = self.workload.layer
         return (layer.out_channels, 1, *layer.filter[layer.is_1d :])
 
-    def _arranged(self, results: Results, layout: Layout) -> list[HostArray]:
-        """The gradients, with the reference's axes."""
-        grad_w = np.moveaxis(results[2].reshape(-1, *self.workload.layer.filter), 0, -1)
-        return [as_nhwc(results[1], layout), grad_w, *results[3:]]
+    def _arranged(self, results: Results, layout: Layout) -> Iterator[tuple[int, HostArray]]:
+        """Yield each gradient with its place among the expected ones, and with the reference's axes."""
+        middle = len(results) // 2 + 1
+        for grad_x, grad_w, *grad_bias in (results[1:middle], results[middle:]):
+            by_taps = np.moveaxis(grad_w.reshape(-1, *self.workload.layer.filter), 0, -1)
+            yield from enumerate([as_nhwc(grad_x, layout), by_taps, *grad_bias])
 
     @cached_property
     def _expected(self) -> list[HostArray]:

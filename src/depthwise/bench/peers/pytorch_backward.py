@@ -6,11 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from depthwise.bench.backward.comparison import BOTH
 from depthwise.bench.backward.step import Pass, Results, Step
 from depthwise.bench.host_timing import Timed
 from depthwise.bench.peers import UnavailableError, first_line, pytorch
-from depthwise.bench.records import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT
+from depthwise.bench.records import BOTH, FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT
 from depthwise.dtypes import HostArray
 
 Ready = TypeVar("Ready")
