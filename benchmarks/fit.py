@@ -37,7 +37,9 @@ H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, thr
 
 def separate_cycles(recipe, batch):
     if isinstance(recipe, Separate):
-        return sum(separate_cycles(each, batch) for each in (*recipe.parts, recipe.norm_pass) if each)
+        steps = [each for each in (*recipe.parts, recipe.norm_pass) if each]
+        launches = (recipe.cost() - sum(each.cost() for each in steps)) * cost.NOMINAL_BATCH
+        return launches + sum(separate_cycles(each, batch) for each in steps)
     rates = cost.Rates() if isinstance(recipe, cost.GpuRecipe) else compound_cost.Rates()
     return recipe.estimate(batch).cycles(rates) if hasattr(recipe, "estimate") else recipe.cost() * batch
 

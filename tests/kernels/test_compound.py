@@ -9,11 +9,14 @@ import trials
 from cases import UNPADDED, Case
 from compound_calls import ACTIVATIONS, TASKS, TWISTS, CompoundCall
 
-from depthwise import Activation, ArgumentError, reference, runtimes
+from depthwise import Activation, ArgumentError, Schedule, reference, runtimes
+from depthwise.engine import specialize
 from depthwise.problem import backward
 from depthwise.problem.derivatives import times_derivative
 from depthwise.problem.fused import Activate, AddTensor, ScaleShift
-from depthwise.selection import heuristics
+from depthwise.runtimes.cpu.threads import num_threads
+from depthwise.selection import heuristics, results
+from depthwise.selection.entries import Winner
 
 RELU6 = Activation("relu6")
 NORM = (ScaleShift(), Activate(RELU6))
@@ -54,9 +57,9 @@ def test_a_mean_far_from_zero_leaves_the_variance_accurate(device, layout):
     call.arrays["bias"][...] = 1e4
     call.arrays["x"] += 1e4
     for recipe in _each_schedule(call, device):
-        results = call.verify(recipe, device)
-        wanted = results["y"].astype(float).var(call.pixel_axes)
-        np.testing.assert_allclose(results["output_variance"], wanted, rtol=1e-5)
+        found = call.verify(recipe, device)
+        wanted = found["y"].astype(float).var(call.pixel_axes)
+        np.testing.assert_allclose(found["output_variance"], wanted, rtol=1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated", "cuda"], indirect=True)
@@ -66,18 +69,18 @@ def test_no_single_outlier_spoils_the_variance(device):
         for place in (6, 12, 18):  # where the pivot is sampled
             call.arrays["x"][...] = 0
             call.arrays["x"][..., place, place] = 1e3
-            results = call.run(recipe, device)
-            wanted = results["y"].astype(float).var(call.pixel_axes)
-            np.testing.assert_allclose(results["output_variance"], wanted, rtol=1e-6)
+            found = call.run(recipe, device)
+            wanted = found["y"].astype(float).var(call.pixel_axes)
+            np.testing.assert_allclose(found["output_variance"], wanted, rtol=1e-6)
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated", "cuda"], indirect=True)
 def test_one_value_for_each_channel_has_no_variance(device):
     call = CompoundCall(Case((1, 1), batch=1, dtype="bfloat16"), "statistics")
     for recipe in _each_schedule(call, device):
-        results = call.run(recipe, device)
-        assert (results["output_mean"] == results["y"].ravel()).all()
-        assert not results["output_variance"].any()
+        found = call.run(recipe, device)
+        assert (found["output_mean"] == found["y"].ravel()).all()
+        assert not found["output_variance"].any()
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated", "cuda"], indirect=True)
@@ -131,3 +134,33 @@ def test_the_parts_are_the_problems_that_the_gradient_functions_make(layout):
 def test_a_chain_with_no_fused_gradient_is_refused(prologue):
     with pytest.raises(ArgumentError, match="cannot be fused"):
         heuristics.choose(CompoundCall(Case(), "both_gradients", prologue).problem, trials.TARGETS["cpu"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("task", TASKS)
+def test_every_run_gives_the_same_bits(device, task):
+    call = CompoundCall(Case((28, 28), 24, batch=16), task, NORM, RELU6)
+    for recipe in _each_schedule(call, device):
+        with num_threads(1):
+            first = call.run(recipe, device)
+        for _ in range(3):
+            assert all(each.tobytes() == first[name].tobytes() for name, each in call.run(recipe, device).items())
+
+
+def test_a_gradient_that_was_tuned_on_its_own_keeps_its_schedule(own_cache):
+    runtime, problem = runtimes.get("cpu"), CompoundCall(Case((56, 56), 96), "both_gradients").problem
+    assert specialize.loaded_choice(problem, runtime, None).name == "packed"
+    tuned = Schedule("direct", run=64)
+    results.store(backward.parts(problem)[0], runtime.device, Winner("rapid", 1.0, tuned, 1.0, 2.0, 1, 2))
+    assert specialize.loaded_choice(problem, runtime, None).parts[0].schedule == tuned
+    # A result for both gradients at once has raced against that one.
+    whole = heuristics.choose(problem, runtime.target).schedule
+    results.store(problem, runtime.device, Winner("rapid", 1.0, whole, 1.0, 2.0, 1, 2))
+    assert specialize.loaded_choice(problem, runtime, None).schedule == whole
+
+
+@pytest.mark.parametrize(("taps", "name"), [(3, "strips"), (13, "separate")])
+def test_the_cost_model_fuses_small_filters_alone(taps, name):
+    case = Case((28, 28), 64, (taps, taps), batch=1, dtype="bfloat16", has_bias=False)
+    for task in TASKS:
+        assert heuristics.choose(CompoundCall(case, task, NORM, RELU6).problem, trials.TARGETS["cuda"]).name == name

@@ -20,6 +20,7 @@ from depthwise.kernels.causal.staged import CausalStaged
 from depthwise.kernels.causal.update import Update, UpdateSizes
 from depthwise.kernels.causal.walk import CausalWalk
 from depthwise.kernels.common import partial_sums
+from depthwise.kernels.common.compound import CompoundRecipe
 from depthwise.kernels.gpu import strided_copy
 from depthwise.kernels.network.cpu_pair import CpuPair
 from depthwise.selection import heuristics
@@ -75,7 +76,7 @@ def _schedules():
                 )
         for kind in all_recipes():
             folder, module = kind.__module__.split(".")[-2:]
-            if folder not in (family, "portable"):
+            if folder not in (family, "portable") or issubclass(kind, CompoundRecipe):
                 continue
             is_gradient = module.startswith("gradient")
             # Other schedules take the targets in turn, which keeps the whole snapshot quick.

@@ -241,7 +241,7 @@ def test_convert_tunes_each_pass_once(timed):
     for _ in range(2):
         ours, theirs = layer(x), torch.conv2d(x, layer.weight, layer.bias, padding=1, groups=16)
         torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, x)) for y in (ours, theirs)))
-        assert len(timed) == 9 and len(results.everything()["entries"]) == 3
+        assert len(timed) == 11 and len(results.everything()["entries"]) == 4
     assert layer.weight.grad is None and "depthwise_effort" not in vars(dwt.revert(layer))
 
 
@@ -259,7 +259,7 @@ def test_convert_tunes_a_training_step_after_other_calls(timed, before):
     if before == "untuned":
         dwt.convert(layer, tune="rapid")
     layer.requires_grad_()(x.requires_grad_()).sum().backward()
-    assert len(results.everything()["entries"]) == 3
+    assert len(results.everything()["entries"]) == 4
 
 
 @pytest.mark.parametrize("budget", [0, -1, float("nan"), float("inf"), "3", True])

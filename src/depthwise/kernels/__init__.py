@@ -1,6 +1,7 @@
 """The schedules: each turns a problem into IR for one kind of machine."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TypeAlias
 
 from depthwise.kernels.cpu.channels import CpuChannels
@@ -41,6 +42,5 @@ def recipes_for(target: Target, task: Task = "output") -> _Kinds:
 
 
 def all_recipes() -> Iterator[type[TunableRecipe[Any]]]:
-    for table in (lambda: _CPU, _for_gpus):
-        for kinds in table().values():
-            yield from kinds
+    yield from chain(*_CPU.values())
+    yield from chain(*_for_gpus().values())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from depthwise.activation import IDENTITY, Activation
 from depthwise.errors import ArgumentError
-from depthwise.kernels import Schedule, all_recipes
+from depthwise.kernels import Schedule, TunableRecipe, all_recipes
 from depthwise.problem.fused import Chain, lone_activation
 from depthwise.problem.layer import Access, Axis, Problem
 from depthwise.runtimes import Device
@@ -158,7 +158,7 @@ def has_known_schedule(entry: Any) -> bool:
     """Say whether it is understood, and this release has a schedule with its name and options."""
     return is_understood(entry) and any(
         kind.name == entry["schedule"]["name"] and set(entry["schedule"]["options"]) <= set(kind.option_names())
-        for kind in chain([Separate], all_recipes())
+        for kind in chain[type[TunableRecipe[Any]]]([Separate], all_recipes())
     )
 
 

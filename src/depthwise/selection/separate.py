@@ -10,7 +10,10 @@ from depthwise.kernels import Sizes, TunableRecipe
 from depthwise.kernels.portable.norm_pass import NormPass
 from depthwise.problem import backward
 from depthwise.problem.layer import Problem
-from depthwise.target import Target
+from depthwise.target import GpuTarget, Target
+
+# The cost of a convolution leaves out its launch, for which a GPU takes so many cycles for each image of a batch.
+_LAUNCH = 80
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ class Separate(TunableRecipe[Target]):
         return None
 
     def cost(self) -> float:
-        return sum(each.cost() for each in (*self.parts, self.norm_pass) if each)
+        launch = _LAUNCH * (len(self.parts) - 1) * isinstance(self.target, GpuTarget)
+        return launch + sum(each.cost() for each in (*self.parts, self.norm_pass) if each)
 
     def work(self, sizes: Sizes) -> int:
         raise NotImplementedError("only the parts of a separate schedule are launched")

@@ -59,11 +59,15 @@ def plan(
             run = launches.CONVOLUTIONS[call.is_transposed].find(example, w, bias, *settings)
     if not any(wanted):
         return (lambda x, w, bias, *_: run(convert(x), w, bias)) if convert else run
-    if specialize.tuners:  # the backward pass will come when tuning is over, so its kernels are met now
-        with torch.no_grad():
-            derivatives.gradients(_LAUNCHES, call, example, w, torch.zeros_like(run(example, w, bias)), wanted)
     is_usual = not call.is_transposed and wanted == [True, True, bias is not None]
     backward_settings = (*call.weights, *call.geometry) if is_usual else None
+    if specialize.tuners:  # the backward pass will come when tuning is over, so its kernels are met now
+        with torch.no_grad():
+            grad = torch.zeros_like(run(example, w, bias))
+            if backward_settings:
+                launches.describe_gradients(example, grad, w, *backward_settings)
+            else:
+                derivatives.gradients(_LAUNCHES, call, example, w, grad, wanted)
     recorded = _Recorded(call, _CONVOLUTIONS[call.is_transposed], settings, backward_settings)
     if convert:
         return lambda x, w, bias, *_: _record(convert(x), w, bias, recorded)

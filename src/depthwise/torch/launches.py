@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -99,14 +100,20 @@ def _describe_weight_gradient(x: torch.Tensor, grad: torch.Tensor, *settings: An
     return rearranged
 
 
-def _describe_gradients(x: torch.Tensor, grad: torch.Tensor, w: torch.Tensor, *settings: Any) -> Prepared:
+def describe_gradients(x: torch.Tensor, grad: torch.Tensor, w: torch.Tensor, *settings: Any) -> Prepared:
     refuse_freed(input=x, weight=w, grad=grad)
     form, geometry = _split(settings)
     shape = tuple(x.shape)
-    stages = [
-        Stage(layers.weight_gradient(x, grad, form, geometry), spare="grad_x"),
-        Stage(layers.convolution(True, grad, w, None, shape, geometry), {"x": "grad_y", "y": "grad_x"}),
-    ]
+    to_weights = layers.weight_gradient(x, grad, form, geometry)
+    to_input = layers.convolution(True, grad, w, None, shape, geometry)
+    is_dense = (x.movedim(1, -1) if geometry.channels_last else x).is_contiguous()
+    # One kernel needs each gradient to lie as its tensor does. A copy would cost more than that kernel saves.
+    if is_dense and w.stride() == form.strides and not w.is_neg():
+        may_round = to_input.problem.may_round_weights
+        both = replace(to_weights.problem, computes="both_gradients", may_round_weights=may_round)
+        stages = [Stage(replace(to_weights, problem=both))]
+    else:
+        stages = [Stage(to_weights, spare="grad_x"), Stage(to_input, {"x": "grad_y", "y": "grad_x"})]
     results = {"grad_x": _image_form(shape, x, geometry), **_gradient_forms(form)}
     if form.bias_dtype is None:
         del results["grad_bias"]
@@ -117,4 +124,4 @@ def _describe_gradients(x: torch.Tensor, grad: torch.Tensor, w: torch.Tensor, *s
 CONVOLUTIONS = [Calls(functools.partial(describe_convolution, is_transposed)) for is_transposed in (False, True)]
 WEIGHT_GRADIENT = Calls(_describe_weight_gradient)
 # From (x, grad, w, *WeightForm, *Geometry) to the gradients of a plain layer's input, weights and any bias.
-GRADIENTS = Calls(_describe_gradients)
+GRADIENTS = Calls(describe_gradients)

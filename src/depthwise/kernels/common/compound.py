@@ -201,7 +201,8 @@ class _Totals(Recipe[Target]):
         ends = [k.integer(f"{name}_end") for name, _ in self.results]
 
         def put_gradient(column: Int, total: Expr) -> None:
-            for result, start, end in zip(results, [0, *ends], ends, strict=False):
+            starts: list[Int] = [0, *ends]
+            for result, start, end in zip(results, starts, ends, strict=False):
                 k.store(result, column - start, cast(total, result.scalar), all_of(column >= start, column < end))
 
         def put_statistics(column: Int, first: Expr, second: Expr) -> None:

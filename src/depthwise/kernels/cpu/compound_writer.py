@@ -26,6 +26,7 @@ from depthwise.ir import (
     resize,
     select,
 )
+from depthwise.kernels.common.accessors import Accessor
 from depthwise.kernels.common.compound import CompoundBuilder, bias_tap_index, pixel_extent
 from depthwise.kernels.common.non_finite import add_pixel_term
 from depthwise.kernels.common.norms import PIVOT_SAMPLES, PrologueGradient, Statistics, pivot_of, pivot_sample
@@ -41,7 +42,7 @@ class _Tile(NamedTuple):
     """Describes some adjacent pixels of one row, for one vector of channels."""
 
     first: Int  # the vector's first filter
-    index: Int  # of the first pixel, in the tensors that are shaped like the result
+    start: Int  # the first pixel's index in the tensors that are shaped like the result
     guards: Sequence[Bool]  # whether each pixel exists
     # For each row of the filter: the row of the window that it meets, and each product's (column, tap, place there).
     window: Sequence[tuple[Pointer, Sequence[tuple[int, int, int]]]]
@@ -54,7 +55,8 @@ class Writer:
         self.recipe, self.problem, self.lanes = recipe, recipe.problem, recipe.lanes
         self.k = k = CompoundBuilder(recipe, "int64")
         self.is_forward = self.problem.computes == "output"
-        self.source, self.pixels = (k.input, k.output) if self.is_forward else (k.grad, k.input)
+        self.source = k.input if self.is_forward else k.grad
+        self.pixels: Accessor = k.output if self.is_forward else k.input
         self.result = k.arrays["y" if self.is_forward else "grad_x"]
         self.packer = Packer(k, "window", self.source, recipe.window, recipe.pitch)
         # Each vector has its weights, and in the forward pass then its bias and its pivot.
@@ -279,7 +281,7 @@ class Writer:
     def load_pixels(self, tile: _Tile) -> list[Expr]:
         """Return x at each of the tile's pixels, or zeros where it has none."""
         k, lanes, plane = self.k, self.lanes, self.pixels.height * self.pixels.width
-        x = k.offset("x_tile", k.x, tile.index)
+        x = k.offset("x_tile", k.x, tile.start)
         if self.problem.layout == "NHWC":
             return [k.load("x", x, own * self.pixels.pitch, lanes, exists) for own, exists in enumerate(tile.guards)]
         found = []
@@ -293,7 +295,7 @@ class Writer:
 
     def store_pixels(self, tile: _Tile, values: Sequence[Expr]) -> None:
         k, lanes, plane, dtype = self.k, self.lanes, self.pixels.height * self.pixels.width, self.problem.dtype
-        result = k.offset("result_tile", self.result, tile.index)
+        result = k.offset("result_tile", self.result, tile.start)
         if self.problem.layout == "NHWC":
             for column, (value, exists) in enumerate(zip(values, tile.guards, strict=True)):
                 k.store(result, column * self.pixels.pitch, cast(value, dtype), exists)

@@ -268,7 +268,9 @@ def _write_for_gpu(recipe: NormPass, images: _Images) -> None:
         for ahead in range(_VECTORS):
             flat = k.let("flat", ((round * k.splits + split) * _VECTORS + ahead) * members + member)
             vector, image = k.unflatten(flat, vector=vectors)
-            places.append((image, vector * (lanes // channels), k.let("is_real", all_of(exists, image < k.batch))))
+            places.append(
+                (image, vector * (lanes // channels), k.let_condition("is_real", all_of(exists, image < k.batch)))
+            )
         for loaded, place in zip([step.load(*place) for place in places], places, strict=True):
             step.process(loaded, *place)
     sums = step.channel_sums()

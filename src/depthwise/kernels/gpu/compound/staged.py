@@ -137,10 +137,10 @@ class GpuStagedStrips(EstimatedRecipe):
                 addresses.append(index * size)
             each = bank_passes(addresses, max(4, self.widths[side] * size))
             passes += tensors[side] * rows[side] * self.row_accesses[side] * each
-            copies += tensors[side] * ceil_div(
-                self.images * self.span * plane, self.copy_widths[side] * self.group_size
+            copies += (
+                tensors[side] * self.images * ceil_div(self.span * plane, self.copy_widths[side] * self.group_size)
             )
-        return Traffic(shared_cycles=passes * self.group_size / 32, copies=copies)
+        return Traffic(self.span * min(self.planes) * size, shared_cycles=passes * self.group_size / 32, copies=copies)
 
     def divisions(self, sizes: Sizes) -> list[Division]:
         return [self.divided(min(self.steps, self.steps_down), ceil_div(sizes.batch, self.images))]
@@ -189,7 +189,7 @@ class _Writer:
             whole = k.offset(
                 f"{name}_run", k.arrays[name], (first + image) * tensor.tensor.step + self.part * count + index
             )
-            exists = k.let("has_image", first + image < k.batch)
+            exists = k.let_condition("has_image", first + image < k.batch)
             for start in range(0, count, recipe.group_size * width):
                 is_whole = start + recipe.group_size * width <= count
                 yield staged, whole, start, width, all_of(exists, is_whole or index < count - start)

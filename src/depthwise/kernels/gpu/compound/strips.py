@@ -23,6 +23,8 @@ from depthwise.kernels.recipe import Sizes
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
+_MOST_WEIGHTS, _TILES = 100, 24
+# An image may be cut into so many strips, one below another.
 _STRIPS_DOWN = (1, 2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 64, 128, 256, 1024)
 
 
@@ -46,17 +48,20 @@ class GpuStrips(EstimatedRecipe):
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        is_planar, threads = problem.layout == "NCHW", min(128, target.max_group)
+        is_planar, threads, tiles = problem.layout == "NCHW", min(128, target.max_group), []
+        planes = {(span, threads // span) for span in (1, 4) if span <= min(threads, problem.channels)}
         for lanes in [1] if is_planar else [each for each in (1, 2, 4, 8) if problem.channels % each == 0]:
-            if lanes > 1 and lanes * problem.multiplier * problem.taps > 100:
+            if lanes > 1 and lanes * problem.multiplier * problem.taps > _MOST_WEIGHTS:
                 continue
-            planes = {(span, threads // span) for span in (1, 4) if span <= min(threads, problem.channels)}
             groups = sorted(planes if is_planar else _channel_groups(problem, lanes, target))
             for tile, ahead in product(cls.tiles(problem, 16 if is_planar else 8), (0, 1)):
                 first = cls(problem, target, *tile, groups[0][0], target.registers, ahead, groups[0][1], lanes)
                 if not (first.invalid_reason() or (ahead and first.is_one_step)):
-                    for (span, members), registers in product(groups, first.budgets()):
-                        yield first.regrouped(span=span, members=members, registers=registers)
+                    tiles.append((first.regrouped(registers=(first.budgets() or [target.registers])[0]), groups))
+        # Only the better tiles are tried in every group and with more registers, which keeps the choice quick.
+        for first, groups in sorted(tiles, key=lambda each: each[0].cost())[:_TILES]:
+            for (span, members), registers in product(groups, first.budgets()):
+                yield first.regrouped(span=span, members=members, registers=registers)
 
     def regrouped(self, **options: int) -> Self:
         """Change options that leave a thread's own work as it is, and keep what has been counted of that."""
@@ -108,7 +113,17 @@ class GpuStrips(EstimatedRecipe):
         elif self.span * lanes[1] * size % 32 or problem.channels * size % 32:
             partial = self.rows * self.columns * 64 / min(self.span, 32)
         warps = self.group_size / 32
-        return Traffic(cache_cycles=warps * passes, requests=warps * requests, partial_sectors=warps * partial)
+        side_by_side = min(self.members, across.nominal_count) * self.columns
+        channels = 1 if problem.layout == "NCHW" else self.span * self.inputs
+        adjacent = channels * (side_by_side if problem.layout == "NCHW" or self.parts == 1 else 1)
+        is_narrow = (min(self.widths) if problem.layout == "NCHW" else self.inputs) * size < 4
+        return Traffic(
+            adjacent * size,
+            is_narrow,
+            cache_cycles=warps * passes,
+            requests=warps * requests,
+            partial_sectors=warps * partial,
+        )
 
     def divisions(self, sizes: Sizes) -> list[Division]:
         """List the lengths of a strip that leave a thread the fewest steps, counting those that begin a strip."""

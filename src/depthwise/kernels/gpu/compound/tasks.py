@@ -56,7 +56,9 @@ class Task(ABC):
         self.k, self.recipe, self.problem, self.part = k, recipe, k.problem, part
         channels, inputs = self.problem.channels, recipe.inputs
         wanted = k.let("wanted", (part * recipe.span + slot) * inputs)
-        self.has_channel: Bool = channels % (recipe.span * inputs) == 0 or k.let("has_channel", wanted < channels)
+        self.has_channel: Bool = channels % (recipe.span * inputs) == 0 or k.let_condition(
+            "has_channel", wanted < channels
+        )
         # A thread beyond the last channel reads that channel's operands, and uses none of them.
         self.channel = wanted if self.has_channel is True else k.let("channel", minimum(wanted, channels - inputs))
         self.filter = k.let("filter", self.channel * self.problem.multiplier)

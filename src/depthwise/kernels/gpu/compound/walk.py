@@ -129,9 +129,9 @@ class Walker:
             for place, variables in kept.items():
                 for at, variable in variables.items():
                     k.assign(variable, rows[place + recipe.advance][at])
-            for variable, loaded in zip(_flat(waiting), _flat(following), strict=True):
-                assert isinstance(variable, Name)
-                k.assign(variable, loaded)
+            for held, loaded in zip(_flat(waiting), _flat(following), strict=True):
+                assert isinstance(held, Name)
+                k.assign(held, loaded)
 
     def _window_guards(self, first: Int, place: int, wanted: Bool = True) -> dict[int, Bool]:
         has_row = self.k.let_condition(
