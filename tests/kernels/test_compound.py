@@ -164,3 +164,19 @@ def test_the_cost_model_fuses_small_filters_alone(taps, name):
     case = Case((28, 28), 64, (taps, taps), batch=1, dtype="bfloat16", has_bias=False)
     for task in TASKS:
         assert heuristics.choose(CompoundCall(case, task, NORM, RELU6).problem, trials.TARGETS["cuda"]).name == name
+
+
+@pytest.mark.parametrize("device", ["simulated", "cuda"], indirect=True)
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", ["strips", "staged_strips"])
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_threads_that_take_several_rounds_of_several_steps(device, task, name, ahead):
+    layout = "NHWC" if name == "strips" else "NCHW"
+    call = CompoundCall(Case((11, 6), 8, batch=13, layout=layout, stride=(1 + ahead, 1)), task, NORM, RELU6)
+    target = replace(runtimes.get(device).target, units=1, groups_per_unit=2)
+    group = {"members": 4, "lanes": 2} if name == "strips" else {"steps": 2, "images": 2}
+    options = Schedule(name, rows=2, columns=2, span=4, registers=128, ahead=ahead, **group)
+    recipe = heuristics.choose(call.problem, target, options)
+    division = recipe.estimate_for(call.sizes).division
+    assert division.rounds > 2 and division.steps > 1
+    call.verify(recipe, device)
