@@ -73,7 +73,7 @@ def unfused(x: Tensor, w: Tensor, bias: Tensor | None, block: Block) -> Tensor:
 def _input_affine(x: Tensor, block: Block) -> Affine | None:
     norm = block.input_norm
     if norm and norm.training:
-        return norms.from_batch(norm, *norms.moments(x, block.is_compiled), norms.count_of(x), block.is_compiled)
+        return norms.from_batch(norm, *norms.moments(x, block.is_compiled), norms.count_of(x))
     return norm and norms.from_running(norm, norms.summed_type(x))
 
 
@@ -106,7 +106,7 @@ class FusedConvolution(torch.autograd.Function):
         first, second = _input_affine(x, block), None
         y, mean, variance = _convolve(x, w, bias, first, block)
         if block.norm and block.norm.training:
-            second = norms.from_batch(block.norm, mean, variance, norms.count_of(y), block.is_compiled)
+            second = norms.from_batch(block.norm, mean, variance, norms.count_of(y))
         elif block.norm:
             second = norms.from_running(block.norm, norms.summed_type(y))
         elif block.activation != IDENTITY:  # the backward kernel takes an activation only after a norm

@@ -73,13 +73,13 @@ def from_running(norm: Norm, dtype: torch.dtype) -> Affine:
     return _affine(norm, norm.running_mean.to(dtype, copy=True), norm.running_var.to(dtype))
 
 
-def from_batch(norm: Norm, mean: Tensor, variance: Tensor, count: int, is_compiled: bool) -> Affine:
+def from_batch(norm: Norm, mean: Tensor, variance: Tensor, count: int) -> Affine:
     """Normalize by a batch's statistics, and move the running ones towards them."""
     for running, value in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
         if running is not None:
             # PyTorch's kernels leave the version counter alone, and its own backward passes rely on that.
-            target = running if is_compiled else running.data
-            target.copy_(value * norm.momentum + running.to(value.dtype) * (1 - norm.momentum))
+            with torch.autograd._unsafe_preserve_version_counter(() if running.is_inference() else running):
+                running.copy_(value * norm.momentum + running.to(value.dtype) * (1 - norm.momentum))
     return _affine(norm, mean, variance)
 
 
