@@ -187,6 +187,42 @@ def test_an_input_that_changes_after_its_norm(no_inductor, change):
         assert "may change" in compare(Network(function, before=norm(), layer=depthwise())).reason
 
 
+def test_a_frozen_norm_whose_input_changes_later(no_inductor):
+    def function(self, x):
+        x = x.detach() * 2
+        x += self.layer(self.before(x).relu())
+        return x
+
+    model = Network(function, before=norm().eval().requires_grad_(False), layer=depthwise())
+    assert "may change" in compare(model).reason
+
+
+def test_a_norm_that_is_fused_in_only_its_second_call(no_inductor):
+    model = Network(lambda m, x: m.shared(m.layer(m.shared(x).sin())), shared=norm(), layer=depthwise())
+    assert fused(compare(model, image(), image() + 1)) == ((), NORM)
+
+
+@pytest.mark.full
+def test_a_training_norm_in_inference_mode(no_inductor):
+    with torch.inference_mode():
+        assert fused(compare(block())) == BOTH
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.layer(x).transpose_(1, 3).transpose(1, 2).view(-1),
+        pytest.param(
+            lambda m, x: m.after(m.layer(x)).transpose_(1, 3).transpose(1, 2).view(-1), marks=pytest.mark.full
+        ),
+        pytest.param(lambda m, x: m.layer(m.rows(x[0])).unsqueeze_(0), marks=pytest.mark.full),
+    ],
+)
+def test_results_that_are_reshaped_in_place(no_inductor, function):
+    model = Network(function, layer=depthwise(), after=norm(), rows=norm(7, 1))
+    assert "reshaped in place" in compare(model).reason
+
+
 @pytest.mark.parametrize("add", [operator.iadd, pytest.param(lambda y, x: x + y, marks=pytest.mark.full)])
 def test_inference_is_one_kernel(place, no_inductor, add):
     model = Network(lambda m, x: add(m.block(x), x), block=block(layer=depthwise(bias=True))[:5]).eval()

@@ -148,19 +148,21 @@ def _norm_obstacle(node: fx.Node, source: fx.Node, norm: Norm, result: torch.Ten
     return "it has one value for each channel" if norm.training and x.numel() == x.shape[1] else ""
 
 
+def _may_change(source: fx.Node, reader: fx.Node) -> bool:
+    """Say whether a tensor may change after this reader. The fused layer's backward pass will read it again."""
+    memory = storages(source)
+    return bool(value_of(source)._version) and any(
+        memory & storages(each.all_input_nodes) and not (nodes.only_reads(each) or nodes.is_query(each))
+        for each in _following(reader)
+    )
+
+
 def _take_padding(match: Match) -> None:
     node = match.source
     if not (found := nodes.as_zero_padding(node, match.rank)) or _unsuitable("input", value_of(found[0])):
         return
-    # The backward pass will read the input itself, where it read a padded copy.
-    memory = storages(found[0])
-    is_changed = value_of(found[0])._version and any(
-        memory & storages(each.all_input_nodes) and not (nodes.only_reads(each) or nodes.is_query(each))
-        for each in _following(node)
-    )
-    if _joins(
-        match, "the padding", [node, *match.chain], len(node.users) > 1, "its input may change" * bool(is_changed)
-    ):
+    reason = "its input may change" * _may_change(found[0], node)
+    if _joins(match, "the padding", [node, *match.chain], len(node.users) > 1, reason):
         match.source, match.pads = found
 
 
@@ -171,6 +173,9 @@ def _take_input_norm(match: Match) -> None:
     if not (found := nodes.as_norm(steps[0])):
         return
     reason = _norm_obstacle(steps[0], *found, value_of(match.chain[-1]))
+    # A norm with a gradient saves its input anyway, so a program cannot have changed that.
+    if not reason and value_of(match.chain[-1]).requires_grad and not value_of(steps[0]).requires_grad:
+        reason = "its input may change" * _may_change(found[0], steps[0])
     is_shared = any(len(_readers(each)) > 1 for each in steps)
     if _joins(match, "the norm before it", [*steps, *match.chain], is_shared, reason):
         match.source, match.input_norm = found

@@ -66,6 +66,10 @@ _PADS: dict[Any, _Signature] = {
 _ADDITIONS = (operator.add, torch.add, "add", _aten.add.Tensor)
 _ADDITIONS_IN_PLACE = (operator.iadd, "add_", _aten.add_.Tensor)
 _LINEAR = _spellings("linear")
+_RESHAPES = {
+    *_spellings("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
+    *_spellings("as_strided_", "resize_", "resize_as_", "set_"),
+}
 _QUERIES = ("size", "dim", "numel", "is_floating_point", _aten.sym_size.int)
 _ATTRIBUTES = ("shape", "ndim", "dtype", "device", "is_meta", "is_cuda", "is_nested", "layout")
 
@@ -94,6 +98,12 @@ def value_of(argument: Any) -> Any:
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
     """List the nodes of a graph and of those within it, such as the bodies of checkpoints."""
     return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+
+
+def reshaped(graph: fx.Graph) -> set[fx.Node]:
+    """Return the nodes whose tensors are reshaped in place. `value_of` gives only the last shape that each had."""
+    changed = {id(value_of(node)) for node in graph.nodes if node.op != "placeholder" and node.target in _RESHAPES}
+    return {node for node in graph.nodes if id(value_of(node)) in changed}
 
 
 def _bind(node: fx.Node, signature: _Signature) -> dict[str, Any]:

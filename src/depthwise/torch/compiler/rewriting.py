@@ -25,7 +25,7 @@ def rewrite(module: fx.GraphModule, prefers_channels_last: bool) -> list[Compile
 
 
 def _rewrite(module: fx.GraphModule, prefers_channels_last: bool, obstacle: str) -> list[CompileEntry]:
-    graph, entries = module.graph, []
+    graph, entries, reshaped = module.graph, [], nodes.reshaped(module.graph)
     for node in list(graph.nodes):
         if nodes.is_query(node) and not node.users:
             graph.erase_node(node)
@@ -33,14 +33,22 @@ def _rewrite(module: fx.GraphModule, prefers_channels_last: bool, obstacle: str)
         if node.op == "get_attr" and isinstance(body := getattr(module, node.target, None), fx.GraphModule):
             entries += _rewrite(body, prefers_channels_last, obstacle)
         elif call := nodes.as_convolution(node):
-            entries.append(_replace(node, call, prefers_channels_last, obstacle or matching.obstacle(call)))
+            reason = obstacle or _reshaping([node], reshaped) or matching.obstacle(call)
+            entries.append(_replace(node, call, prefers_channels_last, reason, reshaped))
     if any("batch_norm" in (*entry.before, *entry.after) for entry in entries):
         _join_counters(graph)
     module.recompile()
     return entries
 
 
-def _replace(node: fx.Node, call: nodes.Convolution, prefers_channels_last: bool, obstacle: str) -> CompileEntry:
+def _reshaping(chain: list[fx.Node], reshaped: set[fx.Node]) -> str:
+    is_clear = all(reshaped.isdisjoint((node, *node.all_input_nodes)) for node in chain)
+    return "" if is_clear else "one of its tensors is reshaped in place"
+
+
+def _replace(
+    node: fx.Node, call: nodes.Convolution, prefers_channels_last: bool, obstacle: str, reshaped: set[fx.Node]
+) -> CompileEntry:
     name, is_ours = nodes.name_of(node), call.pads is not None
     if is_ours and (obstacle or call.transposed):
         return CompileEntry(name, "replaced", reason=obstacle)
@@ -51,6 +59,8 @@ def _replace(node: fx.Node, call: nodes.Convolution, prefers_channels_last: bool
         _substitute([node], calls.transposed_layer, (*call[:3], *settings), {})
         return CompileEntry(name, "replaced")
     match = matching.grow(node, call)
+    if _reshaping(match.chain, reshaped):
+        match = Match(call, [node], call.input, reasons=["its neighbours are left: a tensor is reshaped in place"])
     # Those who asked an earlier value for its shape can ask the source, which has the same.
     for earlier in match.chain[: match.chain.index(node)]:
         earlier.replace_all_uses_with(match.source, nodes.is_query)
