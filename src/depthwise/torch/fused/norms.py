@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from depthwise.activation import IDENTITY, Activation
 from depthwise.torch.fused import activations
@@ -78,7 +79,7 @@ def from_batch(norm: Norm, mean: Tensor, variance: Tensor, count: int) -> Affine
     for running, value in ((norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1)))):
         if running is not None:
             # PyTorch's kernels leave the version counter alone, and its own backward passes rely on that.
-            with torch.autograd._unsafe_preserve_version_counter(() if running.is_inference() else running):
+            with _unsafe_preserve_version_counter(() if running.is_inference() else running):
                 running.copy_(value * norm.momentum + running.to(value.dtype) * (1 - norm.momentum))
     return _affine(norm, mean, variance)
 
