@@ -116,15 +116,18 @@ def _analyse(
     geometry = Geometry(stride, padding, dilation, is_channels_last(x, channels), low is not None)
     # This may change a view's strides. A planned call converts x by itself, and throws this copy away once.
     cast = x if x.dtype == dtype else x.to(dtype)
+    # On CUDA, PyTorch pads x for an uneven "same" before autocast converts it, and that copy settles the format.
+    is_padded_first = x.is_cuda and options.padding == "same" and padding[::2] != padding[1::2]
+    judged = x if is_padded_first else cast
     x = x if is_planned else cast
     convert = None if x.dtype == dtype else functools.partial(torch.Tensor.to, dtype=dtype)
     if options.backends:
-        wanted = formats.is_pytorchs_channels_last(cast, w, shape, geometry, extra, options.backends)
+        wanted = formats.is_pytorchs_channels_last(judged, w, shape, geometry, extra, options.backends)
         if wanted != geometry.channels_last and not is_walkable(cast, wanted):
             # Converting the input takes one copy. Converting the result would take another, of its gradient.
             convert = functools.partial(copy_as, dtype=dtype, channels_last=wanted)
         geometry = geometry._replace(channels_last=wanted)
-    del cast
+    del cast, judged
     # No convolution's input gradient has a whole stride of extra outputs; more inputs, all zero, give them.
     added = [extra[axis] // stride[axis] if extra else 0 for axis in range(rank)]
     if any(added):
