@@ -4,8 +4,11 @@ import compound_calls
 import fused_trials
 import pytest
 import trials
+from cases import Case
+from direct_calls import Call, with_run_time_sizes
 
-from depthwise import runtimes
+from depthwise import Schedule, runtimes
+from depthwise.selection import heuristics
 
 _TILED = {"cpu": ("channels", "rows", "direct"), "gpu": ("registers", "direct")}
 _GRADIENTS = {"cpu": ("packed", "direct"), "gpu": ("registers", "direct")}
@@ -67,3 +70,14 @@ def test_fused_operations(device, job, name, twist, seed):
 def test_statistics_and_both_gradients(device, task, twist):
     call, recipe = compound_calls.find(runtimes.get(device).target, task, "separate", twist, 0, is_volume=True)
     call.verify(recipe, device)
+
+
+@pytest.mark.parametrize("is_generic", [False, True])
+def test_bands_and_slabs_that_do_not_divide_the_volume(is_generic):
+    geometry = {"stride": (1, 1, 1), "dilation": (1, 2, 1), "padding": ((1, 1), (2, 2), (1, 0))}
+    call = Call(Case((7, 19, 40), 168, (3, 3, 2), batch=1, layout="NDHWC", **geometry))
+    problem = with_run_time_sizes(call.problem) if is_generic else call.problem
+    recipe = heuristics.choose(problem, runtimes.get("cpu").target, Schedule("channels", block=2, rows=1))
+    (bands, strips), (slabs, slices) = recipe.bands(19), recipe.slabs(7)
+    assert bands > 1 and bands * strips >= recipe.strips(19) and slabs * slices > 7
+    call.verify(recipe, "cpu")

@@ -70,6 +70,8 @@ def schedules(device, seed):
 
 
 def volumes(device, seed):
+    # The other twists need larger volumes than the simulator has time for.
+    trials.TWISTS = dict.fromkeys(sweeps.JOBS, ("plain", "other_weight_order", "channel_slice", "unaligned"))
     target, rng, count = _without_images(device), random.Random(seed), 0
     for job in ("forward", "input_gradient", "weight_gradient"):
         for name in trials.schedules(target, job, is_volume=True):
