@@ -130,4 +130,4 @@ class FixedSoftmax(Lines):
             else:  # in 256ths
                 steps = ((_times(k, entry, scaling) >> minimum(power + 22, 31)) + 1) >> 1
             result = self.result.of_steps(k, steps + self.result.stored.zero)
-            k.store(y, line.index(place), result, line.team.is_live if line.team else True)
+            k.store(y, line.index(place), result, line.threads.is_active if line.threads else True)

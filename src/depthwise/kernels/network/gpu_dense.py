@@ -119,22 +119,22 @@ class _Writer:
     def write(self) -> Kernel:
         k, operation, layer = self.k, self.operation, self.layer
         pixels = k.let("pixels", k.count * layer.pixels)
-        self.team = team = split_reduction.Crew(
+        self.threads = threads = split_reduction.SplitReduction(
             k, ceil_div(pixels, operation.tile) * operation.vectors, operation.parts
         )
-        vector, tile = k.unflatten(team.item, vector=operation.vectors)
+        vector, tile = k.unflatten(threads.item, vector=operation.vectors)
         self.channel = k.let("first_filter", vector * GPU_LANES)
         own = [k.let(f"pixel{each}", tile * operation.tile + each) for each in range(operation.tile)]
         sums = [k.variable(f"acc_p{each}", Const(0, Type(k.accumulator, GPU_LANES))) for each in range(operation.tile)]
         self.highs = [k.variable(f"{each.name}_high", Const(0, each.type)) for each in sums if layer.carries]
         # Pixels beyond the last repeat it, so that their loads need no guard.
         self.accumulate(sums, [own[0], *(k.let("read", minimum(pixel, pixels - 1)) for pixel in own[1:])])
-        totals = [team.total(each, add) for each in sums]
-        highs = [team.total(each, add) for each in self.highs]
+        totals = [threads.total(each, add) for each in sums]
+        highs = [threads.total(each, add) for each in self.highs]
         bias = k.load("bias", k.bias, self.channel, GPU_LANES)
         parameters = load_requantization(k, layer, k.bias, self.channel, GPU_LANES, GPU_LANES)
         for place, (pixel, total) in enumerate(zip(own, totals, strict=True)):
-            with k.when(all_of(team.is_first, pixel < pixels)):
+            with k.when(all_of(threads.is_first, pixel < pixels)):
                 total = k.let("sum", total + bias)
                 if layer.skip_channels:
                     total = total + self.skipped(pixel)
@@ -191,7 +191,7 @@ class _Writer:
                 for step in range(operation.steps):
                     self.step(sums, places, tap, step)
             else:
-                with k.loop("step", self.team.part, operation.steps, operation.parts) as each:
+                with k.loop("step", self.threads.part, operation.steps, operation.parts) as each:
                     self.step(sums, places, tap, each)
 
     def step(self, sums: list[Name], places: list[tuple[Int, Bool]], tap: Int, step: Int) -> None:

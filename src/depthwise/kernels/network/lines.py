@@ -64,12 +64,12 @@ class Line:
     outer: Int
     column: Int
     lanes: int
-    team: split_reduction.Crew | None = None
+    threads: split_reduction.SplitReduction | None = None
 
     @property
     def guard(self) -> Bool:
         """For storing the line's result."""
-        return self.team.is_first if self.team else True
+        return self.threads.is_first if self.threads else True
 
     @property
     def result_index(self) -> Int:
@@ -94,7 +94,7 @@ class Line:
         if self.along > 1:
             yield from cpu_vectors(self.k, self.operation.length, self.along)
             return
-        first, step = (self.team.part, self.team.parts) if self.team else (0, 1)
+        first, step = (self.threads.part, self.threads.parts) if self.threads else (0, 1)
         with self.k.loop("place", first, self.operation.length, step) as place:
             yield place, self.lanes
 
@@ -106,7 +106,7 @@ class Line:
             return k.let("term", term(self.load(place, lanes), index + iota(lanes) if along > 1 else index))
 
         lanes, left_over = max(along, self.lanes), length % along
-        first, step = (self.team.part, self.team.parts) if self.team else (0, along)
+        first, step = (self.threads.part, self.threads.parts) if self.threads else (0, along)
         start, stop = Const(initial.value, initial.type.with_lanes(lanes)), length - left_over
         # A long float sum is made in runs, since its rounding error grows with the terms that one total takes.
         is_exact = is_idempotent or not initial.type.is_float
@@ -120,7 +120,7 @@ class Line:
             if own is not total:
                 k.assign(total, combine(total, own))
         if along == 1:
-            return self.team.total(total, combine) if self.team else total
+            return self.threads.total(total, combine) if self.threads else total
         if is_idempotent and left_over:
             k.assign(total, combine(total, take(length - along, along)))
         result: Expr = total
@@ -177,9 +177,9 @@ class Lines(Operation[Target]):
     def each_line(self, k: Writer, source: Pointer) -> Iterator[Line]:
         if not k.on_cpu:
             lanes = math.gcd(GPU_LANES, self.width)
-            team = split_reduction.Crew(k, k.count * (self.width // lanes), self.parts)
-            vector, outer = k.unflatten(team.item, vector=self.width // lanes)
-            yield Line(k, self, source, outer, vector * lanes, lanes, team)
+            threads = split_reduction.SplitReduction(k, k.count * (self.width // lanes), self.parts)
+            vector, outer = k.unflatten(threads.item, vector=self.width // lanes)
+            yield Line(k, self, source, outer, vector * lanes, lanes, threads)
             return
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
             block, chunk = k.unflatten(item, block=self._blocks)
@@ -321,4 +321,4 @@ class Softmax(Lines):
         for place, lanes in line.places():
             value = line.load(place, lanes)
             result = self.result.of_real(k, share - gap(value) if self.is_logarithm else weight(value) * share)
-            k.store(y, line.index(place), result, line.team.is_live if line.team else True)
+            k.store(y, line.index(place), result, line.threads.is_active if line.threads else True)

@@ -26,8 +26,8 @@ def groups(target: GpuTarget, items: int, parts: int) -> int:
     return ceil_div(items, group_size(target) // parts)
 
 
-class Crew:
-    """`parts` threads for each item. Spare ones repeat the last item, since all must reach each barrier."""
+class SplitReduction:
+    """Each item has `parts` threads. Spare ones repeat the last item, since all must reach each barrier."""
 
     def __init__(self, k: Writer, items: Int, parts: int) -> None:
         self.k, self.parts, self.slots = k, parts, k.kernel.group_size // parts
@@ -35,8 +35,8 @@ class Crew:
         self.part: Int = k.let("part", THREAD // self.slots) if parts > 1 else 0
         own = k.let("own_item", GROUP * self.slots + self.slot)
         self.item = k.let("item", minimum(own, items - 1))
-        self.is_live: Bool = k.let("is_live", own < items)
-        self.is_first = all_of(self.is_live, self.part < 1)
+        self.is_active: Bool = k.let("is_active", own < items)
+        self.is_first = all_of(self.is_active, self.part < 1)
 
     def total(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Every thread of an item gets the same result."""
