@@ -1,6 +1,7 @@
 """Whole models beside LiteRT (with XNNPACK) or ONNX Runtime, in one run.
 
-    python benchmarks/models.py FOLDER_OR_FILE... [--threads 1 2] [--device cuda] [--dtype float16] [--start-up]
+    python benchmarks/models.py FOLDER_OR_FILE... [--threads 1 2] [--rounds 7] [--device cuda] [--dtype float16]
+    python benchmarks/models.py FOLDER_OR_FILE... --start-up
 
 A call takes a NumPy array and gives NumPy arrays, for every contender. Contenders take turns in short bursts, with a
 pause between in which idle threads stop spinning, and each one's best median counts. Peers run on the CPU only.
@@ -20,7 +21,7 @@ import numpy as np
 
 import depthwise as dw
 
-ROUNDS, BURST_SECONDS, PAUSE_SECONDS = 7, 0.05, 0.03
+BURST_SECONDS, PAUSE_SECONDS = 0.05, 0.03
 LOADING = "import sys, time; t = time.perf_counter(); import depthwise; depthwise.load(*sys.argv[1:]); "
 LOADING += "print(time.perf_counter() - t)"
 
@@ -54,9 +55,9 @@ def onnx_runtime(path, threads):
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
 
 
-def best_seconds(calls, inputs):
+def best_seconds(calls, inputs, rounds):
     best = [float("inf")] * len(calls)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for index, call in enumerate(calls):
             time.sleep(PAUSE_SECONDS)
             times = []
@@ -89,7 +90,7 @@ def random_inputs(model, path):
     return inputs
 
 
-def compare(paths, threads, device, dtype):
+def compare(paths, threads, device, dtype, rounds):
     dw.set_num_threads(threads)
     print(f"\n{device}, {threads} threads\n{'model':48}{'ms':>9}{'peer':>9}{'speed-up':>10}")
     gains = {"float": [], "quantized": [], "float and quantized": [], "with parts handed over": [], "all": []}
@@ -100,7 +101,7 @@ def compare(paths, threads, device, dtype):
             calls += [(litert if path.suffix == ".tflite" else onnx_runtime)(path, threads)] if device == "cpu" else []
         except (ValueError, RuntimeError):
             print(f"(the peer refuses {path.name})")
-        ours, *theirs = best_seconds(calls, inputs)
+        ours, *theirs = best_seconds(calls, inputs, rounds)
         beside = "".join(f"{each * 1e3:9.3f}{each / ours:9.2f}×" for each in theirs)
         parts = f"  parts handed over: {len(model.handed_over)}" * bool(model.handed_over)
         print(f"{path.name:48}{ours * 1e3:9.3f}{beside}{parts}", flush=True)
@@ -128,6 +129,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype")
     parser.add_argument("--start-up", action="store_true")
@@ -139,4 +141,4 @@ if __name__ == "__main__":
             start_up(file, given.device)
     else:
         for count in given.threads if given.device == "cpu" else [1]:
-            compare(files, count, given.device, given.dtype)
+            compare(files, count, given.device, given.dtype, given.rounds)
