@@ -52,3 +52,13 @@ def test_memory_for_past_sizes_is_bounded(monkeypatch):
         kept = [each.idle_bytes for each in model._compiled.entries.values()]
         assert sum(kept) <= (1 << 20) + max(kept)
     assert len(kept) == 10
+
+
+def test_size_that_was_evicted_gives_the_same_bits_again(monkeypatch):
+    monkeypatch.setattr(models, "_FIXED_SIZES", 1)
+    monkeypatch.setattr(models, "_KEPT_BYTES", 0)
+    c = _segmenter()
+    model, inputs = dw.load(c.content()), [c.numbers(1, 3, *size) for size in [(32, 32), (40, 56), (41, 57), (71, 37)]]
+    before = [model(x)[0].tobytes() for x in inputs]
+    assert len(model._compiled.entries) == 2
+    assert [model(x)[0].tobytes() for x in inputs[::-1]] == before[::-1]
