@@ -8,8 +8,10 @@ import onnx
 import onnx_cases
 import pytest
 import tflite_cases
+from flatbuffers import flexbuffers
 from model_checks import assert_agree
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 from sampling import on_devices
 
 import depthwise as dw
@@ -171,3 +173,50 @@ def test_result_of_unknown_type_keeps_what_follows_in_its_part():
     model = dw.load(c.content())
     assert [each.count for each in model.handed_over] == [3]
     assert_agree(model(*c.values), c.reference(c.values))
+
+
+def _dilated_pool(c, kind, x, rank, **attributes):
+    return c.add(kind, x, kernel_shape=[3] * rank, strides=[2] * rank, dilations=[2] * rank, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [("AveragePool", {"ceil_mode": 1, "count_include_pad": 1}), ("MaxPool", {"auto_pad": "SAME_UPPER"})],
+)
+def test_pool_that_onnx_runtime_gets_wrong_is_refused(kind, attributes):
+    c = onnx_cases.Case(19, "float32", 0)
+    _dilated_pool(c, kind, c.x((1, 1, 6, 7, 8)), 3, **attributes)
+    with pytest.raises(dw.ModelError, match=f"ONNX Runtime cannot be relied on for {kind} with dilations"):
+        dw.load(c.content())
+
+
+def test_pool_that_onnx_runtime_gets_wrong_keeps_its_kernel():
+    c = onnx_cases.Case(19, "float32", 0)
+    y = c.add("Sin", _dilated_pool(c, "MaxPool", c.x((1, 2, 12, 16)), 2, auto_pad="SAME_UPPER"))
+    _dilated_pool(c, "MaxPool", y, 2, auto_pad="SAME_UPPER")
+    model = dw.load(c.content())
+    assert [part.count for part in model.handed_over] == [1]
+    assert_agree(model(*c.values), ReferenceEvaluator(c.model()).run(None, {"x0": c.values[0]}))
+
+
+def test_custom_options_after_the_flatbuffer_reach_litert():
+    c, start = tflite_cases.Case("float32", 0, False), 4096
+    inputs = [c.x((1, 2, 4)), c.x((1, 2, 3)), c.constant(np.float32([[0.25, 0.75, 0.5, 0.5], [0.75, 0.25, 0.5, 0.5]]))]
+    c.operator("TFLite_Detection_PostProcess", inputs, [c.tensor((), "float32") for _ in range(4)])
+    options = {"max_detections": 1, "max_classes_per_detection": 1, "num_classes": 3, "nms_score_threshold": -9.0}
+    packed = bytes(flexbuffers.Dumps(options | {"nms_iou_threshold": 0.5} | {f"{axis}_scale": 1.0 for axis in "xywh"}))
+    operator = c.graph.operators[-1]
+    operator.customOptions = list(packed)
+    expected = c.reference(c.values)
+    operator.customOptions = None
+    operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize = start, len(packed)
+    assert_agree(dw.load(c.content().ljust(start, b"\0") + packed)(*c.values), expected)
+
+
+def test_tflite_part_with_data_in_another_file_is_refused():
+    c = tflite_cases.Case("float32", 0, False)
+    elsewhere = c.tensor((1, 4), "float32")
+    c.add("ATAN2", [c.x((1, 4)), elsewhere], shape=(1, 4))
+    c.graph.tensors[elsewhere].externalBuffer = 1
+    with pytest.raises(dw.ModelError, match="ATAN2 with data in another file"):
+        dw.load(c.content())

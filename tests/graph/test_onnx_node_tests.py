@@ -6,7 +6,6 @@ import warnings
 
 import numpy as np
 import onnx
-import onnx_models
 import pytest
 from onnx import helper, numpy_helper
 
@@ -50,13 +49,14 @@ def _prepared(case, given):
     return model, arguments
 
 
-def _assert_right(case, results, others=None):
-    for result, expected in zip(results, others or map(_array, case.data_sets[0][1]), strict=True):
+def _assert_right(case, results):
+    for result, expected in zip(results, map(_array, case.data_sets[0][1]), strict=True):
         assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
         if expected.dtype.kind == "f":
             # Sums that cancel are as accurate as the largest value allows.
             largest = np.abs(expected[np.isfinite(expected)], dtype=float).max(initial=0)
-            rounding = 2 * np.finfo(expected.dtype).eps * largest
+            # Each value of a Fourier transform is such a sum, over the whole input.
+            rounding = (8 if "dft" in case.name else 2) * np.finfo(expected.dtype).eps * largest
             np.testing.assert_allclose(result, expected, rtol=case.rtol, atol=case.atol + rounding)
         else:
             np.testing.assert_array_equal(result, expected)
@@ -68,15 +68,7 @@ def _count_right(cases, given, path, hand_over=False):
         model, arguments = _prepared(case, given)
         path.write_bytes(model.SerializeToString())
         try:
-            loaded = dw.load(path, hand_over=hand_over)
-            results = loaded(*arguments)
-            try:
-                _assert_right(case, results)
-            except AssertionError:
-                if not loaded.handed_over:
-                    raise
-                # Where ONNX Runtime departs from the standard, a part that it runs does too.
-                _assert_right(case, results, onnx_models.run(path.read_bytes(), arguments))
+            _assert_right(case, dw.load(path, hand_over=hand_over)(*arguments))
             right += 1
         except dw.ModelError:
             pass

@@ -16,6 +16,7 @@ from depthwise.graph.formats import (
     onnx_fused,
     onnx_layers,
     onnx_quantized,
+    onnx_runtime_faults,
     onnx_shapes,
 )
 from depthwise.graph.formats.files import NotUnderstoodError, UnsupportedError, check_count, printable, quoted, text
@@ -144,6 +145,9 @@ class File(Source):
 
         results = tensors.operator(step, operator.name, operands, operator.outputs, translate, stand_in)
         tensors.values.update((name, value) for name, value in zip(operator.outputs, results, strict=True) if name)
+
+    def runtime_fault(self, step: int) -> str:
+        return onnx_runtime_faults.find(self._operators[step].node, self._model.functions)
 
     def extract(self, piece: Piece, operators: str) -> OnnxRuntimePart:
         whole = self._model

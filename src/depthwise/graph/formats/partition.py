@@ -1,7 +1,8 @@
 """Divides a file's operators between the generated kernels and the file's own runtime.
 
-Stages take turns: the even ones are graphs, and the odd ones are handed over. Convolutions stay with the kernels, and
-every operator runs in the earliest stage that it can, which gives the fewest handed-over parts that this allows.
+Stages take turns: the even ones are graphs, and the odd ones are handed over. Convolutions stay with the kernels, as
+does what the other runtime would get wrong. Every operator runs in the earliest stage that it can, which gives the
+fewest handed-over parts that this allows.
 """
 
 import difflib
@@ -85,9 +86,13 @@ class Partition:
             self._operators = defaultdict[int | None, set[str]](set)
             for node in graph.nodes:
                 self._operators[node.step].add(node.operator)
+            self._faults = {step: fault for step in whole.steps if (fault := source.runtime_fault(step))}
             pieces = self._pieces()
             if doubtful := [why for step, why in survey.not_understood.items() if step in self.refused]:
                 raise self._error(pieces, f"{counted(doubtful)} cannot be handed over, as its meaning is in doubt")
+            handed = (step for level, each in pieces.items() if level % 2 for step in each.steps)
+            if wrong := counted(self._faults[step] for step in handed if step in self._faults):
+                raise self._error(pieces, f"{source.part.runtime} cannot be relied on for {wrong}")
             self._check_runtime(pieces, hands_over)
             graphs = {level: source.translate(each, {}).graph for level, each in pieces.items() if not level % 2}
             # A stage sees less of the model than the survey did, such as the scales of an 8-bit input.
@@ -109,8 +114,8 @@ class Partition:
         readers = defaultdict(list)
         for step in self._whole.steps:
             level = max((levels.get(self._writers.get(key, -1), 0) for key in steps[step].inputs), default=0)
-            is_layer = self._holds([step], CONVOLUTIONS)
-            levels[step] = level | 1 if step in self.refused else level + level % 2 * is_layer
+            needs_kernel = self._holds([step], CONVOLUTIONS) or (step in self._faults and step in self._computed)
+            levels[step] = level | 1 if step in self.refused else level + level % 2 * needs_kernel
             for key in steps[step].inputs:
                 readers[self._writers.get(key)].append(step)
         # What only leads up to a layer, as its padding or its quantizer does, stays with it.
@@ -120,7 +125,8 @@ class Partition:
                 leads_up = min((levels[each] for each in readers[step]), default=0) == levels[step] + 1
                 levels[step] += leads_up and all(map(self._is_readable, written))
         # A first stage with no layer would only add its overhead.
-        if self.refused and not self._holds((step for step, level in levels.items() if not level), (*LAYERS, "matmul")):
+        first = [step for step, level in levels.items() if not level]
+        if self.refused and not self._holds(first, (*LAYERS, "matmul")) and self._faults.keys().isdisjoint(first):
             return {step: max(1, level) for step, level in levels.items()}
         return levels
 

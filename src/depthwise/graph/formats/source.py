@@ -92,4 +92,8 @@ class Source(ABC):
         """Translate a piece. The steps in `refused` are already known to have no kernel, and are named so."""
 
     @abstractmethod
+    def runtime_fault(self, step: int) -> str:
+        """Name what the file's own runtime would get wrong in a step, or return nothing."""
+
+    @abstractmethod
     def extract(self, piece: Piece, operators: str) -> HandedOver: ...

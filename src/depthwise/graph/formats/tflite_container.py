@@ -76,14 +76,18 @@ def _refuse_unknown_fields(table: Any) -> None:
         raise ModelError(f"the file is damaged, or follows a newer schema than depthwise reads: it has {field}")
 
 
+def _unreadable(tensor: Any, quantization: Any) -> str:
+    if tflite_fields.integer(tensor, _EXTERNAL_BUFFER_FIELD):
+        return "data in another file"
+    return tflite_fields.unknown_field(tensor, quantization, tensor.Sparsity())
+
+
 def _obstacle(tensor: Any, quantization: Any) -> str:
     if tensor.IsVariable():
         return "variable tensors"
-    if tflite_fields.integer(tensor, _EXTERNAL_BUFFER_FIELD):
-        return "data in another file"
     if (details := quantization and quantization.DetailsType()) and not _blocks(quantization):
         return _QUANTIZATION_DETAILS.get(details, f"quantization details of type {details}")
-    return tflite_fields.unknown_field(tensor, quantization, tensor.Sparsity())
+    return _unreadable(tensor, quantization)
 
 
 def _blocks(quantization: Any) -> list[int] | None:
@@ -105,6 +109,7 @@ class Tensor:
     axis: int
     # What keeps it from being read, as in "variable tensors", or nothing.
     obstacle: str
+    unreadable: str  # an obstacle to handing it over too
     raw: HostArray  # bytes, of which a computed tensor has none
     is_variable: bool  # whether an operator keeps its state in it
     # Gives the values of a constant that is sparse, packed or has its scales in blocks.
@@ -139,6 +144,7 @@ class Operator:
     # What keeps it from being run, or nothing.
     obstacle: str
     custom_options: bytes
+    unknown_field: str  # one that a later schema adds, or nothing
 
     def options(self, kind: str, *fields: str) -> list[Any]:
         """Fields of the schema's table `kind` + "Options", by their accessors' names."""
@@ -177,10 +183,12 @@ class Container:
     def buffer(self, index: int) -> HostArray:
         buffer = self._model.Buffers(_check_index("buffer", index, self._buffer_count))
         _refuse_unknown_fields(buffer)
-        if (data := _vector(buffer.DataAsNumpy())).size or buffer.Offset() <= 1:
-            return data.view(np.uint8)
-        # Large models keep their data after the flatbuffer.
-        return np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
+        data = _vector(buffer.DataAsNumpy())
+        return data.view(np.uint8) if data.size else self.appended(buffer.Offset(), buffer.Size())
+
+    def appended(self, offset: int, size: int) -> HostArray:
+        """Return bytes that lie after the flatbuffer, where large models keep them. Offsets 0 and 1 mean none."""
+        return np.frombuffer(self._content, np.uint8, size, offset) if offset > 1 else self._content[:0]
 
     def text(self, raw: bytes | None) -> str:
         self.allowance.spend(len(raw or b""))
@@ -221,11 +229,16 @@ class Subgraph:
         inputs, outputs = self._indices(table.InputsAsNumpy()), self._indices(table.OutputsAsNumpy())
         code = table.BuiltinOptionsType()
         options = tflite_fields.WatchedTable((code and table.BuiltinOptions()) or _EMPTY_TABLE)
-        obstacle = "a second table of options" if table.BuiltinOptions2Type() else tflite_fields.unknown_field(table)
+        unknown = tflite_fields.unknown_field(table)
+        obstacle = "a second table of options" if table.BuiltinOptions2Type() else unknown
         kind = _OPTIONS.get(code, f"the options of type {code}")
-        custom = _vector(table.CustomOptionsAsNumpy()).tobytes()
+        custom = (
+            _vector(table.CustomOptionsAsNumpy()).tobytes()
+            or self._container.appended(table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize()).tobytes()
+        )
         self._container.allowance.spend(len(custom))
-        return Operator(*self._container.kind(table.OpcodeIndex()), inputs, outputs, kind, options, obstacle, custom)
+        name, is_custom = self._container.kind(table.OpcodeIndex())
+        return Operator(name, is_custom, inputs, outputs, kind, options, obstacle, custom, unknown)
 
     def _tensor(self, table: Any) -> Tensor:
         name = self._container.text(table.Name())
@@ -247,6 +260,7 @@ class Subgraph:
             # Some files give a bias its weights' axis.
             axis=parameters.QuantizedDimension() if parameters and len(shape) > 1 else 0,
             obstacle=_obstacle(table, parameters),
+            unreadable=_unreadable(table, parameters),
             raw=self._container.buffer(table.Buffer()),
             is_variable=bool(table.IsVariable()),
         )

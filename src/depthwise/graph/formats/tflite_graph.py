@@ -10,7 +10,7 @@ from depthwise.dtypes import QUANTIZED, HostArray
 from depthwise.errors import ModelError
 from depthwise.graph.form import State, walk_operators
 from depthwise.graph.formats import tflite_arithmetic, tflite_layers, tflite_shapes, tflite_variables
-from depthwise.graph.formats.files import Allowance, NotUnderstoodError, UnsupportedError, quoted
+from depthwise.graph.formats.files import Allowance, NotUnderstoodError, UnsupportedError, printable, quoted
 from depthwise.graph.formats.peers import LiteRtPart
 from depthwise.graph.formats.source import Piece, Source, Step, numpy_type
 from depthwise.graph.formats.tflite_call import Call, Tensors, quantization
@@ -85,9 +85,16 @@ class File(Source):
         values = fold_constants(tensors.graph, []).outputs
         return [each.array for each in values] if all(each.is_constant for each in values) else None
 
+    def runtime_fault(self, step: int) -> str:
+        """A part is written anew, and would silently lose what the reader does not know."""
+        return _lost(self._main, self._operators[step])
+
     def extract(self, piece: Piece, operators: str) -> LiteRtPart:
         from depthwise.graph.formats import tflite_pieces  # which needs LiteRT
 
+        for subgraph in map(self._container.subgraph, range(1, self._container.subgraph_count)):
+            if lost := next(filter(None, (_lost(subgraph, each) for each in subgraph.operators)), ""):
+                raise ModelError(f"a branch or a loop has {lost}, which cannot be handed over to LiteRT")
         with parsing():
             own = {self._places[step]: self._operators[step] for step in piece.steps}
             content = tflite_pieces.write(self._content, self._container, own, piece)
@@ -95,6 +102,12 @@ class File(Source):
         is_quantized = any(each.dtype in (*QUANTIZED, "int16") and not each.raw.size for each in touched)
         has_state = self._keeps_variables or any(each.is_variable for each in touched)
         return LiteRtPart(content, len(piece.steps), operators, is_quantized=is_quantized, has_state=has_state)
+
+
+def _lost(subgraph: Subgraph, operator: Operator) -> str:
+    tensors = (subgraph.tensor(index) for index in (*operator.inputs, *operator.outputs) if index != -1)
+    found = operator.unknown_field or next((each.unreadable for each in tensors if each.unreadable), "")
+    return found and f"{printable(operator.name)} with {found}"
 
 
 def _result(tensors: Tensors, index: int) -> Value:

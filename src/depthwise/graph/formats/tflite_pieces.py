@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from depthwise.graph.formats.files import TFLITE_IDENTIFIER
+from depthwise.graph.formats.files import TFLITE_IDENTIFIER, Allowance
 from depthwise.graph.formats.source import Piece
 from depthwise.graph.formats.tflite_container import Container, Operator
 
@@ -42,8 +42,10 @@ def write(content: bytes, container: Container, operators: Mapping[int, Operator
     others = [schema.SubGraphT.InitFromObj(root.Subgraphs(index)) for index in range(1, container.subgraph_count)]
     model = schema.ModelT(root.Version(), [], [main, *others], buffers=[schema.BufferT()])
     buffers: dict[int, int] = {}
+    allowance = Allowance(len(content))
     for tensor in chain(*(_listed(each.tensors) for each in model.subgraphs)):
         if tensor.buffer not in buffers and (data := container.buffer(tensor.buffer)).size:
+            allowance.spend(data.size)
             buffers[tensor.buffer] = len(model.buffers)
             model.buffers.append(schema.BufferT(np.array(data)))
         tensor.buffer = buffers.get(tensor.buffer, 0)
@@ -51,6 +53,8 @@ def write(content: bytes, container: Container, operators: Mapping[int, Operator
     codes: dict[int, int] = {}
     for own in chain(*(_listed(each.operators) for each in model.subgraphs)):
         own.opcodeIndex = codes.setdefault(own.opcodeIndex, len(codes))
+        if (appended := container.appended(own.largeCustomOptionsOffset, own.largeCustomOptionsSize)).size:
+            own.customOptions, own.largeCustomOptionsOffset, own.largeCustomOptionsSize = np.array(appended), 0, 0
     model.operatorCodes = [schema.OperatorCodeT.InitFromObj(root.OperatorCodes(index)) for index in codes]
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=TFLITE_IDENTIFIER)
