@@ -24,11 +24,12 @@ from depthwise.kernels.network.cpu_dense import CpuDense
 from depthwise.kernels.network.dense import DenseLayer
 from depthwise.printers import print_kernel
 from depthwise.problem.layer import Scaling
+from depthwise.selection import heuristics
 from depthwise.target import CpuTarget
 
 NEON = CpuTarget("aarch64", 16, 32, masked_loads=False, masked_stores=False, converts_float16=True)
 # QEMU refuses the instructions that a core lacks.
-CORES = {"cortex-a53": NEON, "cortex-a76": replace(NEON, quad_input="int8")}
+CORES = {"cortex-a53": replace(NEON, is_in_order=True), "cortex-a76": replace(NEON, quad_input="int8")}
 VNNI = {
     "cascadelake": CpuTarget("x86_64", 64, 32, True, True, True, quad_input="uint8"),
     "alderlake": CpuTarget("x86_64", 32, 16, True, True, True, quad_input="uint8"),
@@ -157,3 +158,27 @@ def test_vnni_kernels_have_the_instruction_meant(cpu, weight_dtype, depth, instr
     recipe = trials.cheapest([each for each in trials.offered(problem, target, "dots") if each.depth == depth])
     assembly = emulator.compiled(print_kernel(recipe.build(), "llvm", target), "x86_64-unknown-linux-gnu", cpu)[0]
     assert re.search(rf"{instruction}\s.*%{'z' if target.vector_bytes == 64 else 'y'}mm", assembly)
+
+
+@pytest.mark.parametrize(
+    ("case", "job"),
+    [
+        (Case((28, 28), 32, (7, 7), stride=(2, 2), multiplier=2), "forward"),
+        (Case((28, 28), 32, (7, 7), dtype="float16"), "forward"),
+        (QuantizedCase((28, 28), 32, (5, 5)), "quantized"),
+    ],
+)
+def test_inner_loops_on_arm_keep_their_vectors_in_registers(case, job):
+    recipe = heuristics.choose(trials.layer_of(case, job).problem, CORES["cortex-a76"])
+    assembly = emulator.compiled(print_kernel(recipe.build(), "llvm", recipe.target), emulator.ARM, "cortex-a76")[0]
+    busiest = max(assembly.split("\n.LBB"), key=lambda block: len(re.findall(r"\t(fmla|sdot)\t", block)))
+    assert re.search(r"\t(fmla|sdot)\t", busiest) and not re.search(r"\tst\w+\tq.*\[(sp|x29)", busiest)
+
+
+@pytest.mark.parametrize(("cpu", "instruction"), [("cortex-a53", "smlal"), ("cortex-a76", "sdot")])
+def test_pointwise_kernels_on_arm_multiply_by_element_and_narrow_with_saturation(cpu, instruction):
+    layer = DenseLayer("int8", 64, 96, scaling=Scaling(3, 0, -128, 127, "narrow"), weight_dtype="int8")
+    source = print_kernel(CpuDense.chosen(CORES[cpu], layer, 196).build(), "llvm", CORES[cpu])
+    assembly = emulator.compiled(source, emulator.ARM, cpu)[0]
+    products = re.findall(rf"\t{instruction}\t.*", assembly)
+    assert products and all(each.endswith("[0]") for each in products) and "\tsqxtn\t" in assembly

@@ -45,6 +45,8 @@ _INTEGER_OPS = {
     "below": "icmp ult",
 }
 _STACK_ARRAY_BYTES = 12288
+# A core that runs its instructions in order gets twice as many, since its loads must start early.
+_LOADS_PER_FENCE = 4
 _INTRINSICS = {"fma": "fma", "mad": "fmuladd", "sqrt": "sqrt", "abs": "fabs"}
 
 
@@ -88,13 +90,16 @@ def _assigned(body: list[st.Statement]) -> Iterator[Name]:
 
 class _Printer:
     def __init__(self, target: CpuTarget) -> None:
-        self.target = target
+        self.target, self.is_arm = target, target.architecture == "aarch64"
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.registers: dict[Name | Pointer, str] = {WORK_BEGIN: "%work_begin", WORK_END: "%work_end"}
         # Shared subexpressions of the statement being printed.
         self.seen: dict[Expr, str] = {}
         self.heap_blocks: list[str] = []
+        # The sums that have changed since the last fence, and the loads since then.
+        self.unfenced: dict[Name, None] = {}
+        self.loads = 0
         self.hint = "t"
         self.count = 0
         self.label = "entry"
@@ -134,6 +139,7 @@ class _Printer:
     def begin(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self.label = label
+        self.unfenced.clear()
 
     def call(self, result: str, intrinsic: str, *arguments: tuple[str, str]) -> str:
         self.declarations[f"declare {result} @llvm.{intrinsic}({', '.join(t for t, _ in arguments)})"] = None
@@ -165,6 +171,8 @@ class _Printer:
             arguments = [(result, self.value(operand)) for operand in op.operands]
             return self.call(result, f"{intrinsic}.{_suffix(op.type)}", *arguments)
         match op.op:
+            case "pinned":
+                return self.emit(f'call {result} asm sideeffect "", "=w,0"({self.typed(first)})')
             case "multiply_high" | "dot" | "saturate":
                 return self.value(lower_integers(op, self.target))
             case "intrinsic":
@@ -176,6 +184,9 @@ class _Printer:
                 return self.emit(f"fcmp uno {self.typed(first)}, {self.value(first)}")
             case "min" | "max":
                 a, b = op.operands
+                if self.is_arm and op.type.is_float and isinstance(b, Const) and not np.isnan(b.value):
+                    # One instruction, which also keeps a NaN. Only a zero's sign can differ from the choice below.
+                    return self.value(Intrinsic(f"{op.op}imum.{_suffix(op.type)}", op.type, a, b))
                 return self.value(ex.select(b < a if op.op == "min" else b > a, b, a))
             case "select":
                 return self.emit(f"select {', '.join(map(self.typed, op.operands))}")
@@ -224,7 +235,13 @@ class _Printer:
             return self.emit(f"extractelement {self.typed(source)}, i32 {op.lanes[0]}")
         lanes, vector = source.type.lanes, self.value(source)
         spelled = f"<{lanes} x {_SCALARS[source.type.scalar]}>"
-        if lanes == 1:
+        if self.is_arm and lanes == 1 and source.type.scalar in ("int16", "int32") and op.type.nbytes % 8 == 0:
+            # Once it is known only as a register's lane, a product takes it from there, and needs no copy in each lane.
+            lanes = 16 // source.type.itemsize
+            spelled = _spell(source.type.with_lanes(lanes))
+            vector = self.emit(f"insertelement {spelled} poison, {self.typed(source)}, i32 0")
+            vector = self.emit(f'call {spelled} asm "", "=w,0"({spelled} {vector}) memory(none)')
+        elif lanes == 1:
             vector = self.emit(f"insertelement {spelled} poison, {self.typed(source)}, i32 0")
         pattern = _vector("i32", [str(lanes if index == ZERO_LANE else index) for index in op.lanes])
         return self.emit(
@@ -249,13 +266,19 @@ class _Printer:
         match statement:
             case st.Let(target, value) | st.Assign(target, value):
                 self.registers[target] = self.value(value)
+                if self.is_arm and isinstance(statement, st.Assign) and target.type.nbytes % 16 == 0:
+                    self.unfenced[target] = None
             case st.Allocate(pointer, count):
                 self.registers[pointer] = self.allocate(count * Type(pointer.scalar).itemsize)
             case st.Offset(pointer, base, index):
                 self.registers[pointer] = self.address(base, index)
             case st.Load():
+                self.loads += 1
+                if self.loads > _LOADS_PER_FENCE * (1 + self.target.is_in_order):
+                    self.fence()
                 self.registers[statement.target] = self.load(statement)
             case st.Store():
+                self.fence()
                 self.store(statement)
             case st.Prefetch(pointer, index):
                 address = ("ptr", self.address(pointer, index))
@@ -263,9 +286,24 @@ class _Printer:
             case st.Loop():
                 self.loop(statement)
             case st.Branch():
+                self.fence()
                 self.branch(statement)
             case _:
                 raise NotImplementedError(f"a CPU kernel cannot hold {type(statement).__name__}")
+
+    def fence(self) -> None:
+        """Make the sums so far precede later loads and branches, at the cost of no instruction.
+
+        For Arm, LLVM would otherwise start a whole tile's loads first, or move each sum into the branch that stores
+        it, and then spill.
+        """
+        for total in self.unfenced:
+            lanes = 16 // total.type.itemsize
+            for first in range(0, total.type.lanes, lanes):
+                part = self.typed(ex.shuffle(total, range(first, first + lanes)))
+                self.lines.append(f'  call void asm sideeffect "", "w"({part})')
+            self.loads = 0
+        self.unfenced.clear()
 
     def allocate(self, nbytes: int) -> str:
         """Threads' stacks may be small, so a large array goes there only if the heap has no room."""
@@ -304,6 +342,9 @@ class _Printer:
             self.declarations["@zeros = private constant [1024 x i8] zeroinitializer, align 64"] = None
             address = self.emit(f"select {self.typed(guard)}, ptr {address}, ptr @zeros")
         lanes = self.padded(type, self.target.masked_loads)
+        if self.is_arm and type.itemsize == 1 and type.lanes == 4:
+            # As a vector, its bytes would be widened and packed again on their way to a dot product.
+            return self.emit(f"bitcast i32 {self.emit(f'load i32, ptr {address}, align 1')} to {spelled}")
         if lanes == type.lanes:
             return self.emit(f"load {spelled}, ptr {address}, align {type.itemsize}")
         whole = Name("whole", type.with_lanes(lanes))

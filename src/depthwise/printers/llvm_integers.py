@@ -18,13 +18,32 @@ class Intrinsic(Op):
 
 
 def lower_integers(op: Op, target: CpuTarget) -> Expr:
+    if op.op == "saturate" and target.architecture == "aarch64" and op.type.lanes in (8, 16, 32, 64):
+        return _narrowed_on_arm(op.operands[0], op.type)
     if op.op == "saturate":
         least, greatest = dtypes.limits("int8" if op.type.scalar == "int8" else "uint8")
         return cast(minimum(maximum(op.operands[0], least), greatest), op.type.scalar)
     if op.op == "dot":
         return _dot(target, *op.operands)
     a, b = (cast(each, "int64") for each in op.operands)
-    return cast((a * b) >> 32, "int32")
+    high = cast((a * b) >> 32, "int32")
+    if target.architecture == "aarch64" and not target.is_in_order and op.type.lanes == 8:
+        # Pinned values keep their order. LLVM would form all of a tile's 64-bit products first, and spill.
+        return _in_registers(lambda part: Op("pinned", part.type, part), [high], 2)
+    return high
+
+
+def _narrowed_on_arm(value: Expr, wanted: Type) -> Expr:
+    """Saturate in two narrowing steps. LLVM would clamp first, and then gather the bytes from a table."""
+
+    def to_shorts(part: Expr) -> Expr:
+        return Intrinsic("aarch64.neon.sqxtn.v4i16", part.type.with_scalar("int16"), part)
+
+    def to_bytes(part: Expr) -> Expr:
+        instruction = "sqxtn" if wanted.scalar == "int8" else "sqxtun"
+        return Intrinsic(f"aarch64.neon.{instruction}.v8i8", wanted.with_lanes(8), _in_registers(to_shorts, [part], 2))
+
+    return _in_registers(to_bytes, [value], wanted.lanes // 8)
 
 
 def _in_registers(function: Callable[..., Expr], operands: Sequence[Expr], count: int) -> Expr:
@@ -51,7 +70,8 @@ def _dot(target: CpuTarget, a: Expr, b: Expr, total: Expr) -> Expr:
         if is_x86:
             words = (bitcast(a, "int32"), bitcast(b, "int32"))
             return Intrinsic(f"x86.avx512.vpdpbusd.{8 * nbytes}", total.type, total, *words)
-        return Intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, total, a, b)
+        # Only the last operand can be one lane of a register, and pointwise layers repeat `a` in every lane.
+        return Intrinsic("aarch64.neon.sdot.v4i32.v16i8", total.type, total, b, a)
 
     if nbytes >= 16 and depth == 2 and is_x86:
         return _in_registers(pairs, (a, b, total), total.type.nbytes // nbytes)

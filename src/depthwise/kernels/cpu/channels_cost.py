@@ -59,6 +59,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     share = min(1, down.reach(recipe.rows) / (recipe.rows * rows.taps))
     loads = share * inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
     conversions = (problem.itemsize <= 2) + (problem.multiplier > 1) + problem.prologue_cost
+    conversions += problem.dtype == "float16" and recipe.target.architecture == "aarch64"  # at half the rate there
     # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
     fill = problem.cols.nominal_outputs / (across * recipe.columns)
     products = recipe.columns * met + (0 if recipe.strip else share * inputs * conversions)

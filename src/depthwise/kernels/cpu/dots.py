@@ -62,9 +62,11 @@ class CpuDots(TunableRecipe[CpuTarget]):
         depths = [2 if target.architecture == "x86_64" else 1, *[4] * bool(target.quad_input)]
         widest = min(4 * native, 1 << (problem.filters.bit_length() - 1))
         rows = Phases(problem.rows, is_split=True).first
+        # Arm's instructions take no operand from memory, so requantizing needs more registers there.
+        free = target.registers - 5 * (target.architecture == "aarch64")
         for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
             registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
-            for columns in even_splits(width, min(12, max(2, target.registers // registers - 3)))[:3]:
+            for columns in even_splits(width, min(12, max(2, free // registers - 3)))[:3]:
                 for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8, 16)}):
                     # Short strips let threads part by rows, where parting by channels would share cache lines.
                     strip = even_splits(rows.nominal_outputs, max(8, 2 * rows.span))[0]
