@@ -30,6 +30,8 @@ _WARPS: dict[Family, tuple[int, int]] = {
     "amd": (64, 255),
     "nvidia": (32, 255),
 }
+# A driver's time to build a kernel grows faster than its straight-line code, to minutes for a few thousand products.
+_QUICK_PRODUCTS = 800
 
 
 def _mali_model(name: str) -> tuple[str, int] | None:
@@ -53,6 +55,11 @@ def parse(name: object) -> str:
     return " ".join(name.split())
 
 
+def quick_products(device: str) -> int | None:
+    """Return the bound on a kernel's size for an OpenCL or OpenGL ES device. Only NVIDIA's is known to need none."""
+    return None if identify(device) == "nvidia" else _QUICK_PRODUCTS
+
+
 def adapted(limits: GpuTarget, name: str) -> GpuTarget:
     """A device's own limits, with the habits of the GPU of that name."""
     family, model = identify(name), _mali_model(name)
@@ -64,7 +71,7 @@ def adapted(limits: GpuTarget, name: str) -> GpuTarget:
     warp, registers = _WARPS[family]
     # Instructions that a warp runs together fix its width, whichever GPU is being planned for.
     warp = limits.warp if limits.matrix_products else warp
-    return replace(limits, warp=warp, registers=registers, fuses=family != "midgard", advice=advice)
+    return replace(limits, warp=warp, registers=registers, fuses=limits.fuses and family != "midgard", advice=advice)
 
 
 def planned(target: Target, name: str | None) -> Target:

@@ -78,8 +78,8 @@ class GpuTarget:
     # The driver's compiler may fuse and regroup float arithmetic differently in each kernel.
     rearranges_arithmetic: bool = False
     advice: TileAdvice | None = None
-    # The most integer multiply-adds in straight-line code that the driver compiles in good time, if that is few.
-    quick_integer_products: int | None = None
+    # The most multiply-adds in straight-line code that the driver compiles in good time, if that is few.
+    quick_products: int | None = None
 
 
 Target: TypeAlias = CpuTarget | GpuTarget

@@ -10,6 +10,7 @@ from trials import layer_of
 
 import depthwise as dw
 from depthwise import families, reference
+from depthwise.printers import print_kernel
 from depthwise.selection import heuristics
 
 MALIS = ("Mali-T860", "Mali-G71", "Mali-G52", "Mali-G77", "Mali-G715")
@@ -116,3 +117,20 @@ def test_midgard_multiplies_and_adds_apart(opencl):
 def test_an_unknown_name_is_an_error(name, error):
     with pytest.raises(error, match="plan_as is"):
         Case().plan(*Case().operands(), plan_as=name)
+
+
+@pytest.mark.parametrize("job", ["forward", "weight_gradient"])
+@pytest.mark.parametrize(
+    ("layout", "taps", "name"), [("NHWC", 7, "llvmpipe"), ("NCHW", 7, "Adreno 740"), ("NHWC", 21, "Mali-G78")]
+)
+def test_kernels_are_short_for_drivers_other_than_nvidias(job, layout, taps, name):
+    problem = layer_of(Case((56, 56), 96, (taps, taps), layout=layout), job).problem
+    target = families.adapted(replace(BOARD, quick_products=families.quick_products(name)), name)
+    source = print_kernel(heuristics.choose(problem, target).build(), "opencl", target)
+    # Beyond its tile, a gradient has one multiply-add for each of its sums.
+    assert 0 < source.count("fma(") <= 800 + 49 * (job == "weight_gradient")
+    assert families.quick_products("NVIDIA H100 80GB HBM3") is None
+
+
+def test_planning_as_another_gpu_brings_no_fma_to_a_device_without_it():
+    assert not families.adapted(replace(BOARD, fuses=False), "Mali-G78").fuses

@@ -23,7 +23,8 @@ def choose(problem: Problem, target: Target) -> GpuRegisters | None:
     group = span * min(places * widest // span, target.max_group // span)
     columns = min(_columns(problem, target.advice), problem.cols.nominal_outputs)
     tabled = GpuRegisters(problem, target, lanes, 1, columns, span, group, unroll=1, weight_image=int(has_image))
-    return next((each for each in (tabled, replace(tabled, unroll=0)) if each.invalid_reason() is None), None)
+    legal = (each for each in (tabled, replace(tabled, unroll=0)) if each.invalid_reason() is None)
+    return next((each for each in legal if not each.builds_slowly), None)
 
 
 def _wants_image(problem: Problem, advice: TileAdvice) -> bool:

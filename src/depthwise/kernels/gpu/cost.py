@@ -137,14 +137,18 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         penalty: float = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
         if self.problem.rows.size is None:
             penalty *= self.any_size_penalty
-        if self.problem.scaling and (quick := self.target.quick_integer_products):
-            penalty *= max(1, self.straight_products / quick) ** 2
+        if self.builds_slowly:  # it is a last resort, and then the shortest code wins
+            penalty *= self.straight_products**2
         return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / batch
 
     @property
     def straight_products(self) -> int:
         """Count the multiply-adds in a tile's straight-line code, where a large filter makes them many."""
         return 0
+
+    @property
+    def builds_slowly(self) -> bool:
+        return self.target.quick_products is not None and self.straight_products > self.target.quick_products
 
     @property
     def shares_words(self) -> bool:

@@ -65,6 +65,12 @@ class TileGradientRecipe(GpuGradientRecipe):
     tap_slices: int = field(default=1, kw_only=True)  # and a thread's taps
 
     @property
+    def straight_products(self) -> int:
+        return (
+            self.slices * self.rows * self.columns * self.tap_slices * self.tap_rows * self.tap_columns * self.filters
+        )
+
+    @property
     def filters(self) -> int:
         """Count the filters that each thread serves."""
         return 1

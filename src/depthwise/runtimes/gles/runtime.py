@@ -156,6 +156,7 @@ class GlesRuntime(DeviceRuntime):
             loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in facts.renderer else None,
             half_arithmetic=True,
             rearranges_arithmetic=True,
+            quick_products=families.quick_products(facts.renderer),
         )
         self.target = families.adapted(limits, facts.renderer)
         # The buffers that shaders have used since the last barrier.

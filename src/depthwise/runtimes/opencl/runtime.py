@@ -38,8 +38,6 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
-# A CPU's driver vectorizes a tile's integer sums, which takes half a minute for a few thousand of them.
-_QUICK_ON_A_CPU = 800
 _READ_AND_WRITE = cl.map_flags.READ | cl.map_flags.WRITE
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 # A driver's threads do not survive a fork, so waiting for them in the child would hang.
@@ -216,7 +214,9 @@ class OpenClRuntime(DeviceRuntime):
             dot_products=_takes_ptx(handle),
             half_arithmetic="cl_khr_fp16" in handle.extensions.split(),
             largest_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
-            quick_integer_products=None if self.device.is_gpu else _QUICK_ON_A_CPU,
+            # Otherwise the driver emulates each `fma`, as rusticl does in hundreds of instructions.
+            fuses=bool(handle.single_fp_config & cl.device_fp_config.FMA),
+            quick_products=families.quick_products(f"{handle.name} {handle.vendor}"),
         )
         # A CPU may bear the name of a maker of GPUs.
         self.target = families.adapted(limits, f"{handle.name} {handle.vendor}") if self.device.is_gpu else limits
