@@ -113,7 +113,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
     def taps_at_once(self) -> int:
         """Count the weights of each filter row in use that fit in registers beside the sums and an input."""
         registers = self.target.registers // ceil_div(self.vector_bytes, self.target.vector_bytes)
-        spare = 1 + (self.problem.multiplier > 1)
+        spare = 1 + (self.problem.multiplier > 1 or self.target.architecture == "aarch64")
         return max(1, (registers - self.rows * self.columns - spare) // self.rows)
 
     @cached_property

@@ -56,6 +56,7 @@ class CpuDense(Dense[CpuTarget]):
                 each = CpuDense(target, layer, tile, vectors, 1)
                 # Weights stay in registers if they are used again, and a product of pairs needs one of its own.
                 held = vectors * (tile > 1) + 1 + (each.depth == 2 and not target.quad_input)
+                held += 2 * (target.architecture == "aarch64")  # there LLVM loads the next inputs early
                 if tile * vectors + held <= target.registers and (vectors - 1) * each.native < 2 * layer.filters:
                     yield each
 
