@@ -446,6 +446,23 @@ def test_with_inductor(place, channels_last, dynamic):
     assert saved_images(wrap(model), inputs[0].to(place).requires_grad_()) == 4
 
 
+def test_a_norms_sums_are_read_only_behind_the_barrier(monkeypatch):
+    readers = []
+
+    def spy(module, _):
+        for node in module.graph.nodes:
+            if node.target == torch.ops.aten.sum.dim_IntList:
+                readers.extend(node.users)
+            elif node.target == torch.ops.aten.var_mean.correction:
+                readers.extend(reader for result in node.users for reader in result.users)
+        return torch._functorch.aot_autograd.make_boxed_func(module)
+
+    traced = torch._dynamo.backends.common.aot_autograd(fw_compiler=spy)
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda self, *arguments: traced(*arguments))
+    compare(block())
+    assert [each.target for each in readers] == [torch.ops.depthwise.barrier.default] * 4
+
+
 def test_mode_and_options_reach_inductor(place):
     from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass

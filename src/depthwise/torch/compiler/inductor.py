@@ -10,7 +10,7 @@ from torch._inductor import config, ir, lowering
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from depthwise.torch.compiler import calls, nodes
-from depthwise.torch.fused import operators
+from depthwise.torch.fused import barrier, operators
 from depthwise.torch.geometry import strides_of
 
 # PyTorch caches a compiled graph on disk only if it is told what the functions in it depend on.
@@ -76,5 +76,11 @@ def _constrain(node: Any, *arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     return constrained, {}
 
 
+def _concatenate(vectors: list[Any]) -> Any:
+    """Have each vector's kernel write into its part of one buffer. Inductor fuses nothing across such a buffer."""
+    return ir.TensorBox(ir.ConcatKernel.create(vectors, 0))
+
+
+lowering.register_lowering(barrier.BARRIER, type_promotion_kind=None)(_concatenate)
 for _operator in (operators.CONVOLUTION, operators.GRADIENTS):
     lowering.make_fallback(_operator, _constrain, warn=False)  # type: ignore[no-untyped-call]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from depthwise.activation import IDENTITY, Activation
-from depthwise.torch.fused import activations
+from depthwise.torch.fused import activations, barrier
 
 
 class Norm(NamedTuple):
@@ -56,7 +56,7 @@ def moments(x: Tensor, is_compiled: bool) -> tuple[Tensor, Tensor]:
     """Return each channel's mean and biased variance."""
     if is_compiled:
         variance, mean = torch.var_mean(x.to(summed_type(x)), _other_axes(x), correction=0)
-        return mean, variance
+        return barrier.stored(mean, variance)
     # The running statistics are thrown away. They only set the results' type.
     running = x.new_zeros((2, x.shape[1]), dtype=summed_type(x))
     return torch.batch_norm_update_stats(x, running[0], running[1], 0.0)
@@ -108,7 +108,10 @@ def gradient_sums(
         )
         return results[1], results[2]
     inner = activations.backward(activation, grad.to(summed_type(x)), _scaled(x, affine))
-    return (inner * (x - _along(affine.mean, x))).sum(_other_axes(x)), inner.sum(_other_axes(x))
+    centered_sum, total = (inner * (x - _along(affine.mean, x))).sum(_other_axes(x)), inner.sum(_other_axes(x))
+    if is_compiled:
+        total, centered_sum = barrier.stored(total, centered_sum)
+    return centered_sum, total
 
 
 def correction(affine: Affine, centered_sum: Tensor, total: Tensor, count: int) -> tuple[Tensor, Tensor]:
