@@ -105,13 +105,13 @@ def test_repeated_backward_whether_or_not_the_inputs_gradient_can_be_the_scratch
     dispatch.forget()
     generator = torch.Generator().manual_seed(0)
     for _ in range(3):
-        shapes = (64, 8, 24, 24), (8, 1, 5, 5), (8,)
+        shapes = (64, 8, 24, 24), (8, 1, 9, 9), (8,)  # too many taps for one kernel to make both gradients
         ours = [torch.randn(shape, generator=generator).to(place, torch.float64).requires_grad_() for shape in shapes]
-        theirs, y = _exact(ours), dwt.conv2d(*ours, padding=2, groups=8)
+        theirs, y = _exact(ours), dwt.conv2d(*ours, padding=4, groups=8)
         y.square().sum().backward()
         [gradients] = dwt.launches.GRADIENTS._prepared.entries.values()
         assert bool(gradients.runner.workspace_bytes) != has_room
-        functional.conv2d(*theirs, padding=2, groups=8).square().sum().backward()
+        functional.conv2d(*theirs, padding=4, groups=8).square().sum().backward()
         for mine, other in zip(ours, theirs, strict=True):
             torch.testing.assert_close(mine.grad.cpu(), other.grad, rtol=1e-9, atol=1e-9)
     dispatch.forget()
