@@ -42,7 +42,9 @@ def measure(code, options, folder, variables):
     """Seconds to the first result, seconds in loading alone, and megabytes."""
     command = [sys.executable, "-c", START + code + END, options.model.resolve(), str(options.threads)]
     start = time.monotonic()
-    done = subprocess.run(command, cwd=folder, env=variables, check=True, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=variables, check=False, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
     end, loading, kilobytes = map(float, done.stdout.split())
     return end - start, loading, kilobytes / 1024
 
