@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx_cases
+import pytest
 import tflite_cases
 from model_checks import assert_agree, check
 from sampling import on_devices
@@ -62,3 +63,12 @@ def test_size_that_was_evicted_gives_the_same_bits_again(monkeypatch):
     before = [model(x)[0].tobytes() for x in inputs]
     assert len(model._compiled.entries) == 2
     assert [model(x)[0].tobytes() for x in inputs[::-1]] == before[::-1]
+
+
+def test_size_that_does_not_suit_the_strides_is_named():
+    c = onnx_cases.Case(13, "float32", 0)
+    x = c.x((1, 3, "h", "w"))
+    halved = c.add("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+    c.add("Add", x, c.add("Resize", halved, None, [1.0, 1.0, 2.0, 2.0]))
+    with pytest.raises(dw.ModelError, match=r"inputs of shapes \(1, 3, 7, 8\).*strides divide"):
+        dw.load(c.content())(c.numbers(1, 3, 7, 8))

@@ -16,7 +16,7 @@ from depthwise.engine.dispatch import Dispatcher
 from depthwise.errors import ArgumentError, ArgumentTypeError, ModelError
 from depthwise.graph import calls, summary, transfers
 from depthwise.graph.compiled import Compiled, Options, Workspace
-from depthwise.graph.form import Graph, check_operators
+from depthwise.graph.form import Graph, UnrunnableError, check_operators
 from depthwise.graph.formats.source import HandedOver
 from depthwise.graph.passes.constants import fold_constants
 from depthwise.graph.streaming import Stream
@@ -73,8 +73,12 @@ class Model:
 
     def _prepare(self) -> None:
         """Compile now, unless an image's size is yet to be known."""
-        if all(isinstance(size, int) for shape in self._graph.input_shapes for size in shape[1:]):
+        if not self._has_open_sizes:
             self._for(self._runtime, self._trial_shapes(0))
+
+    @property
+    def _has_open_sizes(self) -> bool:
+        return not all(isinstance(size, int) for shape in self._graph.input_shapes for size in shape[1:])
 
     @property
     def device(self) -> Device:
@@ -195,7 +199,15 @@ class Model:
         if len(self._sizes_met) < _FIXED_SIZES:
             self._sizes_met.add(sizes)
         typical = None if sizes in self._sizes_met else self._typical.setdefault(runtime, {})
-        return Compiled(self._graph, shapes, runtime, self._options._replace(typical=typical))
+        try:
+            return Compiled(self._graph, shapes, runtime, self._options._replace(typical=typical))
+        except ModelError as error:
+            if self._has_open_sizes and not isinstance(error, UnrunnableError):
+                error.args = (
+                    f"{error}; that is for inputs of shapes {', '.join(map(str, shapes))}. "
+                    "A network may need sizes that all of its strides divide, such as multiples of 32",
+                )
+            raise
 
     def summary(self, *shapes: Sequence[int], times: bool = False) -> str:
         """Each node, what was fused into it and whether it runs in place; peak memory; on request, each node's time.
