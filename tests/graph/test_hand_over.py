@@ -123,8 +123,10 @@ def test_missing_runtime(monkeypatch, build, module, words):
 
 def test_operator_that_the_runtime_lacks_too():
     c = tflite_cases.Case("float32", 0, False)
-    c.add("Novelty", [c.x()])
-    with pytest.raises(dw.ModelError, match="cannot run: Novelty; LiteRT cannot run them either"):
+    y = c.add("Novelty", [c.x((1, 6, 6, 4))], shape=(1, 6, 6, 4))
+    inputs = [y, c.numbers((1, 3, 3, 4)), c.numbers(4)]
+    c.add("Oddity", [c.add("DEPTHWISE_CONV_2D", inputs, "DepthwiseConv2D", shape=(1, 6, 6, 4), strideH=1, strideW=1)])
+    with pytest.raises(dw.ModelError, match="cannot run: Novelty, Oddity; LiteRT cannot run them either"):
         dw.load(c.content())
 
 

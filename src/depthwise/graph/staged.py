@@ -48,8 +48,9 @@ class _Kernels(Model):
 class _Peer:
     """A stage that is handed over."""
 
-    def __init__(self, part: HandedOver) -> None:
+    def __init__(self, part: HandedOver, all_parts: Sequence[HandedOver]) -> None:
         self.part = part
+        self._operators = ", ".join(dict.fromkeys(each.operators for each in all_parts))
         with self._blaming("cannot run them either"):
             self._session = part.start()
 
@@ -68,7 +69,7 @@ class _Peer:
             raise
         except Exception as error:  # ONNX Runtime's have no common base
             raise ModelError(
-                f"the model has operators that depthwise cannot run: {self.part.operators}; "
+                f"the model has operators that depthwise cannot run: {self._operators}; "
                 f"{self.part.runtime} {what}: {printable(' '.join(str(error).split()), 600)}"
             ) from None
 
@@ -81,7 +82,7 @@ class StagedModel(Model):
         self._runtime = runtimes.get("cpu" if device is None else device)
         self.handed_over = tuple(each.part for each in pipeline.stages if isinstance(each.part, HandedOver))
         self._stages: list[_Kernels | _Peer] = [
-            _Kernels(part, device, dtype=dtype, tune=tune) if isinstance(part, Graph) else _Peer(part)
+            _Kernels(part, device, dtype=dtype, tune=tune) if isinstance(part, Graph) else _Peer(part, self.handed_over)
             for part, _, _ in pipeline.stages
         ]
         self._names = [info.name for _, info in pipeline.inputs]
@@ -168,7 +169,10 @@ class StagedModel(Model):
             self._state, self._stages = self._initial_state(), self._fresh_stages()
 
     def _fresh_stages(self) -> list[_Kernels | _Peer]:
-        return [_Peer(each.part) if isinstance(each, _Peer) and each.part.has_state else each for each in self._stages]
+        return [
+            _Peer(each.part, self.handed_over) if isinstance(each, _Peer) and each.part.has_state else each
+            for each in self._stages
+        ]
 
     def summary(self, *shapes: Sequence[int], times: bool = False) -> str:
         """The shapes between stages are found by running the model on ones, which leaves any state as it is."""
