@@ -354,7 +354,7 @@ def test_tune_explain_and_cache_commands(command, timed, tmp_path):
     assert "cannot be read" in command("cache", "import", tmp_path / "absent")
     assert "effort is 'hard'" in command("tune", *layer, "--effort", "hard")
     passes = json.loads(command("tune", *layer, "--effort", "rapid", "--backward", "--json"))["layers"]
-    assert len({row["pass"] for row in passes}) == 4
+    assert [row["pass"] for row in passes] == ["forward", "input_gradient", "weight_gradient", "both"]
 
 
 def test_the_tune_command_fails_if_its_results_are_lost(command, timed, tmp_path, monkeypatch):

@@ -47,12 +47,14 @@ def tune(
     rows, runtime = [], runtimes.get(settings.device)
     with num_threads(settings.threads), terminal.progress(network.layers, lambda each: each.name) as pending:
         for each in pending:
-            for name, call in _calls(Workload.of(each, settings), backward).items():
-                start = time.perf_counter()
-                with dw.autotune(effort, budget=budget, again=again) as found:
+            calls = _calls(Workload.of(each, settings), backward)
+            # The call for both gradients meets each of them again, and a block tunes a kernel only once.
+            with dw.autotune(effort, budget=budget, again=again) as found:
+                for name, call in calls.items():
+                    start, earlier = time.perf_counter(), len(found)
                     call()
-                seconds = time.perf_counter() - start
-                rows += [_row(each.name, name, result, seconds, runtime) for result in found]
+                    seconds = time.perf_counter() - start
+                    rows += [_row(each.name, name, result, seconds, runtime) for result in found[earlier:]]
 
     gains = [row["gain"] for row in rows] or [1.0]
     report = {
