@@ -116,6 +116,16 @@ def test_explain_and_tune_take_3d_layers(command, own_cache):
     assert status == 0 and [row["name"] for row in json.loads(out)["layers"]] == ["uxnet_6x384_k7"]
 
 
+def test_bench_names_the_layout_of_3d_layers(command):
+    status, out, _ = command("bench", "x3d", "--layer", "7x7x432_k3", "--layout", "NCDHW", "--rounds", 1, "--no-peers")
+    assert status == 0 and "float32, NCDHW, batch 1" in out
+
+
+def test_a_1d_layout_may_be_given_by_its_own_name(command):
+    status, out, _ = command("explain", "conformer", "--layout", "ncl")
+    assert status == 0 and (status, out) == command("explain", "conformer", "--layout", "NCHW")[:2]
+
+
 def test_bench_writes_nothing_but_json_to_stdout():
     options = ("--json", "--layout", "nchw", "--batch", "3", "--threads", "1", "--dtype", "float16")
     done = subprocess.run(

@@ -19,7 +19,9 @@ def show(
     what: str, device: dw.Device, settings: Settings, records: Sequence[Record], left_out: tuple[str, ...]
 ) -> None:
     console = terminal.console()
-    how = f"{settings.dtype}, {settings.layout}, batch {settings.batch}"
+    is_3d = all(record.layer.is_3d for record in records)
+    layout = settings.layout.replace("HW", "DHW") if is_3d else settings.layout
+    how = f"{settings.dtype}, {layout}, batch {settings.batch}"
     if device.backend == "cpu":
         how += ", 1 thread" if settings.threads == 1 else f", {settings.threads} threads"
     if settings.backward:

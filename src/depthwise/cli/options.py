@@ -22,8 +22,11 @@ LayoutName = Annotated[
 Layers = Annotated[list[str] | None, typer.Option(help="Only layers whose name contains this. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
+_AS_2D = {"NLC": "NHWC", "NCL": "NCHW", "NDHWC": "NHWC", "NCDHW": "NCHW"}
+
 
 def settings(network: Network, device: str, dtype: str | None, layout: str, **others: Any) -> Settings:
     dtype = dtype or (None if others.get("backward") else network.dtype) or Settings.dtype
+    layout = _AS_2D.get(layout.upper(), layout.upper())
     # Settings refuses any other type or layout.
-    return resolve(Settings(device, cast(DType, dtype), cast(Layout, layout.upper().replace("DHW", "HW")), **others))
+    return resolve(Settings(device, cast(DType, dtype), cast(Layout, layout), **others))
