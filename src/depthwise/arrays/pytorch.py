@@ -94,7 +94,7 @@ class _Torch(QuickKind):
         try:
             if has_memory(array) and forward_ad._current_level < 0:
                 address, needs_gradient = array.data_ptr(), array.requires_grad and torch.is_grad_enabled()
-                form: Hashable = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+                form: Any = (type(array), array.shape, array.stride(), array.dtype, array.device, array.is_neg())
                 return (form, needs_gradient, address % FULL_ALIGNMENT), address
         except RuntimeError:  # it has no strides
             pass
