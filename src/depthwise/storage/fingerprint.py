@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-_FRONT_ENDS = ("bench", "cli", "torch")
+_FRONT_ENDS = ("bench", "cli", "jax", "torch")
 
 
 def _fingerprint() -> str | None:
