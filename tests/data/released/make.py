@@ -15,13 +15,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-from depthwise.tuner import rig, search
 
 import depthwise as dw
 import depthwise.torch as dwt
 from depthwise import bench, runtimes
 from depthwise.bench.records import Measurement, PeerTime
 from depthwise.runtimes.cpu import CpuRuntime
+from depthwise.tuner import rig, search
 from depthwise.tuning import efforts
 
 HERE = Path(__file__).parent
