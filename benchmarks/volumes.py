@@ -8,6 +8,7 @@ PyTorch's, which is far quicker than the reference that `depthwise bench` uses.
 """
 
 import argparse
+import math
 import multiprocessing
 import re
 import statistics
@@ -116,14 +117,15 @@ def main():
 
         compiling.get()
     rate = ceilings.multiply_add_rate(options.device, "float32")
-    bandwidth = ceilings.copy_bandwidth(options.device, 1 << 28)
-    print(f"PyTorch {torch.__version__}; {bandwidth / 1e9:.0f} GB/s, {rate / 1e9:.0f} G float32 multiply-adds a second")
+    print(f"PyTorch {torch.__version__}; {rate / 1e9:.0f} G float32 multiply-adds a second")
     print("for each pass: our µs, PyTorch's µs, the speed-up, and the share of the floor")
     speedups = defaultdict(list)
     for dtype, layout, layer in runs:
         batch = options.clips if layer.name.startswith(("x3d", "movinet")) else options.batch
         times, difference, nbytes = measure(layer, batch, dtype, layout, options)
-        floor, cells = max(nbytes / bandwidth, batch * layer.products_per_image / rate), []
+        read = nbytes * layer.channels * math.prod(layer.size) // layer.elements_per_image
+        memory = ceilings.memory_seconds(options.device, read, nbytes - read)
+        floor, cells = max(memory, batch * layer.products_per_image / rate), []
         for name, (own, peer) in times.items():
             speedups[dtype, layout, name].append(peer / own)
             share = floor * (1 + (name == "backward")) / own

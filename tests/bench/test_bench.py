@@ -1,6 +1,7 @@
 """The benchmark as a library: layer tables, model readers, peers and records."""
 
 import json
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import depthwise as dw
-from depthwise import bench, reference
+from depthwise import bench, reference, runtimes
 from depthwise.bench import Layer, Record, Settings, host_timing, on_device, peers
 from depthwise.bench.backward import comparison
 from depthwise.bench.backward import on_device as backward_on_device
@@ -20,7 +21,9 @@ from depthwise.bench.layer import same_padding
 from depthwise.bench.peers import tflite_writer
 from depthwise.bench.records import Measurement, PeerTime
 from depthwise.bench.workload import Workload
-from depthwise.engine import compile
+from depthwise.engine import compile, lower
+from depthwise.executable import Buffer
+from depthwise.kernels.common.probes import StreamProbe
 
 CENTRED = ((1, 1), (1, 1))
 SMALL = Layer("small", (9, 8), 6, (3, 3), padding=CENTRED)
@@ -218,7 +221,7 @@ def test_allocation_is_counted_alike(monkeypatch):
     monkeypatch.setattr("depthwise.bench.on_cpu.interleaved", one_second_with_out)
     (record,) = bench.run([SMALL], Settings(threads=1))
     speedups = {name: peer.speedup for name, peer in record.measurement.peers.items()}
-    assert speedups == {peers.XNNPACK: 2.0, peers.PYTORCH: 1.0, peers.ONNX_RUNTIME: 2.0}
+    assert speedups == {peers.XNNPACK: 2.0, peers.PYTORCH: 1.0, peers.ONNX_RUNTIME: 2.0, peers.OPENVINO: 2.0}
 
 
 def test_peer_with_a_wrong_result_is_absent(monkeypatch):
@@ -227,6 +230,31 @@ def test_peer_with_a_wrong_result_is_absent(monkeypatch):
     assert record.measurement.peers == {}
     assert "differs from the reference" in record.measurement.absent[peers.PYTORCH]
     assert "bfloat16" in record.measurement.absent[peers.ONNX_RUNTIME]
+
+
+def test_openvino_is_imported_without_its_telemetry(tmp_path):
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('the telemetry was imported')")
+    script = "import sys, depthwise.bench.peers.open_vino; print('openvino' in sys.modules); import openvino_telemetry"
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == ("True\n", "the telemetry was imported\n")
+
+
+@pytest.mark.parametrize(("reads", "writes", "prefetches"), [(5, 5, False), (8, 2, True), (3, 7, True), (9, 1, False)])
+def test_the_floors_probe_reads_and_writes_every_byte(reads, writes, prefetches):
+    runtime = runtimes.get("cpu")
+    x, y = np.ones((6, reads * 16), np.int32), np.zeros((6, writes * 16), np.int32)
+    buffers = [Buffer("source", "output", x.nbytes, 16), Buffer("destination", "output", y.nbytes, 16)]
+    probe = StreamProbe(runtime.target, reads, writes, prefetches)
+    runtime.prepare(lower.single(probe, 6, buffers, runtime), {}).run(None, x.ctypes.data, y.ctypes.data)
+    assert y.min() >= 1 and y.sum() == max(x.size, y.size)
+
+
+@pytest.mark.parametrize(("dtype", "unaligned"), [("float32", False), ("float32", True), ("int8", True)])
+def test_inputs_start_on_a_cache_line_unless_asked_otherwise(dtype, unaligned):
+    workload = Workload.of(SMALL, Settings(dtype=dtype, batch=3, unaligned=unaligned))
+    images = workload.images("NHWC")
+    assert images.ctypes.data % 64 == 16 * unaligned
+    np.testing.assert_array_equal(images[[0, -1]], workload.probes)
 
 
 def test_thread_count_is_restored():
@@ -263,12 +291,13 @@ def test_means_cover_the_layers_that_have_each_figure():
 
 
 @pytest.mark.parametrize(("layout", "backward"), [("NHWC", False), ("NCHW", True)])
-def test_a_3d_layer_runs_beside_pytorch(layout, backward):
+def test_a_3d_layer_runs_beside_the_peers_that_take_it(layout, backward):
     layer = Layer("", (6, 5, 7), 3, (3, 1, 2), (2, 1, 1), padding=((0, 1), (0, 0), (1, 1))).named_by_shape("video")
     assert (layer.name, layer.dilation, layer.output_size) == ("video_6x5x7x3_k3x1x2s2x1x1", (1, 1, 1), (3, 5, 8))
     assert layer.products_per_image == 3 * 8 * 5 * 14
     (record,) = bench.run([layer], Settings(layout=layout, batch=3, threads=1, rounds=1, backward=backward))
-    assert record.measurement.correct and list(record.as_dict()["peers"]) == [peers.PYTORCH]
+    assert record.measurement.correct
+    assert list(record.as_dict()["peers"]) == [peers.PYTORCH, *[peers.OPENVINO] * (not backward)]
 
 
 @pytest.mark.parametrize(("layout", "dtype", "batch"), [("NHWC", "float32", 3), ("NCHW", "bfloat16", 1)])

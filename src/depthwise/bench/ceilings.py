@@ -1,8 +1,10 @@
-"""Measures the two rates that bound any kernel on a device: copying bytes, and multiply-adds."""
+"""Measures the two rates that bound any kernel on a device: moving bytes, and multiply-adds."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
@@ -15,9 +17,11 @@ from depthwise.kernels.recipe import Recipe
 from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.runtimes import DeviceRuntime, Runtime
 from depthwise.runtimes.cpu import threads
-from depthwise.target import Target
+from depthwise.target import CpuTarget, GpuTarget, Target
 
 _ROUNDS = 7
+_GPU_COPY_BYTES, _CPU_COPY_BYTES = 1 << 30, 1 << 26
+_LINES_PER_ITEM = 10
 
 
 def _best_seconds(runtime: Runtime, call: Callable[[], object]) -> float:
@@ -45,13 +49,37 @@ def _seconds(probe: Recipe[Target], work: int, runtime: Runtime, **nbytes: int) 
     return _best_seconds(runtime, functools.partial(runner.run, stream, *(each.address for each in tensors)))
 
 
-def copy_bandwidth(device: str, nbytes: int) -> float:
-    """Return the bytes read plus the bytes written a second, by a copy that moves about `nbytes` in all."""
+@functools.cache
+def _copy_bandwidth(device: str) -> float:
+    """Return the bytes read plus the bytes written a second, by a copy that no cache holds."""
     runtime = runtimes.get(device)
-    probe = probes.CopyProbe(runtime.target)
-    work = max(1, min(nbytes, 2 * (split.limit(runtime.target) or nbytes)) // probe.bytes_per_item)
+    assert isinstance(runtime.target, GpuTarget)
+    probe, nbytes = probes.CopyProbe(runtime.target), _GPU_COPY_BYTES if runtime.device.is_gpu else _CPU_COPY_BYTES
+    work = min(nbytes, 2 * (split.limit(runtime.target) or nbytes)) // probe.bytes_per_item
     moved = work * probe.bytes_per_item
     return moved / _seconds(probe, work, runtime, source=moved // 2, destination=moved // 2)
+
+
+def memory_seconds(device: str, read: int, written: int) -> float:
+    """Return the least time in which a device reads and writes so many bytes.
+
+    A CPU's layers run from whichever cache holds them, so it is measured at this very size, in each way that a kernel
+    might use. Other devices' layers run from memory.
+    """
+    runtime = runtimes.get(device)
+    if not isinstance(runtime.target, CpuTarget):
+        return (read + written) / _copy_bandwidth(device)
+    reads = min(max(round(_LINES_PER_ITEM * read / (read + written)), 1), _LINES_PER_ITEM - 1)
+    writes, item_bytes = _LINES_PER_ITEM - reads, _LINES_PER_ITEM * probes.LINE_BYTES
+    work = math.ceil((read + written) / item_bytes)
+    nbytes = {"source": work * reads * probes.LINE_BYTES, "destination": work * writes * probes.LINE_BYTES}
+    times = []
+    for count, prefetches in product({1, threads.get_num_threads()}, (False, True)):
+        with threads.num_threads(count):
+            times.append(
+                _seconds(probes.StreamProbe(runtime.target, reads, writes, prefetches), work, runtime, **nbytes)
+            )
+    return min(times) * (read + written) / (work * item_bytes)
 
 
 def multiply_add_rate(device: str, dtype: str) -> float:

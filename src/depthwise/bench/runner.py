@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import depthwise as dw
 from depthwise import dtypes, runtimes
@@ -18,8 +18,7 @@ from depthwise.errors import ArgumentError
 from depthwise.runtimes.cpu.threads import num_threads
 from depthwise.target import CpuTarget
 
-_GPU_COPY_BYTES = 1 << 30
-_OPENCL_CPU_COPY_BYTES = 1 << 26
+_steady_rate = cache(ceilings.multiply_add_rate)
 
 
 def resolve(settings: Settings) -> Settings:
@@ -38,17 +37,20 @@ def run(layers: Iterable[Layer], settings: Settings) -> list[Record]:
     measure = _method(device, settings)
     records = []
     with num_threads(settings.threads):
-        multiply_add_rate = _multiply_add_rate(settings.device, settings.dtype, settings.threads)
         for layer in layers:
             workload = Workload.of(layer, settings)
             moved, products = workload.bytes_moved, settings.batch * layer.products_per_image
-            bandwidth = _bandwidth(device, moved)
+            x_bytes = settings.batch * layer.channels * math.prod(layer.size) * workload.probes.itemsize
+            written = settings.batch * layer.elements_per_image * workload.probes.itemsize - x_bytes
             if settings.backward:
                 # One kernel reads x and y's gradient, writes x's, and reads the weights and writes their gradient.
-                moved += settings.batch * layer.channels * math.prod(layer.size) * workload.probes.itemsize
-                moved, products = moved + workload.weights.nbytes, 2 * products
-            floors = (moved / bandwidth, products / multiply_add_rate)
-            records.append(Record(layer, measure(workload), moved, products, *floors, settings.backward))
+                written = x_bytes + workload.weights.nbytes
+                moved, products = moved + written, 2 * products
+            floors = partial(_floors, settings, moved - written, written, products)
+            # A host's speed drifts, so the floor is the lower of those before and after.
+            before, measurement, after = floors(), measure(workload), floors()
+            memory, arithmetic = map(min, before, after)
+            records.append(Record(layer, measurement, moved, products, memory, arithmetic, settings.backward))
     return records
 
 
@@ -70,25 +72,14 @@ def _method(device: dw.Device, settings: Settings) -> Callable[[Workload], Measu
     return lambda workload: replace(alone(workload), absent=absent)
 
 
-def _bandwidth(device: dw.Device, moved: int) -> float:
-    """A CPU's layers run from whichever cache holds them; other devices' run from memory."""
-    if device.backend != "cpu":
-        return _memory_bandwidth(device)
-    host_timing.wait_for_idle_threads()
-    return ceilings.copy_bandwidth("cpu", moved)
-
-
-@cache
-def _memory_bandwidth(device: dw.Device) -> float:
-    return ceilings.copy_bandwidth(str(device), _GPU_COPY_BYTES if device.is_gpu else _OPENCL_CPU_COPY_BYTES)
-
-
-@cache
-def _multiply_add_rate(device: str, dtype: str, threads: int | None) -> float:
-    """Measured once in a process for each thread count, which the caller has set."""
+def _floors(settings: Settings, read: int, written: int, products: int) -> tuple[float, float]:
+    """Return the least seconds for a layer's bytes, and the least for its multiply-adds."""
+    device, dtype = settings.device, settings.dtype
+    target = runtimes.get(device).target
+    if isinstance(target, CpuTarget):
+        host_timing.wait_for_idle_threads()
+    rate = ceilings.multiply_add_rate if isinstance(target, CpuTarget) else _steady_rate
     if dtype in dtypes.QUANTIZED:
         # Integer instructions sum two products to a lane, or four with VNNI and dotprod. dp4a sums four at half rate.
-        target = runtimes.get(device).target
-        products = 4 if isinstance(target, CpuTarget) and target.quad_input else 2
-        return products * _multiply_add_rate(device, "float32", threads)
-    return ceilings.multiply_add_rate(device, dtype)
+        products, dtype = products // (4 if isinstance(target, CpuTarget) and target.quad_input else 2), "float32"
+    return ceilings.memory_seconds(device, read, written), products / rate(device, dtype)

@@ -23,6 +23,8 @@ class Settings:
     rounds: int = 5
     # Time the gradients of the input and the weights, as training needs them.
     backward: bool = False
+    # On the CPU, start each input 16 bytes past a cache line, as NumPy's own large arrays do.
+    unaligned: bool = False
 
     def __post_init__(self) -> None:
         for argument, choices in (("dtype", dtypes.DATA), ("layout", get_args(Layout))):

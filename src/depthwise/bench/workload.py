@@ -21,6 +21,7 @@ from depthwise.dtypes import HostArray
 from depthwise.problem.layer import Layout
 
 _PRODUCTS_PER_THREAD = 2_000_000
+_MALLOC_HEADER = 16
 # On x86 the peers scale 8-bit sums in float32. Elsewhere they may round in fixed point, and be one step away.
 _PEERS_STEPS = 0 if platform.machine().lower() in ("x86_64", "amd64") else 1
 
@@ -77,7 +78,7 @@ class Workload:
 
     def images(self, layout: Layout) -> HostArray:
         """A new batch, with at least four axes: the first probe, repeated, and then the last."""
-        return repeated(self.probes_in(layout), self.settings.batch)
+        return repeated(self.probes_in(layout), self.settings)
 
     def own_shape(self) -> tuple[int, ...]:
         """The shape of the input to `plan`, which has no row axis in a 1-D layer."""
@@ -190,9 +191,10 @@ def as_nhwc(outputs: HostArray, layout: Layout) -> HostArray:
     return channels_last if channels_last.ndim > 3 else channels_last[:, None]
 
 
-def repeated(probes: HostArray, batch: int) -> HostArray:
-    # LiteRT and PyTorch keep their tensors on cache lines, so every contender gets that.
-    images = aligned_empty((batch, *probes.shape[1:]), probes.dtype)[0]
+def repeated(probes: HostArray, settings: Settings) -> HostArray:
+    # LiteRT and PyTorch keep their tensors on cache lines, so every contender gets that by default.
+    shape, skipped = (settings.batch, *probes.shape[1:]), settings.unaligned * _MALLOC_HEADER // probes.itemsize
+    images = aligned_empty((skipped + math.prod(shape),), probes.dtype)[0][skipped:].reshape(shape)
     images[:-1], images[-1] = probes[0], probes[-1]
     return images
 

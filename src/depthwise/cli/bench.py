@@ -24,13 +24,15 @@ def bench(
     backward: Annotated[
         bool, typer.Option("--backward", help="Time the gradients of the input and weights, beside PyTorch's.")
     ] = False,
+    unaligned: Annotated[
+        bool, typer.Option("--unaligned", help="Start CPU inputs 16 bytes past a cache line, as NumPy does.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Check and time a network's depthwise layers, beside other libraries."""
     network = load(what, layer or ())
-    settings = options.settings(
-        network, device, dtype, layout, batch=batch, threads=threads, peers=peers, rounds=rounds, backward=backward
-    )
+    how = {"threads": threads, "peers": peers, "rounds": rounds, "backward": backward, "unaligned": unaligned}
+    settings = options.settings(network, device, dtype, layout, batch=batch, **how)
     found = runtimes.get(settings.device).device
     with terminal.progress(network.layers, lambda each: each.name) as pending:
         records = run(pending, settings)

@@ -24,6 +24,7 @@ def show(
     how = f"{settings.dtype}, {layout}, batch {settings.batch}"
     if device.backend == "cpu":
         how += ", 1 thread" if settings.threads == 1 else f", {settings.threads} threads"
+        how += ", unaligned inputs" * settings.unaligned
     if settings.backward:
         how += ", backward"
     console.print(f"{what} on {device} ({device.description})\n{how}\n", style="bold", soft_wrap=True)
@@ -37,7 +38,7 @@ def _empty_table(headings: Iterable[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
     table.add_column("layer", overflow="fold")
     for heading in headings:
-        # One word a line keeps three peers within 80 columns.
+        # One word a line keeps the table narrow.
         table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
     return table
 

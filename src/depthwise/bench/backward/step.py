@@ -72,7 +72,7 @@ class Step:
 
     def batches(self) -> list[HostArray]:
         """A new x and gradient, with at least four axes."""
-        return [repeated(each, self.workload.settings.batch) for each in self.probes()]
+        return [repeated(each, self.workload.settings) for each in self.probes()]
 
     def own_view(self, images: Any) -> Any:
         """Our functions take a 1-D layer without the row axis."""

@@ -8,13 +8,14 @@ from types import ModuleType
 from depthwise.bench.host_timing import Timed
 from depthwise.bench.workload import Workload
 
-XNNPACK, PYTORCH, ONNX_RUNTIME = "XNNPACK", "PyTorch", "ONNX Runtime"
-_MODULES = {XNNPACK: "litert", PYTORCH: "pytorch", ONNX_RUNTIME: "onnx_runtime"}
+XNNPACK, PYTORCH, ONNX_RUNTIME, OPENVINO = "XNNPACK", "PyTorch", "ONNX Runtime", "OpenVINO"
+_MODULES = {XNNPACK: "litert", PYTORCH: "pytorch", ONNX_RUNTIME: "onnx_runtime", OPENVINO: "open_vino"}
 NAMES = tuple(_MODULES)
 # What pip must install for each module of this package.
 _PACKAGES = {
     "litert": "ai-edge-litert tflite",
     "onnx_runtime": "onnxruntime onnx",
+    "open_vino": "openvino",
     "pytorch": "torch",
     "pytorch_backward": "torch",
 }
@@ -34,7 +35,7 @@ class Contender:
 
 
 def prepare(name: str, workload: Workload, threads: int) -> Contender:
-    if workload.layer.is_3d and name != PYTORCH:
+    if workload.layer.is_3d and name not in (PYTORCH, OPENVINO):
         raise UnavailableError("it is not compared on 3-D layers")
     module = load(_MODULES[name])
     try:

@@ -15,9 +15,9 @@ from depthwise.ir import GROUP, THREAD, WORK_BEGIN, WORK_END, Builder, Const, Ke
 from depthwise.kernels.recipe import Recipe
 from depthwise.target import CpuTarget, GpuTarget, Target
 
-SINK_BYTES = 128
+SINK_BYTES, LINE_BYTES = 128, 64
 _CHAINS, _UNROLLED, _ITERATIONS = 12, 16, 64
-_CPU_ELEMENTS = 256
+_PREFETCHED_LINES = 32
 
 
 def _group_size(target: GpuTarget) -> int:
@@ -25,32 +25,57 @@ def _group_size(target: GpuTarget) -> int:
 
 
 @dataclass(frozen=True)
-class CopyProbe(Recipe[Target]):
-    target: Target
+class CopyProbe(Recipe[GpuTarget]):
+    target: GpuTarget
 
     name = "copy_probe"
 
     @property
     def bytes_per_item(self) -> int:
         """Return the bytes that are read plus those that are written."""
-        return 8 * (_CPU_ELEMENTS if isinstance(self.target, CpuTarget) else 4 * _group_size(self.target))
+        return 32 * _group_size(self.target)
 
     def lower(self, sizes: int, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
         into.launch(self, sizes, (), sizes * self.bytes_per_item / 32, arrays)
 
     def build(self) -> Kernel:
-        k, elements = Builder("depthwise_copy_probe", "A plain copy"), self.bytes_per_item // 8
+        k = Builder("depthwise_copy_probe", "A plain copy")
         source, destination = k.pointer("source", "float32"), k.pointer("destination", "float32", writable=True)
-        if isinstance(self.target, CpuTarget):
-            lanes = self.target.vector_bytes // 4
-            with k.loop("item", WORK_BEGIN, WORK_END) as item:
-                for start in range(0, elements, lanes):
-                    value = k.load("value", source, item * elements + start, lanes)
-                    k.store(destination, item * elements + start, value)
-        else:
-            k.kernel.group_size = _group_size(self.target)
-            index = k.let("index", cast(GROUP, "int64") * elements + THREAD * 4)
-            k.store(destination, index, k.load("value", source, index, 4))
+        k.kernel.group_size = _group_size(self.target)
+        index = k.let("index", cast(GROUP, "int64") * (self.bytes_per_item // 8) + THREAD * 4)
+        k.store(destination, index, k.load("value", source, index, 4))
+        return k.kernel
+
+
+@dataclass(frozen=True)
+class StreamProbe(Recipe[CpuTarget]):
+    """Reads one array and writes another, in a layer's proportion. A CPU reads faster than it writes."""
+
+    target: CpuTarget
+    reads: int  # the cache lines that one item reads
+    writes: int
+    prefetches: bool
+
+    name = "stream_probe"
+
+    def lower(self, sizes: int, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
+        # So many cycles bring in every thread that is allowed.
+        into.launch(self, sizes, (), 2**40, arrays)
+
+    def build(self) -> Kernel:
+        k, line = Builder("depthwise_stream_probe", "Reads and writes in order"), LINE_BYTES // 4
+        source, destination = k.pointer("source", "int32"), k.pointer("destination", "int32", writable=True)
+        lanes = self.target.integer_bytes // 4
+        with k.loop("item", WORK_BEGIN, WORK_END) as item:
+            read, written = k.offset("read", source, item * (self.reads * line)), item * (self.writes * line)
+            values = [k.load("value", read, start, lanes) for start in range(0, self.reads * line, lanes)]
+            starts = range(0, self.writes * line, lanes)
+            for place, start in enumerate(starts):
+                k.store(destination, written + start, reduce(add, values[place % len(values) :: len(starts)]))
+            if self.prefetches:
+                for pointer, first, count in ((read, 0, self.reads), (destination, written, self.writes)):
+                    for start in range(0, count * line, line):
+                        k.prefetch(pointer, first + start + _PREFETCHED_LINES * line)
         return k.kernel
 
 
