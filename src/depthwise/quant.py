@@ -24,7 +24,8 @@ class Quant:
     multipliers, shifts: TFLite's fixed-point ratios, multiplier · 2^(shift − 31), one or one for each output channel.
         With them, the scales may be None, or a part just its zero point.
     bounds: `(lower, upper)`, stored values to which results are clamped.
-    pre_activation: how sums are stored before an activation's table is applied; by default, as the output is.
+    pre_activation: how sums are stored in 8 bits before an activation. By default they have the output's scale, and
+        are not saturated.
     """
 
     input: tuple[float | None, int]

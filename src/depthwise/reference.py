@@ -95,7 +95,7 @@ def quantized_conv2d(
             steps = (np.nan_to_num(values).astype(np.float32) / np.float32(scale or 1)).astype(np.float64)
         return np.asarray(np.clip(np.copysign(np.floor(np.abs(steps) + 0.5), steps) + zero, info.min, info.max))
 
-    result = np.clip(steps + zero, info.min, info.max)
+    result = np.clip(steps + zero, info.min, info.max) if quant.pre_activation else steps + zero
     if chosen.name in ("identity", "relu", "relu6", "bounded_relu", "clamp") and not quant.pre_activation:
         result = np.clip(result, *stored(activate(np.array([-np.inf, np.inf]), chosen), scale, zero))
     else:
@@ -105,7 +105,7 @@ def quantized_conv2d(
 
 
 def _scaled(totals: HostArray, quant: Quant, channel: int) -> HostArray:
-    """TFLite's two roundings, limited to a range that any output type lies well within."""
+    """TFLite's two roundings, limited to a range beyond which no activation matters."""
     if quant.multipliers and quant.shifts:
         multiplier, exponent = (each[channel % len(each)] for each in (quant.multipliers, quant.shifts))
     else:
@@ -118,7 +118,7 @@ def _scaled(totals: HostArray, quant: Quant, channel: int) -> HostArray:
     fits = -62 < exponent <= 0 and np.abs(totals).max(initial=0) <= 2**31
     whole = totals.astype(np.int64 if fits else object)
     high, divisor = (whole * 2 ** max(exponent, 0) * multiplier + 2**30) >> 31, 2 ** max(-exponent, 0)
-    return np.asarray(np.clip(np.sign(high) * ((abs(high) + divisor // 2) // divisor), -4096, 4096), np.float64)
+    return np.asarray(np.clip(np.sign(high) * ((abs(high) + divisor // 2) // divisor), -(2**30), 2**30), np.float64)
 
 
 def _walks(

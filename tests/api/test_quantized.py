@@ -12,7 +12,7 @@ from quantized_cases import REGIMES, QuantizedCase
 from sampling import on_devices
 
 import depthwise as dw
-from depthwise import activation, dtypes
+from depthwise import activation, dtypes, reference
 
 VALUE, TYPE = dw.ArgumentError, dw.ArgumentTypeError
 CASE = QuantizedCase()
@@ -131,6 +131,38 @@ def test_activations_with_known_answers():
     assert dw.conv1d(x, w, quant=same, activation="relu6").ravel().tolist() == [0, 0, 0, 4, 24]
     finer = dw.Quant((0.25, 0), (1, 0), (1 / 256, -128), pre_activation=(0.25, 0))
     assert dw.conv1d(x, w, quant=finer, activation="sigmoid").ravel().tolist() == [-128, -59, 0, 59, 127]
+
+
+@pytest.mark.parametrize("rounding", ["tflite", "onnx"])
+@pytest.mark.parametrize(
+    ("chosen", "output"),
+    [
+        ("sigmoid", (1 / 256, -128)),
+        ("tanh", (1 / 128, 0)),
+        ("hard_swish", (6.375 / 255, -113)),
+        ("silu", (6.3 / 255, -117)),
+        ("abs", (8 / 255, -128)),
+        (dw.Activation("leaky_relu", slope=0.01), (1 / 32, -100)),
+    ],
+    ids=str,
+)
+def test_an_activations_inputs_are_not_clipped_to_its_results_range(device, chosen, output, rounding):
+    x, w = np.arange(-128, 128).astype(np.int8).reshape(1, 256, 1), np.ones((1, 1), np.int8)
+    y = dw.conv1d(x, w, activation=chosen, quant=dw.Quant((1 / 16, 0), (1, 0), output, rounding), device=device)
+    exact = np.clip(reference.activate(x / 16, chosen) / output[0] + output[1], -128, 127)
+    assert np.abs(y - exact).max() <= 1.5
+
+
+def test_an_activations_inputs_are_not_clipped_where_sums_fill_32_bits():
+    x, w, bias = np.int8([-128, 0, 127]).reshape(1, 3, 1), np.full((1, 1), 127, np.int8), np.int32([-(2**30)])
+    quant = dw.Quant((2**-14, 0), (2**-14, 0), (1 / 256, -128))
+    assert dw.conv1d(x, w, bias, activation="sigmoid", quant=quant).ravel().tolist() == [-123] * 3
+
+
+def test_an_activation_that_no_table_can_hold_asks_for_its_inputs_scale():
+    x, w = np.zeros((1, 3, 1), np.int8), np.full((1, 1), 127, np.int8)
+    with pytest.raises(dw.Error, match="pre_activation"):
+        dw.conv1d(x, w, activation=dw.Activation("leaky_relu", slope=1e-3), quant=dw.Quant((1, 0), (4, 0), (1, 0)))
 
 
 def test_weights_may_have_a_zero_point_for_each_channel(device):

@@ -1,6 +1,6 @@
 """Prepares an 8-bit layer: weights less their zero points, and a table of what turns each channel's sums into outputs.
 
-The table is int32. It has a row for each `Row`, and then the 256 results of any activation that is no clamp.
+The table is int32. It has a row for each `Row`, and then the results of any activation that is no clamp.
 """
 
 from dataclasses import dataclass, replace
@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from depthwise import dtypes, reference
+from depthwise import dtypes
 from depthwise.dtypes import HostArray
 from depthwise.errors import ArgumentError
-from depthwise.problem.fused import lone_activation
+from depthwise.problem import lookups
 from depthwise.problem.layer import Method, Problem, Scaling
-from depthwise.quant import Quant, quantized
+from depthwise.quant import Quant
 
 # The bits that the "narrow" method needs above a sum, and the longest right shift that leaves room for its offset.
 HEADROOM = 2
@@ -29,7 +29,6 @@ MOST_TERMS = _WIDEST_RANGE // 255**2
 _LARGEST_WHOLE_BIAS = 2**40
 # A bias is rounded to an integer if that moves results by less than this share of a step.
 _NEGLIGIBLE_STEPS = 1 / 16
-CLAMPS = ("identity", "relu", "relu6", "bounded_relu", "clamp")
 
 
 class Ratio(NamedTuple):
@@ -163,7 +162,7 @@ def fold(
     A dense layer is folded as a depthwise one with a tap for each term of its sums, which may be of any length.
     """
     quant.check(problem.dtype, problem.weight_dtype, problem.filters)
-    channels, (lower, upper, lookup) = _Channels(problem, quant, w, bias), _activation(problem, quant)
+    channels, (lower, upper, lookup, is_cut) = _Channels(problem, quant, w, bias), lookups.of(problem, quant)
     method: Method = "float" if quant.rounding == "onnx" else "single" if rounds_once else "wide"
     zero = (quant.pre_activation or quant.output)[1]
     scaling = Scaling(quant.input[1], zero, lower, upper, method, has_lookup=lookup.size > 0)
@@ -171,6 +170,8 @@ def fold(
     channels.make_constant(channels.constants(channels.are_long, scaling))
     if not is_dense:
         _check_range(channels)
+    if is_cut or upper - lower > 255:
+        _check_reach(problem, channels, is_cut)
     rows = np.zeros((len(Row), problem.filters), np.int64)
     if channels.are_long.any():
         scaling = _fill_long(scaling, rows, channels)
@@ -195,21 +196,16 @@ def _check_range(channels: _Channels) -> None:
         )
 
 
-def _activation(problem: Problem, quant: Quant) -> tuple[int, int, HostArray]:
-    """The bounds of scaled sums, and the table that they then index, if any."""
-    activation, dtype, (scale, zero) = lone_activation(problem.epilogue), problem.dtype, quant.output
-    assert activation and not problem.prologue
-    least, greatest = dtypes.limits(dtype)
-    if scale is None and (activation.name not in ("identity", "relu") or quant.pre_activation):
-        raise ArgumentError(f"activation is {activation!r}, which needs quant's output scale; give it, or bounds")
-    is_clamp = activation.name in CLAMPS and not quant.pre_activation
-    source = quant.pre_activation or quant.output
-    inputs = (
-        np.array([-np.inf, np.inf]) if is_clamp else (np.arange(least, greatest + 1) - source[1]) * (source[0] or 1)
-    )
-    results = quantized(reference.activate(inputs, activation), scale or 1, zero, dtype).astype(np.int64)
-    results = results.clip(*quant.bounds or (least, greatest))
-    return (int(results[0]), int(results[1]), results[:0]) if is_clamp else (least, greatest, results)
+def _check_reach(problem: Problem, channels: _Channels, is_cut: bool) -> None:
+    """Refuse a layer whose activation needs scaled sums beyond 8 bits, if they cannot all be told apart."""
+    ratios = channels.multipliers * 2.0 ** (channels.exponents - 31)
+    steps = np.maximum(-channels.least, channels.greatest) * ratios
+    is_inexact = channels.are_long.any() or channels.exponents.max() >= _SATURATING_SHIFT
+    if is_inexact or (is_cut and steps.max() >= lookups.REACH):
+        raise ArgumentError(
+            f"activation is {problem.epilogue[0]}, whose inputs range too far beyond quant's output; "
+            "give their own (scale, zero_point) as quant's pre_activation"
+        )
 
 
 def _given_ratios(quant: Quant, filters: int) -> tuple[HostArray, HostArray] | None:

@@ -13,7 +13,7 @@ from depthwise.graph.values import Value
 from depthwise.kernels.network.storage import Result, Stored
 from depthwise.kernels.recipe import Recipe
 from depthwise.problem.arguments import Shape
-from depthwise.problem.folding import CLAMPS
+from depthwise.problem.lookups import CLAMPS
 from depthwise.quant import Rounding
 from depthwise.target import Target
 

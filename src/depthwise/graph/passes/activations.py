@@ -7,7 +7,7 @@ from depthwise.activation import IDENTITY, Activation
 from depthwise.graph.form import Graph, Node, needed_nodes
 from depthwise.graph.passes.rewriting import merge_pairs, other_input
 from depthwise.graph.values import Value
-from depthwise.problem.folding import CLAMPS
+from depthwise.problem.lookups import CLAMPS
 
 _RELU6 = Activation("relu6")
 

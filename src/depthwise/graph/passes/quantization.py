@@ -10,7 +10,7 @@ from depthwise.graph.form import Graph, Node, needed_nodes, readers_of
 from depthwise.graph.operators import ARITHMETIC, FUNCTIONS, LAYERS, MOVES, REDUCTIONS
 from depthwise.graph.passes.rewriting import expand_nodes
 from depthwise.graph.values import Value
-from depthwise.problem.folding import CLAMPS
+from depthwise.problem.lookups import CLAMPS
 
 # Their kernels read and write floats and 8-bit values in any mixture.
 _MIXING = (

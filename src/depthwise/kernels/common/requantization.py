@@ -120,11 +120,8 @@ def _wide(k: Builder, scaling: Scaling, total: Expr, parameters: Requantization)
     mask, rounds_once = parameters[Row.OFFSET], scaling.method == "single"
     high = k.let("high", _upper_product(total, parameters[Row.MULTIPLIER], mask, rounds_once))
     steps = k.let("steps", _rounded_shift(high, parameters[Row.RIGHT], mask, 0 if rounds_once else high >> 31))
-    return (
-        minimum(steps, 512) + scaling.output_zero
-        if scaling.output_zero >= 0
-        else maximum(steps, -512) + scaling.output_zero
-    )
+    far = max(int(FAR), scaling.upper - scaling.lower)
+    return (minimum(steps, far) if scaling.output_zero >= 0 else maximum(steps, -far)) + scaling.output_zero
 
 
 def _long(k: Builder, total: LongSum, parameters: Requantization, rounds_once: bool) -> Expr:
@@ -201,8 +198,8 @@ def requantize(
         steps = _wide(k, scaling, total, parameters)
     steps = k.let("steps", steps)
     if scaling.has_lookup:
-        index = clamped(k, steps, limits, (-(2**31), 2**31)) + (len(Row) * row_length(problem.filters) - limits[0])
-        index = k.let("entry", index)
+        index = clamped(k, steps, (scaling.lower, scaling.upper), (-(2**31), 2**31))
+        index = k.let("entry", index + (len(Row) * row_length(problem.filters) - scaling.lower))
         return cast(pack([k.load("found", table, lane(index, i)) for i in range(index.type.lanes)]), problem.dtype)
     if clamps_bytes:
         return clamped(k, k.let("bytes", saturate(steps, problem.dtype)), bounds, limits)
