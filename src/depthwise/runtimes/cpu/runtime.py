@@ -1,14 +1,14 @@
 """The CPU back end: LLVM's machine code, run without the GIL on the caller's thread and the pool."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from depthwise.dtypes import DATA
 from depthwise.errors import DeviceError
-from depthwise.executable import Launch, ProgramSpec
+from depthwise.executable import Executable, Launch, ProgramSpec
 from depthwise.ir import Kernel
-from depthwise.runtimes.base import Compiler, Device, Program, Runner, Runtime, Step
-from depthwise.runtimes.cpu import threads
+from depthwise.runtimes.base import Address, Compiler, Device, Program, Runner, Runtime, Step
+from depthwise.runtimes.cpu import huge_pages, threads
 from depthwise.runtimes.native import jit, loader, pool, runner
 from depthwise.target import CpuTarget
 
@@ -76,6 +76,9 @@ class CpuRuntime(Runtime):
 
     def load(self, spec: ProgramSpec) -> Program:
         return _CpuProgram(spec)
+
+    def prepare(self, executable: Executable, fixed: Mapping[int, Address], owners: object = None) -> Runner:
+        return super().prepare(huge_pages.requested(executable, fixed), fixed, owners)
 
     def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
         threads.publish_counts()
