@@ -181,4 +181,4 @@ def test_pointwise_kernels_on_arm_multiply_by_element_and_narrow_with_saturation
     source = print_kernel(CpuDense.chosen(CORES[cpu], layer, 196).build(), "llvm", CORES[cpu])
     assembly = emulator.compiled(source, emulator.ARM, cpu)[0]
     products = re.findall(rf"\t{instruction}\t.*", assembly)
-    assert products and all(each.endswith("[0]") for each in products) and "\tsqxtn\t" in assembly
+    assert products and all(each.endswith("[0]") for each in products) and "\tsqrshrn\t" in assembly

@@ -12,7 +12,7 @@ import numpy as np
 from depthwise.ir import WORK_BEGIN, WORK_END, ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Type, halves
 from depthwise.ir import expressions as ex
 from depthwise.ir import statements as st
-from depthwise.printers.llvm_integers import Intrinsic, lower_integers
+from depthwise.printers.llvm_integers import Intrinsic, lower_integers, lower_neon
 from depthwise.target import CpuTarget
 
 # 16-bit floats travel as integers, so that LLVM never calls its run-time library for them.
@@ -175,6 +175,8 @@ class _Printer:
                 return self.emit(f'call {result} asm sideeffect "", "=w,0"({self.typed(first)})')
             case "multiply_high" | "dot" | "saturate":
                 return self.value(lower_integers(op, self.target))
+            case name if name.startswith("neon."):
+                return self.value(lower_neon(op))
             case "intrinsic":
                 assert isinstance(op, Intrinsic)
                 return self.call(result, op.name, *((_spell(each.type), self.value(each)) for each in op.operands))

@@ -33,6 +33,15 @@ def lower_integers(op: Op, target: CpuTarget) -> Expr:
     return high
 
 
+def lower_neon(op: Op) -> Expr:
+    """Apply the instruction that an operation such as "neon.sqadd" names to each register. Scalars are immediates."""
+    count = op.operands[0].type.nbytes // 16
+    vectors, immediates = ([each for each in op.operands if (each.type.lanes > 1) == kind] for kind in (True, False))
+    type = op.type.with_lanes(op.type.lanes // count)
+    name = f"aarch64.{op.op}.v{type.lanes}i{8 * type.itemsize}"
+    return _in_registers(lambda *parts: Intrinsic(name, type, *parts, *immediates), vectors, count)
+
+
 def _narrowed_on_arm(value: Expr, wanted: Type) -> Expr:
     """Saturate in two narrowing steps. LLVM would clamp first, and then gather the bytes from a table."""
 

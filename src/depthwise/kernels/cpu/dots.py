@@ -21,6 +21,7 @@ from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.channels_cost import L2_REACH
 from depthwise.kernels.cpu.dots_writer import Writer
+from depthwise.kernels.cpu.neon_requantization import suits_neon
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.folding import HEADROOM, Folded, Row
@@ -95,7 +96,9 @@ class CpuDots(TunableRecipe[CpuTarget]):
     def is_shifted(self) -> bool:
         """Say whether the weights and the bias are already shifted by the sums' headroom."""
         scaling = self.problem.scaling
-        return self.depth < 4 and scaling is not None and scaling.method == "narrow" and not scaling.has_large_ratio
+        if not scaling or suits_neon(self.target, scaling, self.lanes):
+            return False
+        return self.depth < 4 and scaling.method == "narrow" and not scaling.has_large_ratio
 
     @property
     def groups(self) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
 from depthwise.ir import Int, Kernel, ceil_div
+from depthwise.kernels.cpu.neon_requantization import suits_neon
 from depthwise.kernels.network.cpu_dense_writer import CpuDenseWriter
 from depthwise.kernels.network.dense import Dense, DenseLayer
 from depthwise.problem.folding import HEADROOM, Folded, Row
@@ -118,7 +119,9 @@ class CpuDense(Dense[CpuTarget]):
     def is_shifted(self) -> bool:
         """Whether the weights and bias bring the sums' headroom with them."""
         scaling = self.layer.scaling
-        return self.depth < 4 and scaling is not None and scaling.method == "narrow" and not scaling.has_large_ratio
+        if not scaling or suits_neon(self.target, scaling, self.lanes):
+            return False
+        return self.depth < 4 and scaling.method == "narrow" and not scaling.has_large_ratio
 
     @property
     def is_staged(self) -> bool:
