@@ -112,10 +112,21 @@ def spills(loop):
     return _count(_VECTOR_ON_STACK, loop)
 
 
+def needed_loads(loop):
+    """Leave out reloads of spills and repeated loads of one address, which would make the bound easier to reach."""
+    addresses = set()
+    for line in loop:
+        if written := re.match(r"(?!st|cmp)\w+\t(x\d+)(?:, (x\d+), \[)?", line):
+            addresses = {each for each in addresses if not set(re.findall(r"x\d+", each)) & set(written.groups())}
+        elif _LOAD.match(line) and "Reload" not in line and (address := line[line.index("[") :]) not in addresses:
+            if address.endswith("]"):  # otherwise the load moves its own pointer
+                addresses.add(address)
+            yield line
+
+
 def simulate(loop, cpu, mca):
     multiply_adds = list(filter(_MULTIPLY_ADD.match, loop))
-    loads = [line for line in loop if _LOAD.match(line) and "Reload" not in line]
-    parts = (loop, multiply_adds, loads, filter(_ARITHMETIC.match, loop))
+    parts = (loop, multiply_adds, needed_loads(loop), filter(_ARITHMETIC.match, loop))
     regions = "".join("\n".join(["# LLVM-MCA-BEGIN", *part, "# LLVM-MCA-END\n"]) for part in parts)
     command = [mca, f"-mtriple={TRIPLE}", f"-mcpu={PROCESSORS[cpu][1]}", f"-iterations={_TURNS}"]
     command += ["-instruction-info=false", "-resource-pressure=false"]

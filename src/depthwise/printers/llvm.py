@@ -96,6 +96,8 @@ class _Printer:
         self.registers: dict[Name | Pointer, str] = {WORK_BEGIN: "%work_begin", WORK_END: "%work_end"}
         # Shared subexpressions of the statement being printed.
         self.seen: dict[Expr, str] = {}
+        # The addresses of the values that were loaded from read-only arrays.
+        self.constant_sources: dict[Expr, str] = {}
         self.heap_blocks: list[str] = []
         # The sums that have changed since the last fence, and the loads since then.
         self.unfenced: dict[Name, None] = {}
@@ -258,6 +260,11 @@ class _Printer:
             address = self.emit(f"getelementptr {element}, ptr {address}, {self.typed(base)}")
         return self.emit(f"getelementptr {element}, ptr {address}, i64 {shift}") if shift else address
 
+    def offset(self, base: Pointer, index: Expr) -> str:
+        """On Arm, hide where a pointer came from. LLVM would step a pointer for each access to it, and spill them."""
+        address = self.address(base, index)
+        return self.emit(f'call ptr asm "", "=r,0"(ptr {address}) memory(none)') if self.is_arm else address
+
     def block(self, body: list[st.Statement]) -> None:
         for statement in body:
             self.seen.clear()
@@ -266,6 +273,8 @@ class _Printer:
 
     def statement(self, statement: st.Statement) -> None:
         match statement:
+            case st.Let(target, value, mutable=True) if source := self.source_of(value):
+                self.registers[target] = self.emit(f"load volatile {_spell(target.type)}, ptr {source}, align 1")
             case st.Let(target, value) | st.Assign(target, value):
                 self.registers[target] = self.value(value)
                 if self.is_arm and isinstance(statement, st.Assign) and target.type.nbytes % 16 == 0:
@@ -273,7 +282,7 @@ class _Printer:
             case st.Allocate(pointer, count):
                 self.registers[pointer] = self.allocate(count * Type(pointer.scalar).itemsize)
             case st.Offset(pointer, base, index):
-                self.registers[pointer] = self.address(base, index)
+                self.registers[pointer] = self.offset(base, index)
             case st.Load():
                 self.loads += 1
                 if self.loads > _LOADS_PER_FENCE * (1 + self.target.is_in_order):
@@ -292,6 +301,15 @@ class _Printer:
                 self.branch(statement)
             case _:
                 raise NotImplementedError(f"a CPU kernel cannot hold {type(statement).__name__}")
+
+    def source_of(self, start: Expr) -> str | None:
+        """Return an address from which a sum can load its first value, where that is cheaper than a copy.
+
+        A copy would take a turn of one of the vector units, which bound Arm's loops. Only a volatile load is repeated.
+        """
+        if not self.is_arm or self.target.is_in_order or start.type.nbytes % 16:
+            return None
+        return self.constant_sources.get(start)
 
     def fence(self) -> None:
         """Make the sums so far precede later loads and branches, at the cost of no instruction.
@@ -343,6 +361,8 @@ class _Printer:
             # Choosing between two addresses costs one conditional move, and no branch.
             self.declarations["@zeros = private constant [1024 x i8] zeroinitializer, align 64"] = None
             address = self.emit(f"select {self.typed(guard)}, ptr {address}, ptr @zeros")
+        if not load.pointer.writable:
+            self.constant_sources[load.target] = address
         lanes = self.padded(type, self.target.masked_loads)
         if self.is_arm and type.itemsize == 1 and type.lanes == 4:
             # As a vector, its bytes would be widened and packed again on their way to a dot product.

@@ -116,6 +116,14 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         spare = 1 + (self.problem.multiplier > 1 or self.target.architecture == "aarch64")
         return max(1, (registers - self.rows * self.columns - spare) // self.rows)
 
+    @property
+    def finishes_rows_early(self) -> bool:
+        """Say whether each row of a tile is stored as soon as it is complete.
+
+        On Arm, conversions and stores then share the vector units with the next row's multiply-adds.
+        """
+        return self.target.architecture == "aarch64" and self.rows > 1 and not self.problem.is_volume
+
     @cached_property
     def phases(self) -> Phases:
         return Phases(self.problem.cols, is_split=not self.strip)

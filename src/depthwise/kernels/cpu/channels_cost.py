@@ -59,10 +59,11 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     share = min(1, down.reach(recipe.rows) / (recipe.rows * rows.taps))
     loads = share * inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
     conversions = (problem.itemsize <= 2) + (problem.multiplier > 1) + problem.prologue_cost
-    conversions += problem.dtype == "float16" and recipe.target.architecture == "aarch64"  # at half the rate there
+    # On Arm, a conversion holds one of the two vector units for two cycles, and delays the multiply-adds behind it.
+    is_slow = problem.dtype == "float16" and recipe.target.architecture == "aarch64"
     # The last tile of a row is only as wide as it needs to be, but waits for its sums just as long.
     fill = problem.cols.nominal_outputs / (across * recipe.columns)
-    products = recipe.columns * met + (0 if recipe.strip else share * inputs * conversions)
+    products = recipe.columns * met + (0 if recipe.strip else share * inputs * (conversions + 2 * is_slow))
     products *= 2 if problem.scaling else 1  # integers have no fused multiply-add
     busy = fill * width * (max(products, loads) + rates.load * loads) / 2
     if cols.outputs is None:  # a tile at an edge tests each input's place

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
@@ -198,22 +198,32 @@ class Writer:
                 self.prefetch(vector, ix, ox, count)
             with each_tap(k, "kz", problem.depth, k.depth, self.oz) as (self.kz, self.iz):
                 x = k.advanced("x_slice", x, k.input.row_at(self.iz, 0) * self.row_step)
+                if recipe.finishes_rows_early:
+                    self.store(vector, self.shared_rows(vector, sums, x, ix, is_interior), ox, is_interior)
+                    continue
                 if recipe.rows > 1:
-                    self.shared_rows(vector, sums, x, ix, is_interior)
+                    complete = list(self.shared_rows(vector, sums, x, ix, is_interior))
                 else:
                     self.each_filter_row(vector, sums[0], _Line(x, 0, ix, is_interior), ox)
-            y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
-            channels = k.output.for_channels(channel, lanes, vector.register_lanes)
-            for row, totals in enumerate(sums):
-                below = row * recipe.row_phases
-                with k.when(not row or self.oy + below < k.out_height):
-                    y_row = k.offset("y_tile_row", y, below * problem.y_pitch * k.out_width)
-                    for column, total in enumerate(totals):
-                        own = (ox + column) * recipe.phases.count + self.first_output
-                        at = Coord(self.image, channels, k.output.row_at(self.oz, self.oy + below), own)
-                        exists = is_interior or ox + column < self.out_width
-                        result = resize(k.output.finish(self.folded(total), at, exists), lanes)
-                        k.store(y_row, column * self.y_pitch, result, exists)
+                    complete = sums
+            self.store(vector, complete, ox, is_interior)
+
+    def store(self, vector: "_Vector", sums: Iterable[list[Name]], ox: Int, is_interior: bool) -> None:
+        """Finish a tile's rows of sums, from the top, and store them."""
+        k, recipe, problem = self.k, self.recipe, self.problem
+        channel, lanes = vector.channel // problem.fan_in, vector.lanes // problem.fan_in
+        y = k.offset("y_tile", self.y, ox * self.y_pitch + channel)
+        channels = k.output.for_channels(channel, lanes, vector.register_lanes)
+        for row, totals in enumerate(sums):
+            below = row * recipe.row_phases
+            with k.when(not row or self.oy + below < k.out_height):
+                y_row = k.offset("y_tile_row", y, below * problem.y_pitch * k.out_width)
+                for column, total in enumerate(totals):
+                    own = (ox + column) * recipe.phases.count + self.first_output
+                    at = Coord(self.image, channels, k.output.row_at(self.oz, self.oy + below), own)
+                    exists = is_interior or ox + column < self.out_width
+                    result = resize(k.output.finish(self.folded(total), at, exists), lanes)
+                    k.store(y_row, column * self.y_pitch, result, exists)
 
     def each_filter_row(self, vector: "_Vector", sums: list[Name], top: "_Line", ox: Int) -> None:
         k, rows, taps = self.k, self.problem.rows, self.cols.taps
@@ -232,12 +242,16 @@ class Writer:
             readers[row * recipe.row_phases * rows.stride + ky * rows.dilation].append((row, ky))
         return dict(sorted(readers.items()))
 
-    def shared_rows(self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int, is_interior: bool) -> None:
+    def shared_rows(
+        self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int, is_interior: bool
+    ) -> Iterator[list[Name]]:
+        """Add each input row to the rows of sums that read it, and yield each of those once it is complete."""
         k, taps = self.k, self.cols.taps
         for down, readers in self.input_rows().items():
             with k.when(within(origin(self.problem.rows, self.oy) + down, k.height)):
                 line = _Line(k.offset("x_row", x, down * self.row_step), down, ix, is_interior)
                 self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps)
+            yield from (sums[row] for row, ky in readers if ky == self.problem.rows.taps - 1)
 
     def folded(self, total: Expr) -> Expr:
         """Add up the adjacent lanes that belong to one output."""
