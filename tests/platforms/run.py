@@ -1,6 +1,6 @@
 """Installs the package for other processors and Pythons, and runs `smoke.py` on each. `make test-platforms` runs this.
 
-It needs x86-64 Debian with qemu-user, and micromamba for the other Pythons.
+It needs x86-64 Debian with qemu-user, micromamba for the other Pythons, and wine for Windows.
 """
 
 import argparse
@@ -30,6 +30,8 @@ from depthwise.bundle.export import export  # noqa: E402
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 # Settings for the developer's own Python and processor would hide a fault, or cause one.
 VARIABLES = {name: value for name, value in os.environ.items() if not re.match("PYTHON|DEPTHWISE_|OPENBLAS_", name)}
+
+ONLY_IF_ASKED = ("windows",)
 
 
 def tool(name):
@@ -63,6 +65,24 @@ class Platforms:
     def wheels(self):
         wheels.check(CHECKOUT / "pyproject.toml")
 
+    def windows(self):
+        wine, server, version = tool("wine"), tool("wineserver"), "3.12"
+        prefix = self._conda("windows", f"python={version}", "--platform=win-64", CONDA_OVERRIDE_WIN="10")
+        # `platform` would ask this module, whose query Wine 8 does not survive. Without it, it asks the environment.
+        (prefix / "DLLs/_wmi.pyd").unlink()
+        site = self.folder / "windows-site"
+        self._pip_install(site, *wheels.PLATFORMS["Windows on x86-64"].options(version))
+        settings = {"WINEPREFIX": str(self.folder / "wine"), "WINEDEBUG": "-all"}
+        settings["WINEPATH"] = _in_wine(prefix / "Library/bin")
+        # Wine's own C library lacks functions that NumPy calls. The rest would open dialogues.
+        settings["WINEDLLOVERRIDES"] = "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe="
+        try:
+            self._smoke([wine, prefix / "python.exe"], site, "x86_64-windows", spell=_in_wine, **settings)
+        finally:
+            # This prefix's server would otherwise write to the folder while it is being removed.
+            subprocess.run([server, "--kill"], env=VARIABLES | settings, check=False)
+            subprocess.run([server, "--wait"], env=VARIABLES | settings, check=False)
+
     def _on_arm(self, processor, part_number, features, *options):
         qemu, (root, site) = tool("qemu-aarch64"), self._arm
         # LLVM reads the processor's name from this file, and QEMU would show it the host's.
@@ -84,13 +104,16 @@ class Platforms:
         return root, self._install("arm", version, wheels.PLATFORMS["Linux on Arm"])
 
     def _on_python(self, package):
-        prefix, site = self.folder / package, self.folder / f"{package}-site"
-        create = [tool("micromamba"), "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
-        subprocess.run([*create, package, "pip"], check=True)
-        python = prefix / "bin/python"
+        python, site = self._conda(package, package, "pip") / "bin/python", self.folder / f"{package}-site"
         subprocess.run([python, "-VV"], check=True)
         self._pip_install(site, python=python)
         self._smoke([python], site, "x86_64-linux", "--forks")
+
+    def _conda(self, name, *arguments, **settings):
+        prefix = self.folder / name
+        create = [tool("micromamba"), "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
+        subprocess.run([*create, *arguments], env=VARIABLES | settings, check=True)
+        return prefix
 
     @functools.cached_property
     def _wheel(self):
@@ -120,14 +143,24 @@ class Platforms:
         command = [python, *PIP[1:], "install", "--no-compile", "--only-binary=:all:", "--target", site, *options]
         subprocess.run([*command, "--root-user-action=ignore", f"{self._wheel}[models]"], env=VARIABLES, check=True)
 
-    def _smoke(self, python, site, target, *options):
+    def _smoke(self, python, site, target, *options, spell=str, **settings):
+        """`spell` writes a path as that Python takes it, and `settings` are added to its environment."""
         own = Path(tempfile.mkdtemp(dir=self.folder))
-        export(self._models / "quantized.tflite", own / "net", target)
+        for model in (self._models / "float.onnx", self._models / "quantized.tflite"):
+            export(model, own / model.stem, target)
         # With -S, the interpreter's own packages cannot stand in for what the installation lacks.
-        command = [*python, "-S", "-Xfaulthandler", Path(__file__).with_name("smoke.py"), *options]
-        command += ["--site", site, "--models", self._models, "--bundle", own / "net"]
-        variables = VARIABLES | {"PYTHONPATH": str(site), "DEPTHWISE_CACHE_DIR": str(own / "cache")}
-        subprocess.run(command, cwd=own, env=variables, check=True, timeout=1200)
+        command = [*python, "-S", "-Xfaulthandler", spell(CHECKOUT / "tests/platforms/smoke.py"), *options]
+        command += ["--site", spell(site), "--models", spell(self._models), "--bundles", spell(own)]
+        settings |= {"PYTHONPATH": spell(site), "DEPTHWISE_CACHE_DIR": spell(own / "cache")}
+        # Under Wine, Python cannot start if its output is a file, so it goes through a pipe.
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run(command, cwd=own, env=VARIABLES | settings, timeout=1200, **streams)
+        print(done.stdout.decode(errors="replace"), end="", flush=True)
+        done.check_returncode()
+
+
+def _in_wine(path):
+    return "Z:" + str(path).replace("/", "\\")
 
 
 def _precompile(folder):
@@ -138,8 +171,9 @@ def _precompile(folder):
 def main():
     parts = [name.replace("_", "-") for name in vars(Platforms) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
-    asked = parser.parse_args().parts or parts
+    usual = [part for part in parts if part not in ONLY_IF_ASKED]
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, {', '.join(usual)}")
+    asked = parser.parse_args().parts or usual
     if unknown := [part for part in asked if part not in parts]:
         parser.error(f"there is no part {unknown[0]!r}; give any of {', '.join(parts)}")
     with tempfile.TemporaryDirectory(prefix="depthwise-platforms-") as name:

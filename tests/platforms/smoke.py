@@ -16,6 +16,7 @@ import depthwise as dw
 from depthwise import reference
 
 RANDOM = np.random.default_rng(0)
+MODELS = ("float.onnx", "quantized.tflite")
 
 
 def whole_numbers(shape, dtype=np.float32):
@@ -37,6 +38,15 @@ def check_layers(given):
             x, w, expected = x.transpose(0, 3, 1, 2), w.transpose(2, 0, 1)[:, None], expected.transpose(0, 3, 1, 2)
         y = dw.conv2d(x.astype(dtype, order="C"), w.astype(dtype, order="C"), layout=layout)
         np.testing.assert_array_equal(y.astype(np.float32), expected)
+
+
+def check_large_filters(given):
+    """Their scratch memory spans several pages of the stack, which Windows probes, or else comes from the heap."""
+    for size, taps in ((12, 9), (40, 15)):
+        x, w = whole_numbers((1, size, size, 8)), whole_numbers((taps, taps, 8))
+        plan = dw.plan(x, w, schedule=dw.Schedule("channels", lanes=8, block=1, stage_weights=1, strip=size))
+        np.testing.assert_array_equal(plan(x), reference.conv2d(x, w))
+        assert ("malloc" in plan.explain(assembly=True)) == (size == 40)
 
 
 def check_dot_products(given):
@@ -78,13 +88,17 @@ def compare(model, name, folder):
 
 
 def check_models(given):
-    for name in ("float.onnx", "quantized.tflite"):
+    for name in MODELS:
         compare(dw.load(given.models / name), name, given.models)
 
 
-def check_bundle(given):
-    sys.path.insert(0, str(given.bundle.parent))
-    compare(importlib.import_module(given.bundle.name).load(), "quantized.tflite", given.models)
+def check_bundles(given):
+    """The float model is large enough to wake a bundle's own workers, the second time from their sleep."""
+    sys.path.insert(0, str(given.bundles))
+    for name in MODELS:
+        for threads in (1, None, None):
+            compare(importlib.import_module(Path(name).stem).load(threads), name, given.models)
+            time.sleep(0.05)
 
 
 def check_gil(given):
@@ -93,12 +107,13 @@ def check_gil(given):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option in ("--site", "--models", "--bundle"):
+    for option in ("--site", "--models", "--bundles"):
         parser.add_argument(option, type=Path, required=True)
     parser.add_argument("--processor", default="", help="what the CPU's description must hold")
     parser.add_argument("--sdot", action="store_true", help="8-bit kernels must use Arm's dot products")
     parser.add_argument("--forks", action="store_true")
     arguments = parser.parse_args()
-    for check in (check_origin, check_layers, check_dot_products, check_threads, check_models, check_bundle, check_gil):
+    layers = (check_layers, check_large_filters, check_dot_products, check_threads)
+    for check in (check_origin, *layers, check_models, check_bundles, check_gil):
         check(arguments)
         print(f"  {check.__name__.removeprefix('check_').replace('_', ' ')}: right", flush=True)
