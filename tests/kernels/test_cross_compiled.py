@@ -14,7 +14,7 @@ import pytest
 import trials
 from cases import LAYOUTS, Case
 from graph_cases import GraphCase, named
-from quantized_cases import QuantizedCase
+from quantized_cases import REGIMES, QuantizedCase
 
 import depthwise as dw
 from depthwise import runtimes
@@ -106,6 +106,31 @@ def test_dots_with_dotprod(arm, twist, seed):
 def test_default_choice_on_arm_has_the_instruction_meant(arm, case, instruction):
     case.verify("cpu")
     assert re.search(rf"\s{instruction}\s+v", arm.assemblies[-1])
+
+
+@pytest.mark.parametrize("arm", ["cortex-a76"], indirect=True)
+@pytest.mark.parametrize(
+    ("regime", "dtype", "variant"),
+    [
+        # The variants have an output zero point in the middle, at the bottom and anywhere.
+        pytest.param(regime, dtype, variant, marks=() if (turn % 2, variant) == (side, 0) else pytest.mark.full)
+        for turn, regime in enumerate(REGIMES)
+        for side, dtype in enumerate(("int8", "uint8"))
+        for variant in range(3)
+    ],
+)
+def test_saturating_instructions_round_as_tflite_does(arm, regime, dtype, variant):
+    QuantizedCase((12, 14), 64, dtype=dtype, regime=regime, variant=variant).verify("cpu")
+    assert "\tsqrdmulh\t" in arm.assemblies[-1]
+
+
+@pytest.mark.parametrize("arm", ["cortex-a76"], indirect=True)
+@pytest.mark.parametrize(("dtype", "stride", "dilation"), [("float32", 1, 1), ("float16", 2, 1), ("float32", 1, 2)])
+def test_rows_of_a_tall_tile_are_complete_when_they_are_stored(arm, dtype, stride, dilation):
+    case = Case((13, 11), 12, dtype=dtype, stride=(stride,) * 2, dilation=(dilation,) * 2)
+    with trials.forced("channels", trials.cheapest, lambda recipe: recipe.rows == 3 and recipe.finishes_rows_early):
+        case.verify("cpu")
+    assert arm.assemblies
 
 
 @pytest.mark.parametrize("arm", ["cortex-a53"], indirect=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from depthwise.ir import WORK_BEGIN, WORK_END, ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Type, halves
+from depthwise.ir import WORK_BEGIN, WORK_END, ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Type, ceil_div, halves
 from depthwise.ir import expressions as ex
 from depthwise.ir import statements as st
 from depthwise.printers.llvm_integers import Intrinsic, lower_integers, lower_neon
@@ -45,7 +45,7 @@ _INTEGER_OPS = {
     "below": "icmp ult",
 }
 _STACK_ARRAY_BYTES = 12288
-# A core that runs its instructions in order gets twice as many, since its loads must start early.
+# The registers that are loaded between fences. An in-order core gets twice as many, since its loads must start early.
 _LOADS_PER_FENCE = 4
 _INTRINSICS = {"fma": "fma", "mad": "fmuladd", "sqrt": "sqrt", "abs": "fabs"}
 
@@ -99,7 +99,7 @@ class _Printer:
         # The addresses of the values that were loaded from read-only arrays.
         self.constant_sources: dict[Expr, str] = {}
         self.heap_blocks: list[str] = []
-        # The sums that have changed since the last fence, and the loads since then.
+        # The sums that have changed since the last fence, and the registers loaded since then.
         self.unfenced: dict[Name, None] = {}
         self.loads = 0
         self.hint = "t"
@@ -284,7 +284,8 @@ class _Printer:
             case st.Offset(pointer, base, index):
                 self.registers[pointer] = self.offset(base, index)
             case st.Load():
-                self.loads += 1
+                loaded = statement.target.type
+                self.loads += ceil_div(loaded.nbytes * (2 if loaded.is_half else 1), 16)  # once it is widened
                 if self.loads > _LOADS_PER_FENCE * (1 + self.target.is_in_order):
                     self.fence()
                 self.registers[statement.target] = self.load(statement)
