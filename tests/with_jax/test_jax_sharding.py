@@ -92,6 +92,70 @@ def test_shard_map_over_some_axes():
     assert_same(jax.jit(with_gradients(function))(*_placed(mesh, BOTH)), on_cpu(with_gradients(layer(stock)), X, W))
 
 
+def test_shard_map_whose_automatic_axis_has_one_device():
+    mesh = jax.make_mesh((4, 1), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
+    function = jax.shard_map(layer(ours), mesh=mesh, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})
+    assert_same(_run(with_gradients(function), *_placed(mesh, BOTH))[0], on_cpu(with_gradients(layer(stock)), X, W))
+
+
+@pytest.mark.parametrize("specs", [(P("b"), P()), (P("b", None, None, "a"), P(None, None, None, "a"))], ids=str)
+def test_a_mesh_whose_devices_and_axes_are_out_of_order(specs):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[[2, 0], [3, 1]]], ("a", "b"))
+    results, found = _run(with_gradients(layer(ours)), *_placed(mesh, specs))
+    assert found == {"all-reduce"}
+    assert_same(results, on_cpu(with_gradients(layer(stock)), X, W))
+
+
+def test_weights_that_are_sharded_over_the_batchs_axis():
+    results, _ = _run(with_gradients(layer(ours)), *_placed(_mesh(), (P("b"), BOTH[1])))
+    assert_same(results, on_cpu(with_gradients(layer(stock)), X, W))
+
+
+def test_a_batch_that_is_sharded_over_part_of_a_mesh_axis():
+    def function(conv):
+        return with_gradients(lambda x, w: layer(conv)(x.reshape(2, 12, 5, 4), w))
+
+    placed = _placed(jax.sharding.Mesh(jax.devices("cpu")[:4], ("a",)), (P("a"), P()))
+    assert_same(_run(function(ours), *placed)[0], on_cpu(function(stock), X, W))
+
+
+def test_arrays_on_two_meshes():
+    x, _ = _placed(jax.sharding.Mesh(jax.devices("cpu")[:4], ("all",)), (P("all"), P()))
+    results, found = _run(with_gradients(layer(ours)), x, _placed(_mesh(), (P(), P()))[1])
+    assert found == {"all-reduce"}
+    assert_same(results, on_cpu(with_gradients(layer(stock)), X, W))
+
+
+def test_host_arrays_under_a_mesh():
+    with jax.set_mesh(_mesh()):
+        results, _ = _run(with_gradients(layer(ours)), X, W)
+    assert_same(results, on_cpu(with_gradients(layer(stock)), X, W))
+
+
+def test_exporting_for_an_abstract_mesh():
+    mesh = _mesh()
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh.abstract_mesh, P("a")))
+    exported = jax.export.export(jax.jit(layer(ours)), platforms=["cpu"])(x, W)
+    assert_same(exported.call(*_placed(mesh, (P("a"), P()))), on_cpu(layer(stock), X, W))
+
+
+def test_float64_that_is_enabled_for_one_thread():
+    with jax.enable_x64(True):
+        x, w = (each.astype("float64") for each in _placed(_mesh(), BOTH))
+        assert_same(_run(layer(ours), x + 2**-30, w)[0], on_cpu(layer(stock), *jax.device_get((x + 2**-30, w))))
+
+
+def test_the_older_partitioner():
+    name, before = "jax_use_shardy_partitioner", jax.config.jax_use_shardy_partitioner
+    jax.config.update(name, False)
+    try:
+        results, found = _run(with_gradients(layer(ours)), *_placed(_mesh(), BOTH))
+    finally:
+        jax.config.update(name, before)
+    assert found == {"all-reduce"}
+    assert_same(results, on_cpu(with_gradients(layer(stock)), X, W))
+
+
 @pytest.mark.parametrize("spec", [P(None, "a"), P(("a", "b"))], ids=["rows", "uneven batch"])
 def test_shardings_that_kernels_cannot_use_give_right_results(spec):
     def function(conv):

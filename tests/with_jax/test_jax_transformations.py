@@ -109,6 +109,50 @@ def test_convert_reaches_a_loop():
     assert_all_ours(dwj.convert(function), function, X, W)
 
 
+def test_convert_reaches_a_custom_vmap_rule():
+    function = jax.custom_batching.custom_vmap(stock)
+    function.def_vmap(lambda size, _, x, w: (2 * stock(x.reshape(X.shape), w).reshape(x.shape), True))
+    mapped = (jax.vmap(each, (0, None)) for each in (dwj.convert(function), function))
+    assert_all_ours(*mapped, X.reshape(2, 2, 6, 5, 4), W)
+
+
+def test_convert_reaches_the_function_that_remat_runs_in_place_of_a_forward_rule():
+    function = jax.custom_vjp(stock)
+    function.defvjp(lambda x, w: (stock(x, w), (x, w)), lambda kept, grad: kept, optimize_remat=True)
+    function = jax.checkpoint(function)
+    assert_all_ours(with_gradients(dwj.convert(function)), with_gradients(function), X, W)
+
+
+def test_float64_that_is_enabled_inside_a_function():
+    def function(conv):
+        def precise(x, w):
+            with jax.enable_x64(True):
+                x, w = x.astype("float64"), w.astype("float64")
+                return ((conv(x + 2**-30, w) - conv(x, w)) * 2**30).astype("float32")
+
+        return precise
+
+    assert_all_ours(function(ours), function(stock), X, W)
+
+
+def test_convert_goes_outside_transformations_that_know_only_jaxs_primitives():
+    from jax.experimental import checkify
+    from jax.experimental.jet import jet
+
+    def series(x, w):
+        return jax.tree.map(jnp.round, jet(stock, (x, w), ((x,), (w,))))  # its factorials are inexact
+
+    assert_all_ours(dwj.convert(series), series, X, W)
+    checked = dwj.convert(checkify.checkify(stock, errors=checkify.nan_checks))
+    assert "nan generated" in checked(np.full_like(X, np.inf), 0 * W)[0].get()
+
+
+def test_lowering_for_a_platform_that_the_machine_lacks():
+    if jax.default_backend() == "gpu":
+        pytest.skip("this machine has CUDA")
+    assert "stablehlo.convolution" in jax.jit(ours).trace(X, W).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_convert_reaches_gradients_that_were_taken_before():
     function = _gradient(layer(lax.conv_general_dilated, stride=2))
     assert_all_ours(dwj.convert(function), function, X, W)

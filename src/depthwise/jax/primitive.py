@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -73,6 +72,4 @@ batching.fancy_primitive_batchers[depthwise_conv_p] = functools.partial(
 mlir.register_lowering(depthwise_conv_p, lowering.lower_to_xla)
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(depthwise_conv_p, functools.partial(lowering.lower_to_kernels, _platform), _platform)
-# `custom_partitioning` needs this of any primitive that lowers to it, and JAX has no public way to say so.
-prim_requires_devices_during_lowering.add(depthwise_conv_p)
 handler.register()

@@ -10,7 +10,7 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 # These parameters hold custom derivative rules, which give their jaxpr only when it is first needed.
-_LAZY_JAXPRS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk")
+_LAZY_JAXPRS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk")
 # It marks the place of an array among a function's results.
 _ARRAY = object()
 
@@ -52,6 +52,8 @@ class Rewriter:
         if isinstance(backward := params.get("bwd"), linear_util.WrappedFun):
             rule = functools.partial(self.call, backward.call_wrapped)
             params["bwd"] = linear_util.wrap_init(rule, debug_info=backward.debug_info)
+        if eqn.primitive.name == "custom_vmap_call":
+            params["rule"] = functools.partial(self.call, params["rule"])
         is_same = all(params[name] is value for name, value in eqn.params.items())
         return self._replace(eqn if is_same else eqn.replace(params=params))
 
@@ -73,8 +75,10 @@ class Rewriter:
         return self._rewritten[value] or value
 
     def _lazy(self, thunk: Any) -> Any:
+        is_wrapped = isinstance(thunk, linear_util.WrappedFun)
+
         def rewritten(*args: Any) -> tuple[Any, ...]:
-            jaxpr, *rest = thunk.call_wrapped(*args)
+            jaxpr, *rest = (thunk.call_wrapped if is_wrapped else thunk)(*args)
             return self._nested(jaxpr), *rest
 
-        return linear_util.wrap_init(rewritten, debug_info=thunk.debug_info)
+        return linear_util.wrap_init(rewritten, debug_info=thunk.debug_info) if is_wrapped else rewritten
