@@ -1,6 +1,7 @@
 """What the tests of `depthwise.jax` share. Their data are small integers, so that every sum is exact."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -59,8 +60,9 @@ def by_definition(lhs, rhs, strides, padding, lhs_dilation, rhs_dilation, number
     x, size = jnp.stack(windows, 2), windows[0].shape[2:]
     if batch_groups > 1:
         x = x.reshape(batch_groups, -1, *x.shape[1:]).swapaxes(0, 1)
-    x = x.reshape(len(x), groups * batch_groups, 1, -1, *size)
-    w = w.reshape(groups * batch_groups, -1, x.shape[3], *ones)
+    # The pixels share one axis, since XLA's fused sums on the CPU can crash on arrays with many.
+    x = x.reshape(len(x), groups * batch_groups, 1, -1, math.prod(size))
+    w = w.reshape(groups * batch_groups, -1, x.shape[3], 1)
     return (x * w).sum(3).reshape(len(x), -1, *size).transpose(np.argsort(specs[2]))
 
 

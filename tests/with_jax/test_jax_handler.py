@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jax_cases import W, X, assert_same, jax, lax, layer
+from jax_cases import NHWC, W, X, assert_same, jax, lax, layer, with_gradients
 from processes import run_python
+from simulator import SimulatedRuntime
 
 import depthwise as dw
 import depthwise.jax as dwj
-from depthwise.jax import handler
+from depthwise.jax import handler, primitive, translation
 from depthwise.runtimes.base import NativeEntry, Runner
 
 ADDRESSES, STREAM = [0x1000, 0x2000, 0x7F00_0000_3000, 0x4000], 0x7F12_3456_7890
@@ -148,3 +149,37 @@ def test_jaxs_persistent_cache(tmp_path):
     paddings = ([(1, 1), (1, 1)], [(1, 1), (1, 1)], [(2, 0), (1, 1)])
     misses = [int(run_python(code.format(padding), **variables)) for padding in paddings]
     assert misses[0] and not misses[1] and misses[2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("numbers", [NHWC, ("NCHW", "OIHW", "NCHW")], ids=lambda numbers: numbers[0])
+def test_a_gpus_kernels_take_the_buffers_in_the_handlers_order(numbers, dtype, monkeypatch):
+    gpu, computed = SimulatedRuntime(), set()
+
+    def on_the_gpu(call, *operands):
+        runner, (shape, result_dtype) = handler._prepare(call, 0)[0], call.spec(call.roles[2])
+        result = np.empty(shape, result_dtype)
+        buffers = [gpu.upload(np.ascontiguousarray(each), None) for each in operands]
+        buffers += [gpu.allocate(nbytes, None) for nbytes in (result.nbytes, runner.workspace_bytes) if nbytes]
+        runner.run(None, *(each.address for each in buffers))
+        gpu.download(buffers[2].address, result, None)
+        computed.add(call.computes)
+        return result
+
+    def run(call, *operands):
+        laid = (each.transpose(call.memory_axes(role)) for each, role in zip(operands, call.roles, strict=False))
+        return jax.numpy.asarray(on_the_gpu(call, *laid).transpose(np.argsort(call.memory_axes(call.roles[2]))))
+
+    def eagerly(lhs, rhs, **params):
+        result = jax.eval_shape(lambda: lax.conv_general_dilated_p.bind(lhs, rhs, **params))
+        return translation.convolve(run, jax.numpy.asarray(lhs), jax.numpy.asarray(rhs), result, params)
+
+    def function(x, w):
+        return lax.conv_general_dilated(x, w, (2, 1), "SAME", dimension_numbers=numbers, feature_group_count=4)
+
+    monkeypatch.setattr(handler.runtimes, "get", lambda name: gpu)
+    monkeypatch.setattr(primitive.depthwise_conv_p, "impl", eagerly)
+    x, w = (X, W) if numbers == NHWC else (X.transpose(0, 3, 1, 2), W.transpose(3, 2, 0, 1))
+    x, w = x.astype(dtype), w.astype(dtype)
+    assert_same(dwj.convert(with_gradients(function))(x, w), with_gradients(function)(x, w))
+    assert computed == {"output", "input_gradient", "weight_gradient"}
