@@ -57,7 +57,8 @@ def convert(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
     """Return a function that computes the same, with this library's kernels for each depthwise convolution in it.
 
     The function is traced at each call, as `jax.jit` would trace it, so it must be pure. Put `jax.jit` around the
-    result to trace it only once. Arguments and results may be any Python objects.
+    result to trace it only once. It must return its arrays in pytrees. Arguments, and the result's other leaves, may be
+    any Python objects.
     """
     if not callable(function):
         raise ArgumentTypeError(f"function is {reprlib.repr(function)}; give a function or a callable model")
