@@ -29,7 +29,7 @@ test-lowest: $(LOWEST)/.installed
 test-package: | $(BIN)/pip
 	$(BIN)/python tests/support/packaging_check.py
 
-# The installed package on other processors and Pythons. PARTS="a76 no-avx" runs only those.
+# The installed package on other processors and Pythons. PARTS="a76 windows" runs only those; windows is no default.
 test-platforms: $(VENV)/.installed-test
 	$(BIN)/python tests/platforms/run.py $(PARTS)
 
