@@ -159,6 +159,15 @@ def test_an_activations_inputs_are_not_clipped_where_sums_fill_32_bits():
     assert dw.conv1d(x, w, bias, activation="sigmoid", quant=quant).ravel().tolist() == [-123] * 3
 
 
+@pytest.mark.parametrize("regime", REGIMES)
+def test_a_table_wider_than_8_bits_in_every_regime(regime):
+    case = replace(CASE, regime=regime, activation="sigmoid")
+    (scale, zero), own = case.quant.input, case.quant
+    quant = dw.Quant((scale / own.output[0] / 256, zero), own.weights, (1 / 256, -128), own.rounding)
+    x, w, bias = case.operands()
+    case.check(case.convolve(x, w, bias, quant=quant), case.expected(x, w, bias, quant))
+
+
 def test_an_activation_that_no_table_can_hold_asks_for_its_inputs_scale():
     x, w = np.zeros((1, 3, 1), np.int8), np.full((1, 1), 127, np.int8)
     with pytest.raises(dw.Error, match="pre_activation"):

@@ -19,8 +19,8 @@ from depthwise.quant import Quant
 # The bits that the "narrow" method needs above a sum, and the longest right shift that leaves room for its offset.
 HEADROOM = 2
 _LONGEST_NARROW_SHIFT = 20
-# From this left shift on, every sum but zero saturates.
-_SATURATING_SHIFT = 11
+# From this left shift on, every sum but zero saturates, and passes the end of any table.
+_SATURATING_SHIFT = 16
 # A long sum is kept in two words, of which the lower has this many bits.
 LOW_BITS = 16
 # How far a channel's sums may range for 32 bits to tell them apart, and the terms that never range further.
@@ -170,8 +170,8 @@ def fold(
     channels.make_constant(channels.constants(channels.are_long, scaling))
     if not is_dense:
         _check_range(channels)
-    if is_cut or upper - lower > 255:
-        _check_reach(problem, channels, is_cut)
+    if is_cut:
+        _check_reach(problem, channels)
     rows = np.zeros((len(Row), problem.filters), np.int64)
     if channels.are_long.any():
         scaling = _fill_long(scaling, rows, channels)
@@ -196,12 +196,10 @@ def _check_range(channels: _Channels) -> None:
         )
 
 
-def _check_reach(problem: Problem, channels: _Channels, is_cut: bool) -> None:
-    """Refuse a layer whose activation needs scaled sums beyond 8 bits, if they cannot all be told apart."""
+def _check_reach(problem: Problem, channels: _Channels) -> None:
+    """Refuse a layer whose scaled sums can pass the ends of its activation's table."""
     ratios = channels.multipliers * 2.0 ** (channels.exponents - 31)
-    steps = np.maximum(-channels.least, channels.greatest) * ratios
-    is_inexact = channels.are_long.any() or channels.exponents.max() >= _SATURATING_SHIFT
-    if is_inexact or (is_cut and steps.max() >= lookups.REACH):
+    if (np.maximum(-channels.least, channels.greatest) * ratios).max() >= lookups.REACH:
         raise ArgumentError(
             f"activation is {problem.epilogue[0]}, whose inputs range too far beyond quant's output; "
             "give their own (scale, zero_point) as quant's pre_activation"

@@ -53,8 +53,13 @@ def nearest(k: Builder, value: Expr, offset: int = 0) -> Expr:
     return bitcast(k.let("rounded", value + _ROUNDER), "int32") + (offset - _ROUNDER_BITS)
 
 
-def limited(k: Builder, steps: Expr) -> Expr:
-    return k.let("limited", minimum(k.let("above", maximum(k.let("unlimited", steps), -FAR)), FAR))
+def limited(k: Builder, steps: Expr, far: float = FAR) -> Expr:
+    return k.let("limited", minimum(k.let("above", maximum(k.let("unlimited", steps), -far)), far))
+
+
+def _far(scaling: Scaling) -> int:
+    """Return the steps from the zero point beyond which results are all alike. A table may reach past `FAR`."""
+    return max(int(FAR), scaling.upper - scaling.lower + 2)
 
 
 def _rows_read(scaling: Scaling) -> list[Row]:
@@ -120,14 +125,15 @@ def _wide(k: Builder, scaling: Scaling, total: Expr, parameters: Requantization)
     mask, rounds_once = parameters[Row.OFFSET], scaling.method == "single"
     high = k.let("high", _upper_product(total, parameters[Row.MULTIPLIER], mask, rounds_once))
     steps = k.let("steps", _rounded_shift(high, parameters[Row.RIGHT], mask, 0 if rounds_once else high >> 31))
-    far = max(int(FAR), scaling.upper - scaling.lower)
+    far = _far(scaling)
     return (minimum(steps, far) if scaling.output_zero >= 0 else maximum(steps, -far)) + scaling.output_zero
 
 
-def _long(k: Builder, total: LongSum, parameters: Requantization, rounds_once: bool) -> Expr:
+def _long(k: Builder, total: LongSum, parameters: Requantization, rounds_once: bool, far: float = FAR) -> Expr:
     """A float32 estimate is at most one step off. What it leaves of the product fits in 32 bits, and corrects it."""
     multiplier, right = parameters[Row.MULTIPLIER], parameters[Row.RIGHT]
-    estimate = k.let("estimate", nearest(k, limited(k, total.as_float * bitcast(parameters[Row.RATIO], "float32"))))
+    scaled = total.as_float * bitcast(parameters[Row.RATIO], "float32")
+    estimate = k.let("estimate", nearest(k, limited(k, scaled, far)))
     mask = k.let("mask", Const(2**31 - 1, right.type) >> (31 - right))
     high = _upper_product(k.let("shifted", total.wrapped << parameters[Row.LEFT]), multiplier, mask, rounds_once)
     rest = k.let("rest", high + ((total.wraps * multiplier) << 1) - (estimate << right))
@@ -191,7 +197,9 @@ def requantize(
         steps, bounds = _in_float(k, scaling, real, parameters), limits
     elif scaling.is_long:
         long_sum = LongSum.above(k, parameters[Row.BASE], total)
-        steps = _long(k, long_sum, parameters, scaling.method == "long_single") + scaling.output_zero
+        steps = (
+            _long(k, long_sum, parameters, scaling.method == "long_single", float(_far(scaling))) + scaling.output_zero
+        )
     elif scaling.method == "narrow":
         steps = _narrow(k, scaling, total, parameters, is_shifted)
     else:
