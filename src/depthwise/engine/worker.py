@@ -38,7 +38,8 @@ def serve() -> None:
     os.dup2(2, 1)
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read, args=[jobs], daemon=True).start()
-    threading.Thread(target=_watch, args=[os.getppid()], daemon=True).start()
+    if hasattr(os, "fork"):
+        threading.Thread(target=_watch, args=[os.getppid()], daemon=True).start()
     # The first job need not wait for LLVM to load.
     importlib.import_module("depthwise.runtimes.cpu.runtime")
     answer: Any = FINGERPRINT
