@@ -97,6 +97,15 @@ def test_dots_of_every_depth(depth, regime, dtype):
     case.check(case.plan(x, w, bias, schedule=schedule)(x), case.expected(x, w, bias))
 
 
+@pytest.mark.parametrize(("lanes", "depth", "taps"), [(64, 4, 3), (32, 4, 5), (64, 2, 3), (16, 4, 6)])
+@pytest.mark.parametrize("dtype", dtypes.QUANTIZED)
+def test_dots_of_paired_outputs(lanes, depth, taps, dtype):
+    case = QuantizedCase((6, 13), 70, (3, taps), dtype=dtype, activation="relu6")
+    x, w, bias = case.operands()
+    schedule = dw.Schedule("dots", lanes=lanes, depth=depth, columns=4, block=1, strip=4, segment=2, paired=1)
+    case.check(case.plan(x, w, bias, schedule=schedule)(x), case.expected(x, w, bias))
+
+
 def _assert_conversions_are_exact(device, dtype):
     """Every 16-bit value is widened, scaled in float32 and rounded, which meets ties, subnormals and overflow."""
     scales = np.float32([1, 1 + 2**-11, 1 + 2**-8, 1 - 2**-12, 0.5, 1.5, 2**-9, 1 / 3])

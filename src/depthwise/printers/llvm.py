@@ -174,7 +174,8 @@ class _Printer:
             return self.call(result, f"{intrinsic}.{_suffix(op.type)}", *arguments)
         match op.op:
             case "pinned":
-                return self.emit(f'call {result} asm sideeffect "", "=w,0"({self.typed(first)})')
+                register = "w" if self.is_arm else "v"
+                return self.emit(f'call {result} asm sideeffect "", "={register},0"({self.typed(first)})')
             case "multiply_high" | "dot" | "saturate":
                 return self.value(lower_integers(op, self.target))
             case name if name.startswith("neon."):

@@ -20,9 +20,10 @@ class Intrinsic(Op):
 def lower_integers(op: Op, target: CpuTarget) -> Expr:
     if op.op == "saturate" and target.architecture == "aarch64" and op.type.lanes in (8, 16, 32, 64):
         return _narrowed_on_arm(op.operands[0], op.type)
+    if op.op == "saturate" and target.integer_bytes == 64 and op.type.lanes in (32, 64):
+        return _packed_with_avx512(op.operands[0], op.type)
     if op.op == "saturate":
-        least, greatest = dtypes.limits("int8" if op.type.scalar == "int8" else "uint8")
-        return cast(minimum(maximum(op.operands[0], least), greatest), op.type.scalar)
+        return _clamped_and_cut(op.operands[0], op.type)
     if op.op == "dot":
         return _dot(target, *op.operands)
     a, b = (cast(each, "int64") for each in op.operands)
@@ -53,6 +54,27 @@ def _narrowed_on_arm(value: Expr, wanted: Type) -> Expr:
         return Intrinsic(f"aarch64.neon.{instruction}.v8i8", wanted.with_lanes(8), _in_registers(to_shorts, [part], 2))
 
     return _in_registers(to_bytes, [value], wanted.lanes // 8)
+
+
+def _packed_with_avx512(value: Expr, wanted: Type) -> Expr:
+    """Saturate with the packing instructions. LLVM would narrow each register alone, and then join the pieces."""
+
+    def to_shorts(pair: Expr) -> Expr:
+        return Intrinsic("x86.avx512.packssdw.512", Type("int16", 32), _half(pair, 0), _half(pair, 1))
+
+    if wanted.lanes == 32:
+        packed = _clamped_and_cut(to_shorts(value), wanted)
+    else:
+        instruction = "packsswb" if wanted.scalar == "int8" else "packuswb"
+        packed = Intrinsic(f"x86.avx512.{instruction}.512", wanted, *(to_shorts(_half(value, side)) for side in (0, 1)))
+    # Each quarter of the result holds four lanes of every register.
+    quarter = wanted.lanes // 4
+    return shuffle(packed, [lane % 16 // 4 * quarter + lane // 16 * 4 + lane % 4 for lane in range(wanted.lanes)])
+
+
+def _clamped_and_cut(value: Expr, wanted: Type) -> Expr:
+    least, greatest = dtypes.limits("int8" if wanted.scalar == "int8" else "uint8")
+    return cast(minimum(maximum(value, least), greatest), wanted.scalar)
 
 
 def _in_registers(function: Callable[..., Expr], operands: Sequence[Expr], count: int) -> Expr:

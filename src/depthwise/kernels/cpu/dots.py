@@ -19,20 +19,22 @@ from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
 from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.cpu.channels_cost import L2_REACH
+from depthwise.kernels.cpu.dots_cost import RING_BYTES, cycles, rates_for
 from depthwise.kernels.cpu.dots_writer import Writer
 from depthwise.kernels.cpu.neon_requantization import suits_neon
-from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases
+from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, IntT, Phases
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.folding import HEADROOM, Folded, Row
-from depthwise.problem.layer import Problem
+from depthwise.problem.layer import Axis, Problem
 from depthwise.target import CpuTarget
 
 _LONGEST_ROW = 64
 _UNROLLED_DOTS = 16
-_RING_BYTES = 24576
-# Vector instructions that a core runs in a cycle.
-_PORTS = 3.5
+
+
+def _can_pair(cols: Axis, depth: int) -> bool:
+    """Say whether a filter row leaves a place spare in its last group of taps, so that it can start one place later."""
+    return cols.stride == cols.dilation == 1 and cols.taps % depth > 0
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,12 @@ class CpuDots(TunableRecipe[CpuTarget]):
     segment: int  # tiles across it
     unroll: int  # straight-line code, rather than a loop over filter rows
     prefetch: int  # fetch what is read and written next
+    paired: int = 0  # two neighbouring outputs read the same staged pixels, with their weights one place apart
 
     name = "dots"
     summary = "vectors of 8-bit channels, staged so that one instruction sums several taps"
     layouts = ("NHWC",)
-    switches = ("unroll", "prefetch")
+    switches = ("unroll", "prefetch", "paired")
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: CpuTarget) -> str | None:
@@ -61,19 +64,24 @@ class CpuDots(TunableRecipe[CpuTarget]):
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         native, width = target.integer_bytes // 4, problem.cols.nominal_outputs
         depths = [2 if target.architecture == "x86_64" else 1, *[4] * bool(target.quad_input)]
+        if target.quad_input == "uint8" and problem.weight_dtype == "int8" and problem.cols.taps > 2:
+            depths = [4]
         widest = min(4 * native, 1 << (problem.filters.bit_length() - 1))
         rows = Phases(problem.rows, is_split=True).first
         # Arm's instructions take no operand from memory, so requantizing needs more registers there.
         free = target.registers - 5 * (target.architecture == "aarch64")
         for depth, lanes in product(depths, sorted({min(2 * native, widest), widest})):
-            registers, vectors = ceil_div(lanes, native), ceil_div(problem.filters, lanes)
-            for columns in even_splits(width, min(12, max(2, free // registers - 3)))[:3]:
-                for block in sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8, 16)}):
-                    # Short strips let threads part by rows, where parting by channels would share cache lines.
-                    strip = even_splits(rows.nominal_outputs, max(8, 2 * rows.span))[0]
-                    tiles = even_splits(ceil_div(width, columns), 128 // columns)
-                    sized = [cls(problem, target, lanes, depth, columns, block, strip, each, 0, 0) for each in tiles]
-                    cached = next((each for each in sized if each.ring_bytes <= _RING_BYTES), sized[-1])
+            paired = int(_can_pair(problem.cols, depth))
+            sharers, vectors = 1 + paired, ceil_div(problem.filters, lanes)
+            largest = min(12, max(2, free // ceil_div(lanes, native) - 2 - sharers))
+            for columns in (sharers * each for each in even_splits(ceil_div(width, sharers), largest // sharers)[:3]):
+                blocks = sorted({even_splits(vectors, most)[0] for most in (1, 2, 4, 8, 16)})
+                # Short strips let threads part by rows, where parting by channels would share cache lines.
+                strips = {even_splits(rows.nominal_outputs, max(most, 2 * rows.span))[0] for most in (8, 16)}
+                for block, strip in product(blocks, sorted(strips)):
+                    plain = cls(problem, target, lanes, depth, columns, block, strip, 1, 0, 0, paired)
+                    sized = [replace(plain, segment=n) for n in even_splits(ceil_div(width, columns), 128 // columns)]
+                    cached = next((each for each in sized if each.ring_bytes <= RING_BYTES), sized[-1])
                     for each, unroll, prefetch in product(
                         (sized[0], cached), range(1 + (problem.rows.taps > 1)), (0, 1)
                     ):
@@ -106,14 +114,20 @@ class CpuDots(TunableRecipe[CpuTarget]):
         return ceil_div(self.problem.cols.taps, self.depth)
 
     @property
+    def sharers(self) -> int:
+        """Count the outputs that read the same slots. Each has its own copy of the weights."""
+        return 1 + self.paired
+
+    @property
     def step(self) -> int:
         """Return the input columns from one slot of a staged row to the next."""
         cols = self.problem.cols
-        return math.gcd(cols.stride, self.depth * cols.dilation * (self.groups > 1))
+        return math.gcd(cols.stride * self.sharers, self.depth * cols.dilation * (self.groups > 1))
 
     def slot(self, column: Int, group: int) -> Int:
         cols = self.problem.cols
-        return column * (cols.stride // self.step) + group * self.depth * cols.dilation // self.step
+        first = column // self.sharers * (cols.stride * self.sharers // self.step)
+        return first + group * self.depth * cols.dilation // self.step
 
     @property
     def width(self) -> int:
@@ -166,39 +180,14 @@ class CpuDots(TunableRecipe[CpuTarget]):
             return "depth must be 1 or 2, or 4 if the weights less their zero point fit in int8"
         if max(self.columns, self.block) > 16 or self.ring_bytes > SCRATCH_BYTES:
             return f"columns and block must be at most 16, and the staged rows fit in {SCRATCH_BYTES} bytes"
+        if self.paired and (self.columns % 2 or not _can_pair(problem.cols, self.depth)):
+            return "paired=1 needs even columns, stride and dilation 1, and a filter width that depth does not divide"
         if self.unroll and problem.rows.taps * self.groups > _UNROLLED_DOTS:
             return f"a filter of more than {_UNROLLED_DOTS} instructions needs unroll=0"
         return None
 
     def cost(self) -> float:
-        rows, cols = self.problem.rows, self.problem.cols
-        registers = ceil_div(4 * self.lanes, self.target.integer_bytes)
-        is_fused = self.depth != 2 or self.target.quad_input is not None
-        spilled = max(0, (self.columns + min(self.groups, 2) + 1) * registers + 2 - self.target.registers) / registers
-
-        def tile(columns: int) -> float:
-            dots = rows.taps * self.groups * columns
-            inputs = len({self.slot(column, group) for column in range(columns) for group in range(self.groups)})
-            loads = rows.taps * (inputs + self.groups * 2 + 2 * spilled) + 6
-            arithmetic = (dots * (2 - is_fused) + columns * (8 + 3 / registers)) / _PORTS
-            looping = 0 if self.unroll or rows.taps == 1 else rows.taps
-            return registers * (max(arithmetic, dots / 2, loads / 2) + loads / 5) + 4 + looping
-
-        segments = ceil_div(cols.nominal_outputs, self.width)
-        tiles, narrow = divmod(cols.nominal_outputs, self.columns)
-        summing = rows.nominal_outputs * (
-            tiles * tile(self.columns) + (narrow and tile(narrow)) + 20 * segments / self.block
-        )
-        summing *= 1 + 0.05 * max(0, math.log2(self.ring_bytes / _RING_BYTES))
-        phase = self.phases.first
-        staged = self.strips(rows.nominal_outputs) * min(phase.reach(self.strip), phase.nominal_size) * segments
-        # What a pixel's block leaves of a cache line, and of a longer run, is fetched again for the next block.
-        run = self.block * self.lanes
-        misses = 0 if run >= self.problem.filters else (CACHE_LINE / min(run, CACHE_LINE) + 1) / self.block
-        is_far = self.problem.bytes_per_image > L2_REACH // 2
-        slot = registers * 1.2 + 1 / self.block + self.step * misses * (0.7 if self.prefetch else 1.1 + 3 * is_far)
-        staging = staged * (self.slots * (slot + 0.1 * self.prefetch) + 20 / self.block)
-        return self.vectors * summing + ceil_div(self.vectors, self.block) * self.block * staging
+        return cycles(self, rates_for(self.target))
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         return written_in(SumOrder.EXACT, self)
@@ -208,13 +197,15 @@ class CpuDots(TunableRecipe[CpuTarget]):
         return sizes.batch * ceil_div(self.vectors, self.block) * items
 
     def arrange(self, folded: Folded) -> tuple[HostArray, HostArray]:
-        """Arrange the weights as [vector][filter row][group][lane][tap], and the table in the same order of lanes."""
+        """Arrange the weights as [vector][filter row][sharer][group][lane][tap], and the table's lanes likewise."""
         problem, scale = self.problem, 1 << HEADROOM * self.is_shifted
         assert problem.scaling
         firsts = np.minimum(np.arange(self.vectors) * self.lanes, problem.filters - self.lanes)
         channels = (firsts[:, None] + self.order).astype(np.intp)
-        padded = np.pad(folded.weights * scale, ((0, 0), (0, -problem.cols.taps % self.depth), (0, 0)))
-        weights = padded.reshape(len(padded), self.groups, self.depth, -1)[..., channels].transpose(3, 0, 1, 4, 2)
+        spare = -problem.cols.taps % self.depth
+        padded = [np.pad(folded.weights * scale, ((0, 0), (at, spare - at), (0, 0))) for at in range(self.sharers)]
+        grouped = np.stack(padded, 1).reshape(-1, self.depth, problem.filters)
+        weights = grouped[..., channels].transpose(2, 0, 3, 1)
         rows = folded.rows_for_stored(problem.scaling.input_zero + self.shift)
         rows[Row.BIAS] *= scale
         return weights.astype(dtypes.NUMPY[self.weight_dtype]), folded.table(rows[:, channels.ravel()])

@@ -14,6 +14,7 @@ from depthwise.ir import (
     Int,
     Kernel,
     Name,
+    Op,
     Pointer,
     Type,
     as_expr,
@@ -84,10 +85,8 @@ class Writer:
 
     def stage(self, x: Pointer, iy: Int) -> None:
         k, recipe, cols = self.k, self.recipe, self.problem.cols
-        left, reach = (
-            k.let("first_column", self.left * cols.stride - cols.pad),
-            (min(recipe.depth, cols.taps) - 1) * cols.dilation,
-        )
+        left, taps = k.let("first_column", self.left * cols.stride - cols.pad), cols.taps + recipe.paired
+        reach = (min(recipe.depth, taps) - 1) * cols.dilation
         first = k.let("first_inside", minimum(ceil_div(maximum(-left, 0), recipe.step), recipe.slots))
         stop = ceil_div(maximum(k.width - reach - left, 0), recipe.step)
         stop = k.let("stop_inside", maximum(minimum(stop, recipe.slots), first))
@@ -101,9 +100,7 @@ class Writer:
         ]
 
         def put(slot: Int, is_inside: bool) -> None:
-            columns = [
-                left + slot * recipe.step + min(tap, cols.taps - 1) * cols.dilation for tap in range(recipe.depth)
-            ]
+            columns = [left + slot * recipe.step + min(tap, taps - 1) * cols.dilation for tap in range(recipe.depth)]
             for place, source in enumerate(sources):
                 pixels = [self.pixel(source, ix, is_inside or within(ix, k.width)) for ix in columns]
                 k.store(to, slot * self.slot_size + place * self.size, self.interleaved(pixels))
@@ -141,14 +138,40 @@ class Writer:
         return k.let("pixel", cast(repeated, recipe.staged_dtype) + recipe.shift)
 
     def interleaved(self, pixels: list[Expr]) -> Expr:
-        lanes, order = self.recipe.lanes, self.recipe.order
+        lanes, order, target = self.recipe.lanes, self.recipe.order, self.recipe.target
         if len(pixels) == 1:
             return shuffle(pixels[0], order)
+        if len(pixels) == 4 and target.architecture == "x86_64" and lanes == target.integer_bytes:
+            return self.unpacked(pixels)
         if len(pixels) == 4:
             pixels = [mix(*pair, range(2 * lanes)) for pair in ((pixels[0], pixels[1]), (pixels[2], pixels[3]))]
+            if target.integer_bytes == self.size == 64:  # transpose one register's words, and then each 16 bytes
+                joined = self.pinned("joined", mix(pixels[0], pixels[1], range(64)))
+                words = self.pinned(
+                    "words", shuffle(joined, [at % 16 // 4 * 16 + at // 16 * 4 + at % 4 for at in range(64)])
+                )
+                return shuffle(words, [at // 16 * 16 + at % 4 * 4 + at % 16 // 4 for at in range(64)])
         return mix(
             pixels[0], pixels[1], [tap * lanes + channel for channel in order for tap in range(self.recipe.depth)]
         )
+
+    def pinned(self, name: str, value: Expr) -> Expr:
+        """Keep LLVM from merging a shuffle with the next, which can give three times as many instructions."""
+        return self.k.let(name, Op("pinned", value.type, value))
+
+    def unpacked(self, pixels: list[Expr]) -> Expr:
+        """Interleave four registers of bytes in two rounds of x86's unpacking, within each 16 bytes."""
+
+        def unpack(a: Expr, b: Expr, size: int, side: int) -> Expr:
+            starts = (part + 8 * side + at for part in range(0, a.type.lanes, 16) for at in range(0, 8, size))
+            pattern = [start + own + byte for start in starts for own in (0, a.type.lanes) for byte in range(size)]
+            return self.pinned("unpacked", mix(a, b, pattern))
+
+        halves = []
+        for side in (0, 1):
+            low, high = unpack(pixels[0], pixels[1], 1, side), unpack(pixels[2], pixels[3], 1, side)
+            halves.append(mix(unpack(low, high, 2, 0), unpack(low, high, 2, 1), range(2 * low.type.lanes)))
+        return mix(halves[0], halves[1], range(self.size))
 
     def row(self, y: Pointer, iy: Int) -> None:
         k, recipe, rows = self.k, self.recipe, self.problem.rows
@@ -161,20 +184,20 @@ class Writer:
         with k.loop("ky", len(starts), rows.taps) as each:
             k.store(self.ring_rows, each, staged(each))
         count = k.let("count", minimum(k.out_width - self.left, recipe.width))
-        # A narrower last tile gets code of its own if its width is known, and otherwise overlaps the one before.
-        narrow = k.out_width % recipe.columns if isinstance(k.out_width, int) else 0
+        # What is left over gets a tile of its own width if that is known, and otherwise the narrowest tiles.
+        narrow = k.out_width % recipe.columns if isinstance(k.out_width, int) else recipe.sharers
         whole = k.let("whole", count - count % recipe.columns) if narrow else count
         with k.loop("tile", 0, whole, recipe.columns) as tile:
-            ox = (
-                tile if isinstance(k.out_width, int) else k.let("ox", maximum(minimum(tile, count - recipe.columns), 0))
-            )
-            self.tiles(y, ox, recipe.columns, starts, count)
+            self.tiles(y, tile, recipe.columns, starts, None)
         if narrow:
-            with k.when(whole < count):
-                self.tiles(y, whole, narrow, starts, count)
+            with k.loop("rest", whole, count, narrow) as rest:
+                self.tiles(y, rest, narrow, starts, None if isinstance(k.out_width, int) else count)
 
-    def tiles(self, y: Pointer, ox: Int, columns: int, starts: list[Expr], count: Int) -> None:
-        """Compute a tile for each of the block's vectors, so that a pixel's line is written while it is cached."""
+    def tiles(self, y: Pointer, ox: Int, columns: int, starts: list[Expr], count: Int | None) -> None:
+        """Compute a tile for each of the block's vectors, so that a pixel's line is written while it is cached.
+
+        `count` is given where the tile may end beyond that many outputs.
+        """
         k, recipe, pitch = self.k, self.recipe, self.problem.y_pitch
         y = k.offset("y_tile", y, ox * pitch)
         for column, line in product(range(columns), filter(self.prefetches, range(recipe.block))):
@@ -184,11 +207,11 @@ class Writer:
             x = k.offset("x_tile", self.ring, recipe.slot(ox, 0) * self.slot_size + place * self.size)
             own = k.offset("y_vector", y, first_filter(vector, recipe.lanes, self.problem.filters))
             for column, result in enumerate(self.tile(x, vector, columns, starts)):
-                k.store(own, column * pitch, result, isinstance(k.out_width, int) or count > column)
+                k.store(own, column * pitch, result, count is None or not column or count > ox + column)
 
     def tile(self, x: Pointer, vector: Int, columns: int, starts: list[Expr]) -> Iterator[Expr]:
         k, recipe, taps = self.k, self.recipe, self.problem.rows.taps
-        w = k.offset("w_vector", k.w, vector * (taps * recipe.groups * self.size))
+        w = k.offset("w_vector", k.w, vector * (taps * recipe.sharers * recipe.groups * self.size))
         start = k.output.initial(vector * recipe.lanes, recipe.lanes)
         sums = [k.variable(f"acc_x{column}", start) for column in range(columns)]
         for ky, row in enumerate(starts):
@@ -208,12 +231,15 @@ class Writer:
     def filter_row(self, sums: list[Name], x: Pointer, w: Pointer, ky: Int) -> None:
         k, recipe = self.k, self.recipe
         registers = recipe.target.registers // ceil_div(4 * recipe.lanes, recipe.target.integer_bytes)
-        for part in chunks(recipe.groups, max(1, registers - recipe.columns - 1)):
+        for part in chunks(recipe.groups, max(1, (registers - recipe.columns - 1) // recipe.sharers)):
             weights = {
-                group: k.load(f"w_g{group}", w, (ky * recipe.groups + group) * self.size, self.size) for group in part
+                (sharer, group): k.load(f"w_g{group}", w, (first + group) * self.size, self.size)
+                for sharer in range(min(recipe.sharers, len(sums)))
+                for first in [(ky * recipe.sharers + sharer) * recipe.groups]
+                for group in part
             }
             values: dict[Int, Expr] = {}
             for column, group in sorted(product(range(len(sums)), part), key=lambda each: recipe.slot(*each)):  # type: ignore[arg-type, return-value]
                 slot = recipe.slot(column, group)
                 values[slot] = values.get(slot) or k.load(f"in_s{slot}", x, slot * self.slot_size, self.size)
-                k.assign(sums[column], dot(values[slot], weights[group], sums[column]))
+                k.assign(sums[column], dot(values[slot], weights[column % recipe.sharers, group], sums[column]))
