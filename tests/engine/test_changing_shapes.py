@@ -120,9 +120,9 @@ def test_a_size_that_gets_its_own_kernel_leaves_the_generic_one_as_it_is(compile
     assert [problem.cols.size for problem in compiled] == [4, None, 90]
 
 
-def _always_generic(rng):
+def _always_generic(rng, sizes=(10, 20, 80)):
     """With tiles chosen for any size at all, not the one that they meet."""
-    typical = rng.choice([10, 20, 80]), rng.choice([10, 20, 80])
+    typical = rng.choice(sizes), rng.choice(sizes)
     return mock.patch.object(
         specialize,
         "meet",
@@ -161,6 +161,32 @@ def test_any_schedule_with_run_time_sizes(device, seed, own_cache):
         else:
             trial = trials._Trial(device, case, job, twist, rng)
             (trial.correlate if job == "weight_gradient" else trial.convolve)(seed, taken)
+
+
+EDGE_SIZES = [(1, 1), (1, 3), (2, 2), (5, 4), (9, 16), (11, 17), (40, 3), (3, 61), (37, 50)]
+
+
+@on_devices("seed", {seed: seed for seed in range(60)}, cpu=4)
+def test_one_planes_kernel_serves_images_below_and_beyond_its_window(device, seed, own_cache):
+    rng = random.Random(seed)
+    taps, stride, dilation = ((rng.choice(each), rng.choice(each)) for each in ([2, 3, 7], [1, 1, 2, 3], [1, 1, 2]))
+    padding = tuple(
+        (n * apart // 2 + rng.randrange(3), n * apart // 2) for n, apart in zip(taps, dilation, strict=True)
+    )
+    geometry = {"stride": stride, "dilation": dilation, "padding": padding, "multiplier": rng.choice([1, 2])}
+    dtype = rng.choice(["float32", "bfloat16", "float64"])
+    with _always_generic(rng, (10, 20)), trials.forced("planes", lambda each: random.Random(seed).choice(each)):
+        for size in EDGE_SIZES:
+            Case(size, 37, taps, layout="NCHW", dtype=dtype, **geometry).verify(device)
+
+
+@pytest.mark.parametrize("taps", [1, 3, 5, 7])
+def test_one_kernel_of_paired_outputs_serves_odd_and_even_widths(taps, own_cache):
+    rng = random.Random(taps)
+    is_paired = trials.forced("dots", lambda each: random.Random(taps).choice(each), lambda each: each.paired)
+    with _always_generic(rng), is_paired:
+        for size in EDGE_SIZES:
+            _check_8_bits(Case(size, 70, (3, taps), padding=((1, 1), (taps // 2, taps // 2))), "cpu")
 
 
 @on_devices("seed", {seed: seed for seed in range(120)}, cuda=24, simulated=12)

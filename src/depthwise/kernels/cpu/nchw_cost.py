@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from depthwise.ir import ceil_div
 from depthwise.kernels.cpu.channels_cost import L2_REACH
 from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, Walk, generous_outputs, inputs_loaded
+from depthwise.target import CpuTarget
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu.planes import CpuPlanes
@@ -49,6 +50,44 @@ class Rates:
     miss: float = 0.0177
     spill: float = 0.0609
     streams: float = 1.37
+    generic_test: float = 1
+    generic_move: float = 1.2
+
+
+_AVX512_RATES = Rates(
+    load=0.913,
+    latency=2.69,
+    straddle=0.162,
+    column=0.109,
+    test=0.552,
+    narrowing=5.56,
+    tile=0.893,
+    store=5.43,
+    partial_store=0.0487,
+    staged=2.05,
+    staged_row=0.546,
+    strip=3.09,
+    crowding=0.0499,
+    segment=0.703,
+    generic_strip=8.58,
+    generic_row=20.9,
+    generic_tile=1.99,
+    product=0.765,
+    row=0.0655,
+    plane_tile=0.214,
+    transpose_in=5.67,
+    transpose_out=17.7,
+    transpose_weight=18.8,
+    miss=0.0244,
+    spill=0.0745,
+    streams=0.619,
+    generic_test=2.21,
+    generic_move=1.21,
+)
+
+
+def rates_for(target: CpuTarget) -> Rates:
+    return _AVX512_RATES if target.vector_bytes == 64 else Rates()
 
 
 def _tap_cycles(products: float, loads: float, chain: float, rates: Rates) -> float:
@@ -103,20 +142,27 @@ def rows_cycles(recipe: "CpuRows", rates: Rates) -> float:
 def planes_cycles(recipe: "CpuPlanes", rates: Rates) -> float:
     problem, rows, cols, walk = recipe.problem, recipe.problem.rows, recipe.problem.cols, recipe.walk
     products, chain = cols.products_inside() / walk.tiles, cols.products_inside() / cols.nominal_outputs
+    if recipe.segment:  # a tile is as wide at the edge, though it skips the padding
+        products = recipe.columns * chain
     reaching = min(cols.taps, cols.nominal_size + recipe.columns)
     once = cols.nominal_size * ceil_div(reaching, recipe.taps_at_once)
     places = min(inputs_loaded(cols, recipe.columns, recipe.taps_at_once), once, products)
     loads = places + min(reaching, products)
     row_cycles = _tap_cycles(rates.product * products * recipe.registers, loads * recipe.registers, chain, rates)
-    row_cycles += rates.row + (0 if walk.is_specialised else places * walk.edges / walk.tiles)
+    tests = 0 if walk.is_specialised else places * walk.edges / walk.tiles
+    row_cycles += rates.row + tests * (rates.generic_test if recipe.segment else 1)
     # Between two uses of a line, a window's rows of input and all the weights go by.
     vector_bytes = recipe.lanes * recipe.itemsize
     window = min(rows.taps, rows.nominal_size) * (cols.nominal_size + cols.taps) * vector_bytes
     row_cycles += rates.miss * loads * recipe.registers * (1 - 1 / (1 + (window / L1_BYTES) ** 2))
-    strips = ceil_div(rows.nominal_outputs, recipe.strip)
-    per_row = walk.tiles * (rows.products_inside() / rows.nominal_outputs * row_cycles + rates.plane_tile)
-    moves = (rates.transpose_in + problem.prologue_cost / 2) * recipe.inputs + rates.transpose_out * recipe.outputs
-    moves += rates.spill * (recipe.inputs + recipe.outputs) * (1 - 1 / (1 + (recipe.scratch_bytes / L1_BYTES) ** 2))
-    cycles = strips * (recipe.strip * per_row + moves * recipe.registers)
+    strips, segments = ceil_div(rows.nominal_outputs, recipe.strip), ceil_div(cols.nominal_outputs, recipe.width)
+    height = min(recipe.strip, rows.nominal_outputs)
+    inputs = segments * math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
+    outputs = height * cols.nominal_outputs
+    per_row = walk.expected_tiles * (rows.mean_taps * row_cycles + rates.plane_tile)
+    moves = (rates.transpose_in + problem.prologue_cost / 2) * inputs + rates.transpose_out * outputs
+    held = ((inputs + outputs) / segments + problem.taps) * vector_bytes
+    moves += rates.spill * (inputs + outputs) * (1 - 1 / (1 + (held / L1_BYTES) ** 2))
+    cycles = strips * (height * per_row + moves * recipe.registers * (rates.generic_move if recipe.segment else 1))
     cycles += rates.transpose_weight * problem.taps * recipe.registers
     return ceil_div(problem.filters, recipe.lanes) * cycles + rates.streams * _far_lines(recipe)

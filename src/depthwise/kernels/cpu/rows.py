@@ -18,7 +18,7 @@ from typing import Self
 from depthwise import dtypes
 from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.cpu.nchw_cost import STRIP_BYTES, Rates, rows_cycles
+from depthwise.kernels.cpu.nchw_cost import STRIP_BYTES, rates_for, rows_cycles
 from depthwise.kernels.cpu.rows_writer import Writer
 from depthwise.kernels.cpu.slices import ring_slots
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, Walk, tile_lengths
@@ -205,7 +205,7 @@ class CpuRows(TunableRecipe[CpuTarget]):
         return None
 
     def cost(self) -> float:
-        return rows_cycles(self, Rates())
+        return rows_cycles(self, rates_for(self.target))
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         """Name the order of the taps. Row by row would need a whole filter in registers, so it is column by column."""
