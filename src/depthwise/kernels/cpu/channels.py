@@ -18,7 +18,7 @@ from typing import Self
 from depthwise import dtypes
 from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
-from depthwise.kernels.cpu.channels_cost import L2_REACH, Rates, cycles
+from depthwise.kernels.cpu.channels_cost import L2_REACH, cycles, rates_for
 from depthwise.kernels.cpu.channels_writer import UNROLLED_TAPS, Writer
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases, Walk, generous_outputs, tile_lengths
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
@@ -66,8 +66,10 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         fewest_channels = 0 if problem.taps > 9 else 64 if is_cached else math.inf
         across, down = (Phases(axis, is_split=True).first for axis in (problem.cols, problem.rows))
         shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
-        shares_rows &= across.taps > 1 and problem.plane_taps <= _TALL_TILE_TAPS
-        for lanes, rows in product((native, 2 * native), (1, 2, 3) if shares_rows else (1,)):
+        shares_rows &= problem.plane_taps <= _TALL_TILE_TAPS
+        # Under a filter of one column, only rows can share their inputs.
+        heights = (1,) if not shares_rows else (1, 2, 3) if across.taps > 1 else (1, 2, 3, 4, 6)
+        for lanes, rows in product((native, 2 * native), heights):
             registers = target.registers * native // lanes
             largest = min(registers - 2, 14) if rows == 1 else (registers - 1) // rows - 2
             lengths = tile_lengths(across, largest) if largest > 0 else []
@@ -88,10 +90,14 @@ class CpuChannels(TunableRecipe[CpuTarget]):
                         and rows == 1
                         and is_narrow
                     ):
-                        strips = (
-                            replace(staged, strip=count) for count in even_splits(generous_outputs(problem.rows), 64)
-                        )
-                        yield next((each for each in strips if each.scratch_bytes <= SCRATCH_BYTES), staged)
+                        yield from staged._with_strips()
+
+    def _with_strips(self) -> Iterator[Self]:
+        """Yield the tallest strip that fits in scratch memory, and the tallest that needs no narrower segments."""
+        strips = [replace(self, strip=count) for count in even_splits(generous_outputs(self.problem.rows), 64)]
+        fitting = [each for each in strips if each.scratch_bytes <= SCRATCH_BYTES]
+        yield from fitting[:1]
+        yield from [each for each in fitting if each.segment_tiles == strips[-1].segment_tiles][:1]
 
     @cached_property
     def inputs_per_vector(self) -> int:
@@ -142,6 +148,12 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         most = max(1, outputs // (count * self.columns))
         if problem.cols.outputs is None and not self.strip:
             return most
+        if self.strip:
+            room = SCRATCH_BYTES // (self.block * self.vector_bytes) - self.stage_weights * problem.taps
+            height = problem.rows.reach(self.strip)
+            width = room // min(height, problem.rows.size or height)
+            if width < (problem.cols.size or math.inf):
+                most = max(1, min(most, ((width - problem.cols.span) // problem.cols.stride + 1) // self.columns))
         tiles = ceil_div(generous_outputs(self.phases.first), self.columns)
         return ceil_div(tiles, ceil_div(tiles, most))
 
@@ -176,7 +188,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         return None
 
     def cost(self) -> float:
-        return cycles(self, Rates())
+        return cycles(self, rates_for(self.target))
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         return written_in(SumOrder.ROW_BY_ROW if self.problem.fan_in == 1 else SumOrder.CHANNELS_APART, self)

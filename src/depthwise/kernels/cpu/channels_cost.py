@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from depthwise import dtypes
 from depthwise.ir import ceil_div
 from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, Phases, blended, inputs_loaded
+from depthwise.target import CpuTarget
 
 if TYPE_CHECKING:
     from depthwise.kernels.cpu.channels import CpuChannels
@@ -43,6 +44,48 @@ class Rates:
     apart: float = 0.0285
     run: float = 1.99
     page: float = 0.303
+    straddle: float = 0  # of an input that is not staged, and so may lie across two cache lines
+    far_input: float = 0  # for each line that a tile reads, if the tensors have left the L2 cache
+    slice: float = 0  # the same for a volume's lines, which come back only at the next output slice
+    halo: float = 0  # for the lines that a strip copies from far
+    parted: float = 0  # for each output line, where threads take different channels and fetch each other's lines
+    idle: float = 0  # the items' worth of time for which a thread waits at the end
+
+
+_AVX512_RATES = Rates(
+    load=0.552,
+    latency=0.62,
+    blend=0.927,
+    row=1.37,
+    shared_row=0.00878,
+    overhang=0.326,
+    tile=0.0496,
+    block=4.44,
+    miss=0.622,
+    crowding=0.646,
+    conflict=0.821,
+    weight_conflict=0.234,
+    store_conflict=1.19,
+    sets=0.781,
+    copy=6.93,
+    copy_vector=0.651,
+    copy_weight=0.483,
+    stream=0.0302,
+    tall=0.262,
+    apart=0.0236,
+    run=1.38,
+    page=0.117,
+    straddle=0.507,
+    far_input=0.162,
+    slice=0.155,
+    halo=0.456,
+    parted=1.1,
+    idle=0.0327,
+)
+
+
+def rates_for(target: CpuTarget) -> Rates:
+    return _AVX512_RATES if target.vector_bytes == 64 else Rates()
 
 
 def cycles(recipe: "CpuChannels", rates: Rates) -> float:
@@ -58,6 +101,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     down = Phases(rows, is_split=True).first
     share = min(1, down.reach(recipe.rows) / (recipe.rows * rows.taps))
     loads = share * inputs + cols.taps * (1 if recipe.stage_weights or is_raw else 2 * gather)
+    loads += 0 if recipe.strip else rates.straddle * share * inputs
     conversions = (problem.itemsize <= 2) + (problem.multiplier > 1) + problem.prologue_cost
     # On Arm, a conversion holds one of the two vector units for two cycles, and delays the multiply-adds behind it.
     is_slow = problem.dtype == "float16" and recipe.target.architecture == "aarch64"
@@ -77,6 +121,11 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     cycles = tiles * (rows.products_inside() * row_cycles + rows.nominal_outputs * rates.tile / recipe.rows)
     cycles += tiles * rows.nominal_outputs * recipe.columns * (problem.fan_in - 1 + 5 * bool(problem.scaling)) * width
 
+    moved = problem.bytes_per_image
+    far, lines = moved / (moved + L2_REACH), recipe.lanes * problem.itemsize / CACHE_LINE
+    if not recipe.strip:
+        read = tiles * rows.products_inside() * problem.depth.mean_taps * fill * share * inputs * lines
+        cycles += read * far * (rates.slice if problem.is_volume else rates.far_input)
     blocks = ceil_div(recipe.vectors, recipe.block)
     cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
     stagings = recipe.bands(rows.nominal_outputs)[0] * recipe.slabs(slices)[0] if blocks > 1 else 1
@@ -84,16 +133,20 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     if recipe.strip:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
         staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
-        cycles += recipe.vectors * items * staged * (width * (rates.copy + conversions) + rates.copy_vector)
+        copying = width * (rates.copy + conversions) + rates.copy_vector + rates.halo * far * lines
+        cycles += recipe.vectors * items * staged * copying
     # Hardware prefetchers follow a few streams at once, and only within a page.
-    moved = problem.bytes_per_image
     streams = recipe.columns * cols.stride * min(recipe.phases.count, 2) * (recipe.rows * rows.stride) ** rates.tall
     scatter = rates.stream * streams * min(1, problem.x_pitch * problem.itemsize / _PAGE) ** rates.apart
     if blocks > 1:
         per_run = rates.run + rates.page * min(1, problem.x_pitch * problem.itemsize / _PAGE)
         scatter += per_run * CACHE_LINE / (recipe.block * recipe.lanes * problem.itemsize)
     distance = moved / L2_REACH
-    return float(cycles + moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3))
+    cycles += moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3)
+    if blocks > 1 and not problem.is_volume:
+        cycles += rates.parted * problem.outputs_per_image * problem.itemsize / CACHE_LINE
+    work = blocks * slices * recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
+    return float(cycles * (1 + rates.idle / work))
 
 
 def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:

@@ -31,6 +31,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import each_tap, origin, taps_inside, taps_met
+from depthwise.kernels.cpu.prefetching import Run, prefetch_share
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches
 
 if TYPE_CHECKING:
@@ -194,8 +195,10 @@ class Writer:
             x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
             if not recipe.strip:
                 self.sources = k.input.for_channels(vector.source, vector.inputs)
-            with k.when(self.is_streaming):
-                self.prefetch(vector, ix, ox, count)
+            self.ahead = [] if self.is_streaming is False else list(self.lines_ahead(vector, ix, ox, count))
+            if not problem.is_plain:  # its loops skip most taps
+                prefetch_share(k, self.is_streaming, self.ahead)
+                self.ahead = []
             with each_tap(k, "kz", problem.depth, k.depth, self.oz) as (self.kz, self.iz):
                 x = k.advanced("x_slice", x, k.input.row_at(self.iz, 0) * self.row_step)
                 if recipe.finishes_rows_early:
@@ -230,6 +233,7 @@ class Writer:
         with k.loop("ky", *self.filter_rows) as ky:
             down = (ky * rows.dilation + self.row_phase) // rows.spread
             line = top._replace(x=k.offset("x_row", top.x, down * self.row_step), down=down)
+            prefetch_share(k, self.is_streaming, self.ahead, self.kz * rows.taps + ky, self.problem.filter_rows)
             if taps <= UNROLLED_TAPS:
                 self.input_row(vector, [(sums, ky * taps)], line, taps)
             else:
@@ -246,8 +250,9 @@ class Writer:
         self, vector: "_Vector", sums: list[list[Name]], x: Pointer, ix: Int, is_interior: bool
     ) -> Iterator[list[Name]]:
         """Add each input row to the rows of sums that read it, and yield each of those once it is complete."""
-        k, taps = self.k, self.cols.taps
-        for down, readers in self.input_rows().items():
+        k, taps, input_rows = self.k, self.cols.taps, self.input_rows()
+        for place, (down, readers) in enumerate(input_rows.items()):
+            prefetch_share(k, self.is_streaming, self.ahead[place :: len(input_rows)], self.kz, self.problem.depth.taps)
             with k.when(within(origin(self.problem.rows, self.oy) + down, k.height)):
                 line = _Line(k.offset("x_row", x, down * self.row_step), down, ix, is_interior)
                 self.input_row(vector, [(sums[row], ky * taps) for row, ky in readers], line, taps)
@@ -259,8 +264,8 @@ class Writer:
         parts = [shuffle(total, range(first, lanes - lanes % count, count)) for first in range(count)]
         return total if count == 1 else self.k.let("folded", sum(parts[1:], parts[0]))
 
-    def prefetch(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> None:
-        """Fetch this vector's share of what the next tile newly reads, and of what it writes."""
+    def lines_ahead(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> Iterator[Run]:
+        """Yield this vector's share of what the next tile newly reads, and of what it writes."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.cols
         line = CACHE_LINE // self.problem.itemsize
         new_rows = [
@@ -287,12 +292,11 @@ class Writer:
         ):
             if recipe.block >= recipe.vectors:  # whole pixels are one run, which memory serves best in order
                 lines = min(pixels * 4, ceil_div(pixels * pitch, recipe.vectors * line))
-                first, offsets = vector.slot * (lines * line), range(0, lines * line, line)
+                first, step = vector.slot * (lines * line), line
             else:
-                first, offsets = channel, range(0, pixels * pitch, pitch)
-            pointer = k.offset("ahead", tensor, pixel * pitch + first)
-            for shift, offset in product(shifts, offsets):
-                k.prefetch(pointer, shift + offset)
+                first, lines, step = channel, pixels, pitch
+            for shift in shifts:
+                yield Run(tensor, pixel * pitch + first + shift, lines, step)
 
     def long_filter_row(self, vector: "_Vector", sums: list[Name], line: "_Line", ky: Int, ox: Int) -> None:
         k, cols, step = self.k, self.cols, self.recipe.taps_at_once
