@@ -3,7 +3,7 @@
     python benchmarks/fit.py cuda sweep.jsonl --judge others.jsonl
 
 Kernels with several results have rates of their own, so fit their sweeps apart. It needs SciPy.
-Copy the rates that it prints into the `Rates` class.
+Copy the rates that it prints into the model's file. A CPU's are for this machine's vector width.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from scipy.optimize import least_squares
 from sweep_cases import Case
 
 from depthwise import runtimes
-from depthwise.kernels.cpu import channels_cost, nchw_cost
+from depthwise.kernels.cpu import channels_cost, dots_cost, nchw_cost
 from depthwise.kernels.gpu import cost
 from depthwise.kernels.gpu.compound import cost as compound_cost
 from depthwise.runtimes.cuda.runtime import target_of
@@ -26,12 +26,14 @@ from depthwise.selection.separate import Separate
 
 # Roughly, so that the rates keep their meaning.
 CYCLES_PER_US = {"cpu": 3000, "cuda": 1900}
+# Each model's rates, and the schedules whose cycles it estimates.
 CPU_MODELS = {
-    "channels": channels_cost.cycles,
-    "rows": nchw_cost.rows_cycles,
-    "planes": nchw_cost.planes_cycles,
+    "channels": (channels_cost.rates_for, {"channels": channels_cost.cycles}),
+    "nchw": (nchw_cost.rates_for, {"rows": nchw_cost.rows_cycles, "planes": nchw_cost.planes_cycles}),
+    "dots": (dots_cost.rates_for, {"dots": dots_cost.cycles}),
 }
-CPU_RATES = {"NHWC": channels_cost.Rates, "NCHW": nchw_cost.Rates}
+# A rate of zero starts from this, since the fit works on logarithms.
+FIRST_GUESS = 0.2
 H100 = target_of(90, units=132, shared_bytes=232448, shared_per_unit=233472, threads_per_unit=2048)
 
 
@@ -44,7 +46,7 @@ def separate_cycles(recipe, batch):
     return recipe.estimate(batch).cycles(rates) if hasattr(recipe, "estimate") else recipe.cost() * batch
 
 
-def read(paths, target, layout):
+def read(paths, target, schedules):
     """For each case, its (recipe, function from rates to cycles, microseconds)."""
     cases = defaultdict(list)
     for path in paths:
@@ -58,8 +60,9 @@ def read(paths, target, layout):
                     cases[path, case].append((recipe, lambda rates, cycles=cycles: cycles, line["us"]))
                 elif isinstance(recipe, cost.GpuRecipe | compound_cost.EstimatedRecipe):
                     cases[path, case].append((recipe, recipe.estimate(case.batch).cycles, line["us"]))
-                elif case.layout == layout and recipe.name in CPU_MODELS:
-                    cases[path, case].append((recipe, partial(CPU_MODELS[recipe.name], recipe), line["us"]))
+                elif recipe.name in schedules:
+                    us = line["us"] * line["threads"] / case.batch
+                    cases[path, case].append((recipe, partial(schedules[recipe.name], recipe), us))
     return cases
 
 
@@ -92,16 +95,18 @@ def main():
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("sweeps", nargs="+")
     parser.add_argument("--judge", nargs="+", default=[], help="sweeps to judge the fit on, and not fit to")
-    parser.add_argument("--layout", choices=CPU_RATES, default="NHWC", help="on the CPU, each has its own rates")
+    parser.add_argument("--model", choices=CPU_MODELS, default="channels", help="on the CPU, each has its own rates")
     parser.add_argument("--worst", type=int, default=8, help="how many of the worst choices to list")
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
-    target, kind = (H100, cost.Rates) if is_gpu else (runtimes.get("cpu").target, CPU_RATES[options.layout])
-    cases = read(options.sweeps, target, options.layout)
-    if is_gpu and all(case.problem.is_compound for _, case in cases):
-        kind = compound_cost.Rates
-    start = np.log(list(asdict(kind()).values()))
-    report("current rates", cases, kind())
+    target, (rates_for, schedules) = H100 if is_gpu else runtimes.get("cpu").target, CPU_MODELS[options.model]
+    cases = read(options.sweeps, target, schedules)
+    if is_gpu:
+        current = compound_cost.Rates() if all(case.problem.is_compound for _, case in cases) else cost.Rates()
+    else:
+        current = rates_for(target)
+    kind, start = type(current), np.log([rate or FIRST_GUESS for rate in asdict(current).values()])
+    report("current rates", cases, current)
 
     def loss(logs):
         return [*residuals(cases, kind(*np.exp(logs).tolist()), CYCLES_PER_US[options.device]), *0.03 * (logs - start)]
@@ -110,7 +115,7 @@ def main():
     print(", ".join(f"{name}={value:.3g}" for name, value in asdict(rates).items()))
     losses = report("fitted rates", cases, rates)
     if options.judge:
-        losses = report("cases not fitted to", read(options.judge, target, options.layout), rates)
+        losses = report("cases not fitted to", read(options.judge, target, schedules), rates)
     for ratio, case, chosen, best in losses[: options.worst]:
         print(f"{ratio:.2f}× {' '.join(case[:4])}\n    chose {chosen}\n    best  {best}")
 

@@ -15,12 +15,24 @@ from itertools import groupby, product
 import numpy as np
 from sweep_cases import NETWORKS, ROLES, Case, folded
 
-from depthwise import runtimes
+from depthwise import arrays, runtimes
+from depthwise.arrays.host import aligned_empty
 from depthwise.engine import compile
 from depthwise.engine.specialize import Request
+from depthwise.runtimes.cpu import threads
+from depthwise.runtimes.cpu.runtime import CYCLES_PER_THREAD
 from depthwise.selection import heuristics
 from depthwise.selection.separate import Separate
 from depthwise.tuning.harness import Harness
+
+
+class UnalignedHarness(Harness):
+    """Starts a CPU's inputs 16 bytes past a cache line, as NumPy does."""
+
+    def _place(self, values):
+        moved = aligned_empty((16 + values.nbytes,), np.dtype("uint8"))[0][16:].view(values.dtype)
+        moved[:] = values
+        return arrays.inspect(moved, "x")
 
 
 def family(recipe):
@@ -52,7 +64,7 @@ def compile_job(language, compiler, job):
     return job, {each: replace(spec, binary=compiler.compile(spec.source, spec.kernel)) for each, spec in specs.items()}
 
 
-def sweep(runtime, pool, jobs):
+def sweep(runtime, pool, jobs, harness_type):
     """Time each case's candidates with the tuner's own harness, in turns, so that noise does not fall on one."""
     work = partial(compile_job, runtime.language, runtime.compiler)
     # Compilers at work would disturb a CPU's times.
@@ -62,11 +74,17 @@ def sweep(runtime, pool, jobs):
         request = Request(problem, runtime, case.sizes, None, folded(problem) if problem.scaling else None)
         programs = {kernel: spec for own in specs.values() for kernel, spec in own.items()}
         # Separate kernels are the ones that a fused kernel is checked against.
-        harness = Harness(request, min(specs, key=lambda recipe: not isinstance(recipe, Separate)), programs)
+        harness = harness_type(request, min(specs, key=lambda recipe: not isinstance(recipe, Separate)), programs)
         timers = {recipe: harness.timer(recipe) for recipe in specs}
-        rounds = [[timer() for timer in timers.values()] for _ in range(1 if runtime.device.is_gpu else 10)]
-        for recipe, seconds in zip(timers, np.median(rounds, axis=0), strict=True):
-            figures = {"us": 1e6 * seconds, "is_right": harness.is_right(recipe)}
+        # Near the size that repays a second thread, only some candidates would get one.
+        is_shared = min(recipe.cycles(harness.sizes) for recipe in specs) > 2 * CYCLES_PER_THREAD
+        with threads.num_threads(None if is_shared else 1):
+            rounds = np.array([[each() for each in timers.values()] for _ in range(1 if runtime.device.is_gpu else 12)])
+            count = 1 if runtime.device.is_gpu else threads.get_num_threads()
+        # A host's speed drifts from round to round, so each is scaled to the fastest.
+        speeds = np.median(rounds, axis=1, keepdims=True)
+        for recipe, seconds in zip(timers, np.median(rounds / speeds, axis=0) * speeds.min(), strict=True):
+            figures = {"us": 1e6 * seconds, "threads": count, "is_right": harness.is_right(recipe)}
             yield (
                 case,
                 recipe,
@@ -96,6 +114,7 @@ def main():
     parser.add_argument("--role", nargs="+", choices=ROLES, default=["forward"])
     parser.add_argument("--batch", type=int, help="default: 64 on a GPU, else 1")
     parser.add_argument("--weight-order", choices=["taps", "channels"], help="default: the layout's own")
+    parser.add_argument("--unaligned", action="store_true", help="on the CPU, inputs as NumPy aligns them")
     parser.add_argument("--within", type=float, default=2.0, help="the most estimated cost, over the least")
     parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this long")
     for name, default in {"best": 4, "each": 2, "random": 6, "seed": 0}.items():
@@ -115,7 +134,7 @@ def main():
         jobs = [
             job for jobs in pool.map(partial(sample, target=runtime.target, options=options), cases) for job in jobs
         ]
-        for case, recipe, figures in sweep(runtime, pool, jobs):
+        for case, recipe, figures in sweep(runtime, pool, jobs, UnalignedHarness if options.unaligned else Harness):
             line = {"case": case, "schedule": recipe.name, "options": dict(recipe.schedule.options), **figures}
             print(json.dumps(line), file=output, flush=True)
             if time.monotonic() > deadline:

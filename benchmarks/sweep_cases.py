@@ -30,6 +30,18 @@ def random_layer(seed):
     return layer.named_by_shape("random")
 
 
+def odd_layer(seed):
+    """A layer with an odd size, channel count or filter, or a large one, or one in 1-D."""
+    choose = random.Random(f"odd {seed}").choice
+    taps = choose([(3, 3)] * 7 + [(5, 5)] * 3 + [(7, 7), (11, 11), (1, 4), (1, 7), (1, 15), (7, 1), (13, 1), (31, 5)])
+    size = (1, choose([299, 1500, 4001])) if taps[0] == 1 else (n := choose([9, 13, 21, 27, 45, 61, 89, 131]), n + 2)
+    channels = choose([c for c in (20, 44, 88, 128, 232, 256, 344, 512, 1392) if 2e4 < c * math.prod(size) < 2.5e6])
+    stride = choose([1, 1, 1, 2]) if taps[0] == taps[1] else 1
+    dilation = choose([1, 1, 1, 2, 3]) if stride == 1 and max(taps) < 6 else 1
+    pads = tuple((dilation * (each // 2),) * 2 for each in taps)
+    return bench.Layer("", size, channels, taps, (stride,) * 2, (dilation,) * 2, pads).named_by_shape("odd")
+
+
 def held_out(fitted, count):
     """Random layers of other shapes than the fitted ones, to judge the fits on."""
     shapes = {replace(layer, name="") for layer in fitted}
@@ -40,6 +52,10 @@ def held_out(fitted, count):
 NETWORKS = {**bench.NETWORKS, "random": [random_layer(seed) for seed in range(72)]}
 NETWORKS["held_out"] = held_out(chain(*NETWORKS.values()), 32)
 NETWORKS["held_out_2"] = held_out(chain(*NETWORKS.values()), 32)
+NETWORKS["odd"] = list(dict.fromkeys(map(odd_layer, range(56))))
+NETWORKS["held_out_odd"] = [
+    layer for layer in dict.fromkeys(map(odd_layer, range(1000, 1030))) if layer not in NETWORKS["odd"]
+]
 LAYERS = {layer.name: layer for network in NETWORKS.values() for layer in network}
 
 
