@@ -3,6 +3,7 @@
 python benchmarks/gpu_report.py cuda report.jsonl suite --dtype float32 bfloat16 float16 --batch 1 8 64
 python benchmarks/summary.py report.jsonl
 
+It also takes the CPU, and the random layers of `sweep_cases.py`.
 With --backward, both do the same for the gradients, and also print each layer's microseconds.
 """
 
@@ -16,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import summary
+from sweep_cases import NETWORKS
 
 from depthwise import bench
 from depthwise.bench.backward.step import Step
@@ -32,7 +34,7 @@ def compile_ahead(layer, settings):
 
 def report(network, settings, options, compiled, turn):
     """One setting, in a process of its own. All compile at once, and then take the device in turn."""
-    layers = [layer for layer in bench.NETWORKS[network] if re.search(options.layers, layer.name)]
+    layers = [layer for layer in NETWORKS[network] if re.search(options.layers, layer.name)]
     try:
         if settings.device.startswith("cuda"):
             import torch  # noqa: F401  (first, so that its NVRTC is the one in use)
@@ -61,8 +63,10 @@ def main():
     parser.add_argument("--layers", default="", help="a regular expression for the names to keep")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--backward", action="store_true")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--unaligned", action="store_true")
     options = parser.parse_args()
-    how = {"peers": not options.no_peers, "backward": options.backward}
+    how = {"peers": not options.no_peers} | {name: vars(options)[name] for name in ("backward", "threads", "unaligned")}
     runs = [
         (network, bench.Settings(options.device, dtype, layout, batch, **how))
         for network, batch, dtype, layout in product(options.networks, options.batch, options.dtype, options.layout)

@@ -30,6 +30,7 @@ def worst(layers, figure):
 def titles(run):
     settings = run["settings"]
     threads = f", threads {settings['threads']}" if settings["device"] == "cpu" else ""
+    threads += ", unaligned" * settings.get("unaligned", False)
     return [
         run["network"] + ("" if all(layer["correct"] for layer in run["layers"]) else " (WRONG RESULTS)"),
         f"{settings['device']} {settings['dtype']} {settings['layout']}, batch {settings['batch']}{threads}",

@@ -27,6 +27,8 @@ from depthwise.engine import specialize
 ROTATED_BYTES, MOST_ROTATED = 200 << 20, 12
 # A call that takes this many seconds is timed only once.
 SLOW = 0.002
+# A host's speed drifts, so there the contenders take turns.
+ROUNDS = {"cpu": 3, "cuda": 1}
 
 
 def compile_case(device, case):
@@ -39,7 +41,7 @@ def seconds(device, calls):
         timer = runtimes.get(device).time
         return first if (first := timer(calls[:1])) > SLOW else timer(calls)
     marks = [time.perf_counter()]
-    while len(marks) < 4 or marks[-1] - marks[0] < 0.1:
+    while len(marks) < 3 or marks[-1] - marks[0] < 0.05:
         calls[0]()
         marks.append(time.perf_counter())
     return min(later - earlier for earlier, later in pairwise(marks))
@@ -90,9 +92,9 @@ def measure(layer, batch, dtype, layout, options):
             kept.pop(turn, None)
             kept[turn] = call(*rotation[turn])
 
-        times[name] = [
-            seconds(options.device, [partial(keep, call, turn) for turn in range(turns)]) for call in passes[name]
-        ]
+        contenders = [[partial(keep, call, turn) for turn in range(turns)] for call in passes[name]]
+        rounds = [[seconds(options.device, each) for each in contenders] for _ in range(ROUNDS[options.device])]
+        times[name] = [statistics.median(each) for each in zip(*rounds, strict=True)]
     return times, difference, nbytes
 
 
