@@ -5,7 +5,8 @@
 A volume's output slices come before its rows, and its filter's slices before the filter's rows.
 
 Filter rows are clipped to the image and edge tiles are specialised, so nothing is padded. Under a large
-filter, pixels lie too far apart to stay in the cache, so a block's strip of input is first packed.
+filter, pixels lie too far apart to stay in the cache, so a block's strip of input is first packed. In a
+volume, a packed strip goes through the whole depth before the next begins, so that each slice of it is packed once.
 """
 
 import math
@@ -20,6 +21,7 @@ from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.channels_cost import L2_REACH, cycles, rates_for
 from depthwise.kernels.cpu.channels_writer import UNROLLED_TAPS, Writer
+from depthwise.kernels.cpu.slices import ring_slots
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, IntT, Phases, Walk, generous_outputs, tile_lengths
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.layer import Axis, Problem
@@ -83,18 +85,15 @@ class CpuChannels(TunableRecipe[CpuTarget]):
                     yield (staged := replace(plain, block=block, stage_weights=1))
                     is_narrow = block * lanes * problem.itemsize <= 4 * CACHE_LINE
                     # A staged input also goes through its prologue just once.
-                    if (
-                        problem.is_plain
-                        and not problem.is_volume
-                        and (problem.taps > 9 or problem.prologue)
-                        and rows == 1
-                        and is_narrow
-                    ):
+                    is_reread = problem.taps > 9 or problem.prologue
+                    is_tall_enough = rows == 1 or (problem.is_volume and problem.rows.dilation == 1)
+                    if problem.is_plain and is_reread and is_tall_enough and is_narrow:
                         yield from staged._with_strips()
 
     def _with_strips(self) -> Iterator[Self]:
         """Yield the tallest strip that fits in scratch memory, and the tallest that needs no narrower segments."""
-        strips = [replace(self, strip=count) for count in even_splits(generous_outputs(self.problem.rows), 64)]
+        tiles = ceil_div(generous_outputs(self.problem.rows), self.rows)
+        strips = [replace(self, strip=count * self.rows) for count in even_splits(tiles, 64 // self.rows)]
         fitting = [each for each in strips if each.scratch_bytes <= SCRATCH_BYTES]
         yield from fitting[:1]
         yield from [each for each in fitting if each.segment_tiles == strips[-1].segment_tiles][:1]
@@ -121,6 +120,11 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         registers = self.target.registers // ceil_div(self.vector_bytes, self.target.vector_bytes)
         spare = 1 + (self.problem.multiplier > 1 or self.target.architecture == "aarch64")
         return max(1, (registers - self.rows * self.columns - spare) // self.rows)
+
+    @property
+    def has_ring(self) -> bool:
+        """Say whether the packed strips of a volume's slices are kept for the next output slices."""
+        return bool(self.strip) and self.problem.is_volume
 
     @property
     def finishes_rows_early(self) -> bool:
@@ -151,7 +155,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         if self.strip:
             room = SCRATCH_BYTES // (self.block * self.vector_bytes) - self.stage_weights * problem.taps
             height = problem.rows.reach(self.strip)
-            width = room // min(height, problem.rows.size or height)
+            width = room // ring_slots(problem.depth) // min(height, problem.rows.size or height)
             if width < (problem.cols.size or math.inf):
                 most = max(1, min(most, ((width - problem.cols.span) // problem.cols.stride + 1) // self.columns))
         tiles = ceil_div(generous_outputs(self.phases.first), self.columns)
@@ -166,8 +170,8 @@ class CpuChannels(TunableRecipe[CpuTarget]):
 
     @property
     def scratch_bytes(self) -> int:
-        vectors = self.stage_weights * self.problem.taps + (math.prod(self.staged_size) if self.strip else 0)
-        return self.block * vectors * self.vector_bytes
+        inputs = ring_slots(self.problem.depth) * math.prod(self.staged_size) if self.strip else 0
+        return self.block * (self.stage_weights * self.problem.taps + inputs) * self.vector_bytes
 
     def invalid_reason(self) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16, 32, 64) or self.columns > 32:
@@ -176,13 +180,11 @@ class CpuChannels(TunableRecipe[CpuTarget]):
             return "columns must be a multiple of a transposed stride, and a vector must hold all that one output sums"
         if self.strip and not self.problem.is_plain:
             return "a transposed layer with a stride, a multiplier or padding beyond its filter needs strip=0"
-        if self.strip and self.problem.is_volume:
-            return "a 3-D layer needs strip=0"
+        if self.strip % self.rows:
+            return "strip must be a multiple of rows"
         products = self.rows * self.columns * self.problem.plane_taps
-        if self.rows > 1 and (self.strip or not self.problem.is_plain or products > _TALL_TILE_PRODUCTS):
-            return (
-                f"a tile of several rows needs strip=0, no transposed stride and at most {_TALL_TILE_PRODUCTS} products"
-            )
+        if self.rows > 1 and (not self.problem.is_plain or products > _TALL_TILE_PRODUCTS):
+            return f"a tile of several rows needs no transposed stride, and at most {_TALL_TILE_PRODUCTS} products"
         if self.scratch_bytes > SCRATCH_BYTES:
             return f"it stages {self.scratch_bytes} bytes, and may stage {SCRATCH_BYTES}"
         return None
@@ -217,12 +219,13 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         A band goes through the whole depth before the next begins, so that its input slices stay in the L2 cache.
         """
         problem, strips = self.problem, self.strips(out_height)
-        if problem.depth.taps == 1:
+        if problem.depth.taps == 1 or self.strip:
             return 1, strips
         row_bytes = (
             problem.depth.span * problem.cols.nominal_size * problem.channels * problem.itemsize * problem.rows.stride
         )
-        most = ceil_div(max(2 * _L2_SHARE // row_bytes, 2 * problem.rows.taps), self.rows)
+        shared_rows = ceil_div(problem.rows.span, problem.rows.stride) - 1
+        most = ceil_div(max(_L2_SHARE // row_bytes, shared_rows, 1), self.rows)
         count = ceil_div(strips, most)
         return count, ceil_div(strips, count)
 
@@ -233,7 +236,7 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         a block of the same pixels, and contend for their cache lines and pages.
         """
         rows, cols = self.problem.rows, self.problem.cols
-        if self.block >= self.vectors or not self.problem.is_volume:
+        if self.block >= self.vectors or not self.problem.is_volume or self.strip:
             return 1, out_depth
         band = rows.nominal_outputs * cols.nominal_outputs // self.bands(rows.nominal_outputs)[0]
         count = ceil_div(out_depth, ceil_div(_SLAB_PIXELS, max(1, band)))

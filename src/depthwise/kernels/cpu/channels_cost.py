@@ -48,39 +48,41 @@ class Rates:
     far_input: float = 0  # for each line that a tile reads, if the tensors have left the L2 cache
     slice: float = 0  # the same for a volume's lines, which come back only at the next output slice
     halo: float = 0  # for the lines that a strip copies from far
+    ring: float = 8  # the same for a volume's, once they come from main memory
     parted: float = 0  # for each output line, where threads take different channels and fetch each other's lines
     idle: float = 0  # the items' worth of time for which a thread waits at the end
 
 
 _AVX512_RATES = Rates(
-    load=0.552,
-    latency=0.62,
-    blend=0.927,
-    row=1.37,
-    shared_row=0.00878,
-    overhang=0.326,
-    tile=0.0496,
-    block=4.44,
-    miss=0.622,
-    crowding=0.646,
-    conflict=0.821,
-    weight_conflict=0.234,
-    store_conflict=1.19,
+    load=0.52,
+    latency=0.653,
+    blend=0.864,
+    row=1.66,
+    shared_row=0.0087,
+    overhang=0.349,
+    tile=0.0492,
+    block=4.4,
+    miss=0.758,
+    crowding=0.573,
+    conflict=0.68,
+    weight_conflict=0.253,
+    store_conflict=1.26,
     sets=0.781,
-    copy=6.93,
-    copy_vector=0.651,
-    copy_weight=0.483,
-    stream=0.0302,
-    tall=0.262,
-    apart=0.0236,
-    run=1.38,
-    page=0.117,
-    straddle=0.507,
-    far_input=0.162,
-    slice=0.155,
-    halo=0.456,
-    parted=1.1,
-    idle=0.0327,
+    copy=7.19,
+    copy_vector=0.614,
+    copy_weight=0.347,
+    stream=0.0393,
+    tall=0.279,
+    apart=0.0235,
+    run=1.13,
+    page=0.112,
+    straddle=0.655,
+    far_input=0.154,
+    slice=0.162,
+    halo=0.501,
+    ring=5.56,
+    parted=1.35,
+    idle=0.0338,
 )
 
 
@@ -129,11 +131,15 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     blocks = ceil_div(recipe.vectors, recipe.block)
     cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
     stagings = recipe.bands(rows.nominal_outputs)[0] * recipe.slabs(slices)[0] if blocks > 1 else 1
+    if recipe.has_ring:
+        stagings = recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
     cycles += stagings * recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
     if recipe.strip:
         items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
         staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
+        staged *= min(problem.depth.nominal_size, slices * problem.depth.taps)
         copying = width * (rates.copy + conversions) + rates.copy_vector + rates.halo * far * lines
+        copying += rates.ring * recipe.has_ring * lines * moved / (moved + 4 * L2_REACH)
         cycles += recipe.vectors * items * staged * copying
     # Hardware prefetchers follow a few streams at once, and only within a page.
     streams = recipe.columns * cols.stride * min(recipe.phases.count, 2) * (recipe.rows * rows.stride) ** rates.tall

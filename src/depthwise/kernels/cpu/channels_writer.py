@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,6 +33,7 @@ from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import each_tap, origin, taps_inside, taps_met
 from depthwise.kernels.cpu.prefetching import Run, prefetch_share
+from depthwise.kernels.cpu.slices import SliceRing
 from depthwise.kernels.cpu.tiles import CACHE_LINE, accumulate, chunks, exceeds_caches
 
 if TYPE_CHECKING:
@@ -55,39 +57,29 @@ class Writer:
             self.staged_weights = k.allocate("staged_weights", k.accumulator, count, "scratch")
             staged_block = k.variable("staged_block", Const(-1, k.index))
         can_prefetch = not recipe.strip and recipe.phases.count == 1 and self.problem.taps <= _PREFETCHED_TAPS
-        self.is_streaming = can_prefetch and exceeds_caches(k)
+        self.is_streaming = recipe.has_ring or (can_prefetch and exceeds_caches(k))
         tiles = k.let("tiles", ceil_div(k.out_width, recipe.columns * recipe.phases.count))
+        self.ring = SliceRing(k) if recipe.strip else None
         with k.loop("item", WORK_BEGIN, WORK_END) as item:
-            (bands, band_strips), (slabs, slab_slices) = recipe.bands(k.out_height), recipe.slabs(k.out_depth)
-            strip, segment, oz, block, slab, band, image = k.unflatten(
-                item,
-                strip=band_strips,
-                segment=ceil_div(tiles, recipe.segment_tiles),
-                oz=slab_slices,
-                block=ceil_div(recipe.vectors, recipe.block),
-                slab=slabs,
-                band=bands,
-            )
-            self.oz = k.let_index("oz", slab * slab_slices + oz)
+            image, block, self.oz, strip, segment = self.place(item, ceil_div(tiles, recipe.segment_tiles))
             self.image, self.first_vector = image, k.let("first_vector", block * recipe.block)
             if recipe.stage_weights:
                 with k.when(differs(staged_block, block)):
                     self.stage_weights()
                     k.assign(staged_block, as_expr(block, k.index))
             first = k.let("first_tile", segment * recipe.segment_tiles)
-            strip = band * band_strips + strip
             row_block, row_phase = k.unflatten(strip, row_block=ceil_div(k.out_height, recipe.item_rows))
             top = k.let("first_row", row_block * recipe.item_rows + (row_phase if recipe.row_phases > 1 else 0))
             if self.problem.is_volume:  # the spare items of the last band and slab get no rows
                 exists = all_of(strip < recipe.strips(k.out_height), self.oz < k.out_depth)
                 top = k.let_index("first_row", select(exists, top, k.out_height))
             # The input's origin, and the elements between its pixels and between its rows.
-            x = k.offset("x_image", k.x, image * k.x_image)
+            x = self.x_image = k.offset("x_image", k.x, image * k.x_image)
             pitch, self.row_step = self.problem.x_pitch, k.width * self.problem.x_pitch
             if recipe.strip:
-                x = self.stage_input(x, top, first * recipe.columns)
+                x = self.stage_input(item, x, top, first * recipe.columns)
                 pitch, self.row_step = recipe.lanes, recipe.staged_size[1] * recipe.lanes
-            with k.loop("oy", top, minimum(top + (recipe.strip or 1), k.out_height)) as oy:
+            with k.loop("oy", top, minimum(top + (recipe.strip or 1), k.out_height), recipe.rows) as oy:
                 self.oy, self.filter_rows = oy, taps_met(k, "ky", rows, k.height, oy)
                 x = k.offset("x_top", x, origin(rows, oy) * self.row_step)
                 # How far the window's first tap lies beyond that row, among spread inputs.
@@ -95,6 +87,21 @@ class Writer:
                 y_row = k.output.row_at(self.oz, oy) * k.out_width * self.problem.y_pitch
                 self.row(x, pitch, k.offset("y_row", k.y, image * k.y_image + y_row), first)
         return k.kernel
+
+    def place(self, item: Int, segments: Int) -> tuple[Int, Int, Int, Int, Int]:
+        """Return an item's image, block of channels, output slice, strip and segment."""
+        k, recipe = self.k, self.recipe
+        blocks = ceil_div(recipe.vectors, recipe.block)
+        (bands, band_strips), (slabs, slab_slices) = recipe.bands(k.out_height), recipe.slabs(k.out_depth)
+        if recipe.has_ring:
+            oz, block, segment, strip, image = k.unflatten(
+                item, oz=k.out_depth, block=blocks, segment=segments, strip=band_strips
+            )
+            return image, block, oz, strip, segment
+        strip, segment, oz, block, slab, band, image = k.unflatten(
+            item, strip=band_strips, segment=segments, oz=slab_slices, block=blocks, slab=slabs, band=bands
+        )
+        return image, block, k.let_index("oz", slab * slab_slices + oz), band * band_strips + strip, segment
 
     def row(self, x: Pointer, pitch: int, y: Pointer, first_tile: Int) -> None:
         """Compute a segment of an output row, one phase of the dilation at a time."""
@@ -118,22 +125,29 @@ class Writer:
                 )
                 recipe.walk(self.cols).emit(k, self.width, self.out_width, first_tile, stop, self.tile)
 
-    def stage_input(self, x: Pointer, oy: Int, ox: Int) -> Pointer:
-        """Pack the strip's input as [vector][row][column][lane], and return where its image would begin."""
+    def stage_input(self, item: Int, x: Pointer, oy: Int, ox: Int) -> Pointer:
+        """Pack the strip's input as [slice][vector][row][column][lane], and return where its image would begin."""
         k, recipe, rows, cols, lanes = self.k, self.recipe, self.problem.rows, self.problem.cols, self.recipe.lanes
         height, width = recipe.staged_size
-        staged = k.allocate("staged_input", k.accumulator, recipe.block * height * width * lanes, "scratch")
+        assert self.ring
+        self.slot_size = recipe.block * height * width * lanes
+        staged = k.allocate("staged_input", k.accumulator, self.ring.slots * self.slot_size, "scratch")
         top = k.let("top", maximum(oy * rows.stride - rows.pad, 0))
         left = k.let("left", maximum(ox * cols.stride - cols.pad, 0))
         corner = k.offset("staged_corner", staged, 0 - (top * width + left) * lanes)
         with (
+            self.ring.each_missing(item, self.oz) as (iz, slot),
             k.loop("iy", top, minimum(top + height, k.height)) as iy,
             k.loop("ix", left, minimum(left + width, k.width)) as ix,
         ):
             for vector in self.each_vector():
-                at = Coord(self.image, k.input.for_channels(vector.source, vector.inputs), iy, ix)
-                value = self.read_pixel(vector, x, (iy * k.width + ix) * self.problem.x_pitch + vector.source, "in", at)
-                k.store(corner, ((vector.slot * height + iy) * width + ix) * lanes, resize(value, lanes))
+                row = k.input.row_at(iz, iy)
+                at = Coord(self.image, k.input.for_channels(vector.source, vector.inputs), row, ix)
+                value = self.read_pixel(
+                    vector, x, (row * k.width + ix) * self.problem.x_pitch + vector.source, "in", at
+                )
+                place = slot * self.slot_size + ((vector.slot * height + iy) * width + ix) * lanes
+                k.store(corner, place, resize(value, lanes))
         return corner
 
     def read_pixel(self, vector: "_Vector", x: Pointer, index: Int, name: str, at: Coord) -> Expr:
@@ -195,12 +209,13 @@ class Writer:
             x = k.offset("x_tile", self.x, ix * self.pitch + lanes_at)
             if not recipe.strip:
                 self.sources = k.input.for_channels(vector.source, vector.inputs)
-            self.ahead = [] if self.is_streaming is False else list(self.lines_ahead(vector, ix, ox, count))
+            ahead = self.next_slice if recipe.has_ring else self.next_tile
+            self.ahead = [] if self.is_streaming is False else list(ahead(vector, ix, ox, count))
             if not problem.is_plain:  # its loops skip most taps
                 prefetch_share(k, self.is_streaming, self.ahead)
                 self.ahead = []
-            with each_tap(k, "kz", problem.depth, k.depth, self.oz) as (self.kz, self.iz):
-                x = k.advanced("x_slice", x, k.input.row_at(self.iz, 0) * self.row_step)
+            with self.each_slice() as start_of_slice:
+                x = k.advanced("x_slice", x, start_of_slice)
                 if recipe.finishes_rows_early:
                     self.store(vector, self.shared_rows(vector, sums, x, ix, is_interior), ox, is_interior)
                     continue
@@ -210,6 +225,16 @@ class Writer:
                     self.each_filter_row(vector, sums[0], _Line(x, 0, ix, is_interior), ox)
                     complete = sums
             self.store(vector, complete, ox, is_interior)
+
+    @contextmanager
+    def each_slice(self) -> Iterator[Int]:
+        """Loop over the input slices under the filter, and yield where each begins."""
+        if self.ring:
+            with self.ring.each_slice(self.oz) as (self.kz, self.iz, slot):
+                yield slot * self.slot_size
+        else:
+            with each_tap(self.k, "kz", self.problem.depth, self.k.depth, self.oz) as (self.kz, self.iz):
+                yield self.k.input.row_at(self.iz, 0) * self.row_step
 
     def store(self, vector: "_Vector", sums: Iterable[list[Name]], ox: Int, is_interior: bool) -> None:
         """Finish a tile's rows of sums, from the top, and store them."""
@@ -264,7 +289,19 @@ class Writer:
         parts = [shuffle(total, range(first, lanes - lanes % count, count)) for first in range(count)]
         return total if count == 1 else self.k.let("folded", sum(parts[1:], parts[0]))
 
-    def lines_ahead(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> Iterator[Run]:
+    def next_slice(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> Iterator[Run]:
+        """Yield this tile's counterpart in what the next output slice packs, and in what it writes."""
+        k, problem, (depth, rows, cols) = self.k, self.problem, self.problem.axes
+        last, top = origin(depth, self.oz + 1) + depth.span - 1, origin(rows, self.oy) + rows.span // 2
+        for back, row in product(
+            range(min(depth.stride, depth.taps, 2)), range(self.recipe.rows * min(rows.stride, 2))
+        ):
+            first = k.input.element(0, vector.source, k.input.row_at(last - back, top + row), ix + cols.span // 2)
+            yield Run(self.x_image, first, count * min(cols.stride, 2), problem.x_pitch)
+        for row in range(self.recipe.rows):
+            yield Run(self.y, k.output.element(0, vector.channel, k.out_height + row, ox), count, problem.y_pitch)
+
+    def next_tile(self, vector: "_Vector", ix: Int, ox: Int, count: int) -> Iterator[Run]:
         """Yield this vector's share of what the next tile newly reads, and of what it writes."""
         k, recipe, rows, cols = self.k, self.recipe, self.problem.rows, self.cols
         line = CACHE_LINE // self.problem.itemsize
