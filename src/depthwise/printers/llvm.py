@@ -217,7 +217,11 @@ class _Printer:
             half = _spell(wanted, "half")
             if source.is_half:
                 bits = self.emit(f"bitcast {self.typed(value)} to {half}")
-                return self.emit(f"fpext {half} {bits} to {_spell(wanted)}")
+                widened = self.emit(f"fpext {half} {bits} to {_spell(wanted)}")
+                if self.is_arm or wanted.lanes == 1:
+                    return widened
+                # For x86, LLVM 22 moves an interleaving of two such vectors before their conversion, and loses lanes.
+                return self.call(_spell(wanted), f"arithmetic.fence.{_suffix(wanted)}", (_spell(wanted), widened))
             rounded = self.emit(f"fptrunc {self.typed(value)} to {half}")
             return self.emit(f"bitcast {half} {rounded} to {_spell(wanted)}")
         if source.is_half:
