@@ -84,6 +84,9 @@ def _matching(problem: Problem, target: Target, schedule: Schedule) -> list[Tuna
         offered = [kind(problem, target, **fixed)]
     else:
         offered = list(dict.fromkeys(replace(recipe, **fixed) for recipe in kind.candidates(problem, target)))
+        # A candidate's other options may not go with the caller's, where their defaults do.
+        defaults = {field.name: field.default for field in fields(kind)[2:] if field.default is not MISSING}
+        offered += [replace(recipe, **defaults | fixed) for recipe in offered if recipe.invalid_reason()]
     legal = [recipe for recipe in offered if recipe.invalid_reason() is None]
     if not legal:
         reason = offered[0].invalid_reason() if offered else "none of its tiles fits"
