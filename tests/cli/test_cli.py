@@ -102,10 +102,10 @@ def test_closed_pipe_ends_quietly(arguments):
 def test_bench_prints_a_table(command):
     status, out, err = command("bench", *ONE_LAYER, "--threads", "1")
     assert (status, err) == (0, "")
-    for heading in ("GB/s", "floor", "XNNPACK", "PyTorch", "fastest", "geometric mean", "1 thread"):
+    for heading in ("GB/s", "floor", "XNNPACK", "PyTorch", "OpenVINO", "fastest", "geometric mean", "1 thread"):
         assert heading in out
     (row,) = (line for line in out.splitlines() if line.startswith("mobilenet_v2_7x960_k3"))
-    assert row.count("×") == 4
+    assert row.count("×") == 5
 
 
 def test_explain_and_tune_take_3d_layers(command, own_cache):

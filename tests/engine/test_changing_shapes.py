@@ -175,7 +175,10 @@ def test_one_planes_kernel_serves_images_below_and_beyond_its_window(device, see
     )
     geometry = {"stride": stride, "dilation": dilation, "padding": padding, "multiplier": rng.choice([1, 2])}
     dtype = rng.choice(["float32", "bfloat16", "float64"])
-    with _always_generic(rng, (10, 20)), trials.forced("planes", lambda each: random.Random(seed).choice(each)):
+    with (
+        _always_generic(rng, (10, 20) if taps[0] * taps[1] > 9 else (10,)),
+        trials.forced("planes", lambda each: random.Random(seed).choice(each)),
+    ):
         for size in EDGE_SIZES:
             Case(size, 37, taps, layout="NCHW", dtype=dtype, **geometry).verify(device)
 

@@ -37,8 +37,10 @@ TARGETS = {
 @pytest.fixture
 def target(request, monkeypatch):
     """Makes "cpu" mean the named target."""
-    changes = TARGETS.get(request.param, {})
-    monkeypatch.setitem(runtimes._by_name, "cpu", CpuRuntime(replace(jit.host_target(), **changes)))
+    other = replace(jit.host_target(), **TARGETS.get(request.param, {}))
+    # Integer vectors name their instructions, so they can be no wider than this processor's.
+    other = replace(other, narrower_integers=min(other.vector_bytes, jit.host_target().integer_bytes))
+    monkeypatch.setitem(runtimes._by_name, "cpu", CpuRuntime(other))
     dispatch.forget()
     yield
     dispatch.forget()
@@ -81,8 +83,6 @@ def test_schedule_for_gradients(target, job, name, twist):
     indirect=["target"],
 )
 def test_schedule_in_8_bits(target, name, twist):
-    if name == "dots" and runtimes.get("cpu").target.integer_bytes > jit.host_target().integer_bytes:
-        pytest.skip("its dot products would be instructions that this processor lacks")
     trials.run("cpu", name, twist, 10 + len(twist), "quantized")
 
 
@@ -127,6 +127,14 @@ def test_every_16_bit_value_converts_exactly(target, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_value_converts_exactly_on_each_device(device, dtype):
     _assert_conversions_are_exact(device, dtype)
+
+
+@pytest.mark.parametrize("taps", [(1, 2), (2, 1)])
+def test_float16_vectors_are_interleaved_whole_after_widening(taps):
+    """LLVM 22 would drop their upper halves."""
+    case = Case((6, 6), 32, taps, layout="NCHW", dtype="float16")
+    x, w, bias = case.operands()
+    case.check(case.plan(x, w, bias, schedule="planes")(x), case.expected(x, w, bias))
 
 
 def test_a_lone_16_bit_output_is_stored_under_a_mask_on_avx512():

@@ -233,7 +233,8 @@ _ENDINGS = {
     "thread_compiling": "sizes = itertools.count(5); in_background(lambda: Case((next(sizes), 9)).verify(device), 1)",
     "called_at_exit": "last.append(lambda: case.check(plan(x), case.expected(x, w, bias)))",
     "forked_child": (
-        "y = plan(on_device); os.fork() or sys.exit(7); assert os.waitstatus_to_exitcode(os.wait()[1]) == 7; "
+        "y = plan(on_device); child = os.fork() or sys.exit(7); "
+        "assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7; "
         "[case.check(each, case.expected(x, w, bias)) for each in (y, plan(on_device))]"
     ),
 }

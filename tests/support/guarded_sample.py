@@ -33,8 +33,8 @@ def _processor(seed):
 
 
 def _can_run(recipe):
-    """Dot products as wide as another processor's vectors are instructions that this one lacks."""
-    return recipe.name != "dots" or recipe.target.integer_bytes <= jit.host_target().integer_bytes
+    """8-bit arithmetic as wide as another processor's vectors needs instructions that this one lacks."""
+    return not recipe.problem.scaling or recipe.target.integer_bytes <= jit.host_target().integer_bytes
 
 
 def _run(processor, find_layer, choose, rng, guards_scratch=True):
@@ -67,7 +67,7 @@ def schedules(seed, is_volume=False):
         (job, name) for job in sweeps.JOBS for name in trials.schedules(trials.TARGETS["cpu"], job, "plain", is_volume)
     ]
     for turn, (job, name) in enumerate(pairs):
-        processor = "host" if name == "dots" else _processor(seed * len(pairs) + turn)
+        processor = "host" if job == "quantized" else _processor(seed * len(pairs) + turn)
         _run(
             processor,
             lambda job=job, name=name, turn=turn: sweeps.layer_for("cpu", job, name, 7 * turn + 200 * seed, is_volume),

@@ -23,6 +23,7 @@ from depthwise.target import CpuTarget
 
 _LONGEST_ROW = 64
 _WIDEST_PLANE = 128
+_SMALL_FILTER_TAPS, _WIDEST_GENERIC_PLANE = 9, 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class CpuPlanes(TunableRecipe[CpuTarget]):
                 f"it is for floats in planes up to {_WIDEST_PLANE} wide, "
                 f"and filters of more than one tap and up to {_LONGEST_ROW} wide"
             )
+        # A size that keeps coming gets its own kernel, but with this order of sums, and there `rows` would be faster.
+        if cols.size is None and problem.taps <= _SMALL_FILTER_TAPS and cols.typical > _WIDEST_GENERIC_PLANE:
+            return f"with run-time sizes and a small filter, it is for planes up to {_WIDEST_GENERIC_PLANE} wide"
         return super().unsupported_reason(problem, target)
 
     @classmethod
