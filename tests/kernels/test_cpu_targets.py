@@ -15,7 +15,9 @@ import depthwise as dw
 from depthwise import dtypes, runtimes
 from depthwise.engine import dispatch
 from depthwise.kernels.cpu.direct import CpuDirect
+from depthwise.kernels.cpu.rows import CpuRows
 from depthwise.printers import print_kernel
+from depthwise.problem.fused import ScaleShift
 from depthwise.problem.layer import Axis, Problem
 from depthwise.runtimes.cpu.runtime import CpuRuntime
 from depthwise.runtimes.native import jit
@@ -146,6 +148,20 @@ def test_a_lone_16_bit_output_is_stored_under_a_mask_on_avx512():
     source = print_kernel(CpuDirect(problem, target, lanes=16, vectors=1).build(), "llvm", target)
     machine = llvm.Target.from_triple("x86_64-unknown-linux").create_target_machine(cpu="skylake-avx512", opt=2)
     assert re.search(r"(vpmovdw|vmovdqu16)\s.*\) \{%k\d\}$", machine.emit_assembly(llvm.parse_assembly(source)), re.M)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_a_rows_last_inputs_are_loaded_under_a_mask_on_avx512(stride):
+    """LLVM would read past the row, and mask only the prologue's arithmetic."""
+    if jit.host_target().architecture != "x86_64":
+        pytest.skip("this LLVM is set up for another architecture")
+    target = CpuTarget("x86_64", 64, 32, masked_loads=True, masked_stores=True, converts_float16=True)
+    axes = Axis(1, 1), Axis(None, None, 3, stride)
+    problem = Problem("NCHW", "float32", 4, 3, *axes, "float32", "channels", prologue=(ScaleShift(),))
+    source = print_kernel(CpuRows(problem, target, 16, 1, 7, 1, 5, 1, 1).build(), "llvm", target)
+    machine = llvm.Target.from_triple("x86_64-unknown-linux").create_target_machine(cpu="znver4", opt=2)
+    code = machine.emit_assembly(llvm.parse_assembly(source))
+    assert len(re.findall(r"vmovups\s+\S*\(.*\), %zmm\d+ \{%k\d\} \{z\}", code)) == stride
 
 
 @pytest.mark.parametrize(("dilation", "before", "strip"), [(2, 1, 2), (3, 3, 1), (5, 0, 8), (4, 11, 3)])

@@ -221,7 +221,7 @@ class _Printer:
                 if self.is_arm or wanted.lanes == 1:
                     return widened
                 # For x86, LLVM 22 moves an interleaving of two such vectors before their conversion, and loses lanes.
-                return self.call(_spell(wanted), f"arithmetic.fence.{_suffix(wanted)}", (_spell(wanted), widened))
+                return self.opaque(widened, wanted)
             rounded = self.emit(f"fptrunc {self.typed(value)} to {half}")
             return self.emit(f"bitcast {half} {rounded} to {_spell(wanted)}")
         if source.is_half:
@@ -238,6 +238,10 @@ class _Printer:
         grow, shrink = ("fpext", "fptrunc") if wanted.is_float else (extend, "trunc")
         instruction = grow if wanted.itemsize > source.itemsize else shrink
         return self.emit(f"{instruction} {self.typed(value)} to {_spell(wanted)}")
+
+    def opaque(self, value: str, type: Type) -> str:
+        """The same floats, of whose origin the optimiser knows nothing. It costs no instruction."""
+        return self.call(_spell(type), f"arithmetic.fence.{_suffix(type)}", (_spell(type), value))
 
     def shuffle(self, source: Expr, op: Op) -> str:
         if op.type.lanes == 1:
@@ -362,7 +366,10 @@ class _Printer:
             return self.call(spelled, name, (f"<{type.lanes} x ptr>", each), alignment, lanes_on, zeros)
         if guard and guard.type.lanes > 1:
             lanes_on = (_spell(guard.type), self.value(guard))
-            return self.call(spelled, f"masked.load.{_suffix(type)}.p0", ("ptr", address), alignment, lanes_on, zeros)
+            loaded = self.call(spelled, f"masked.load.{_suffix(type)}.p0", ("ptr", address), alignment, lanes_on, zeros)
+            # With AVX-512, LLVM 22 folds the load into arithmetic under the same mask, and may unfold it without one.
+            is_foldable = not self.is_arm and type.is_float and not type.is_half
+            return self.opaque(loaded, type) if is_foldable else loaded
         if guard:
             # Choosing between two addresses costs one conditional move, and no branch.
             self.declarations["@zeros = private constant [1024 x i8] zeroinitializer, align 64"] = None
