@@ -142,6 +142,11 @@ class _Channels:
             self.multipliers[channel], self.exponents[channel] = 2**30, -1
 
     @property
+    def rounded_ratios(self) -> HostArray:
+        """The ratios that the multipliers and exponents stand for."""
+        return np.asarray(self.multipliers * 2.0 ** (self.exponents - 31))
+
+    @property
     def shifts(self) -> tuple[HostArray, HostArray]:
         """To the left, and to the right."""
         return np.maximum(self.exponents, 0), np.maximum(-self.exponents, 0)
@@ -198,8 +203,7 @@ def _check_range(channels: _Channels) -> None:
 
 def _check_reach(problem: Problem, channels: _Channels) -> None:
     """Refuse a layer whose scaled sums can pass the ends of its activation's table."""
-    ratios = channels.multipliers * 2.0 ** (channels.exponents - 31)
-    if (np.maximum(-channels.least, channels.greatest) * ratios).max() >= lookups.REACH:
+    if (np.maximum(-channels.least, channels.greatest) * channels.rounded_ratios).max() >= lookups.REACH:
         raise ArgumentError(
             f"activation is {problem.epilogue[0]}, whose inputs range too far beyond quant's output; "
             "give their own (scale, zero_point) as quant's pre_activation"
@@ -266,5 +270,5 @@ def _fill_long(scaling: Scaling, rows: HostArray, channels: _Channels) -> Scalin
         rows[Row.EXCESS] = channels.excess.astype(np.float32).view(np.int32)
         return replace(scaling, method="long_float")
     rows[Row.MULTIPLIER], (rows[Row.LEFT], rows[Row.RIGHT]) = channels.multipliers, channels.shifts
-    rows[Row.RATIO] = (channels.multipliers * 2.0 ** (channels.exponents - 31)).astype(np.float32).view(np.int32)
+    rows[Row.RATIO] = channels.rounded_ratios.astype(np.float32).view(np.int32)
     return replace(scaling, method="long_single" if scaling.method == "single" else "long_wide")

@@ -86,8 +86,8 @@ class CpuChannels(TunableRecipe[CpuTarget]):
                     is_narrow = block * lanes * problem.itemsize <= 4 * CACHE_LINE
                     # A staged input also goes through its prologue just once.
                     is_reread = problem.taps > 9 or problem.prologue
-                    is_tall_enough = rows == 1 or (problem.is_volume and problem.rows.dilation == 1)
-                    if problem.is_plain and is_reread and is_tall_enough and is_narrow:
+                    can_stage_tile = rows == 1 or (problem.is_volume and problem.rows.dilation == 1)
+                    if problem.is_plain and is_reread and can_stage_tile and is_narrow:
                         yield from staged._with_strips()
 
     def _with_strips(self) -> Iterator[Self]:

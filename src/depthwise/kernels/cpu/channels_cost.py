@@ -130,12 +130,13 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
         cycles += read * far * (rates.slice if problem.is_volume else rates.far_input)
     blocks = ceil_div(recipe.vectors, recipe.block)
     cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
+    # The items of work for one block in one slice.
+    items = recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
     stagings = recipe.bands(rows.nominal_outputs)[0] * recipe.slabs(slices)[0] if blocks > 1 else 1
     if recipe.has_ring:
-        stagings = recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
+        stagings = items
     cycles += stagings * recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
     if recipe.strip:
-        items = ceil_div(rows.nominal_outputs, recipe.strip) * ceil_div(walk.tiles, recipe.segment_tiles)
         staged = math.prod(map(min, recipe.staged_size, (rows.nominal_size, cols.nominal_size)))
         staged *= min(problem.depth.nominal_size, slices * problem.depth.taps)
         copying = width * (rates.copy + conversions) + rates.copy_vector + rates.halo * far * lines
@@ -151,8 +152,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     cycles += moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3)
     if blocks > 1 and not problem.is_volume:
         cycles += rates.parted * problem.outputs_per_image * problem.itemsize / CACHE_LINE
-    work = blocks * slices * recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
-    return float(cycles * (1 + rates.idle / work))
+    return float(cycles * (1 + rates.idle / (blocks * slices * items)))
 
 
 def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:

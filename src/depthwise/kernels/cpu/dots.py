@@ -21,7 +21,7 @@ from depthwise.ir import Int, Kernel, ceil_div
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.cpu.dots_cost import RING_BYTES, cycles, rates_for
 from depthwise.kernels.cpu.dots_writer import Writer
-from depthwise.kernels.cpu.neon_requantization import suits_neon
+from depthwise.kernels.cpu.neon_requantization import takes_shifted_sums
 from depthwise.kernels.cpu.tiles import SCRATCH_BYTES, IntT, Phases
 from depthwise.kernels.recipe import Sizes, TunableRecipe, even_splits
 from depthwise.problem.folding import HEADROOM, Folded, Row
@@ -103,10 +103,7 @@ class CpuDots(TunableRecipe[CpuTarget]):
     @property
     def is_shifted(self) -> bool:
         """Say whether the weights and the bias are already shifted by the sums' headroom."""
-        scaling = self.problem.scaling
-        if not scaling or suits_neon(self.target, scaling, self.lanes):
-            return False
-        return self.depth < 4 and scaling.method == "narrow" and not scaling.has_large_ratio
+        return takes_shifted_sums(self.target, self.problem.scaling, self.lanes, self.depth)
 
     @property
     def groups(self) -> int:

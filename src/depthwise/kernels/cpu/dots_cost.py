@@ -89,12 +89,14 @@ def _tile_cycles(recipe: "CpuDots", columns: int, rates: Rates) -> float:
 def cycles(recipe: "CpuDots", rates: Rates) -> float:
     problem, rows, cols = recipe.problem, recipe.problem.rows, recipe.problem.cols
     segments, blocks = ceil_div(cols.nominal_outputs, recipe.width), ceil_div(recipe.vectors, recipe.block)
-    tiles, narrow = divmod(cols.nominal_outputs, recipe.columns)
-    left_over = narrow and _tile_cycles(recipe, narrow, rates)
+    tiles: float
     if cols.outputs is None:  # half a tile is left over on average, for the narrowest tiles
+        tiles = cols.typical / recipe.columns - 0.5
         left_over = recipe.columns / 2 / recipe.sharers * _tile_cycles(recipe, recipe.sharers, rates)
-    row = (tiles if cols.outputs else cols.typical / recipe.columns - 0.5) * _tile_cycles(recipe, recipe.columns, rates)
-    row += left_over
+    else:
+        tiles, narrow = divmod(cols.outputs, recipe.columns)
+        left_over = narrow and _tile_cycles(recipe, narrow, rates)
+    row = tiles * _tile_cycles(recipe, recipe.columns, rates) + left_over
     summing = rows.nominal_outputs * (row + rates.row * segments / recipe.block)
     crowding = 1 + rates.crowding * max(0, math.log2(recipe.ring_bytes / (rates.ring * RING_BYTES)))
 

@@ -20,6 +20,13 @@ def suits_neon(target: CpuTarget, scaling: Scaling, lanes: int) -> bool:
     return target.architecture == "aarch64" and is_served and lanes % 8 == 0
 
 
+def takes_shifted_sums(target: CpuTarget, scaling: Scaling | None, lanes: int, depth: int) -> bool:
+    """Say whether weights and bias are shifted by the sums' headroom beforehand. Only 16-bit weights have room."""
+    if not scaling or suits_neon(target, scaling, lanes):
+        return False
+    return depth < 4 and scaling.method == "narrow" and not scaling.has_large_ratio
+
+
 def _neon(instruction: str, *operands: Expr) -> Expr:
     return Op(f"neon.{instruction}", operands[0].type, *operands)
 

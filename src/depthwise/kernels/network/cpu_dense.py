@@ -14,7 +14,7 @@ import numpy as np
 from depthwise import dtypes
 from depthwise.dtypes import ITEMSIZE, DType, HostArray
 from depthwise.ir import Int, Kernel, ceil_div
-from depthwise.kernels.cpu.neon_requantization import suits_neon
+from depthwise.kernels.cpu.neon_requantization import takes_shifted_sums
 from depthwise.kernels.network.cpu_dense_writer import CpuDenseWriter
 from depthwise.kernels.network.dense import Dense, DenseLayer
 from depthwise.problem.folding import HEADROOM, Folded, Row
@@ -118,10 +118,7 @@ class CpuDense(Dense[CpuTarget]):
     @property
     def is_shifted(self) -> bool:
         """Whether the weights and bias bring the sums' headroom with them."""
-        scaling = self.layer.scaling
-        if not scaling or suits_neon(self.target, scaling, self.lanes):
-            return False
-        return self.depth < 4 and scaling.method == "narrow" and not scaling.has_large_ratio
+        return takes_shifted_sums(self.target, self.layer.scaling, self.lanes, self.depth)
 
     @property
     def is_staged(self) -> bool:
