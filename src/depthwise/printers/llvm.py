@@ -4,30 +4,15 @@ The function is `void name(i64 work_begin, i64 work_end, ptr arguments)`, where 
 the kernel's pointers and then its integers, eight bytes each.
 """
 
-import struct
 from collections.abc import Iterator
 
-import numpy as np
-
-from depthwise.ir import WORK_BEGIN, WORK_END, ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Type, ceil_div, halves
+from depthwise.ir import WORK_BEGIN, WORK_END, ZERO_LANE, Const, Expr, Kernel, Name, Op, Pointer, Type, halves
 from depthwise.ir import expressions as ex
 from depthwise.ir import statements as st
-from depthwise.printers.llvm_integers import Intrinsic, lower_integers, lower_neon
+from depthwise.printers.llvm_integers import Intrinsic, lower_integers
+from depthwise.printers.llvm_types import SCALARS, spell, spell_constant, spell_vector, suffix
 from depthwise.target import CpuTarget
 
-# 16-bit floats travel as integers, so that LLVM never calls its run-time library for them.
-_SCALARS = {
-    "bool": "i1",
-    "int8": "i8",
-    "uint8": "i8",
-    "int16": "i16",
-    "int32": "i32",
-    "int64": "i64",
-    "float16": "i16",
-    "bfloat16": "i16",
-    "float32": "float",
-    "float64": "double",
-}
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "lt": "fcmp olt", "le": "fcmp ole"}
 _INTEGER_OPS = {
     "add": "add",
@@ -45,37 +30,7 @@ _INTEGER_OPS = {
     "below": "icmp ult",
 }
 _STACK_ARRAY_BYTES = 12288
-# The registers that are loaded between fences. An in-order core gets twice as many, since its loads must start early.
-_LOADS_PER_FENCE = 4
 _INTRINSICS = {"fma": "fma", "mad": "fmuladd", "sqrt": "sqrt", "abs": "fabs"}
-
-
-def print_llvm(kernel: Kernel, target: CpuTarget) -> str:
-    return _Printer(target).function(kernel)
-
-
-def _spell(type: Type, scalar: str | None = None) -> str:
-    scalar = scalar or _SCALARS[type.scalar]
-    return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
-
-
-def _suffix(type: Type) -> str:
-    scalar = {"float": "f32", "double": "f64"}.get(_SCALARS[type.scalar], _SCALARS[type.scalar])
-    return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
-
-
-def _constant(value: Const) -> str:
-    if value.type.is_float and not value.type.is_half:
-        with np.errstate(over="ignore"):
-            exact = float(np.dtype(value.type.scalar).type(value.value))
-        text = "0x" + struct.pack(">d", exact).hex()
-    else:
-        text = str(int(value.value))
-    return text if value.type.lanes == 1 else _vector(_SCALARS[value.type.scalar], [text] * value.type.lanes)
-
-
-def _vector(scalar: str, items: list[str]) -> str:
-    return "<" + ", ".join(f"{scalar} {item}" for item in items) + ">"
 
 
 def _assigned(body: list[st.Statement]) -> Iterator[Name]:
@@ -88,20 +43,18 @@ def _assigned(body: list[st.Statement]) -> Iterator[Name]:
             yield from _assigned(statement.body + statement.otherwise)
 
 
-class _Printer:
+class Printer:
+    # The letter by which inline assembly asks for a vector register.
+    vector_register = "v"
+
     def __init__(self, target: CpuTarget) -> None:
-        self.target, self.is_arm = target, target.architecture == "aarch64"
+        self.target = target
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.registers: dict[Name | Pointer, str] = {WORK_BEGIN: "%work_begin", WORK_END: "%work_end"}
         # Shared subexpressions of the statement being printed.
         self.seen: dict[Expr, str] = {}
-        # The addresses of the values that were loaded from read-only arrays.
-        self.constant_sources: dict[Expr, str] = {}
         self.heap_blocks: list[str] = []
-        # The sums that have changed since the last fence, and the registers loaded since then.
-        self.unfenced: dict[Name, None] = {}
-        self.loads = 0
         self.hint = "t"
         self.count = 0
         self.label = "entry"
@@ -141,7 +94,6 @@ class _Printer:
     def begin(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self.label = label
-        self.unfenced.clear()
 
     def call(self, result: str, intrinsic: str, *arguments: tuple[str, str]) -> str:
         self.declarations[f"declare {result} @llvm.{intrinsic}({', '.join(t for t, _ in arguments)})"] = None
@@ -152,46 +104,40 @@ class _Printer:
         return ""
 
     def typed(self, value: Expr) -> str:
-        return f"{_spell(value.type)} {self.value(value)}"
+        return f"{spell(value.type)} {self.value(value)}"
 
     def value(self, value: Expr) -> str:
         if isinstance(value, Name):
             return self.registers[value]
         if isinstance(value, Const):
-            return _constant(value)
+            return spell_constant(value)
         assert isinstance(value, Op)
         if value not in self.seen:
             self.seen[value] = self.operation(value)
         return self.seen[value]
 
     def operation(self, op: Op) -> str:
-        first, result = op.operands[0], _spell(op.type)
+        first, result = op.operands[0], spell(op.type)
         if binary := (_FLOAT_OPS if first.type.is_float else _INTEGER_OPS).get(op.op):
             binary = binary.replace("icmp s", "icmp u") if first.type.scalar == "uint8" else binary
             return self.emit(f"{binary} {self.typed(first)}, {self.value(op.operands[1])}")
         if intrinsic := _INTRINSICS.get(op.op):
             arguments = [(result, self.value(operand)) for operand in op.operands]
-            return self.call(result, f"{intrinsic}.{_suffix(op.type)}", *arguments)
+            return self.call(result, f"{intrinsic}.{suffix(op.type)}", *arguments)
         match op.op:
             case "pinned":
-                register = "w" if self.is_arm else "v"
-                return self.emit(f'call {result} asm sideeffect "", "={register},0"({self.typed(first)})')
+                return self.emit(f'call {result} asm sideeffect "", "={self.vector_register},0"({self.typed(first)})')
             case "multiply_high" | "dot" | "saturate":
                 return self.value(lower_integers(op, self.target))
-            case name if name.startswith("neon."):
-                return self.value(lower_neon(op))
             case "intrinsic":
                 assert isinstance(op, Intrinsic)
-                return self.call(result, op.name, *((_spell(each.type), self.value(each)) for each in op.operands))
+                return self.call(result, op.name, *((spell(each.type), self.value(each)) for each in op.operands))
             case "neg":
                 return self.emit(f"fneg {self.typed(first)}")
             case "isnan":
                 return self.emit(f"fcmp uno {self.typed(first)}, {self.value(first)}")
             case "min" | "max":
                 a, b = op.operands
-                if self.is_arm and op.type.is_float and isinstance(b, Const) and not np.isnan(b.value):
-                    # One instruction, which also keeps a NaN. Only a zero's sign can differ from the choice below.
-                    return self.value(Intrinsic(f"{op.op}imum.{_suffix(op.type)}", op.type, a, b))
                 return self.value(ex.select(b < a if op.op == "min" else b > a, b, a))
             case "select":
                 return self.emit(f"select {', '.join(map(self.typed, op.operands))}")
@@ -202,7 +148,7 @@ class _Printer:
             case "shuffle":
                 return self.shuffle(first, op)
             case "mix":
-                pattern = f"<{op.type.lanes} x i32> {_vector('i32', list(map(str, op.lanes)))}"
+                pattern = f"<{op.type.lanes} x i32> {spell_vector('i32', list(map(str, op.lanes)))}"
                 return self.emit(f"shufflevector {self.typed(first)}, {self.typed(op.operands[1])}, {pattern}")
             case "pack":
                 vector = "poison"
@@ -214,16 +160,14 @@ class _Printer:
     def convert(self, value: Expr, wanted: Type) -> str:
         source = value.type
         if "float16" in (source.scalar, wanted.scalar) and self.target.converts_float16:
-            half = _spell(wanted, "half")
+            half = spell(wanted, "half")
             if source.is_half:
                 bits = self.emit(f"bitcast {self.typed(value)} to {half}")
-                widened = self.emit(f"fpext {half} {bits} to {_spell(wanted)}")
-                if self.is_arm or wanted.lanes == 1:
-                    return widened
+                widened = self.emit(f"fpext {half} {bits} to {spell(wanted)}")
                 # For x86, LLVM 22 moves an interleaving of two such vectors before their conversion, and loses lanes.
-                return self.opaque(widened, wanted)
+                return widened if wanted.lanes == 1 else self.opaque(widened, wanted)
             rounded = self.emit(f"fptrunc {self.typed(value)} to {half}")
-            return self.emit(f"bitcast {half} {rounded} to {_spell(wanted)}")
+            return self.emit(f"bitcast {half} {rounded} to {spell(wanted)}")
         if source.is_half:
             widen = halves.widen_float16 if source.scalar == "float16" else halves.widen_bfloat16
             return self.value(widen(value))
@@ -231,48 +175,40 @@ class _Printer:
             narrow = halves.float16_bits if wanted.scalar == "float16" else halves.bfloat16_bits
             return self.value(ex.cast(narrow(value), "int16"))
         if not source.is_float and (wanted.is_float or wanted.itemsize == source.itemsize):
-            return (
-                self.emit(f"sitofp {self.typed(value)} to {_spell(wanted)}") if wanted.is_float else self.value(value)
-            )
+            return self.emit(f"sitofp {self.typed(value)} to {spell(wanted)}") if wanted.is_float else self.value(value)
         extend = "zext" if source.scalar == "uint8" else "sext"
         grow, shrink = ("fpext", "fptrunc") if wanted.is_float else (extend, "trunc")
         instruction = grow if wanted.itemsize > source.itemsize else shrink
-        return self.emit(f"{instruction} {self.typed(value)} to {_spell(wanted)}")
+        return self.emit(f"{instruction} {self.typed(value)} to {spell(wanted)}")
 
     def opaque(self, value: str, type: Type) -> str:
         """The same floats, of whose origin the optimiser knows nothing. It costs no instruction."""
-        return self.call(_spell(type), f"arithmetic.fence.{_suffix(type)}", (_spell(type), value))
+        return self.call(spell(type), f"arithmetic.fence.{suffix(type)}", (spell(type), value))
 
     def shuffle(self, source: Expr, op: Op) -> str:
         if op.type.lanes == 1:
             return self.emit(f"extractelement {self.typed(source)}, i32 {op.lanes[0]}")
-        lanes, vector = source.type.lanes, self.value(source)
-        spelled = f"<{lanes} x {_SCALARS[source.type.scalar]}>"
-        if self.is_arm and lanes == 1 and source.type.scalar in ("int16", "int32") and op.type.nbytes % 8 == 0:
-            # Once it is known only as a register's lane, a product takes it from there, and needs no copy in each lane.
-            lanes = 16 // source.type.itemsize
-            spelled = _spell(source.type.with_lanes(lanes))
-            vector = self.emit(f"insertelement {spelled} poison, {self.typed(source)}, i32 0")
-            vector = self.emit(f'call {spelled} asm "", "=w,0"({spelled} {vector}) memory(none)')
-        elif lanes == 1:
-            vector = self.emit(f"insertelement {spelled} poison, {self.typed(source)}, i32 0")
-        pattern = _vector("i32", [str(lanes if index == ZERO_LANE else index) for index in op.lanes])
+        lanes, vector = self.as_vector(source, op.type)
+        spelled = f"<{lanes} x {SCALARS[source.type.scalar]}>"
+        pattern = spell_vector("i32", [str(lanes if index == ZERO_LANE else index) for index in op.lanes])
         return self.emit(
             f"shufflevector {spelled} {vector}, {spelled} zeroinitializer, <{op.type.lanes} x i32> {pattern}"
         )
 
+    def as_vector(self, source: Expr, result: Type) -> tuple[int, str]:
+        """Return the lanes and the register of a shuffle's source, which may be a scalar."""
+        if source.type.lanes > 1:
+            return source.type.lanes, self.value(source)
+        typed = self.typed(source)
+        return 1, self.emit(f"insertelement <1 x {spell(source.type)}> poison, {typed}, i32 0")
+
     def address(self, pointer: Pointer, index: Expr) -> str:
         address = self.registers[pointer]
         base, shift = ex.split_constant(index)
-        element = _SCALARS[pointer.scalar]
+        element = SCALARS[pointer.scalar]
         if base:
             address = self.emit(f"getelementptr {element}, ptr {address}, {self.typed(base)}")
         return self.emit(f"getelementptr {element}, ptr {address}, i64 {shift}") if shift else address
-
-    def offset(self, base: Pointer, index: Expr) -> str:
-        """On Arm, hide where a pointer came from. LLVM would step a pointer for each access to it, and spill them."""
-        address = self.address(base, index)
-        return self.emit(f'call ptr asm "", "=r,0"(ptr {address}) memory(none)') if self.is_arm else address
 
     def block(self, body: list[st.Statement]) -> None:
         for statement in body:
@@ -282,24 +218,15 @@ class _Printer:
 
     def statement(self, statement: st.Statement) -> None:
         match statement:
-            case st.Let(target, value, mutable=True) if source := self.source_of(value):
-                self.registers[target] = self.emit(f"load volatile {_spell(target.type)}, ptr {source}, align 1")
             case st.Let(target, value) | st.Assign(target, value):
                 self.registers[target] = self.value(value)
-                if self.is_arm and isinstance(statement, st.Assign) and target.type.nbytes % 16 == 0:
-                    self.unfenced[target] = None
             case st.Allocate(pointer, count):
                 self.registers[pointer] = self.allocate(count * Type(pointer.scalar).itemsize)
             case st.Offset(pointer, base, index):
-                self.registers[pointer] = self.offset(base, index)
+                self.registers[pointer] = self.address(base, index)
             case st.Load():
-                loaded = statement.target.type
-                self.loads += ceil_div(loaded.nbytes * (2 if loaded.is_half else 1), 16)  # once it is widened
-                if self.loads > _LOADS_PER_FENCE * (1 + self.target.is_in_order):
-                    self.fence()
                 self.registers[statement.target] = self.load(statement)
             case st.Store():
-                self.fence()
                 self.store(statement)
             case st.Prefetch(pointer, index):
                 address = ("ptr", self.address(pointer, index))
@@ -307,33 +234,9 @@ class _Printer:
             case st.Loop():
                 self.loop(statement)
             case st.Branch():
-                self.fence()
                 self.branch(statement)
             case _:
                 raise NotImplementedError(f"a CPU kernel cannot hold {type(statement).__name__}")
-
-    def source_of(self, start: Expr) -> str | None:
-        """Return an address from which a sum can load its first value, where that is cheaper than a copy.
-
-        A copy would take a turn of one of the vector units, which bound Arm's loops. Only a volatile load is repeated.
-        """
-        if not self.is_arm or self.target.is_in_order or start.type.nbytes % 16:
-            return None
-        return self.constant_sources.get(start)
-
-    def fence(self) -> None:
-        """Make the sums so far precede later loads and branches, at the cost of no instruction.
-
-        For Arm, LLVM would otherwise start a whole tile's loads first, or move each sum into the branch that stores
-        it, and then spill.
-        """
-        for total in self.unfenced:
-            lanes = 16 // total.type.itemsize
-            for first in range(0, total.type.lanes, lanes):
-                part = self.typed(ex.shuffle(total, range(first, first + lanes)))
-                self.lines.append(f'  call void asm sideeffect "", "w"({part})')
-            self.loads = 0
-        self.unfenced.clear()
 
     def allocate(self, nbytes: int) -> str:
         """Threads' stacks may be small, so a large array goes there only if the heap has no room."""
@@ -355,41 +258,43 @@ class _Printer:
 
     def load(self, load: st.Load) -> str:
         type, guard = load.target.type, load.guard
-        address, spelled = self.address(load.pointer, load.index), _spell(type)
+        address, spelled = self.address(load.pointer, load.index), spell(type)
         alignment, zeros = ("i32", str(type.itemsize)), (spelled, "zeroinitializer")
         if load.stride != 1 and type.lanes > 1:
             offsets = self.typed(ex.iota(type.lanes, load.stride))
-            each = self.emit(f"getelementptr {_SCALARS[type.scalar]}, ptr {address}, {offsets}")
+            each = self.emit(f"getelementptr {SCALARS[type.scalar]}, ptr {address}, {offsets}")
             mask = ex.broadcast(guard or Const(True, Type("bool")), type.lanes)
-            name = f"masked.gather.{_suffix(type)}.v{type.lanes}p0"
-            lanes_on = (_spell(mask.type), self.value(mask))
+            name = f"masked.gather.{suffix(type)}.v{type.lanes}p0"
+            lanes_on = (spell(mask.type), self.value(mask))
             return self.call(spelled, name, (f"<{type.lanes} x ptr>", each), alignment, lanes_on, zeros)
         if guard and guard.type.lanes > 1:
-            lanes_on = (_spell(guard.type), self.value(guard))
-            loaded = self.call(spelled, f"masked.load.{_suffix(type)}.p0", ("ptr", address), alignment, lanes_on, zeros)
+            lanes_on = (spell(guard.type), self.value(guard))
+            loaded = self.call(spelled, f"masked.load.{suffix(type)}.p0", ("ptr", address), alignment, lanes_on, zeros)
             # With AVX-512, LLVM 22 folds the load into arithmetic under the same mask, and may unfold it without one.
-            is_foldable = not self.is_arm and type.is_float and not type.is_half
-            return self.opaque(loaded, type) if is_foldable else loaded
+            return self.opaque(loaded, type) if type.is_float and not type.is_half else loaded
         if guard:
             # Choosing between two addresses costs one conditional move, and no branch.
             self.declarations["@zeros = private constant [1024 x i8] zeroinitializer, align 64"] = None
             address = self.emit(f"select {self.typed(guard)}, ptr {address}, ptr @zeros")
-        if not load.pointer.writable:
-            self.constant_sources[load.target] = address
-        lanes = self.padded(type, self.target.masked_loads)
-        if self.is_arm and type.itemsize == 1 and type.lanes == 4:
-            # As a vector, its bytes would be widened and packed again on their way to a dot product.
-            return self.emit(f"bitcast i32 {self.emit(f'load i32, ptr {address}, align 1')} to {spelled}")
+        return self.load_whole(load, address)
+
+    def load_whole(self, load: st.Load, address: str) -> str:
+        type = load.target.type
+        lanes, spelled, alignment = (
+            self.padded(type, self.target.masked_loads),
+            spell(type),
+            ("i32", str(type.itemsize)),
+        )
         if lanes == type.lanes:
             return self.emit(f"load {spelled}, ptr {address}, align {type.itemsize}")
         whole = Name("whole", type.with_lanes(lanes))
         self.registers[whole] = self.call(
-            _spell(whole.type),
-            f"masked.load.{_suffix(whole.type)}.p0",
+            spell(whole.type),
+            f"masked.load.{suffix(whole.type)}.p0",
             ("ptr", address),
             alignment,
-            (f"<{lanes} x i1>", _vector("i1", [str(int(i < type.lanes)) for i in range(lanes)])),
-            (_spell(whole.type), "zeroinitializer"),
+            (f"<{lanes} x i1>", spell_vector("i1", [str(int(i < type.lanes)) for i in range(lanes)])),
+            (spell(whole.type), "zeroinitializer"),
         )
         return self.value(ex.resize(whole, type.lanes))
 
@@ -403,12 +308,12 @@ class _Printer:
             guard, value = ex.iota(lanes) < value.type.lanes, ex.resize(value, lanes)
         address, type = self.address(store.pointer, store.index), value.type
         if guard:
-            data, mask = (_spell(type), self.value(value)), (_spell(guard.type), self.value(guard))
+            data, mask = (spell(type), self.value(value)), (spell(guard.type), self.value(guard))
             if type.itemsize <= 2:
                 # LLVM 22 turns a narrowing store, under a mask known to have one lane, into a store twice as wide.
                 mask = (mask[0], self.hidden(guard))
             alignment = ("i32", str(type.itemsize))
-            self.call("void", f"masked.store.{_suffix(type)}.p0", data, ("ptr", address), alignment, mask)
+            self.call("void", f"masked.store.{suffix(type)}.p0", data, ("ptr", address), alignment, mask)
         else:
             self.lines.append(f"  store {self.typed(value)}, ptr {address}, align {type.itemsize}")
 
@@ -417,7 +322,7 @@ class _Printer:
         bits = f"i{mask.type.lanes}"
         word = self.emit(f"zext {bits} {self.emit(f'bitcast {self.typed(mask)} to {bits}')} to i64")
         word = self.emit(f'call i64 asm "", "=r,0"(i64 {word})')
-        return self.emit(f"bitcast {bits} {self.emit(f'trunc i64 {word} to {bits}')} to {_spell(mask.type)}")
+        return self.emit(f"bitcast {bits} {self.emit(f'trunc i64 {word} to {bits}')} to {spell(mask.type)}")
 
     def carried(self, body: list[st.Statement]) -> list[Name]:
         """The variables from outside a block that it changes."""
@@ -427,7 +332,7 @@ class _Printer:
         for name in names:
             self.hint = name.name
             sources = ", ".join(f"[{values[name]}, %{label}]" for label, values in arms)
-            self.registers[name] = self.emit(f"phi {_spell(name.type)} {sources}")
+            self.registers[name] = self.emit(f"phi {spell(name.type)} {sources}")
 
     def arm(self, names: list[Name]) -> tuple[str, dict[Name, str]]:
         return self.label, {name: self.registers[name] for name in names}
@@ -444,13 +349,13 @@ class _Printer:
         self.registers.update(phis)  # type: ignore[arg-type]
         position = len(self.lines)
         self.block(loop.body)
-        self.hint, spelled = counter.name, _spell(counter.type)
+        self.hint, spelled = counter.name, spell(counter.type)
         self.registers[counter] = self.emit(f"add nsw {spelled} {phis[counter]}, {loop.step}")
         more = self.emit(f"icmp slt {spelled} {self.registers[counter]}, {stop}")
         self.lines.append("  " + repeat.format(f"i1 {more}"))
         latch = self.arm([counter, *names])
         self.lines[position:position] = [
-            f"  {phi} = phi {_spell(name.type)} [{entry[1][name]}, %{entry[0]}], [{latch[1][name]}, %{latch[0]}]"
+            f"  {phi} = phi {spell(name.type)} [{entry[1][name]}, %{entry[0]}], [{latch[1][name]}, %{latch[0]}]"
             for name, phi in phis.items()
         ]
         self.begin(after)
