@@ -262,7 +262,7 @@ class Output(Accessor):
     def round(self, value: Expr) -> Expr:
         return cast(value, self.problem.dtype)
 
-    def requantize(self, total: Expr, channels: Channels, is_shifted: bool = False) -> Expr:
-        """Scale an 8-bit layer's sums to its output. Sums that are `is_shifted` already have their headroom."""
+    def requantize(self, total: Expr, channels: Channels) -> Expr:
+        """Scale an 8-bit layer's sums to its output."""
         assert self.bias
-        return requantize(self.k, self.problem, total, channels.requantization, self.bias, self.k.on_cpu, is_shifted)
+        return requantize(self.k, self.problem, total, channels.requantization, self.bias, self.k.on_cpu)

@@ -180,7 +180,7 @@ def requantize(
     parameters: Requantization,
     table: Pointer,
     clamps_bytes: bool,
-    is_shifted: bool,
+    is_shifted: bool = False,
 ) -> Expr:
     """Scale sums to the layer's 8-bit type.
 

@@ -30,7 +30,7 @@ from depthwise.ir import (
 )
 from depthwise.kernels.common.accessors import Accessor
 from depthwise.kernels.common.builders import ConvolutionBuilder
-from depthwise.kernels.cpu.neon_requantization import requantize_on_neon, suits_neon
+from depthwise.kernels.cpu.neon_requantization import requantize_vector
 from depthwise.kernels.cpu.packing import first_filter
 from depthwise.kernels.cpu.tiles import CACHE_LINE, chunks
 
@@ -218,14 +218,9 @@ class Writer:
             self.filter_row(sums, k.offset("x_row", x, row), w, ky)
         with k.loop("ky", len(starts), taps) as each:
             self.filter_row(sums, k.offset("x_row", x, k.load("ring_row", self.ring_rows, each)), w, each)
-        channels = k.output.for_channels(vector * recipe.lanes, recipe.lanes)
-        scaling = self.problem.scaling
-        assert scaling
+        rows, table = k.output.for_channels(vector * recipe.lanes, recipe.lanes).requantization, k.arrays["bias"]
         for total in sums:
-            if suits_neon(recipe.target, scaling, recipe.lanes):
-                result = requantize_on_neon(k, self.problem.dtype, scaling, total, channels.requantization)
-            else:
-                result = k.output.requantize(total, channels, recipe.is_shifted)
+            result = requantize_vector(k, recipe.target, self.problem, total, rows, table, recipe.is_shifted)
             yield shuffle(result, [recipe.order.index(channel) for channel in range(recipe.lanes)])
 
     def filter_row(self, sums: list[Name], x: Pointer, w: Pointer, ky: Int) -> None:

@@ -4,8 +4,8 @@
 """
 
 from depthwise import dtypes
-from depthwise.ir import Builder, Const, Expr, Op, Type, bitcast, shuffle
-from depthwise.kernels.common.requantization import Requantization, clamped
+from depthwise.ir import Builder, Const, Expr, Op, Pointer, Type, bitcast, shuffle
+from depthwise.kernels.common.requantization import Requantization, Scaled, clamped, requantize
 from depthwise.problem.folding import HEADROOM, Row
 from depthwise.problem.layer import Scaling
 from depthwise.target import CpuTarget
@@ -14,24 +14,34 @@ from depthwise.target import CpuTarget
 _FRACTION = 4
 
 
-def suits_neon(target: CpuTarget, scaling: Scaling, lanes: int) -> bool:
-    """Say whether `requantize_on_neon` serves vectors of so many sums, which must not be shifted by their headroom."""
+def _suits_neon(target: CpuTarget, scaling: Scaling, lanes: int) -> bool:
+    """Say whether NEON serves vectors of so many sums, which must not be shifted by their headroom."""
     is_served = scaling.method in ("narrow", "wide") and not scaling.has_lookup
     return target.architecture == "aarch64" and is_served and lanes % 8 == 0
 
 
 def takes_shifted_sums(target: CpuTarget, scaling: Scaling | None, lanes: int, depth: int) -> bool:
     """Say whether weights and bias are shifted by the sums' headroom beforehand. Only 16-bit weights have room."""
-    if not scaling or suits_neon(target, scaling, lanes):
+    if not scaling or _suits_neon(target, scaling, lanes):
         return False
     return depth < 4 and scaling.method == "narrow" and not scaling.has_large_ratio
+
+
+def requantize_vector(
+    k: Builder, target: CpuTarget, layer: Scaled, total: Expr, rows: Requantization, table: Pointer, is_shifted: bool
+) -> Expr:
+    """Scale a vector of sums to 8 bits, in the fewest instructions that this processor has for it."""
+    assert layer.scaling
+    if _suits_neon(target, layer.scaling, total.type.lanes):
+        return _on_neon(k, layer.dtype, layer.scaling, total, rows)
+    return requantize(k, layer, total, rows, table, True, is_shifted)
 
 
 def _neon(instruction: str, *operands: Expr) -> Expr:
     return Op(f"neon.{instruction}", operands[0].type, *operands)
 
 
-def requantize_on_neon(k: Builder, dtype: dtypes.DType, scaling: Scaling, total: Expr, rows: Requantization) -> Expr:
+def _on_neon(k: Builder, dtype: dtypes.DType, scaling: Scaling, total: Expr, rows: Requantization) -> Expr:
     is_narrow = scaling.method == "narrow"
     right = rows[Row.RIGHT] - int(is_narrow)
     if scaling.has_large_ratio:  # sums that would overflow saturate the output anyway

@@ -30,8 +30,8 @@ from depthwise.ir import (
     within,
 )
 from depthwise.kernels.common.long_sums import carry
-from depthwise.kernels.common.requantization import load_requantization, requantize
-from depthwise.kernels.cpu.neon_requantization import requantize_on_neon, suits_neon
+from depthwise.kernels.common.requantization import load_requantization
+from depthwise.kernels.cpu.neon_requantization import requantize_vector
 from depthwise.kernels.network.dense import DenseWriter
 from depthwise.problem.folding import Row
 
@@ -147,10 +147,7 @@ class CpuDenseWriter:
                     else parameters
                 )
                 joined = k.let("sums", _joined(own))
-                if suits_neon(operation.target, layer.scaling, vectors * native):
-                    result = requantize_on_neon(k, layer.dtype, layer.scaling, joined, rows)
-                else:
-                    result = requantize(k, layer, joined, rows, k.bias, True, operation.is_shifted)
+                result = requantize_vector(k, operation.target, layer, joined, rows, k.bias, operation.is_shifted)
                 k.store(y, place * layer.filters, resize(result, filters))
             return
         skip = k.offset("skip_tile", k.skip, pixel * layer.skip_channels + channel) if skipped else None
