@@ -56,6 +56,8 @@ class Call:
         self.arrays = {}
         for each in self.problem.operands:
             values = rng.standard_normal(shape_of[each.extent])
+            if each.extent == "weights":  # rounding is judged at the result's scale, so a clamp must hide no large sum
+                values /= np.sqrt(problem.taps)
             # With these coarse values a prologue's arithmetic is exact, up to its rounding to the data's type.
             values = np.rint(values * 64) / 64 if prologue and each.extent.startswith("input") else values
             self.arrays[each.name] = values.astype(dtypes.NUMPY[each.dtype])
