@@ -66,13 +66,15 @@ class SharedArray:
     def __init__(self, groups, count, dtype):
         self.count, self.data = count, np.zeros(groups * count, dtype)
         self.written = np.zeros(groups * count, bool)
-        self.synchronise()
-
-    def synchronise(self):
         self.writer = np.full(self.data.size, NOBODY)
         self.reader = np.full(self.data.size, NOBODY)  # a warp, where `writer` is a thread
         self.read_since_warp_barrier = np.zeros(self.data.size, bool)
         self.sole_reader = np.full(self.data.size, NOBODY)  # a thread, which may then write what it has read
+
+    def synchronise(self, groups):
+        for marks in (self.writer, self.reader, self.sole_reader):
+            marks.reshape(-1, self.count)[groups] = NOBODY
+        self.read_since_warp_barrier.reshape(-1, self.count)[groups] = False
 
     def read(self, where, threads):
         assert self.written[where].all(), "a read of shared memory that nobody wrote"
@@ -194,9 +196,10 @@ class Execution:
                 for array in self.shared:
                     array.read_since_warp_barrier[:] = False
             case st.Barrier():
-                assert mask.all(), "only some threads reach a barrier"
+                groups = mask.reshape(self.groups, -1)
+                assert (groups.all(axis=1) == groups.any(axis=1)).all(), "only some threads reach a barrier"
                 for array in self.shared:
-                    array.synchronise()
+                    array.synchronise(groups[:, 0])
             case st.LoadMatrices(target, pointer, index, is_transposed):
                 self.whole_warps(mask)
                 count = target.type.lanes
