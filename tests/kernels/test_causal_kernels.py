@@ -208,6 +208,11 @@ EDGES = [
     Case((2, 8, 21), 4, "channels", ids=True, states=True, dilation=2),
     Case((2, 19, 70), 4, "channels", ids=True, states=True, dilation=3),
     Case((1, 2, 90), 9, "lines", ids=True, states=True, dilation=20),
+    Case((2, 3, 50), 4, "lines", "bfloat16", states=True),
+    Case((2, 3, 131), 4, "lines", "bfloat16", states=True),
+    Case((2, 3, 150), 31, "lines", "bfloat16", silu=False, states=True),
+    Case((2, 3, 21), 5, "lines", silu=False, states=True, dilation=7),
+    Case((2, 6, 150), 31, "channels", "bfloat16", states=True),
 ]
 
 

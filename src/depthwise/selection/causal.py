@@ -15,7 +15,9 @@ from depthwise.problem.layer import FULL_ALIGNMENT
 from depthwise.target import GpuTarget, Target
 
 # Filters that span more steps do not fit in a GPU thread's registers.
-_WIDEST_IN_REGISTERS = 8
+_WIDEST_IN_REGISTERS = 32
+# In a line of fewer steps, many of a GPU's threads meet an end.
+_SHORT_LINE = 128
 # Idle threads work out offsets past a tensor's end, so 32 bits are trusted only well short of their limit.
 _MOST_32_BIT_OFFSET = 2**30
 
@@ -51,7 +53,8 @@ def for_views(
         aligned = math.gcd(access, shape[inner], *strides)
         # Lines may begin anywhere, provided that they do so alike in every tensor.
         alike = math.gcd(access, *(step - own for pair in steps for step, own in zip(pair, steps[0], strict=True)))
-        is_ragged = not is_channels_last and alike > aligned
+        has_words = length < _SHORT_LINE and aligned * ITEMSIZE[filter.dtype] >= 4
+        is_ragged = not is_channels_last and alike > aligned and not has_words
         access = alike if is_ragged else aligned
 
     span = filter.history + 1
@@ -72,15 +75,23 @@ def for_views(
         index="int32" if is_small else "int64",
     )
     sizes = CausalSizes(batch, dim, length, *[*strides, 0, 0][:6], *(initial_strides or (0, 0, 0)))
-    return choose(problem, target, dim), sizes
+    return choose(problem, target, dim, length), sizes
 
 
-def choose(problem: Causal, target: Target, dim: int) -> CausalRecipe[Target]:
+def _fits_in_registers(problem: Causal) -> bool:
     filter = problem.filter
-    if isinstance(target, GpuTarget) and filter.history < _WIDEST_IN_REGISTERS:
+    # Backward along a line, a thread would compute every sum that its run reaches again, for the SiLU's slope.
+    repeats_sums = problem.is_backward and filter.has_silu and not problem.is_channels_last
+    needs_more = problem.has_ids or filter.dtype == "float64" or repeats_sums
+    return not filter.is_wide or (filter.history < _WIDEST_IN_REGISTERS and not needs_more)
+
+
+def choose(problem: Causal, target: Target, dim: int, length: int) -> CausalRecipe[Target]:
+    filter = problem.filter
+    if isinstance(target, GpuTarget) and _fits_in_registers(problem):
         if problem.is_channels_last:
             return CausalWalk.default(problem, target, dim)
-        return CausalLines.default(problem, target)
+        return CausalLines.default(problem, target, length < _SHORT_LINE)
     staged = CausalStaged.default(problem, target, dim)
     if isinstance(target, GpuTarget) and staged.nbytes > target.shared_bytes:
         dilated = f" and dilation is {filter.dilation}" * (filter.dilation > 1)

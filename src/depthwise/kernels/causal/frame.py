@@ -62,6 +62,11 @@ class Filter:
         return (self.width - 1) * self.dilation
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it spans so many steps that they take most of a GPU thread's registers."""
+        return self.history >= 8
+
+    @property
     def accumulator(self) -> DType:
         return dtypes.accumulator(self.dtype)
 

@@ -1,4 +1,4 @@
-"""GPU, time innermost, narrow filters: a thread takes a few runs of one line, each one access long.
+"""GPU, time innermost, filters that fit in registers: a thread takes a few runs of one line, each one access long.
 
 Runs lie on the memory's aligned grid rather than the line's, so any length gets wide accesses. A thread
 loads the steps around its run too; its neighbours load them as well, so they come from the L1 cache.
@@ -49,10 +49,17 @@ class CausalLines(CausalRecipe[GpuTarget]):
     name = "lines"
 
     @classmethod
-    def default(cls, problem: Causal, target: GpuTarget) -> Self:
+    def default(cls, problem: Causal, target: GpuTarget, is_short: bool) -> Self:
         size = ITEMSIZE[problem.filter.dtype]
         is_plain = problem.filter.history < 4 and size < 8 and not problem.has_ids
         columns = 8 if size == 2 else 4
+        if problem.filter.is_wide:  # a long run spreads the cost of loading the weights and the steps before it
+            registers = (128, 255 if size == 2 else 168)[problem.is_backward]
+            return cls(problem, target, 8 if is_short else 2 * columns, 1, 128, registers, turns=8)
+        if is_short:  # a longer run would lie mostly beyond the line's end
+            return cls(
+                problem, target, 4 if problem.is_backward else columns, 1, 128, 80 if is_plain else 128, turns=16
+            )
         if problem.is_backward:  # one long run has fewer slopes beyond it to compute again than two short ones
             return cls(problem, target, 2 * columns, 1, 128, 80 if is_plain else 128)
         return cls(problem, target, columns, 2, 128, 48 if is_plain else 80)

@@ -1,4 +1,4 @@
-"""GPU, channels innermost, narrow filters: a thread walks a few channels through a span of time.
+"""GPU, channels innermost, filters that fit in registers: a thread walks a few channels through a span of time.
 
 It carries the last steps in registers, so only those before its span are loaded twice. Backward, the gradient of
 step t is complete once the walk reaches t + history; so the walk goes that far past the end, and its first
@@ -47,8 +47,12 @@ class CausalWalk(CausalRecipe[GpuTarget]):
     @classmethod
     def default(cls, problem: Causal, target: GpuTarget, dim: int) -> Self:
         size, is_narrow = ITEMSIZE[problem.filter.dtype], problem.filter.history < 4
-        channels = min(problem.access, (4 if is_narrow else 2) // (2 if size == 8 else 1))
+        is_alone = problem.filter.is_wide and problem.is_backward
+        channels = min(problem.access, (4 if is_narrow else 2) // (2 if size == 8 or is_alone else 1))
         across = min(32, 1 << (dim // channels - 1).bit_length())
+        if problem.filter.is_wide:
+            steps, registers, span = (8, 168, 256) if problem.is_backward else (16, 255, 128)
+            return cls(problem, target, channels, steps, across, 128 // across, registers, span)
         registers, span = (128, 128) if problem.is_backward else (96, 8 if size > 2 else 16)
         steps = 4 if problem.is_backward and channels * size > 8 else 8
         registers += 32 * (problem.has_ids or not is_narrow)
