@@ -59,6 +59,8 @@ class GpuTarget:
     array_bytes: int | None = None
     # Stores of less than 32 bits are instructions, rather than atomic updates of a word.
     narrow_stores: bool = True
+    # The instructions by which each load from an array is guarded and given its address, where it has no pointers.
+    load_overhead: int = 0
     # A barrier may stand inside a loop or a branch.
     nested_barriers: bool = True
     # The turns that a thread's outer loops may take, where the driver would silently end longer ones.
@@ -69,6 +71,8 @@ class GpuTarget:
     matrix_products: bool = False
     # NVIDIA's sums of four 8-bit products, byte permutations and saturating packs.
     dot_products: bool = False
+    # A kernel may be started before the stream's earlier one has ended, and then waits for it by itself.
+    early_starts: bool = False
     # Multiply-adds in float16 itself.
     half_arithmetic: bool = False
     # The width and height, in texels, of the largest image that the texture path can read.

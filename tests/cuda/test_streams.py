@@ -158,3 +158,30 @@ def test_arrays_and_plans_may_be_dropped_during_a_capture():
         y = call(x)
     graph.replay()
     assert reference.error_ratio(y.cpu().numpy(), EXPECTED, CASE.dtype, taps=9) <= 1
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_kernel_that_starts_early_sees_all_that_earlier_ones_wrote(is_captured):
+    """Each layer moves the image by a row and adds one, between two arrays, with PyTorch's kernels among them."""
+    w = torch.zeros(3, 3, 64, device="cuda")
+    w[0, 1] = 1
+    ones, start = torch.ones(64, device="cuda"), torch.randint(99, (8, 96, 40, 64), device="cuda").float()
+    arrays, expected = [start.clone(), torch.empty_like(start)], start
+    for step in range(60):
+        expected = torch.nn.functional.pad(expected, (0, 0, 0, 0, 1, -1)) + 1 + (step % 3 == 0)
+
+    def chain():
+        arrays[0].copy_(start)
+        for step in range(60):
+            result = dw.conv2d(arrays[step % 2], w, ones, padding=1, out=arrays[1 - step % 2])
+            if step % 3 == 0:
+                result += 1
+
+    chain()
+    if is_captured:
+        with _capturing(graph := torch.cuda.CUDAGraph()):
+            chain()
+    for _ in range(5):
+        torch.cuda._sleep(HOLD_CYCLES // 50)  # so that the launches queue up, and then follow each other closely
+        graph.replay() if is_captured else chain()
+        assert torch.equal(arrays[0], expected)

@@ -187,3 +187,12 @@ def test_kernels_with_several_results(nvrtc, task, name, twist, capability):
     lower.layers([lower.Stage(recipe, call.sizes)], list(call.arrays), None, into)
     for each in into.recipes:
         _assert_compiles(nvrtc, each.build(), capability)
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_a_kernel_that_may_start_early_waits_before_it_touches_memory(nvrtc, capability):
+    target = _target(capability)
+    kernel = partial_sums.PartialSums(target, "float32", None).build()
+    ptx = nvrtc.compile_source(print_kernel(kernel, "cuda", target), capability, as_ptx=True).decode()
+    order = re.findall(r"griddepcontrol\.wait|(?:ld|st)\.global", ptx)
+    assert order.count("griddepcontrol.wait") == (order[0] == "griddepcontrol.wait") == (capability >= 90)

@@ -41,7 +41,8 @@ class Driver:
 
     def cuLaunchKernelEx(self, config, kernel, table, extra):
         arguments = tuple(ctypes.c_int64.from_address(at).value for at in (ctypes.c_void_p * 5).from_address(table))
-        fields = struct.unpack("7I4xQQI", ctypes.string_at(config, 52))
+        *fields, attributes, count = struct.unpack("7I4xQQI", ctypes.string_at(config, 52))
+        fields = (*fields, [struct.unpack("I4xi", ctypes.string_at(attributes + 72 * n, 12)) for n in range(count)])
         self.launches.append((self.contexts[-1], kernel, fields, arguments, extra))
         return self.status
 
@@ -57,7 +58,7 @@ def driver(monkeypatch):
 
 @pytest.fixture
 def launch(driver):
-    return cuda_launches.native_runner(CONTEXT, [_step([(0, 0), (1, 0)])], 2, None).run
+    return cuda_launches.native_runner(CONTEXT, False, [_step([(0, 0), (1, 0)])], 2, None).run
 
 
 def _step(arrays, work=2**31 - 1):
@@ -68,7 +69,7 @@ def _step(arrays, work=2**31 - 1):
 
 def test_native_code_can_run_a_table_of_launches_on_new_addresses(driver):
     steps = [_step([(1, 16), (FIXED, 999)], 7), _step([(0, -8), (1, 0)], 9)]
-    native = cuda_launches.native_runner(CONTEXT, steps, 2, None).native
+    native = cuda_launches.native_runner(CONTEXT, False, steps, 2, None).native
     run = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(native.function)
     assert [run(native.table, 0x50, (ctypes.c_int64 * 2)(at, 2 * at)) for at in (1000, 4000)] == [0, 0]
     seen = [(fields[0], fields[7], *arguments[:2]) for _, _, fields, arguments, _ in driver.launches]
@@ -82,7 +83,7 @@ def test_native_code_can_run_a_table_of_launches_on_new_addresses(driver):
 def test_the_driver_gets_every_argument_in_the_kernels_context(driver, launch, current, stream):
     driver.contexts = [current]
     assert launch(stream, ADDRESSES[0], np.int64(ADDRESSES[1])) is None
-    config = (2**31 - 1, 1, 1, 96, 1, 1, 4096, stream or 0, 0, 0)
+    config = (2**31 - 1, 1, 1, 96, 1, 1, 4096, stream or 0, [])
     assert driver.launches == [(CONTEXT, KERNEL, config, ADDRESSES + INTEGERS, None)]
     assert driver.contexts == [current]
 
@@ -118,3 +119,9 @@ def test_launches_keep_no_references(launch):
     for _ in range(100):
         launch(None, *ADDRESSES)
     assert (sys.getrefcount(ADDRESSES[0]), sys.getrefcount(launch.__self__)) == before
+
+
+def test_a_kernel_that_waits_by_itself_is_started_early(driver):
+    cuda_launches.native_runner(CONTEXT, True, [_step([(0, 0), (1, 0)])] * 2, 2, None).run(0, *ADDRESSES)
+    early_start = int(cuda_launches.cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+    assert [fields[8] for _, _, fields, _, _ in driver.launches] == [[(early_start, 1)]] * 2

@@ -59,6 +59,7 @@ class Dialect:
     cast: str = "(({0}){1})"  # formats a type and a value
     constant: str = "const "  # begins the declaration of a value that is computed once
     loop_hint: str = "#pragma unroll 1"
+    entry: str = ""  # the first statement of every kernel
 
 
 def print_clike(kernel: Kernel, dialect: Dialect) -> str:
@@ -99,6 +100,8 @@ class Printer:
     def function(self, kernel: Kernel) -> str:
         dialect = self.dialect
         parameters = []
+        if dialect.entry:
+            self.line(dialect.entry)
         for pointer in kernel.pointers:
             spelling = {"type": self.pointee(pointer), "name": _identifier(pointer.name)}
             parameters.append(dialect.pointer_parameter.format(**spelling))

@@ -8,6 +8,11 @@ from depthwise.target import GpuTarget
 _INLINE = "__device__ __forceinline__"
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _SHARED_ADDRESS = '"r"((unsigned)__cvta_generic_to_shared(shared))'
+# A read-only load may be moved above the wait itself, but not above a loop. No launch has a second axis to repeat it.
+_WAIT_FOR_EARLIER = f"""{_INLINE} void wait_for_earlier_kernels() {{
+  asm volatile("{{ .reg .pred repeats; again: griddepcontrol.wait; setp.gt.u32 repeats, %0, 1; @repeats bra again; }}"
+      :: "r"(gridDim.y) : "memory");
+}}"""
 
 
 def _extremes(has_nan_forms: bool) -> dict[str, str]:
@@ -147,7 +152,9 @@ def cuda_dialect(target: GpuTarget) -> Dialect:
         group="((int)blockIdx.x)",
         thread="((int)threadIdx.x)",
         barrier="wait_for_group();" if is_recent else "__syncthreads();",
+        entry="wait_for_earlier_kernels();" * target.early_starts,
         helpers={
+            "wait_for_earlier_kernels": _WAIT_FOR_EARLIER,
             "group_memory": "extern __shared__ __align__(128) unsigned char group_memory[];",
             "settled": f"""// Keeps the compiler from working an address out again beside each guarded access.
 template <class T> {_INLINE} T* settled(T* pointer) {{

@@ -28,9 +28,10 @@ def _fail(status: int) -> None:
 
 
 @functools.cache
-def _driver_record(context: int) -> loader.Record:
+def _driver_record(context: int, starts_early: bool) -> loader.Record:
     driver = _driver()
-    return loader.record([*(cpython.address_of(getattr(driver, name)) for name in _DRIVER_FUNCTIONS), context])
+    functions = (cpython.address_of(getattr(driver, name)) for name in _DRIVER_FUNCTIONS)
+    return loader.record([*functions, context, int(starts_early)])
 
 
 def _describe(step: Step) -> tuple[int, int, int]:
@@ -38,8 +39,8 @@ def _describe(step: Step) -> tuple[int, int, int]:
     return int(program.function), program.group_size, program.shared_bytes
 
 
-def native_runner(context: Any, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
-    module, driver = loader.code("table", "cuda_runner", "python_entry"), _driver_record(int(context))
+def native_runner(context: Any, starts_early: bool, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
+    module, driver = loader.code("table", "cuda_runner", "python_entry"), _driver_record(int(context), starts_early)
     return runner.make(runner.Backend(module, driver.ctypes.data, _describe, _fail), steps, buffers, (driver, owners))
 
 

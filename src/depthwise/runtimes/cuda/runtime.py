@@ -41,6 +41,8 @@ _MOST_QUEUED = 256
 _LONGEST_HOLD = 0.05
 # Fewer launches cost the host less than a graph's does.
 _FEWEST_IN_GRAPH = 4
+# The first driver whose graphs can hold a kernel that starts early.
+_CAPTURES_EARLY_STARTS = 12030
 _NOT_CAPTURING = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
@@ -71,6 +73,7 @@ def target_of(capability: int, units: int, shared_bytes: int, shared_per_unit: i
         async_copy=capability >= 80,
         matrix_products=capability >= 80,
         dot_products=capability >= 75,
+        early_starts=capability >= 90,
         half_arithmetic=capability >= 53,
     )
 
@@ -103,6 +106,7 @@ class CudaRuntime(DeviceRuntime):
             attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         )
         self._has_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
+        self._starts_early = self.target.early_starts and _driver_version() >= _CAPTURES_EARLY_STARTS
         # Freeing these waits for the whole device, so it is left for a moment when we wait anyway.
         self._dropped: deque[int] = deque()
         self._retired = Retired()
@@ -129,7 +133,7 @@ class CudaRuntime(DeviceRuntime):
         return CudaProgram(self.context, spec.binary or self.compiler.compile(spec.source, spec.kernel), spec.kernel)
 
     def runner(self, steps: Sequence[Step], buffers: int, owners: object) -> Runner:
-        native = native_runner(self.context, steps, buffers, owners)
+        native = native_runner(self.context, self._starts_early, steps, buffers, owners)
         if buffers or len(steps) < _FEWEST_IN_GRAPH:
             return native
         graph = LaunchGraph(self.context, steps)

@@ -2,8 +2,12 @@
 ;
 ; The table begins with a %Driver. A launch's two numbers are its group's threads and its bytes of shared memory.
 
-%Driver = type { ptr, ptr, ptr, ptr, ptr }  ; cuCtxGetCurrent, Push and Pop, cuLaunchKernelEx, and the context
-%Config = type { [7 x i32], ptr, ptr, i32 }  ; a CUlaunchConfig: the sizes, the stream, and no attributes
+; cuCtxGetCurrent, Push and Pop, cuLaunchKernelEx, the context, and 1 if kernels may start early
+%Driver = type { ptr, ptr, ptr, ptr, ptr, i64 }
+%Config = type { [7 x i32], ptr, ptr, i32 }  ; a CUlaunchConfig: the sizes, the stream, the attributes and their count
+
+; A CUlaunchAttribute that switches on CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+@early.start = private constant [9 x i64] [i64 6, i64 1, i64 0, i64 0, i64 0, i64 0, i64 0, i64 0, i64 0]
 
 define private i32 @launch_all(ptr %table, ptr %stream, ptr %buffers) nounwind {
 entry:
@@ -15,7 +19,10 @@ entry:
   %count = extractvalue %Table %header, 1
   %start = call ptr @field(ptr %driver, i64 3)
   %first = getelementptr %Table, ptr %table, i64 1
-  %blank = insertvalue %Config { [7 x i32] [i32 1, i32 1, i32 1, i32 1, i32 1, i32 1, i32 0], ptr null, ptr null, i32 0 }, ptr %stream, 1
+  %starts.early = call ptr @field(ptr %driver, i64 5)
+  %attributes = ptrtoint ptr %starts.early to i32
+  %streamed = insertvalue %Config { [7 x i32] [i32 1, i32 1, i32 1, i32 1, i32 1, i32 1, i32 0], ptr null, ptr @early.start, i32 0 }, ptr %stream, 1
+  %blank = insertvalue %Config %streamed, i32 %attributes, 3
   br label %each
 each:
   %launch = phi ptr [%first, %entry], [%next, %go]
