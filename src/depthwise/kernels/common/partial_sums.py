@@ -136,7 +136,10 @@ def add_rows(
         k.store(shares, THREAD + which * size, total)
     k.barrier()
     with k.when(all_of(level < 1, column < columns)):
-        with k.loop("other", 1, minimum(rows, depth)) as other:
+        levels = k.let("levels", minimum(cast(rows, "int32"), depth))
+        with k.loop("other", 1, levels, _LOADS_IN_FLIGHT) as other:
             for which, total in enumerate(totals):
-                k.assign(total, total + k.load("share", shares, other * width + THREAD + which * size))
+                run = k.offset("first_share", shares, other * width + THREAD + which * size)
+                for share in [k.load("share", run, n * width, 1, other + n < levels) for n in range(_LOADS_IN_FLIGHT)]:
+                    k.assign(total, total + share)
         put(column, *totals)
