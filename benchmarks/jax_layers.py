@@ -13,6 +13,7 @@ import functools
 import math
 import multiprocessing
 import os
+import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
@@ -205,7 +206,7 @@ def main():
     parts = ["small", "large", "convnext"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="small filters are up to 7 taps wide")
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
-    parser.add_argument("--only", default="", help="only the layers whose names contain this")
+    parser.add_argument("--only", default="", help="a regular expression for the names of the layers to keep")
     parser.add_argument("--dtype", help="default: bfloat16, or float32 on the CPU")
     parser.add_argument("--batch", type=int, help="of the layers; default: 64, or 1 on the CPU")
     parser.add_argument("--step-batch", type=int, help="of ConvNeXt-T; default: 128, or 2 on the CPU")
@@ -220,7 +221,7 @@ def main():
 
     layers = {"small": [], "large": [], "convnext": NETWORKS["convnext"]}
     for layer in NETWORKS["suite"]:
-        if options.only in layer.name:
+        if re.search(options.only, layer.name):
             layers["small" if max(layer.filter) <= 7 else "large"].append(layer)
     layers = {part: layers[part] if part in options.parts else [] for part in parts}
     processes = ProcessPoolExecutor(WORKERS, mp_context=multiprocessing.get_context("spawn"))
