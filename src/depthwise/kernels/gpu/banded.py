@@ -10,8 +10,9 @@ is read from a row of zeros. `banded_staging.py` moves the data in and out.
 In a volume the 16 rows come from adjacent slices, and the filter's rows are counted through all its slices.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Self
@@ -42,18 +43,29 @@ from depthwise.ir import (
     shared_size,
     within,
 )
+from depthwise.kernels.common.accessors import lanes_of
 from depthwise.kernels.common.non_finite import probed
 from depthwise.kernels.common.windows import meets_tap, taps_inside
 from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter
-from depthwise.kernels.gpu.cost import GpuRecipe, Usage, finishing_instructions, no_tensor_cores_reason
-from depthwise.kernels.gpu.memory import Box, Copier
-from depthwise.kernels.recipe import Sizes
+from depthwise.kernels.gpu.cost import (
+    NOMINAL_BATCH,
+    Estimate,
+    GpuRecipe,
+    Usage,
+    finishing_instructions,
+    no_tensor_cores_reason,
+    tile_extents,
+)
+from depthwise.kernels.gpu.memory import Box, Copier, HoldingCopier
+from depthwise.kernels.recipe import Schedule, Sizes
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget
 
 _MOST_PASSES = 128
 # Up to this many blocks of the band stay in registers, with the loop over filter rows unrolled.
 _RESIDENT_BLOCKS = 36
+# The most registers in which the next images may wait.
+_MOST_HELD = 64
 
 
 @dataclass(frozen=True)
@@ -63,11 +75,14 @@ class GpuBanded(GpuRecipe):
     rows: int  # a group's output rows
     blocks: int  # a group's output columns, in eights
     warps: int
+    # In NHWC, so many groups share out the batch, and load their next images during the products. 0 is one for each.
+    streams: int = 0
 
     name = "banded"
     summary = "each filter row is a banded matrix, multiplied on tensor cores"
     layouts = ("NHWC", "NCHW")
-    any_size_penalty = 1.6
+    optional = ("streams",)
+    any_size_penalty = 1.3
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
@@ -75,11 +90,10 @@ class GpuBanded(GpuRecipe):
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, BLOCK)
-        widths = {ceil_div(across, ceil_div(across, most)) for most in (4, 8)}
-        heights = {ceil_div(height, ceil_div(height, most)) for most in (32, 64)} | {min(height, 16), min(height, 8)}
+        height, widths = problem.rows.nominal_outputs, tile_extents(problem.cols, BLOCK, (4, 8))
+        heights = {*tile_extents(problem.rows, 1, (32, 64)), min(height, 16), min(height, 8)}
         depths = (1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32)
-        for channels, images, rows, blocks in product(depths, (1, 2, 4, 8, 16), sorted(heights), sorted(widths)):
+        for channels, images, rows, blocks in product(depths, (1, 2, 4, 8, 16), sorted(heights), widths):
             channels = min(channels, problem.channels)
             tiles = ceil_div(images * rows, TILE_ROWS)
             tasks = channels * problem.multiplier * tiles
@@ -87,7 +101,22 @@ class GpuBanded(GpuRecipe):
             if is_full and rows >= min(height, problem.rows.span) and 4 <= tasks * blocks <= 512:
                 for warps in (4, 8, 16):
                     if 1 <= tasks / warps <= 16 or (warps == 4 and tasks < 4):
-                        yield cls(problem, target, channels, images, rows, blocks, warps)
+                        yield (plain := cls(problem, target, channels, images, rows, blocks, warps))
+                        if problem.layout == "NHWC" and not plain.is_resident:
+                            yield from plain.streaming()
+
+    def streaming(self) -> Iterator[Self]:
+        """Yield the same tile for as many groups as the device holds at once, if that is fewer than one for each."""
+        streamed = replace(self, streams=1)
+        if not streamed.invalid_reason():
+            at_once = self.target.units * streamed.capacity(streamed.usage())
+            if 1 <= (streams := at_once // math.prod(self.staging.grid)) * self.images < NOMINAL_BATCH:
+                yield replace(self, streams=streams)
+
+    @property
+    def schedule(self) -> Schedule:
+        """Name `streams` only where it is used."""
+        return Schedule(self.name, **{option: value for option, value in super().schedule.options if value})
 
     @property
     def group_size(self) -> int:
@@ -135,6 +164,23 @@ class GpuBanded(GpuRecipe):
         """Say whether the rows of one slice of the filter are straight-line code."""
         return self.problem.rows.taps * len(self.staging.diagonals) <= _RESIDENT_BLOCKS
 
+    @cached_property
+    def matrix_products(self) -> tuple[float, float]:
+        """Count a filter row's products that are two blocks deep, and those that are one."""
+        band = self.staging.band
+        pairs = sum((i ^ 1, j) in band for i, j in band) / 2
+        return (len(band) / 2, 0) if self.pairs_rows else (pairs, len(band) - 2 * pairs)
+
+    @cached_property
+    def pairs_rows(self) -> bool:
+        """Say whether a product takes one block from each of two filter rows, which leaves no block without a mate."""
+        band = self.staging.band
+        return not self.unrolls_rows and any((i ^ 1, j) not in band for i, j in band)
+
+    @property
+    def held_registers(self) -> int:
+        return self.staging.x_box.passes * self.staging.widths[0] if self.streams else 0
+
     @property
     def shared_bytes(self) -> int:
         table = 4 * self.table_channel * self.out_channels
@@ -145,12 +191,13 @@ class GpuBanded(GpuRecipe):
             return reason
         if self.staging.x_box.passes + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
             return "its threads are too few for what they stage"
+        if self.streams and (not self.staging.is_transposed or self.held_registers > _MOST_HELD):
+            return f"streams is for NHWC, and for images that wait in at most {_MOST_HELD} registers of each thread"
         return None
 
     def usage(self) -> Usage:
         problem, staging, rows = self.problem, self.staging, self.problem.rows
-        pairs = sum((i ^ 1, j) in self.staging.band for i, j in self.staging.band) / 2
-        singles = len(self.staging.band) - 2 * pairs
+        pairs, singles = self.matrix_products
         covered = ceil_div(TILE_ROWS, self.images) * rows.stride
         iterations = problem.depth.taps * (
             rows.taps
@@ -165,6 +212,7 @@ class GpuBanded(GpuRecipe):
                 moved.registers,
                 20
                 + outputs
+                + self.held_registers
                 + 2 * staging.in_blocks
                 + len(self.staging.diagonals) * (problem.filter_rows if self.is_resident else 1),
             ),
@@ -185,9 +233,26 @@ class GpuBanded(GpuRecipe):
             matrix_cycles=tasks * iterations * (pairs + 0.8 * singles),
         )
 
+    def estimate(self, batch: int) -> Estimate:
+        """Count each stack as a group. One that streams waits for memory, and fills its table, only for its first."""
+        stacks = self.staging.stacks(batch, self.problem.depth.nominal_outputs)
+        if not self.streams or stacks <= self.streams:
+            return super().estimate(batch)
+        usage, rounds = self.usage(), ceil_div(stacks, self.streams)
+        spared = (1 - 1 / rounds) * self.table_box.passes
+        usage = replace(
+            usage,
+            loads=usage.loads - 3 * spared,
+            overhead=usage.overhead - 4 * spared,
+            cache_cycles=usage.cache_cycles - 3 * spared * self.warps,
+            round_trips=usage.round_trips / rounds,
+        )
+        return self.queue(usage, rounds * self.queued(batch), batch * self.problem.bytes_per_image)
+
     def work(self, sizes: Sizes) -> int:
         tiles = ceil_div(sizes.out_width, self.blocks * BLOCK) * ceil_div(sizes.out_height, self.rows)
-        return self.staging.stacks(sizes.batch, sizes.out_depth) * self.staging.grid[0] * tiles
+        stacks = self.staging.stacks(sizes.batch, sizes.out_depth)
+        return min(stacks, self.streams or stacks) * self.staging.grid[0] * tiles
 
     def build(self) -> Kernel:
         return _Writer(self).write()
@@ -199,15 +264,32 @@ class _Writer:
         self.k = k = recipe.builder()
         across, down = ceil_div(k.out_width, recipe.blocks * BLOCK), ceil_div(k.out_height, recipe.rows)
         place = k.unflatten(GROUP, chunk=recipe.staging.grid[0], segment=across, strip=down)
+        self.first_stack = place[-1]
         self.data = StagingWriter(k, recipe.staging, Copier(k, recipe.target), k.input, place)
 
     def write(self) -> Kernel:
-        k, recipe, data, problem = self.k, self.recipe, self.data, self.problem
+        k, recipe, data = self.k, self.recipe, self.data
         self.table = k.allocate("table", "int32", recipe.table_channel * recipe.out_channels, "shared")
         data.load()
         self.fill_table()
         data.copier.finish()
+        if not recipe.streams:
+            self.multiply_stack()
+            data.store(k.output)
+            return k.kernel
+        stacks = k.let("stacks", self.staging.stacks(k.batch, k.out_depth))
+        with k.loop("stack", self.first_stack, stacks, recipe.streams) as stack:
+            held = HoldingCopier(k, recipe.target)
+            data.moved_to(k.let("next_stack", minimum(stack + recipe.streams, stacks - 1)), held).load_planes()
+            self.data = data.moved_to(stack, held)
+            self.multiply_stack()
+            self.data.store(k.output)
+            held.finish()
+        return k.kernel
 
+    def multiply_stack(self) -> None:
+        """Compute the staged output from the staged input, and wait for the whole group."""
+        k, recipe, data, problem = self.k, self.recipe, self.data, self.problem
         self.thread, warp = k.let("warp_thread", THREAD % 32), k.let("warp", THREAD // 32)
         self.quad, self.pair = k.let("quad", self.thread // 4), k.let("pair", self.thread % 4 * 2)
         stop = k.let("stop_slot", minimum(problem.out_channels - data.first_out_channel, recipe.out_channels))
@@ -230,8 +312,6 @@ class _Writer:
             with k.loop("tile", first_tile, recipe.tiles, recipe.sharers) as tile:
                 self.tile(slot, tile, start, resident)
         k.barrier()
-        data.store(k.output)
-        return k.kernel
 
     def fill_table(self) -> None:
         """Fill the table of tap pairs.
@@ -276,19 +356,21 @@ class _Writer:
     def tile(self, slot: Int, tile: Int, start: Expr, resident: list[dict[int, Expr]]) -> None:
         k, recipe, data, (depth, rows, _) = self.k, self.recipe, self.data, self.problem.axes
         sums = [k.variable(f"acc_b{block}", broadcast(start, 4)) for block in range(recipe.blocks)]
-        # Threads 0-15 address the 16 rows of one input block, and threads 16-31 those of the next.
+        # Threads 0-15 address the 16 rows of one input block, and threads 16-31 those of its mate.
         image, row = k.unflatten(tile * TILE_ROWS + self.thread % 16, read_image=recipe.images)
         iy = k.let("iy", (data.top + minimum(row, recipe.rows - 1)) * rows.stride - rows.pad)
-        side = k.let("side", self.thread // 16 * BLOCK)
+        side = k.let("side", 0 if recipe.pairs_rows else self.thread // 16 * BLOCK)
         first = k.let(
             "first_row", data.x_index(slot // self.problem.multiplier, image * depth.stride, iy - data.in_top) + side
         )
 
-        def add_row(kz: Int, ky: Int, band: dict[int, Expr]) -> None:
+        def row_index(kz: Int, ky: Int, is_tap: Bool = True) -> Expr:
             below = ky * (rows.dilation * self.staging.x_row) + kz * (depth.dilation * self.staging.x_image)
-            is_inside = within(iy + ky * rows.dilation, k.height)
-            index = select(is_inside, first + below, side + self.staging.zeros)
-            self.multiply(sums, k.let("row_index", cast(index, "int32")), band)
+            is_inside = all_of(is_tap, within(iy + ky * rows.dilation, k.height))
+            return k.let("row_index", cast(select(is_inside, first + below, side + self.staging.zeros), "int32"))
+
+        def add_row(kz: Int, ky: Int, band: dict[int, Expr]) -> None:
+            self.multiply(sums, row_index(kz, ky), band)
 
         for number, band in enumerate(resident):
             add_row(*divmod(number, rows.taps), band)
@@ -299,8 +381,14 @@ class _Writer:
         elif not resident:
             count = ceil_div(TILE_ROWS, recipe.images) + (TILE_ROWS % recipe.images > 0)
             reaching = taps_inside(k, "ky", rows, k.height, data.top + tile * TILE_ROWS // recipe.images, count)
-            with k.loop("kz", 0, depth.taps) as kz, k.loop("ky", *reaching) as each:
-                add_row(kz, each, self.band_blocks(kz * rows.taps + each))
+            with k.loop("kz", 0, depth.taps) as kz, k.loop("ky", *reaching, 1 + recipe.pairs_rows) as each:
+                band = self.band_blocks(kz * rows.taps + each)
+                if recipe.pairs_rows:  # a row beyond the filter reads zeros, so any weights will do for it
+                    own = k.let("own_ky", each + self.thread // 16)
+                    next_band = self.band_blocks(kz * rows.taps + minimum(each + 1, rows.taps - 1))
+                    self.multiply_two_rows(sums, row_index(kz, own, own < rows.taps), band, next_band)
+                else:
+                    add_row(kz, each, band)
         self.finish(slot, tile, start, sums)
 
     def multiply(self, sums: list[Name], index: Expr, band: dict[int, Expr]) -> None:
@@ -316,6 +404,12 @@ class _Writer:
                     k.matrix_product(
                         total, a, [band[recipe.staging.band[i + half, j]] for half in halves], self.problem.dtype
                     )
+
+    def multiply_two_rows(self, sums: list[Name], index: Expr, *bands: dict[int, Expr]) -> None:
+        k, joined = self.k, self.staging.band
+        matrices = {i: k.load_matrices(f"in_b{i}", self.data.x, index + i * BLOCK, 4) for i in dict(joined.keys())}
+        for (i, j), diagonal in joined.items():
+            k.matrix_product(sums[j], lanes_of(matrices[i]), [band[diagonal] for band in bands], self.problem.dtype)
 
     def finish(self, slot: Int, tile: Int, start: Expr, sums: list[Name]) -> None:
         k, recipe, staging = self.k, self.recipe, self.staging

@@ -7,6 +7,7 @@ a thread loads two neighbouring pixels and stores one word for each channel.
 In a 3-D layer, adjacent slices of one volume take the place of the images.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -282,14 +283,24 @@ class StagingWriter:
         self.k, self.staging, self.problem, self.copier, self.source = k, staging, staging.problem, copier, source
         chunk, segment, strip, image_block = place
         rows = self.problem.rows
-        self.first_image, self.front = locate_stack(k, image_block, staging.images)
-        self.in_front = k.let("in_front", self.front * self.problem.depth.stride - self.problem.depth.pad)
+        self._locate(image_block)
         self.first_channel = k.let("first_channel", chunk * staging.channels)
         self.first_out_channel = k.let("first_out_channel", self.first_channel * self.problem.multiplier)
         self.top, self.left = (k.let("top", strip * staging.rows), k.let("left", segment * (staging.blocks * BLOCK)))
         self.in_top = k.let("in_top", maximum(self.top * rows.stride - rows.pad, 0))
         self.in_left = k.let("in_left", self.left * self.problem.cols.stride - staging.lead)
         self.x = k.allocate("x_staged", self.problem.dtype, staging.x_size, "shared")
+
+    def _locate(self, stack: Int) -> None:
+        self.first_image, self.front = locate_stack(self.k, stack, self.staging.images)
+        self.in_front = self.k.let("in_front", self.front * self.problem.depth.stride - self.problem.depth.pad)
+
+    def moved_to(self, stack: Int, copier: Copier) -> "StagingWriter":
+        """Return the writer of the same part of other images, which uses the same staged input."""
+        moved = copy.copy(self)
+        moved.copier = copier
+        moved._locate(stack)
+        return moved
 
     @cached_property
     def y(self) -> Pointer:
@@ -355,9 +366,12 @@ class StagingWriter:
             yield first + named(moves), pointers[moves[3]], in_image(named(moves)), is_wanted
 
     def load(self) -> None:
+        zero, staging = Const(0, Type(self.problem.dtype, BLOCK)), self.staging
+        self.k.store(self.x, THREAD * BLOCK + staging.zeros, zero, staging.x_image // BLOCK >= THREAD)
+        self.load_planes()
+
+    def load_planes(self) -> None:
         k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[0]
-        zero = Const(0, Type(problem.dtype, BLOCK))
-        k.store(self.x, THREAD * BLOCK + staging.zeros, zero, staging.x_image // BLOCK >= THREAD)
         has_every_column = staging.has_whole_rows and staging.in_columns % BLOCK == 0
         tensor, corner = self.source, _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
         lanes = width if staging.is_transposed else 1

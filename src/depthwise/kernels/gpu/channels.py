@@ -226,18 +226,24 @@ class ChannelWriter(TileWriter):
         with k.when(image < k.batch):
             self.locate(row_tile, column_tile, slice_tile)
             self.row_step, self.column_step = k.width * problem.x_pitch, problem.x_pitch
-            first_input = channel * problem.fan_in // problem.multiplier
-            corner = self.top * self.row_step + self.ix * problem.x_pitch + first_input
+            corner = (
+                self.top * self.row_step + self.ix * problem.x_pitch + channel * problem.fan_in // problem.multiplier
+            )
             self.x = k.offset("x_tile", k.x, image * k.x_image + corner)
-            corner = (self.out_top * k.out_width + self.ox) * problem.y_pitch + channel
-            self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
-            self.start = k.output.initial_each(channel, recipe.lanes)
-            starts = range(0, recipe.lanes, recipe.y_width)
-            self.outputs = {start: k.output.for_channels(channel + start, recipe.y_width) for start in starts}
-            starts = range(0, recipe.inputs, self.load_width)
-            self.sources = [k.input.for_channels(first_input + start, self.load_width) for start in starts]
-            self.channel, self.image = channel, image
+            self.begin_channels(image, channel)
             yield
+
+    def begin_channels(self, image: Int, channel: Int) -> None:
+        """Point to a located tile's outputs, and load the operands of its channels."""
+        k, recipe, problem = self.k, self.recipe, self.problem
+        corner = (self.out_top * k.out_width + self.ox) * problem.y_pitch + channel
+        self.y = k.offset("y_tile", k.y, image * k.y_image + corner)
+        self.start = k.output.initial_each(channel, recipe.lanes)
+        starts = range(0, recipe.lanes, recipe.y_width)
+        self.outputs = {start: k.output.for_channels(channel + start, recipe.y_width) for start in starts}
+        first_input, starts = channel * problem.fan_in // problem.multiplier, range(0, recipe.inputs, self.load_width)
+        self.sources = [k.input.for_channels(first_input + start, self.load_width) for start in starts]
+        self.channel, self.image = channel, image
 
     def fetch(self, x: Pointer, index: Int, place: int, guard: Bool) -> list[Expr]:
         """Load one pixel's channels as they are stored."""

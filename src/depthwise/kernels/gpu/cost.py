@@ -3,20 +3,22 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
 from depthwise.kernels.common.builders import ConvolutionBuilder, LayerBuilder
 from depthwise.kernels.recipe import NO_TRANSPOSED, Sizes, TunableRecipe, group_violation
 from depthwise.problem.fused import chain_cost
-from depthwise.problem.layer import Problem
+from depthwise.problem.layer import Axis, Problem
 from depthwise.target import GpuTarget
 
 # The batch is a run-time argument, so kernels are chosen for a typical one.
 NOMINAL_BATCH, _NOMINAL_VOLUMES = 48, 3
 # Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
 _ATOMIC_STORES = 8
+# A size-generic kernel is chosen for planes of so many times its typical height and width.
+_SIZE_FACTORS = (0.65, 0.8, 0.95, 1.1, 1.25)
 BuilderT = TypeVar("BuilderT", bound=LayerBuilder)
 
 
@@ -129,12 +131,22 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         k.kernel.register_budget = self.usage().register_budget
         return k
 
+    @property
+    def penalty(self) -> float:
+        """Return a factor on the estimate, for what a schedule is known to lose beyond it."""
+        return 1
+
     def cost(self) -> float:
-        batch = _NOMINAL_VOLUMES if self.problem.is_volume else NOMINAL_BATCH
+        return self._cost(_NOMINAL_VOLUMES if self.problem.is_volume else NOMINAL_BATCH)
+
+    def lone_cost(self) -> float:
+        return self._cost(1)
+
+    def _cost(self, batch: int) -> float:
         estimate = self.estimate(batch)
         # Where shared memory is only more global memory, staging through it is a second copy.
         is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
-        penalty: float = _ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1
+        penalty = self.penalty * (_ATOMIC_STORES if self.shares_words and not self.target.narrow_stores else 1)
         if self.problem.rows.size is None:
             penalty *= self.any_size_penalty
         if self.builds_slowly:  # it is a last resort, and then the shortest code wins
@@ -168,12 +180,22 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         )
 
     def estimate(self, batch: int) -> Estimate:
-        queued = ceil_div(self.work(self.nominal_sizes(batch)), self.target.units)
-        return self.queue(self.usage(), queued, batch * self.problem.bytes_per_image)
+        return self.queue(self.usage(), self.queued(batch), batch * self.problem.bytes_per_image)
+
+    def queued(self, batch: int) -> int:
+        """Count one unit's groups. A size-generic kernel's are a mean, so that no tile is favoured for one size."""
+        sizes = self.nominal_sizes(batch)
+        if self.problem.rows.size is not None or self.problem.computes != "output":
+            return ceil_div(self.work(sizes), self.target.units)
+        scaled = [_scaled(sizes, by) for by in _SIZE_FACTORS]
+        work = sum(map(self.work, scaled)) / sum(each.out_pixels for each in scaled) * sizes.out_pixels
+        return math.ceil(work / self.target.units)
 
     def queue(self, usage: Usage, queued: int, moved: float) -> Estimate:
         """Return one unit's part of a launch that moves so many bytes in all."""
         target, resident = self.target, self.capacity(usage)
+        if target.load_overhead:
+            usage = replace(usage, overhead=usage.overhead + target.load_overhead * usage.loads)
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
         issue = ceil_div(self.group_size, target.warp) * target.warp / target.lanes_per_unit
         return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
@@ -183,6 +205,19 @@ def nominal_sizes(problem: Problem, batch: int) -> Sizes:
     depth, rows, cols = problem.axes
     plane = rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
     return Sizes(batch, 0, 0, *plane, depth.nominal_size, depth.nominal_outputs)
+
+
+def _scaled(sizes: Sizes, factor: float) -> Sizes:
+    plane = ("height", "width", "out_height", "out_width")
+    return sizes._replace(**{name: round(getattr(sizes, name) * factor) for name in plane})
+
+
+def tile_extents(axis: Axis, unit: int, largest: Iterable[int]) -> list[int]:
+    """List the tile lengths, in units, that cut an axis evenly for each limit. Any size gets powers of two."""
+    count = ceil_div(axis.nominal_outputs, unit)
+    if axis.outputs is None:
+        return sorted({min(1 << (each.bit_length() - 1), 1 << (count - 1).bit_length()) for each in largest})
+    return sorted({ceil_div(count, ceil_div(count, most)) for most in largest})
 
 
 def blocks_per_run(run: int, step: int, block: int) -> float:

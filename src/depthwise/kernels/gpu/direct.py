@@ -52,11 +52,12 @@ class GpuDirect(PlaneRecipe):
     def invalid_reason(self) -> str | None:
         return self.limit_violation(0) or super().invalid_reason()
 
-    def cost(self) -> float:
+    @property
+    def penalty(self) -> float:
         width, problem = self.widths[1], self.problem
         if not problem.is_volume or width == self.columns or width * problem.itemsize >= FULL_ALIGNMENT:
-            return super().cost()
-        return super().cost() * (1 + _PARTIAL_SECTORS * (max(1, self.slices) + self.columns // width - 3))
+            return 1
+        return 1 + _PARTIAL_SECTORS * (max(1, self.slices) + self.columns // width - 3)
 
     def usage(self) -> Usage:
         problem, warps = self.problem, self.group / 32

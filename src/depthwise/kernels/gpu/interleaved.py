@@ -39,7 +39,14 @@ from depthwise.ir import (
 from depthwise.kernels.common.accessors import Accessor, Channels, Coord
 from depthwise.kernels.common.non_finite import exact_sum, probed
 from depthwise.kernels.common.windows import meets_tap
-from depthwise.kernels.gpu.cost import GpuRecipe, Usage, blocks_per_run, finishing_instructions, no_tensor_cores_reason
+from depthwise.kernels.gpu.cost import (
+    GpuRecipe,
+    Usage,
+    blocks_per_run,
+    finishing_instructions,
+    no_tensor_cores_reason,
+    tile_extents,
+)
 from depthwise.kernels.gpu.memory import Box, Copier
 from depthwise.kernels.gpu.tiles import Tiling, tiling
 from depthwise.kernels.recipe import Sizes
@@ -67,7 +74,7 @@ class GpuInterleaved(GpuRecipe):
     name = "interleaved"
     summary = "tensor cores multiply blocks of 2 pixels × 4 channels, sliding down the rows"
     layouts = ("NHWC",)
-    any_size_penalty = 1.25
+    any_size_penalty = 1.1
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
@@ -83,10 +90,8 @@ class GpuInterleaved(GpuRecipe):
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        height, across = problem.rows.nominal_outputs, ceil_div(problem.cols.nominal_outputs, 2)
-        widths = {ceil_div(across, ceil_div(across, most)) for most in (8, _PAIRS)}
-        heights = {ceil_div(height, ceil_div(height, most)) for most in (8, 16, 20, 32)}
-        for warps, rows, pairs in product((4, 8, 12, 16), sorted(heights), sorted(widths)):
+        heights, widths = tile_extents(problem.rows, 1, (8, 16, 20, 32)), tile_extents(problem.cols, 2, (8, _PAIRS))
+        for warps, rows, pairs in product((4, 8, 12, 16), heights, widths):
             yield cls(problem, target, min(warps, problem.channels // _QUAD), _PAIRS // pairs, rows, pairs)
 
     @property

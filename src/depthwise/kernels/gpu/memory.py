@@ -143,3 +143,11 @@ class Copier:
     def finish(self) -> None:
         self.flush()
         self.k.barrier()
+
+
+class HoldingCopier(Copier):
+    """Keeps all that is `put` in registers until it is told to store it, so that other work can hide the loads."""
+
+    def flush(self, beyond: int = 0) -> None:
+        if not beyond:
+            super().flush()

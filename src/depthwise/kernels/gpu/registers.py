@@ -96,9 +96,10 @@ class GpuRegisters(ChannelRecipe):
     def straight_products(self) -> int:
         return straight_products(*self.tilings, self.unroll, self.unrolled_depth) * self.filters
 
-    def cost(self) -> float:
+    @property
+    def penalty(self) -> float:
         # Textures are left to a tuner or a vendor's table: they gain little on the GPU that the model knows.
-        return super().cost() * (1 + 0.05 * self.weight_image + 0.4 * self.input_image)
+        return 1 + 0.05 * self.weight_image + 0.4 * self.input_image
 
     def usage(self) -> Usage:
         counts = self.counts(self.unroll)

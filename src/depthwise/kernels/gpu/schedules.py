@@ -12,6 +12,7 @@ from depthwise.kernels.gpu.gradient_shared import GpuGradientShared
 from depthwise.kernels.gpu.gradient_streams import GpuGradientDirect, GpuGradientLines, GpuGradientRegisters
 from depthwise.kernels.gpu.interleaved import GpuInterleaved
 from depthwise.kernels.gpu.lines import GpuLines
+from depthwise.kernels.gpu.patches import GpuPatches
 from depthwise.kernels.gpu.registers import GpuRegisters
 from depthwise.kernels.gpu.shared import GpuShared
 from depthwise.kernels.gpu.stacked import GpuStacked
@@ -22,7 +23,7 @@ from depthwise.problem.layer import Task
 
 _ON_TENSOR_CORES = (GpuBanded, GpuInterleaved, GpuStacked)
 BY_TASK: dict[Task, tuple[type[TunableRecipe[Any]], ...]] = {
-    "output": (GpuRegisters, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col),
+    "output": (GpuRegisters, GpuPatches, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col),
     "weight_gradient": (
         GpuGradientRegisters,
         GpuGradientShared,

@@ -181,9 +181,10 @@ class GpuStacked(GpuRecipe):
             return "a group would need more registers than a unit has"
         return "it stages too much" if sum(each.box.passes for each in self.staged) > _MOST_PASSES else None
 
-    def cost(self) -> float:
+    @property
+    def penalty(self) -> float:
         # A small batch leaves most of a group's 16 images empty, so this must win clearly at a large one.
-        return 1.1 * super().cost()
+        return 1.1
 
     def usage(self) -> Usage:
         problem, band, (x, y) = self.problem, self.band, self.staged

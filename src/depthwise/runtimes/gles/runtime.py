@@ -30,6 +30,9 @@ _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|software", re.IGNORECASE)
 _LARGEST_BINDING = 2**30
 # It ends a shader's loops after 65,535 turns in all. This leaves room for those of inner loops.
 _LLVMPIPE_TURNS = 2**14
+# NVIDIA's assembly has an addition, a mask and a multiplication before a guarded load, and a mask after it.
+_LOAD_OVERHEAD = 4
+_MOST_SHARED_BYTES = 32768
 _STAGING_BYTES = 16 << 20
 
 
@@ -43,6 +46,7 @@ class Facts:
     binding_bytes: int
     binding_alignment: int
     groups: tuple[int, int]  # along the first two axes of a dispatch
+    shared_bytes: int
 
     @staticmethod
     def read() -> "Facts":
@@ -54,6 +58,7 @@ class Facts:
             min(api.integer(api.MAX_STORAGE_BLOCK_SIZE), _LARGEST_BINDING) & -FULL_ALIGNMENT,
             max(api.integer(api.STORAGE_OFFSET_ALIGNMENT), FULL_ALIGNMENT),
             (across, down),
+            api.integer(api.MAX_SHARED_MEMORY_SIZE),
         )
         api.check("run compute shaders")
         return facts
@@ -143,20 +148,21 @@ class GlesRuntime(DeviceRuntime):
         self.context, self.facts = context, facts
         dtypes = tuple(dtype for dtype in DATA if dtype != "float64")
         self.device = Device("gles", index, f"{facts.renderer} ({facts.version})", dtypes, facts.is_gpu)
-        # Groups keep to what every ES 3.1 device has.
+        # Groups keep to the threads and the buffers that every ES 3.1 device has.
         limits = GpuTarget(
             units=facts.units,
             max_group=128,
-            shared_bytes=16384,
+            shared_bytes=min(facts.shared_bytes, _MOST_SHARED_BYTES),
             shared_bytes_per_unit=196608,
             arrays=4,
             array_bytes=facts.binding_bytes - facts.binding_alignment,
             narrow_stores=False,
+            load_overhead=_LOAD_OVERHEAD,
             nested_barriers=False,
             loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in facts.renderer else None,
             half_arithmetic=True,
             rearranges_arithmetic=True,
-            quick_products=families.quick_products(facts.renderer),
+            quick_products=families.QUICK_PRODUCTS,
         )
         self.target = families.adapted(limits, facts.renderer)
         # The buffers that shaders have used since the last barrier.
