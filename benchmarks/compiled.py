@@ -135,15 +135,15 @@ class Trainer:
         field = "self_device_time_total" if self.is_gpu else "self_cpu_time_total"
         return [(each.key, each.count, getattr(each, field)) for each in profile.key_averages() if getattr(each, field)]
 
-    def curve(self, batch):
+    def curve(self, batch, run):
         """Train from the start. Return the mean loss of each tenth, and the loss and accuracy in evaluation mode."""
         self.model.load_state_dict(self.initial)
         self.optimiser.state.clear()
         count, losses = self.options.curve, []
         for index in range(count):
             self.optimiser.param_groups[0]["lr"] = 1e-3 * min(5 * (index + 1) / count, 1.25 * (1 - index / count))
-            losses.append(self.step(*self.data(batch, index)))
-        images, labels = self.data(batch, count)
+            losses.append(self.step(*self.data(batch, run * (count + 1) + index)))
+        images, labels = self.data(batch, run * (count + 1) + count)
         with torch.no_grad(), self.autocast():
             logits = self.model.eval()(images).float()
         self.model.train()
@@ -265,10 +265,11 @@ def show_profile(worker, batch, count):
     worker.call("release")
 
 
-def show_curves(group, batch):
+def show_curves(group, batch, runs):
+    """Each run has its own data, which shows how far chance alone moves a curve."""
     print(f"\n{group[0].label(batch)}: the loss in each tenth of the training")
-    for worker in group:
-        means, loss, accuracy = worker.call("curve", batch)
+    for run, worker in itertools.product(range(runs), group):
+        means, loss, accuracy = worker.call("curve", batch, run)
         losses = " ".join(f"{each:.3f}" for each in means)
         print(f"  {worker.variant:<20}{losses}; in evaluation {loss:.3f} and {accuracy:.1%} right", flush=True)
         worker.call("release")
@@ -293,6 +294,7 @@ def parse():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8, help="in each round")
     parser.add_argument("--curve", type=int, default=0, help="train for so many steps, in each model's first setting")
+    parser.add_argument("--curve-runs", type=int, default=2)
     parser.add_argument("--profile", type=int, default=0, help="list so many of the last variant's longest kernels")
     parser.add_argument("--cudnn-benchmark", action="store_true")
     parser.add_argument("--compile-threads", type=int, default=3, help="Inductor's workers in each process")
@@ -334,7 +336,7 @@ def main():
             for group, batch in firsts if options.profile else ():
                 attempt(show_profile, group[-1], batch, options.profile)
             for group, batch in firsts if options.curve else ():
-                attempt(show_curves, group, batch)
+                attempt(show_curves, group, batch, options.curve_runs)
         finally:
             for worker in workers:
                 if hasattr(worker, "process"):
