@@ -36,12 +36,32 @@ def _counted(monkeypatch, platform, allowed, **functions):
         return cores.performance_cores(set(range(allowed)))
 
 
-@pytest.mark.parametrize(("known", "expected"), [({b"hw.perflevel0.logicalcpu": 6}, 6), ({}, 10)])
-def test_macos(monkeypatch, known, expected):
-    def sysctlbyname(name, value, *_):
-        value._obj.value = known.get(name, 0)
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ([("Performance", 6), ("Efficiency", 4)], 6),
+        ([("Super", 4), ("Efficiency", 6)], 4),
+        ([("Super", 6), ("Performance", 12)], 18),
+        ([("Super", 2), ("Performance", 4), ("Efficiency", 6)], 6),
+        ([(None, 8), (None, 2)], 8),
+        ([], 20),
+    ],
+)
+def test_macos(monkeypatch, levels, expected):
+    known = {"hw.nperflevels": struct.pack("<i", len(levels))} if levels else {}
+    for level, (name, count) in enumerate(levels):
+        known[f"hw.perflevel{level}.logicalcpu"] = struct.pack("<i", count)
+        if name:
+            known[f"hw.perflevel{level}.name"] = f"{name}\0".encode()
 
-    assert _counted(monkeypatch, "darwin", 10, sysctlbyname=sysctlbyname) == expected
+    def sysctlbyname(name, value, size, *_):
+        if (answer := known.get(name.decode())) is None:
+            return -1
+        ctypes.memmove(value, answer, len(answer))
+        size._obj.value = len(answer)
+        return 0
+
+    assert _counted(monkeypatch, "darwin", 20, sysctlbyname=sysctlbyname) == expected
 
 
 @pytest.mark.parametrize(("classes", "expected"), [([1, 1, 0, 0, 0, 1], 3), ([0] * 6, 6), ([], 6)])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 # The start of Windows's SYSTEM_CPU_SET_INFORMATION: its size, its type and, further on, the efficiency class.
 _CPU_SET = struct.Struct("<II10xB")
+_SYSCTL_BYTES = 64
 
 
 def performance_cores(allowed: set[int]) -> int:
@@ -33,11 +34,17 @@ def _on_linux(allowed: set[int], devices: Path = Path("/sys/devices")) -> int:
 
 
 def _on_macos() -> int:
-    # Level 0 is the fastest. A system that does not know the name leaves the count at 0.
-    count, size = ctypes.c_int32(0), ctypes.c_size_t(4)
-    name = b"hw.perflevel0.logicalcpu"
-    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return count.value
+    # Level 0 is the fastest, but it may not be the only fast one: an M5 Pro's levels are "Super" and "Performance".
+    levels = range(int.from_bytes(_sysctl("hw.nperflevels"), "little"))
+    fast = [level for level in levels if level == 0 or _sysctl(f"hw.perflevel{level}.name").startswith(b"Performance")]
+    return sum(int.from_bytes(_sysctl(f"hw.perflevel{level}.logicalcpu"), "little") for level in fast)
+
+
+def _sysctl(name: str) -> bytes:
+    """Return a value's bytes, or none if the system does not know the name."""
+    value, size = ctypes.create_string_buffer(_SYSCTL_BYTES), ctypes.c_size_t(_SYSCTL_BYTES)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
 
 
 def _on_windows() -> int:
