@@ -31,7 +31,7 @@ _WARPS: dict[Family, tuple[int, int]] = {
     "nvidia": (32, 255),
 }
 # A driver's time to build a kernel grows faster than its straight-line code, to minutes for a few thousand products.
-QUICK_PRODUCTS = 800
+_QUICK_PRODUCTS = 800
 
 
 def _mali_model(name: str) -> tuple[str, int] | None:
@@ -56,8 +56,8 @@ def parse(name: object) -> str:
 
 
 def quick_products(device: str) -> int | None:
-    """Return the bound on a kernel's size for an OpenCL device. Only NVIDIA's is known to need none."""
-    return None if identify(device) == "nvidia" else QUICK_PRODUCTS
+    """Return the bound on a kernel's size for an OpenCL or OpenGL ES device. Only NVIDIA's is known to need none."""
+    return None if identify(device) == "nvidia" else _QUICK_PRODUCTS
 
 
 def adapted(limits: GpuTarget, name: str) -> GpuTarget:

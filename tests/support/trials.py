@@ -242,7 +242,7 @@ def choosing(pick):
     """
     picked, taken = [], []
 
-    def choose(problem, target, schedule=None, is_lone=False):
+    def choose(problem, target, schedule=None):
         picked.append(pick(problem, target))
         taken.append(picked[-1].schedule)
         return picked[-1]

@@ -55,31 +55,23 @@ class Plan:
         request = request._replace(folded=self._weights.folded)
         tuned = tuning.tune(request, effort, schedule) if effort else None
         if tuned:  # unless a schedule was asked for, the store supplies it, and the default stands in if it fails
-            asked = tuned.schedule if schedule else None
-            recipe = specialize.loaded_choice(request.problem, runtime, asked, request.is_lone)
+            recipe = specialize.loaded_choice(request.problem, runtime, tuned.schedule if schedule else None)
         else:
             recipe = specialize.select(request, schedule)
         fresh = tuned.winner if tuned and not tuned.was_stored else None
         self._recipe, self._origin = recipe, explain.origin(recipe, runtime, schedule, fresh)
         planned = (request.problem, runtime)
-        # The kernels for few images and for many. A fixed plan must not compile for another batch, so it has both.
-        by_batch = {request.is_lone: recipe}
-        if is_fixed and request.is_lone and not schedule:
-            by_batch[False] = specialize.loaded_choice(request.problem, runtime, None)
-        elif is_fixed:
-            by_batch[not request.is_lone] = recipe
 
         def select(request: Request) -> TunableRecipe[Any]:
             """Keep to the plan's kernel where the arrays allow, whatever has been tuned since."""
-            if (request.problem, request.runtime) == planned and request.is_lone in by_batch:
-                return by_batch[request.is_lone]
+            if (request.problem, request.runtime) == planned:
+                return recipe
             return specialize.select(request._replace(is_fixed=is_fixed), schedule)
 
         # The weights go to the device now, since the first call may come while a CUDA graph is being captured.
         self._select, constants = select, Constants(runtime)
-        for each in by_batch.values():
-            for values in self._weights.arranged(each).values():
-                constants.place(values)
+        for values in self._weights.arranged(recipe).values():
+            constants.place(values)
         self._runners = Runners(self._weights, constants, select)
         self._other_contexts = Dispatcher[Runners](_MOST_CONTEXTS, follows_tuning=False)
         self._calls, self._call_count = Dispatcher[calls.Entry](follows_tuning=False), 0

@@ -28,8 +28,6 @@ _SPECIALISED_SIZES = 4
 _REMEMBERED_LAYERS = 4096
 _MOST_PROMOTED_SIZES = 32
 _CACHED_CHOICES = 1024
-# Up to this batch, a GPU gets the kernel that suits a single image.
-_LONE_BATCH = 3
 
 
 class Request(NamedTuple):
@@ -42,12 +40,6 @@ class Request(NamedTuple):
     folded: Folded | None = None  # an 8-bit layer's weights
     is_fixed: bool = False  # whether it gets a kernel for its own size, whatever sizes came before
 
-    @property
-    def is_lone(self) -> bool:
-        """Say whether the call has so few images that a GPU needs smaller tiles to keep busy."""
-        is_plain = self.problem.task == "output" and not self.problem.is_volume
-        return is_plain and self.runtime.device.is_gpu and self.sizes.batch <= _LONE_BATCH
-
 
 # The tuners that are at work. They belong to the process, since PyTorch makes backward passes on threads of its own.
 tuners: list[Callable[[Request], None]] = []
@@ -55,9 +47,7 @@ tuners: list[Callable[[Request], None]] = []
 
 def select(request: Request, schedule: Schedule | None = None) -> TunableRecipe[Any]:
     """Return the recipe for a call, with its program loaded."""
-    if schedule:
-        return loaded_choice(request.problem, request.runtime, schedule)
-    return loaded_choice(settle(request), request.runtime, None, request.is_lone)
+    return loaded_choice(request.problem if schedule else settle(request), request.runtime, schedule)
 
 
 def settle(request: Request) -> Problem:
@@ -82,9 +72,7 @@ def _has_tuned_gradient(problem: Problem, runtime: Runtime) -> bool:
 
 
 @functools.lru_cache(maxsize=_CACHED_CHOICES)
-def loaded_choice(
-    problem: Problem, runtime: Runtime, schedule: Schedule | None, is_lone: bool = False
-) -> TunableRecipe[Any]:
+def loaded_choice(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> TunableRecipe[Any]:
     """Return the stored tuning result if there is one and no schedule was asked for, or else the cheapest recipe."""
     if schedule is None and (tuned := results.find(problem, runtime)):
         try:
@@ -94,17 +82,15 @@ def loaded_choice(
             warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
     if schedule is None and _has_tuned_gradient(problem, runtime):
         schedule = Schedule(Separate.name)
-    return loaded_default(problem, runtime, schedule, is_lone)
+    return loaded_default(problem, runtime, schedule)
 
 
 results.listeners.append(loaded_choice.cache_clear)
 
 
-def loaded_default(
-    problem: Problem, runtime: Runtime, schedule: Schedule | None, is_lone: bool = False
-) -> TunableRecipe[Any]:
+def loaded_default(problem: Problem, runtime: Runtime, schedule: Schedule | None) -> TunableRecipe[Any]:
     def attempt(target: Target) -> TunableRecipe[Any]:
-        recipe = cheapest(problem, target, schedule, is_lone)
+        recipe = cheapest(problem, target, schedule)
         if isinstance(recipe, Separate):
             return replace(recipe, chosen=tuple(loaded_choice(part, runtime, None) for part in backward.parts(problem)))
         compile.program(recipe, runtime)
@@ -113,14 +99,12 @@ def loaded_default(
     return compile.within_group_limit(attempt, runtime.target)
 
 
-def cheapest(
-    problem: Problem, target: Target, schedule: Schedule | None = None, is_lone: bool = False
-) -> TunableRecipe[Any]:
+def cheapest(problem: Problem, target: Target, schedule: Schedule | None = None) -> TunableRecipe[Any]:
     """Return the cost model's choice. It is kept on disk, since the search takes longer than loading a kernel."""
-    key = ("choice", str(FINGERPRINT), repr(target), repr(problem), repr(schedule), str(is_lone))
+    key = ("choice", str(FINGERPRINT), repr(target), repr(problem), repr(schedule))
     stored = blobs.get_object(key) if FINGERPRINT else None
     with forks.guard:
-        recipe = heuristics.choose(problem, target, stored or schedule, is_lone)
+        recipe = heuristics.choose(problem, target, stored or schedule)
     if FINGERPRINT and not stored and recipe.schedule != schedule:
         blobs.put_object(key, recipe.schedule)
     return recipe
@@ -217,6 +201,6 @@ def promoted(request: Request, recipe: TunableRecipe[Any]) -> TunableRecipe[Any]
     with forks.guard:
         order = recipe.sum_order(sizes)
         alike = [each for each in heuristics.candidates(problem, recipe.target) if each.sum_order(sizes) == order]
-        best = heuristics.least_costly(alike or [recipe], request.is_lone)
+        best = min(alike, key=lambda each: each.cost(), default=recipe)
     history.add(_size_of(problem))
     return best

@@ -132,10 +132,6 @@ class TunableRecipe(Recipe[TargetT]):
     def cost(self) -> float:
         """Estimate the cycles that one image takes."""
 
-    def lone_cost(self) -> float:
-        """Estimate the cycles of a call with a single image, which leaves most of a GPU idle, if the schedule can."""
-        return math.inf
-
     @abstractmethod
     def work(self, sizes: Sizes) -> int:
         """Return how many GPU groups, or items of CPU work, a call needs."""

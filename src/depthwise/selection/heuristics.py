@@ -1,7 +1,5 @@
 """The default choice: the legal candidate that its schedule's cost model rates cheapest."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import MISSING, fields, replace
 from operator import attrgetter
 from typing import Any
@@ -45,21 +43,12 @@ def _tabled(problem: Problem, target: Target) -> TunableRecipe[Any] | None:
     return mali.choose(problem, target)
 
 
-def choose(
-    problem: Problem, target: Target, schedule: Schedule | None = None, is_lone: bool = False
-) -> TunableRecipe[Any]:
-    """Return the default for a typical batch, or for a single image if it `is_lone`."""
+def choose(problem: Problem, target: Target, schedule: Schedule | None = None) -> TunableRecipe[Any]:
     target = families.planned(target, problem.planned_as)
     if schedule is None and (tabled := _tabled(problem, target)):
         return tabled
     legal = candidates(problem, target) if schedule is None else _matching(problem, target, schedule)
-    return legal[0] if len(legal) == 1 else least_costly(legal, is_lone)
-
-
-def least_costly(recipes: Sequence[TunableRecipe[Any]], is_lone: bool) -> TunableRecipe[Any]:
-    if is_lone and (best := min(recipes, key=lambda recipe: recipe.lone_cost())).lone_cost() < math.inf:
-        return best
-    return min(recipes, key=lambda recipe: recipe.cost())
+    return legal[0] if len(legal) == 1 else min(legal, key=lambda recipe: recipe.cost())
 
 
 def reason(recipe: TunableRecipe[Any], asked: Schedule | None) -> str:

@@ -65,10 +65,10 @@ def _search(request: Request, effort: Effort, within: Schedule | None, earlier: 
         return start + share * effort.seconds - monotonic()
 
     compiling.prepare(runtime, effort.level.candidates)
-    default = specialize.loaded_default(request.problem, runtime, within, request.is_lone and not within)
+    default = specialize.loaded_default(request.problem, runtime, within)
     with forks.guard:
         champion = heuristics.choose(request.problem, runtime.target, earlier.schedule) if earlier else None
-        rivals = shortlist(default, effort.level, within, champion, request.is_lone)
+        rivals = shortlist(default, effort.level, within, champion)
     with ExitStack() as loaded:
         harness = Harness(request, default)
         race: Race[TunableRecipe[Any]] = Race(default, harness.timer(default))

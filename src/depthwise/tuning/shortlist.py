@@ -1,10 +1,8 @@
 """Which candidates the tuner tries, in the order in which a short budget should meet them."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
-from operator import methodcaller
 from typing import Any
 
 from depthwise.kernels import Schedule, TunableRecipe
@@ -30,7 +28,6 @@ def shortlist(
     level: Level,
     within: Schedule | None = None,
     champion: TunableRecipe[Any] | None = None,
-    is_lone: bool = False,
 ) -> list[TunableRecipe[Any]]:
     """Return the default's rivals, which must agree with `within` if that is given.
 
@@ -40,8 +37,7 @@ def shortlist(
     offered = heuristics.candidates(default.problem, default.target)
     if within:
         offered = [replace(recipe, **fixed) for recipe in offered if recipe.name == within.name]
-    estimate = methodcaller("lone_cost" if is_lone and default.lone_cost() < math.inf else "cost")
-    costs = {recipe: estimate(recipe) for recipe in (default, *offered) if recipe.invalid_reason() is None}
+    costs = {recipe: recipe.cost() for recipe in (default, *offered) if recipe.invalid_reason() is None}
     ranked, most = sorted(costs, key=costs.__getitem__), level.within * costs[default]
     families: dict[str, list[TunableRecipe[Any]]] = {}
     for recipe in ranked:

@@ -152,12 +152,22 @@ static long useful_cores(void) {
 
 #include <sys/sysctl.h>
 
-// Level 0 has the fastest cores.
+static int read_level(int level, const char *field, void *value, size_t size) {
+    char name[48];
+    snprintf(name, sizeof name, "hw.perflevel%d.%s", level, field);
+    return sysctlbyname(name, value, &size, NULL, 0) == 0;
+}
+
+// Level 0 has the fastest cores, but a later one may be fast too.
 static long useful_cores(void) {
+    long total = 0;
     int count = 0;
-    size_t size = sizeof count;
-    sysctlbyname("hw.perflevel0.logicalcpu", &count, &size, NULL, 0);
-    return count > 0 ? count : allowed_cores();
+    for (int level = 0; read_level(level, "logicalcpu", &count, sizeof count); level++) {
+        char kind[64] = "";
+        read_level(level, "name", kind, sizeof kind - 1);
+        if (level == 0 || strcmp(kind, "Performance") == 0) total += count;
+    }
+    return total > 0 ? total : allowed_cores();
 }
 
 #else

@@ -69,7 +69,7 @@ class DepthwiseLayer:
             request = request._replace(problem=specialize.generic(request.problem, runtime, height, width, *depth))
         if effort:
             tuning.tune(request, effort, None)
-        self.problem, self.sizes, self.is_lone = specialize.settle(request), request.sizes, request.is_lone
+        self.problem, self.sizes = specialize.settle(request), request.sizes
 
     def _inputs(self, recipe: TunableRecipe[Any]) -> dict[str, Operand]:
         x, w = self.node.inputs[:2]
@@ -78,7 +78,7 @@ class DepthwiseLayer:
     def task(self) -> Task:
         # Only a GPU's driver may refuse a kernel. A CPU's is left to be compiled with the rest of the network.
         is_on_cpu = isinstance(self.runtime.target, CpuTarget)
-        recipe = self.recipe if is_on_cpu else specialize.loaded_choice(self.problem, self.runtime, None, self.is_lone)
+        recipe = self.recipe if is_on_cpu else specialize.loaded_choice(self.problem, self.runtime, None)
         return Task(recipe, self.sizes, self._inputs(recipe) | {"y": self.node.output})
 
     @cached_property
