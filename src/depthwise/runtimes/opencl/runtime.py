@@ -28,7 +28,7 @@ from depthwise.runtimes.base import (
     Step,
     Stream,
 )
-from depthwise.runtimes.opencl import checks
+from depthwise.runtimes.opencl import checks, launches
 from depthwise.runtimes.opencl.images import ConstantBuffer, Images
 from depthwise.target import GpuTarget
 
@@ -158,11 +158,11 @@ class _OpenClProgram(Program):
         """Return a launch with a kernel object of its own, which keeps the arguments from one run to the next."""
         if self.textures:
             return lambda queue: self.launch(queue, launch, addresses)
-        kernel, sizes = cl.Kernel(self.built, self.name), ((launch.work * self.group_size,), (self.group_size,))
+        kernel = cl.Kernel(self.built, self.name)
         for position, argument in enumerate([*self.arrays(addresses), *map(np.int64, launch.integers)]):
             kernel.set_arg(position, argument)
         return forks.never_freed_in_children(
-            lambda queue: self.runtime.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, *sizes))
+            lambda queue: self.runtime.enqueue(queue, kernel, launch.work, self.group_size)
         )
 
     def launch(self, stream: Stream, launch: Launch, addresses: Sequence[Address]) -> None:
@@ -174,10 +174,8 @@ class _OpenClProgram(Program):
             ]
             for position, argument in enumerate(arguments + images):
                 self.kernel.set_arg(position, argument)
-            sizes = (launch.work * self.group_size,), (self.group_size,)
-            event = cl.enqueue_nd_range_kernel(_in_order(stream), self.kernel, *sizes)
+            self.runtime.enqueue(stream, self.kernel, launch.work, self.group_size)
             _in_order(stream)
-        self.runtime.record(event)
 
 
 def _takes_ptx(handle: Any) -> bool:
@@ -194,7 +192,7 @@ class OpenClRuntime(DeviceRuntime):
         self.handle, self._context, self._queue = handle, context, None
         self._lock = threading.RLock()
         forks.never_freed_in_children(self)
-        self.launches: list[Any] | None = None
+        self._stopwatch: launches.Stopwatch | None = None
         has_float64 = "cl_khr_fp64" in handle.extensions.split()
         self.device = Device(
             "opencl",
@@ -226,8 +224,15 @@ class OpenClRuntime(DeviceRuntime):
         return Images(self.context, self.handle, self.record)
 
     def record(self, event: Any) -> None:
-        if self.launches is not None:
-            self.launches.append(event)
+        if self._stopwatch:
+            self._stopwatch.note(event)
+
+    def enqueue(self, queue: Stream, kernel: Any, groups: int, group_size: int) -> None:
+        if self._stopwatch and self._stopwatch.wants_event:
+            self.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, (groups * group_size,), (group_size,)))
+        else:
+            launches.enqueue(_in_order(queue), kernel, groups * group_size, group_size)
+            self.record(None)
 
     def half_arithmetic_fault(self) -> str | None:
         return super().half_arithmetic_fault() or self._half_check
@@ -261,13 +266,13 @@ class OpenClRuntime(DeviceRuntime):
         if buffers:
             return super().runner(steps, buffers, owners)
         with translated("prepare a kernel"):
-            launches = [
+            prepared = [
                 cast(_OpenClProgram, each.program).prepared(each.launch, each.fixed_addresses) for each in steps
             ]
 
         def run(queue: Stream, *, _owners: object = (steps, owners)) -> None:
             with translated("launch a kernel"):
-                for launch in launches:
+                for launch in prepared:
                     launch(queue)
                 _in_order(queue)
 
@@ -364,17 +369,24 @@ class OpenClRuntime(DeviceRuntime):
             gate, queue = cl.UserEvent(self.context), self.default_stream
             for call in calls:  # anything that compiles or waits must do so before the gate is shut
                 call()
+            commands = self._watched(calls, launches.Stopwatch()).count
             cl.enqueue_barrier(queue, wait_for=[gate])
-            events = self.launches = []
             try:
-                for call in calls:
-                    call()
+                stopwatch = self._watched(calls, launches.Stopwatch(commands))
                 queue.flush()
             finally:
-                self.launches = None
                 gate.set_status(cl.command_execution_status.COMPLETE)
             queue.finish()
-            return float(sum(event.profile.end - event.profile.start for event in events)) * 1e-9 / len(calls)
+            return stopwatch.seconds() / len(calls)
+
+    def _watched(self, calls: Sequence[Callable[[], object]], stopwatch: launches.Stopwatch) -> launches.Stopwatch:
+        self._stopwatch = stopwatch
+        try:
+            for call in calls:
+                call()
+        finally:
+            self._stopwatch = None
+        return stopwatch
 
 
 @functools.cache
