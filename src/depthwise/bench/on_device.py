@@ -10,11 +10,14 @@ import numpy as np
 import depthwise as dw
 from depthwise import runtimes
 from depthwise.bench.records import Measurement
+from depthwise.bench.warming import warm_up
 from depthwise.bench.workload import Workload
 
 # Several times the largest L2 caches.
 _ROTATION_BYTES = 200 << 20
 _FEWEST_BUFFERS, _MOST_BUFFERS = 2, 64
+# Enough to hide what it costs to start and stop a timer.
+_FEWEST_CALLS = 12
 
 
 def rotation_length(workload: Workload) -> int:
@@ -39,5 +42,7 @@ def measure(workload: Workload) -> Measurement:
     for _ in range(1, rotation_length(workload) if runtime.device.is_gpu else _FEWEST_BUFFERS):
         x = dw.to_device(images, settings.device)
         calls.append(partial(plan, x, out=plan(x)))
-    runtime.time(calls)
+    if runtime.device.is_gpu:
+        calls *= math.ceil(_FEWEST_CALLS / len(calls))
+    warm_up(runtime, calls)
     return replace(checked, seconds=statistics.median(runtime.time(calls) for _ in range(settings.rounds)))

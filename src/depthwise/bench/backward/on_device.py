@@ -13,6 +13,7 @@ from depthwise.bench.backward.comparison import compare
 from depthwise.bench.backward.step import Pass, Step
 from depthwise.bench.on_device import rotation_length
 from depthwise.bench.records import Measurement
+from depthwise.bench.warming import warm_up
 from depthwise.bench.workload import Workload
 
 
@@ -45,7 +46,7 @@ def measure(workload: Workload) -> Measurement:
             outputs[turn] = call(*rotation[turn])
 
         calls = [partial(launch, turn) for turn in range(len(rotation))]
-        runtime.time(calls)
+        warm_up(runtime, calls)
         return statistics.median(runtime.time(calls) for _ in range(settings.rounds))
 
     return compare(checked, step.own_passes(place), {}, lambda passes: [median_seconds(call) for call in passes])
