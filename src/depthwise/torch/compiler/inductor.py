@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._inductor import config, ir, lowering
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
 
 from depthwise.torch.compiler import calls, nodes
 from depthwise.torch.fused import barrier, operators
@@ -71,6 +71,10 @@ def _constrain(node: Any, *arguments: Any) -> tuple[list[Any], dict[str, Any]]:
         if isinstance(argument, ir.IRNode):
             value = traced.meta["val"]
             strides = strides_of(value.shape, channels_last) if name in operators.IMAGES else value.stride()
+            is_view = isinstance(getattr(argument, "data", None), ir.BaseView)
+            if is_view and statically_known_true(sym_eq(value.stride(), tuple(strides))):
+                # A copy of the view would have loops of another shape, which Inductor cannot fuse with a reduction.
+                argument.realize()
             argument = ir.ExternKernel.require_exact_strides(argument, strides)
         constrained.append(argument)
     return constrained, {}
