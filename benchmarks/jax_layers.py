@@ -3,9 +3,8 @@
     python benchmarks/jax_layers.py cuda [--parts small large convnext] [--batch 64] [--dtype bfloat16]
 
 Times are by the clock. On a GPU each program runs its layer on several sets of arrays, which hides JAX's time for a
-dispatch and empties the L2 cache. Programs are compiled side by side, but never while another is being timed. XLA is
-slow to tune layers with large filters, so they come after the small ones. On the CPU, its backward pass takes up to
-minutes for one layer.
+dispatch and empties the L2 cache. Nothing is compiled while a program is being timed. XLA is slow to tune layers with
+large filters, so they come after the small ones. Its backward pass can take seconds on a GPU, and minutes on the CPU.
 """
 
 import argparse
@@ -28,7 +27,7 @@ from depthwise.bench import NETWORKS
 
 CONVOLUTIONS = (jax.lax.conv_general_dilated, dwj.conv_general_dilated)
 PASSES = ("forward", "backward")
-ROTATED_BYTES, MOST_SETS = 200e6, 16
+ROTATED_BYTES = 200e6
 # What only a first run does is lost in a run of this length.
 SLOW_SECONDS = 5
 # A container may count all its host's cores, and each process takes about half a gigabyte of the GPU's memory.
@@ -76,8 +75,7 @@ def noise(types):
     return structure.unflatten([value.astype(each.dtype) for value, each in zip(values, leaves, strict=True)])
 
 
-def compiled(function, *types, after=()):
-    wait(after)
+def compiled(function, *types):
     return jax.jit(function).lower(*types).compile()
 
 
@@ -109,17 +107,16 @@ def difference(theirs, ours):
 
 
 class LayerRace:
-    def __init__(self, layer, options, threads, cached):
+    def __init__(self, layer, options, threads):
         arrays = tuple(jax.ShapeDtypeStruct(shape, jnp.dtype(options.dtype)) for shape in shapes(layer, options.batch))
         nbytes = sum(each.size * each.dtype.itemsize for each in arrays)
-        self.name, self.sets = layer.name, min(math.ceil(ROTATED_BYTES / nbytes), MOST_SETS)
+        self.name, self.sets = layer.name, min(math.ceil(ROTATED_BYTES / nbytes), options.most_sets)
         if options.device == "cpu":
             self.sets = 1
         types = [arrays] * self.sets
         self.futures = [threads.submit(compiled, functools.partial(noise, types))]
         for name in options.passes:
-            for conv, after in zip(CONVOLUTIONS, ([], [cached[layer]]), strict=True):
-                self.futures.append(threads.submit(compiled, layer_pass(layer, conv, name), types, after=after))
+            self.futures += [threads.submit(compiled, layer_pass(layer, conv, name), types) for conv in CONVOLUTIONS]
 
     def run(self):
         """Print the layer's row, and return its speed-up in each pass."""
@@ -168,17 +165,14 @@ def training_step(model):
 
 
 class StepRace:
-    def __init__(self, options, threads, cached):
+    def __init__(self, options, threads):
         self.name = "ConvNeXt-T step"
         random, batch = np.random.default_rng(0), options.step_batch
         models = [convnext(conv, jnp.dtype(options.dtype)) for conv in CONVOLUTIONS]
         images = jax.ShapeDtypeStruct((batch, 224, 224, 3), np.float32)
         types = jax.eval_shape(lambda images: models[0].init(jax.random.key(0), images), images), images
         self.labels = np.arange(batch, dtype=np.int32) % 1000
-        self.futures = [
-            threads.submit(compiled, training_step(model), *types, self.labels, after=after)
-            for model, after in zip(models, ([], [cached[layer] for layer in NETWORKS["convnext"]]), strict=True)
-        ]
+        self.futures = [threads.submit(compiled, training_step(model), *types, self.labels) for model in models]
         self.arrays = jax.tree.map(lambda each: (random.random(each.shape, np.float32) - 0.5) / 5, types)
 
     def run(self):
@@ -207,10 +201,11 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="small filters are up to 7 taps wide")
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument("--only", default="", help="a regular expression for the names of the layers to keep")
+    parser.add_argument("--most-sets", type=int, default=16, help="fewer save time, but count against the faster side")
     parser.add_argument("--dtype", help="default: bfloat16, or float32 on the CPU")
     parser.add_argument("--batch", type=int, help="of the layers; default: 64, or 1 on the CPU")
     parser.add_argument("--step-batch", type=int, help="of ConvNeXt-T; default: 128, or 2 on the CPU")
-    options, start = parser.parse_args(), time.perf_counter()
+    options = parser.parse_args()
     is_gpu = options.device == "cuda"
     options.dtype = options.dtype or ("bfloat16" if is_gpu else "float32")
     options.batch = options.batch or (64 if is_gpu else 1)
@@ -233,18 +228,16 @@ def main():
             f"{'µs':<40}"
             + "".join(f"{name + ': XLA':>13}{'ours':>7}{'ratio':>8}{'error':>8}" for name in options.passes)
         )
+        wait(cached.values())
+        races = [functools.partial(LayerRace, layer) for layer in layers["small"] + layers["large"]]
         ratios, failed = [], []
-        for part in ("small", "large"):
-            steps = [StepRace(options, threads, cached)] if part == "large" and layers["convnext"] else []
-            races = [LayerRace(layer, options, threads, cached) for layer in layers[part]]
-            wait([*cached.values(), *(future for race in steps + races for future in race.futures)])
-            print(f"(compiled after {time.perf_counter() - start:.0f} s)", flush=True)
-            for step in steps:
-                attempt(step, failed)
-            ratios += filter(None, [attempt(race, failed) for race in races])
-            for name, each in zip(options.passes, zip(*ratios, strict=True), strict=True) if races and ratios else ():
-                mean = statistics.geometric_mean(each)
-                print(f"{name}, {len(each)} layers: geometric mean {mean:.2f}×, worst {min(each):.2f}×", flush=True)
+        for make in races + [StepRace] * bool(layers["convnext"]):
+            race = make(options, threads)
+            wait(race.futures)
+            ratios += filter(None, [attempt(race, failed)])
+        for name, each in zip(options.passes, zip(*ratios, strict=True), strict=True) if ratios else ():
+            mean = statistics.geometric_mean(each)
+            print(f"{name}, {len(each)} layers: geometric mean {mean:.2f}×, worst {min(each):.2f}×", flush=True)
     if failed:
         raise SystemExit(f"The means leave out what failed: {', '.join(failed)}")
 
