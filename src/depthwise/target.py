@@ -59,8 +59,8 @@ class GpuTarget:
     array_bytes: int | None = None
     # Stores of less than 32 bits are instructions, rather than atomic updates of a word.
     narrow_stores: bool = True
-    # The instructions by which each load from an array is guarded and given its address, where it has no pointers.
-    load_overhead: int = 0
+    # A load cannot be switched off, so a guarded one works out an index of its own and masks it, and then its value.
+    masks_loads: bool = False
     # A barrier may stand inside a loop or a branch.
     nested_barriers: bool = True
     # The turns that a thread's outer loops may take, where the driver would silently end longer ones.

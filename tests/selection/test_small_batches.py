@@ -10,8 +10,11 @@ from cases import LAYOUTS, Case, on_host
 from quantized_cases import QuantizedCase
 
 import depthwise as dw
+from depthwise import runtimes
 from depthwise.engine import compile, dispatch
 from depthwise.kernels import Sizes
+from depthwise.selection import results
+from depthwise.selection.entries import Winner
 
 LAYER = Case((14, 14), 96, (5, 5), padding=((2, 2), (2, 2)), batch=4)
 
@@ -52,6 +55,45 @@ def test_a_plan_for_many_images_compiles_nothing_for_one(simulated, monkeypatch)
     plan = LAYER.plan(x.shape, w, bias, device=simulated)
     monkeypatch.setattr(compile, "_load", lambda *arguments: pytest.fail("a kernel was compiled"))
     assert _groups_for_one_image(plan, x[:1]) == _groups_for_one_image(plan, x)
+
+
+def test_one_long_sequence_gets_the_tiles_of_a_large_batch(simulated):
+    w = np.ones((31, 512), np.float16)
+    shapes = ((1, 500, 512), (1, 65536, 512), (64, 500, 512))
+    short, long, many = (dw.plan(shape, w, layout="NLC", device=simulated).schedule for shape in shapes)
+    assert short != long == many
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_tiny_image_gets_no_schedule_of_last_resort(simulated, layout):
+    case = Case((7, 7), 32, batch=1, layout=layout)
+    assert case.plan(*case.operands(), device=simulated).schedule.name not in ("gather", "im2col")
+
+
+def test_a_result_for_a_small_batch_leaves_large_ones_alone(simulated, own_cache):
+    x, w, bias = LAYER.operands()
+    device, slow = runtimes.get(simulated).device, dw.Schedule("im2col")
+
+    def planned(images):
+        return LAYER.plan(images.shape, w, bias, device=simulated)
+
+    def store(images, schedule):
+        results.store(planned(images)._recipe.problem, device, Winner("rapid", 1, schedule, 1, 2, len(images), 5))
+
+    store(x[:1], slow)
+    assert planned(x[:1]).schedule.name == "im2col" != planned(x).schedule.name
+    store(x, dw.Schedule("patches", unroll=0, lanes=4))
+    assert [planned(each).schedule.name for each in (x[:1], x)] == ["im2col", "patches"]
+
+
+@pytest.mark.parametrize("device", ["opencl", "gles"], indirect=True)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_back_ends_run_the_small_tiles(device, layout, monkeypatch):
+    runtime, case = runtimes.get(device), replace(LAYER, layout=layout, batch=1)
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, is_gpu=True))
+    with trials._launches() as launched:
+        case.verify(device)
+    assert launched and all(recipe.problem.is_lone for recipe in launched)
 
 
 @pytest.mark.parametrize("device", ["simulated", "cuda"], indirect=True)

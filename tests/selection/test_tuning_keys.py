@@ -27,6 +27,7 @@ OTHER_VALUES = {
         "rows": Axis(5, 4),
         "cols": Axis(7, 6),
         "depth": Axis(3, 2),
+        "is_lone": True,
         "weight_dtype": "bfloat16",
         "weight_order": "channels",
         "bias_dtype": "float64",
@@ -129,6 +130,6 @@ def test_every_name_of_format_1():
         '"alignment": 4, "weight_alignment": 8, "wide": true}, "fan_in": 3, "is_flipped": true, '
         '"may_round_weights": true, "is_weight_gradient": true, "scaling": {}, "sums_halves": true, '
         """"planned_as": "Mali-G78", "grad_prologue": ["NormGradient(activation=Activation('relu'))"], """
-        '"depth": {"size": 3, "outputs": 2}}'
+        '"depth": {"size": 3, "outputs": 2}, "is_lone": true}'
     )
     assert key_of(replace(PLAIN, computes="both_gradients")) == key_of(PLAIN) | {"has_both_gradients": True}

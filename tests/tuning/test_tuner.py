@@ -179,7 +179,9 @@ def test_a_greater_effort_races_the_stored_winner(simulated, untimed, monkeypatc
     runtime, problem = runtimes.get(simulated), trials.layer_of(CASE).problem
     outsider = max(heuristics.candidates(problem, runtime.target), key=lambda recipe: recipe.cost())
     results.store(problem, runtime.device, Winner("rapid", 2.4, outsider.schedule, 1, 2, 1, 3))
-    monkeypatch.setattr(harness.Harness, "timer", lambda self, recipe: lambda: 1 if recipe == outsider else 2)
+    monkeypatch.setattr(
+        harness.Harness, "timer", lambda self, recipe: lambda: 1 + (recipe.schedule != outsider.schedule)
+    )
     plan = CASE.plan(*OPERANDS, device=simulated, tune="exhaustive")
     assert plan.schedule == outsider.schedule and "exhaustive tuning" in plan.explain()
 

@@ -60,18 +60,24 @@ class Plan:
             recipe = specialize.select(request, schedule)
         fresh = tuned.winner if tuned and not tuned.was_stored else None
         self._recipe, self._origin = recipe, explain.origin(recipe, runtime, schedule, fresh)
-        planned = (request.problem, runtime)
+        planned = {request.problem: recipe}
+        if is_fixed:  # it must not compile for another batch
+            for_many = request.problem.for_any_batch
+            needs_another = request.problem.is_lone and not schedule
+            planned[for_many] = specialize.loaded_choice(for_many, runtime, None) if needs_another else recipe
+            planned[replace(for_many, is_lone=True)] = recipe
 
         def select(request: Request) -> TunableRecipe[Any]:
             """Keep to the plan's kernel where the arrays allow, whatever has been tuned since."""
-            if (request.problem, request.runtime) == planned:
-                return recipe
+            if request.runtime is runtime and request.problem in planned:
+                return planned[request.problem]
             return specialize.select(request._replace(is_fixed=is_fixed), schedule)
 
         # The weights go to the device now, since the first call may come while a CUDA graph is being captured.
         self._select, constants = select, Constants(runtime)
-        for values in self._weights.arranged(recipe).values():
-            constants.place(values)
+        for each in planned.values():
+            for values in self._weights.arranged(each).values():
+                constants.place(values)
         self._runners = Runners(self._weights, constants, select)
         self._other_contexts = Dispatcher[Runners](_MOST_CONTEXTS, follows_tuning=False)
         self._calls, self._call_count = Dispatcher[calls.Entry](follows_tuning=False), 0

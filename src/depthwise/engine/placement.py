@@ -20,10 +20,12 @@ from depthwise.problem.layer import FULL_ALIGNMENT, Access, WeightOrder
 from depthwise.problem.operands import Extent
 from depthwise.runtimes import Device, DeviceRuntime, Runtime
 from depthwise.runtimes.base import Runner, Stream
+from depthwise.target import GpuTarget
 
 _WEIGHT_ORDERS: tuple[WeightOrder, ...] = ("taps", "channels")
 # This leaves room for the tiles that overhang an image.
 _NARROW_OFFSETS = 2**30
+_LONE_IMAGES, _LONE_OUTPUTS_PER_UNIT = 3, 32768
 
 
 def choose_runtime(x: Tensor, asked: str | Device | None, name: str = "x") -> Runtime:
@@ -142,8 +144,17 @@ class Placement:
                 wide=pixels * max(problem.filters, x_pitch or 0, y_pitch or 0) >= _NARROW_OFFSETS,
             )
         sizes = Sizes.of(layer, x_image, y_image)
-        placed = replace(problem, weight_order=self.order, access=access)
+        placed = replace(problem, weight_order=self.order, access=access, is_lone=self._is_lone(sizes))
         return Request(placed, self.runtime, sizes, stream, is_fixed=is_fixed)
+
+    def _is_lone(self, sizes: Sizes) -> bool:
+        """Say whether a call has so little work that a GPU needs smaller tiles to keep busy."""
+        problem, target = self.layer.problem, self.runtime.target
+        if not (isinstance(target, GpuTarget) and self.runtime.device.is_gpu):
+            return False
+        outputs = sizes.batch * sizes.out_pixels * problem.out_channels
+        most = min(_LONE_IMAGES * problem.outputs_per_image, _LONE_OUTPUTS_PER_UNIT * target.units)
+        return problem.task == "output" and not problem.is_volume and sizes.batch <= _LONE_IMAGES and outputs <= most
 
     def run(self, runners: Runners) -> Runner | None:
         """Compute the operands that are written. Return the runner if it took every array as it was."""

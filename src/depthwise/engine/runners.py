@@ -59,7 +59,7 @@ class Runners:
         requests = [part.request._replace(folded=folded, stream=None) for part in parts]
         select = self._select or specialize.select
         recipes = [select(part.request._replace(folded=folded)) for part in parts]
-        if all(recipe.problem == request.problem for recipe, request in zip(recipes, requests, strict=True)):
+        if [each.problem.for_any_batch for each in recipes] == [each.problem.for_any_batch for each in requests]:
             return load(recipes)
         promoting = _Promoting(load(recipes), lambda: load(list(map(specialize.promoted, requests, recipes))))
         return Runner(promoting, None, promoting.runner.workspace_bytes)

@@ -139,7 +139,9 @@ def _history(problem: Problem, runtime: Runtime) -> _History:
     depth, rows, cols = (replace(axis.with_runtime_size(), pad=0) for axis in problem.axes)
     access = replace(problem.access, alignment=FULL_ALIGNMENT, wide=False)
     key = (
-        replace(problem, depth=depth if problem.is_volume else UNIT_AXIS, rows=rows, cols=cols, access=access),
+        replace(
+            problem.for_any_batch, depth=depth if problem.is_volume else UNIT_AXIS, rows=rows, cols=cols, access=access
+        ),
         runtime,
     )
     is_full = len(_histories) >= _REMEMBERED_LAYERS

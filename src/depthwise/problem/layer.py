@@ -205,6 +205,8 @@ class Problem:
     # These apply to y's gradient where both gradients are computed. The result is zero outside the image.
     grad_prologue: Chain = ()
     depth: Axis = UNIT_AXIS
+    # The kernel is chosen for a lone image, which leaves most of a GPU idle. It still takes any batch.
+    is_lone: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrate the problems in pickled tuning results of 0.1.0, which had two other fields."""
@@ -212,6 +214,10 @@ class Problem:
             state["epilogue"] = chain_of(state.pop("activation"))
             state["computes"] = "weight_gradient" if state.pop("is_weight_gradient") else "output"
         vars(self).update(state)
+
+    @property
+    def for_any_batch(self) -> "Problem":
+        return replace(self, is_lone=False) if self.is_lone else self
 
     @property
     def task(self) -> Task:

@@ -101,6 +101,7 @@ def _problem_key(problem: Problem) -> Json:
         has_both_gradients=(problem.computes == "both_gradients", False),
         grad_prologue=(_chain_key(problem.grad_prologue), []),
         depth=(_axis_key(problem.depth), {"size": 1, "outputs": 1}),
+        is_lone=(problem.is_lone, False),
     )
 
 

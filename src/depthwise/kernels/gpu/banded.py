@@ -82,7 +82,7 @@ class GpuBanded(GpuRecipe):
     summary = "each filter row is a banded matrix, multiplied on tensor cores"
     layouts = ("NHWC", "NCHW")
     optional = ("streams",)
-    any_size_penalty = 1.3
+    any_size_penalty = 0.8
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
@@ -101,7 +101,7 @@ class Estimate:
 
 
 class GpuRecipe(TunableRecipe[GpuTarget]):
-    # Measured: what a size-generic kernel loses beyond its estimate, as real sizes fill large tiles badly.
+    # Measured: a size-generic kernel's time over its estimate, relative to the plain register tiles'.
     any_size_penalty: ClassVar[float] = 1
 
     @property
@@ -137,12 +137,7 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         return 1
 
     def cost(self) -> float:
-        return self._cost(_NOMINAL_VOLUMES if self.problem.is_volume else NOMINAL_BATCH)
-
-    def lone_cost(self) -> float:
-        return self._cost(1)
-
-    def _cost(self, batch: int) -> float:
+        batch = 1 if self.problem.is_lone else _NOMINAL_VOLUMES if self.problem.is_volume else NOMINAL_BATCH
         estimate = self.estimate(batch)
         # Where shared memory is only more global memory, staging through it is a second copy.
         is_wasteful = self.target.advice is not None and estimate.usage.barriers > 0
@@ -194,8 +189,6 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
     def queue(self, usage: Usage, queued: int, moved: float) -> Estimate:
         """Return one unit's part of a launch that moves so many bytes in all."""
         target, resident = self.target, self.capacity(usage)
-        if target.load_overhead:
-            usage = replace(usage, overhead=usage.overhead + target.load_overhead * usage.loads)
         spills = 1 + max(0, usage.registers / target.registers - 1) * 8 + (resident == 0)
         issue = ceil_div(self.group_size, target.warp) * target.warp / target.lanes_per_unit
         return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)

@@ -74,7 +74,7 @@ class GpuInterleaved(GpuRecipe):
     name = "interleaved"
     summary = "tensor cores multiply blocks of 2 pixels × 4 channels, sliding down the rows"
     layouts = ("NHWC",)
-    any_size_penalty = 1.1
+    any_size_penalty = 0.9
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:

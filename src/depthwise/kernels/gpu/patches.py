@@ -37,6 +37,7 @@ class GpuPatches(ChannelRecipe):
     summary = "each group stages a padded patch and the weights in shared memory; each thread sums a tile"
     switches = ("unroll",)
     takes_transposed = False
+    any_size_penalty = 1.2
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
@@ -136,6 +137,12 @@ class GpuPatches(ChannelRecipe):
     def work(self, sizes: Sizes) -> int:
         down = ceil_div(sizes.out_height, self.down * self.rows)
         return sizes.batch * self.chunks * down * ceil_div(sizes.out_width, self.across * self.columns)
+
+    @property
+    def penalty(self) -> float:
+        """Return what was measured beyond the estimate. NVIDIA's OpenGL ES takes twice as long as with `registers`."""
+        by_device = 2.5 if self.target.masks_loads else 1 if self.target.async_copy else 1.15
+        return by_device * (0.9 if self.problem.is_lone else 1.2 if self.problem.taps > 49 else 1)
 
     def usage(self) -> Usage:
         problem, size, counts, warps = self.problem, self.problem.itemsize, self.counts(self.unroll), self.group / 32

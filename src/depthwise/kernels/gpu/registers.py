@@ -22,6 +22,8 @@ from depthwise.target import GpuTarget
 # A thread has so many registers for conditions. Guards beyond them are worked out again in each row, which was
 # measured to cost about this many instructions a load, and less where a thread has more channels.
 _PREDICATES, _LOST_GUARD = 7, 4
+# Measured through OpenGL ES: the instructions of a masked load, and how much longer they make straight-line code.
+_MASKED_LOAD, _MASKED_CODE = 8, 5
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class GpuRegisters(ChannelRecipe):
     def tiles(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         group = min(128, target.max_group)
         widest = 32 if problem.rows.taps == 1 or problem.plane_taps > 49 else 8
+        if target.masks_loads and problem.plane_taps > 25:  # it loops over filter rows, where only columns share loads
+            widest = max(widest, 16)
         depths, heights, widths = slice_choices(problem), tile_sizes(problem.rows, 16), tile_sizes(problem.cols, widest)
         for lanes in lane_choices(problem):
             for span, columns in product(span_choices(problem, lanes), widths):
@@ -99,7 +103,9 @@ class GpuRegisters(ChannelRecipe):
     @property
     def penalty(self) -> float:
         # Textures are left to a tuner or a vendor's table: they gain little on the GPU that the model knows.
-        return 1 + 0.05 * self.weight_image + 0.4 * self.input_image
+        textures = 0.05 * self.weight_image + 0.4 * self.input_image
+        # With no budget of registers to go by, a driver compiles loops over wide vectors unevenly.
+        return 1 + textures + 0.1 * (self.target.masks_loads and not self.unroll and self.lanes > 2)
 
     def usage(self) -> Usage:
         counts = self.counts(self.unroll)
@@ -110,6 +116,9 @@ class GpuRegisters(ChannelRecipe):
         usage = self.usage_of(
             products, reads, guarded, counts.weights_read, counts.live_values, 1, counts.iterations, counts.passes
         )
+        if self.target.masks_loads:
+            overhead = usage.overhead + _MASKED_LOAD * guarded
+            usage = replace(usage, overhead=overhead, unrolled=usage.unrolled * _MASKED_CODE)
         if self.unroll and counts.rows_read > 1 and guarded_places > _PREDICATES:
             return replace(usage, overhead=usage.overhead + _LOST_GUARD * guarded / self.lanes)
         return usage

@@ -16,6 +16,9 @@ from depthwise.kernels.recipe import Sizes, TunableRecipe, group_violation
 from depthwise.problem.layer import Problem
 from depthwise.target import GpuTarget, Target
 
+# With too few threads to hide it, a GPU waits so long for each tap.
+_WAIT_CYCLES = 600
+
 
 @dataclass(frozen=True)
 class Gather(TunableRecipe[Target]):
@@ -40,7 +43,8 @@ class Gather(TunableRecipe[Target]):
     def cost(self) -> float:
         instructions = 8 * self.problem.products_per_image + 120 * self.problem.outputs_per_image
         target = self.target
-        return 2 * instructions / (target.units * target.lanes_per_unit if isinstance(target, GpuTarget) else 4)
+        rate = target.units * target.lanes_per_unit if isinstance(target, GpuTarget) else 4
+        return 2 * instructions / rate + self.problem.is_lone * (self.problem.taps + 4) * _WAIT_CYCLES
 
     def sum_order(self, sizes: Sizes) -> Hashable:
         return written_in(SumOrder.ROW_BY_ROW, self)

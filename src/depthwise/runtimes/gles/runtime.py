@@ -30,8 +30,6 @@ _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|software", re.IGNORECASE)
 _LARGEST_BINDING = 2**30
 # It ends a shader's loops after 65,535 turns in all. This leaves room for those of inner loops.
 _LLVMPIPE_TURNS = 2**14
-# NVIDIA's assembly has an addition, a mask and a multiplication before a guarded load, and a mask after it.
-_LOAD_OVERHEAD = 4
 _MOST_SHARED_BYTES = 32768
 _STAGING_BYTES = 16 << 20
 
@@ -157,12 +155,12 @@ class GlesRuntime(DeviceRuntime):
             arrays=4,
             array_bytes=facts.binding_bytes - facts.binding_alignment,
             narrow_stores=False,
-            load_overhead=_LOAD_OVERHEAD,
+            masks_loads=True,
             nested_barriers=False,
             loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in facts.renderer else None,
             half_arithmetic=True,
             rearranges_arithmetic=True,
-            quick_products=families.QUICK_PRODUCTS,
+            quick_products=families.quick_products(facts.renderer),
         )
         self.target = families.adapted(limits, facts.renderer)
         # The buffers that shaders have used since the last barrier.
