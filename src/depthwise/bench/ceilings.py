@@ -10,7 +10,6 @@ import numpy as np
 
 from depthwise import dtypes, runtimes
 from depthwise.arrays import device as device_arrays
-from depthwise.bench.warming import warm_up
 from depthwise.engine import lower, split
 from depthwise.executable import Buffer
 from depthwise.kernels.common import probes
@@ -28,8 +27,6 @@ _LINES_PER_ITEM = 10
 def _best_seconds(runtime: Runtime, call: Callable[[], object]) -> float:
     call()
     if isinstance(runtime, DeviceRuntime):
-        if runtime.device.is_gpu:
-            warm_up(runtime, [call] * 3)
         return min(runtime.time([call] * 3) for _ in range(_ROUNDS))
 
     def mean(repeats: int) -> float:

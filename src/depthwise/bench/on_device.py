@@ -10,7 +10,6 @@ import numpy as np
 import depthwise as dw
 from depthwise import runtimes
 from depthwise.bench.records import Measurement
-from depthwise.bench.warming import warm_up
 from depthwise.bench.workload import Workload
 
 # Several times the largest L2 caches.
@@ -44,5 +43,5 @@ def measure(workload: Workload) -> Measurement:
         calls.append(partial(plan, x, out=plan(x)))
     if runtime.device.is_gpu:
         calls *= math.ceil(_FEWEST_CALLS / len(calls))
-    warm_up(runtime, calls)
+    runtime.time(calls)
     return replace(checked, seconds=statistics.median(runtime.time(calls) for _ in range(settings.rounds)))

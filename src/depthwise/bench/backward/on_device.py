@@ -13,7 +13,6 @@ from depthwise.bench.backward.comparison import compare
 from depthwise.bench.backward.step import Pass, Step
 from depthwise.bench.on_device import rotation_length
 from depthwise.bench.records import Measurement
-from depthwise.bench.warming import warm_up
 from depthwise.bench.workload import Workload
 
 
@@ -46,7 +45,7 @@ def measure(workload: Workload) -> Measurement:
             outputs[turn] = call(*rotation[turn])
 
         calls = [partial(launch, turn) for turn in range(len(rotation))]
-        warm_up(runtime, calls)
+        runtime.time(calls)
         return statistics.median(runtime.time(calls) for _ in range(settings.rounds))
 
     return compare(checked, step.own_passes(place), {}, lambda passes: [median_seconds(call) for call in passes])

@@ -33,7 +33,12 @@ class CopyProbe(Recipe[GpuTarget]):
     @property
     def bytes_per_item(self) -> int:
         """Return the bytes that are read plus those that are written."""
-        return 32 * _group_size(self.target)
+        return 32 * _group_size(self.target) * self.vectors
+
+    @property
+    def vectors(self) -> int:
+        """Count a thread's vectors. NVIDIA's OpenGL ES starts groups too slowly to keep memory busy with one."""
+        return 4 if self.target.masks_loads else 1
 
     def lower(self, sizes: int, arrays: Mapping[str, Ref], into: ExecutableBuilder) -> None:
         into.launch(self, sizes, (), sizes * self.bytes_per_item / 32, arrays)
@@ -43,7 +48,9 @@ class CopyProbe(Recipe[GpuTarget]):
         source, destination = k.pointer("source", "float32"), k.pointer("destination", "float32", writable=True)
         k.kernel.group_size = _group_size(self.target)
         index = k.let("index", cast(GROUP, "int64") * (self.bytes_per_item // 8) + THREAD * 4)
-        k.store(destination, index, k.load("value", source, index, 4))
+        starts = [index + 4 * k.kernel.group_size * vector for vector in range(self.vectors)]
+        for start, value in zip(starts, [k.load("value", source, start, 4) for start in starts], strict=True):
+            k.store(destination, start, value)
         return k.kernel
 
 

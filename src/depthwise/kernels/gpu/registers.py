@@ -53,7 +53,7 @@ class GpuRegisters(ChannelRecipe):
         group = min(128, target.max_group)
         widest = 32 if problem.rows.taps == 1 or problem.plane_taps > 49 else 8
         if target.masks_loads and problem.plane_taps > 25:  # it loops over filter rows, where only columns share loads
-            widest = max(widest, 16)
+            widest = max(widest, 16 // problem.cols.stride)
         depths, heights, widths = slice_choices(problem), tile_sizes(problem.rows, 16), tile_sizes(problem.cols, widest)
         for lanes in lane_choices(problem):
             for span, columns in product(span_choices(problem, lanes), widths):

@@ -22,6 +22,8 @@ from depthwise.target import GpuTarget
 
 # A larger group would leave a unit too few others to work while it waits for its copies.
 _MOST_BYTES = 76 << 10
+# Measured: with no fused operations to hide its copies, it loses this much to the other schedules beyond its estimate.
+_PLAIN_GRADIENTS = 1.04
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,10 @@ class GpuStagedStrips(EstimatedRecipe):
                 tensors[side] * self.images * ceil_div(self.span * plane, self.copy_widths[side] * self.group_size)
             )
         return Traffic(self.span * min(self.planes) * size, shared_cycles=passes * self.group_size / 32, copies=copies)
+
+    def cost(self) -> float:
+        is_plain = not (self.problem.prologue or self.problem.grad_prologue or self.is_forward)
+        return super().cost() * (_PLAIN_GRADIENTS if is_plain else 1)
 
     def divisions(self, sizes: Sizes) -> list[Division]:
         return [self.divided(min(self.steps, self.steps_down), ceil_div(sizes.batch, self.images))]
