@@ -1,6 +1,6 @@
 """Whole training steps of timm's models: plain `torch.compile`, the back end, and `convert`, eager and compiled.
 
-    python benchmarks/compiled.py --curve 200
+    python benchmarks/compiled.py --curve 250
     python benchmarks/compiled.py --variants eager converted --batches 32 128 256 --graph-batches
     python benchmarks/compiled.py --variants compiled converted-compiled --batches 32 128 --graph-batches
     python benchmarks/compiled.py --device cpu --models mobilenetv2_100 --batches 16
@@ -232,6 +232,7 @@ def compare(group, batch, options, speedups):
     times = {each: [] for each in group}
     for _, worker in itertools.product(range(options.rounds), group):
         times[worker].append(worker.call("time", batch))
+        worker.call("release")  # several large variants do not fit in memory together
     medians, by_variant = (
         {each: statistics.median(times[each]) for each in group},
         {each.variant: each for each in group},
@@ -253,7 +254,6 @@ def compare(group, batch, options, speedups):
             speedups.setdefault(f"{worker.variant}, batch {batch}{', CUDA graphs' * bool(worker.mode)}", []).append(
                 speedup
             )
-        worker.call("release")
 
 
 def show_profile(worker, batch, count):

@@ -28,11 +28,11 @@ def draw(axes, title, speedups, color):
 
 def main():
     page = Path(sys.argv[1]).read_text("utf-8")
-    steps = {f"{row[0]}, batch {row[1]}": row[4] for row in rows_after(page, "### Whole steps")}
+    steps = {f"{row[0]}, batch {row[1].rstrip('†')}": row[4] for row in rows_after(page, "### Whole steps")}
     models = {f"{row[0]} ({row[1]})": row[3] for row in rows_after(page, "### Whole models") if row[0] != "Mean"}
     plt.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "depthwise"})
     shares = [len(steps), len(models)]
-    figure, (upper, lower) = plt.subplots(2, figsize=(8, 5.6), height_ratios=shares, layout="constrained")
+    figure, (upper, lower) = plt.subplots(2, figsize=(8.8, 5.6), height_ratios=shares, layout="constrained")
     draw(upper, "A training step on an H100: speed-up over torch.compile", steps, "#c2491d")
     draw(lower, "A model on two CPU cores: speed-up over LiteRT or ONNX Runtime", models, "#1f5fa8")
     figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None} if sys.argv[2].endswith("svg") else None)
