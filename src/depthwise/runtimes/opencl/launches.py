@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint, c_void_p
 from typing import Any
@@ -44,3 +45,9 @@ class Stopwatch:
 
     def seconds(self) -> float:
         return float(self._events[-1].profile.end - self._events[0].profile.start) * 1e-9 if self._events else 0.0
+
+
+class Timing(threading.local):
+    """Each thread's own stopwatch. Were another thread's launches counted, the wrong ones would get the events."""
+
+    stopwatch: Stopwatch | None = None

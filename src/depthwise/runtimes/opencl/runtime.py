@@ -192,7 +192,7 @@ class OpenClRuntime(DeviceRuntime):
         self.handle, self._context, self._queue = handle, context, None
         self._lock = threading.RLock()
         forks.never_freed_in_children(self)
-        self._stopwatch: launches.Stopwatch | None = None
+        self._timing = launches.Timing()
         has_float64 = "cl_khr_fp64" in handle.extensions.split()
         self.device = Device(
             "opencl",
@@ -224,11 +224,11 @@ class OpenClRuntime(DeviceRuntime):
         return Images(self.context, self.handle, self.record)
 
     def record(self, event: Any) -> None:
-        if self._stopwatch:
-            self._stopwatch.note(event)
+        if stopwatch := self._timing.stopwatch:
+            stopwatch.note(event)
 
     def enqueue(self, queue: Stream, kernel: Any, groups: int, group_size: int) -> None:
-        if self._stopwatch and self._stopwatch.wants_event:
+        if (stopwatch := self._timing.stopwatch) and stopwatch.wants_event:
             self.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, (groups * group_size,), (group_size,)))
         else:
             launches.enqueue(_in_order(queue), kernel, groups * group_size, group_size)
@@ -380,12 +380,12 @@ class OpenClRuntime(DeviceRuntime):
             return stopwatch.seconds() / len(calls)
 
     def _watched(self, calls: Sequence[Callable[[], object]], stopwatch: launches.Stopwatch) -> launches.Stopwatch:
-        self._stopwatch = stopwatch
+        self._timing.stopwatch = stopwatch
         try:
             for call in calls:
                 call()
         finally:
-            self._stopwatch = None
+            self._timing.stopwatch = None
         return stopwatch
 
 
