@@ -6,24 +6,28 @@ import sys
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint, c_void_p
-from typing import Any
+from typing import Any, cast
 
 import pyopencl as cl
 
 
 @functools.cache
-def _enqueue_function() -> Callable[..., int]:
-    # A library's handle also finds the symbols of those that it links to, so this is PyOpenCL's own loader.
-    library = ctypes.CDLL(cl._cl.__file__)
-    function = library.clEnqueueNDRangeKernel
-    function.argtypes = (c_void_p, c_void_p, c_uint, c_void_p, c_void_p, c_void_p, c_uint, c_void_p, c_void_p)
-    return function
+def _enqueue_function() -> Callable[..., int] | None:
+    """Return the function that PyOpenCL itself calls, or None where it cannot be found, as on Windows."""
+    if sys.platform == "win32":
+        return None
+    # On Linux a preloaded library comes first. A library's handle also finds the symbols of those that it links to.
+    for path in (None, cl._cl.__file__) if sys.platform == "linux" else (cl._cl.__file__,):
+        if function := getattr(ctypes.CDLL(path), "clEnqueueNDRangeKernel", None):
+            function.argtypes = (c_void_p, c_void_p, c_uint, c_void_p, c_void_p, c_void_p, c_uint, c_void_p, c_void_p)
+            return cast(Callable[..., int], function)
+    return None
 
 
 def enqueue(queue: Any, kernel: Any, threads: int, group_size: int) -> None:
-    sizes = byref(c_size_t(threads)), byref(c_size_t(group_size))
-    # Windows has no such way to the loader. After an error nothing is enqueued, and PyOpenCL then meets and names it.
-    if sys.platform == "win32" or _enqueue_function()(queue.int_ptr, kernel.int_ptr, 1, None, *sizes, 0, None, None):
+    function, sizes = _enqueue_function(), (byref(c_size_t(threads)), byref(c_size_t(group_size)))
+    # After an error nothing is enqueued, and PyOpenCL then meets and names it.
+    if function is None or function(queue.int_ptr, kernel.int_ptr, 1, None, *sizes, 0, None, None):
         cl.enqueue_nd_range_kernel(queue, kernel, (threads,), (group_size,))
 
 
