@@ -189,10 +189,18 @@ def arg_max(case):
     return case.apply(real.argmax(axis), "arg_max", x, keeps_scale=True, axis=axis, dtype=dtype)
 
 
+def _interpolated(values, axis, outputs, is_aligned):
+    """Interpolate exactly, at positions that are worked out in float32, as ONNX Runtime's are."""
+    size, indices, half = values.shape[axis], np.arange(outputs, dtype=np.float32), np.float32(0.5)
+    aligned = indices * np.float32(size - 1) / np.float32(outputs - 1)
+    positions = aligned if is_aligned else (indices + half) / np.float32(outputs / size) - half
+    return np.apply_along_axis(lambda line: np.interp(positions, np.arange(size), line), axis, values)
+
+
 def resize(case):
     case.graph.rounding = "onnx"  # TFLite's int8 kernel puts its samples elsewhere
     (x, real), size, is_aligned = case.image(), (case.size(2, 5, 16), case.size(3, 8, 25)), bool(case.size(0, 1))
-    expected = _pixels(functional.interpolate(_planes(real), size, mode="bilinear", align_corners=is_aligned))
+    expected = _interpolated(_interpolated(real, 1, size[0], is_aligned), 2, size[1], is_aligned)
     coordinates = "align_corners" if is_aligned else "half_pixel"
     return case.apply(expected, "resize", x, keeps_scale=True, size=size, coordinates=coordinates)
 
