@@ -70,6 +70,15 @@ def test_a_tiny_image_gets_no_schedule_of_last_resort(simulated, layout):
     assert case.plan(*case.operands(), device=simulated).schedule.name not in ("gather", "im2col")
 
 
+def test_gradients_are_the_same_kernels_alone_and_together(simulated):
+    """Otherwise tuning the one would not help the other."""
+    case = replace(LAYER, batch=1)
+    (x, w, _), grad = case.operands(), case.normal(trials.layer_of(case).out_shape)
+    with trials._launches() as launched:
+        case.input_gradient(grad, w, x.shape, device=simulated)
+    assert [recipe.problem.is_lone for recipe in launched] == [False]
+
+
 def test_a_result_for_a_small_batch_leaves_large_ones_alone(simulated, own_cache):
     x, w, bias = LAYER.operands()
     device, slow = runtimes.get(simulated).device, dw.Schedule("im2col")

@@ -154,7 +154,8 @@ class Placement:
             return False
         outputs = sizes.batch * sizes.out_pixels * problem.out_channels
         most = min(_LONE_IMAGES * problem.outputs_per_image, _LONE_OUTPUTS_PER_UNIT * target.units)
-        return problem.task == "output" and not problem.is_volume and sizes.batch <= _LONE_IMAGES and outputs <= most
+        is_forward = problem.task == "output" and not problem.is_flipped
+        return is_forward and not problem.is_volume and sizes.batch <= _LONE_IMAGES and outputs <= most
 
     def run(self, runners: Runners) -> Runner | None:
         """Compute the operands that are written. Return the runner if it took every array as it was."""
