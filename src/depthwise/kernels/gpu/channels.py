@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from depthwise.dtypes import ITEMSIZE
-from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Pointer, all_of, cast, ceil_div
+from depthwise.ir import GROUP, THREAD, Bool, Expr, Int, Kernel, Pointer, all_of, cast, ceil_div
 from depthwise.kernels.common.accessors import Coord, lanes_of
 from depthwise.kernels.common.sum_order import SumOrder, written_in
 from depthwise.kernels.gpu.cost import Usage, blocks_per_run, finishing_instructions, register_use
@@ -200,6 +200,11 @@ class ChannelWriter(TileWriter):
         # This is how many input channels one load brings.
         self.load_width = recipe.x_width
         self.weight_vectors: dict[int, list[Expr]] = {}
+
+    def kernel(self, unroll: int) -> Kernel:
+        with self.thread():
+            (self.sum_unrolled if unroll else self.sum_looped)()
+        return self.k.kernel
 
     @contextmanager
     def thread(self) -> Iterator[None]:

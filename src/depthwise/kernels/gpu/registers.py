@@ -124,13 +124,7 @@ class GpuRegisters(ChannelRecipe):
         return usage
 
     def build(self) -> Kernel:
-        writer = _Writer(self)
-        with writer.thread():
-            if self.unroll:
-                writer.sum_unrolled()
-            else:
-                writer.sum_looped()
-        return writer.k.kernel
+        return _Writer(self).kernel(self.unroll)
 
 
 class _Writer(ChannelWriter):
