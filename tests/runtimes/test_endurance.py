@@ -73,9 +73,10 @@ _DIFFERENT_PROBLEMS = """
 
 @linux_only
 @pytest.mark.full
-@pytest.mark.parametrize(("device", "remembered"), [("cpu", 2100), ("gles", 1100)], indirect=["device"])
-def test_2000_more_problems_take_no_more_memory_once_the_caches_are_full(tmp_path, device, remembered):
-    code = f"        growth(lambda index: convolve(index, {device!r}), {remembered}, 2000)"
+@pytest.mark.parametrize("device", ["cpu", "gles"], indirect=True)
+def test_2000_more_problems_take_no_more_memory_once_the_caches_are_full(tmp_path, device):
+    """The 2,048 calls that are remembered each keep their kernel."""
+    code = f"        growth(lambda index: convolve(index, {device!r}), 2100, 2000)"
     resident, _ = _growth(tmp_path, _DIFFERENT_PROBLEMS + code)
     # The kernels themselves would take eight times that on the CPU, and far more on a GPU.
     assert resident < 16 << 20
