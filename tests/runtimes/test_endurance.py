@@ -74,8 +74,9 @@ _DIFFERENT_PROBLEMS = """
 @linux_only
 @pytest.mark.full
 @pytest.mark.parametrize("device", ["cpu", "gles"], indirect=True)
-def test_2000_more_problems_take_no_more_memory_once_the_caches_are_full(tmp_path, device):
+def test_2000_more_problems_take_no_more_memory_once_the_caches_are_full(tmp_path, device, monkeypatch):
     """The 2,048 calls that are remembered each keep their kernel."""
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")  # it starts its threads at the first shader that is new
     code = f"        growth(lambda index: convolve(index, {device!r}), 2100, 2000)"
     resident, _ = _growth(tmp_path, _DIFFERENT_PROBLEMS + code)
     # The kernels themselves would take eight times that on the CPU, and far more on a GPU.
