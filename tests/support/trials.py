@@ -240,9 +240,13 @@ def choosing(pick):
 
     It yields a list of the schedules that have been picked.
     """
-    picked, taken = [], []
+    picked, spare, taken = [], [], []
 
     def choose(problem, target, schedule=None):
+        # A plan for a small batch goes on to choose for large ones, which the trial may never run.
+        if picked and picked[-1].problem.is_lone and picked[-1].problem.for_any_batch == problem:
+            spare.append(pick(problem, target))
+            return spare[-1]
         picked.append(pick(problem, target))
         taken.append(picked[-1].schedule)
         return picked[-1]
@@ -251,7 +255,7 @@ def choosing(pick):
         yield taken
     ran = [recipe.schedule for recipe in launched]
     assert picked, f"no schedule was asked for, and {ran} ran"
-    assert picked[-1] in launched and set(launched) <= set(picked), f"{taken} were forced, but {ran} ran"
+    assert picked[-1] in launched and set(launched) <= {*picked, *spare}, f"{taken} were forced, but {ran} ran"
 
 
 def forced(name, pick, where=lambda recipe: True):

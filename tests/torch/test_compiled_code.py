@@ -23,5 +23,6 @@ def test_a_permuted_gradient_is_read_where_it_was_computed():
 
     torch.compiler.reset()
     found, codes = inductor_utils.run_and_get_code(gradient, torch.compile(model, backend=compiler.backend))
+    compiler.backend.reset()  # PyTorch has forgotten it, and so would leave its report to later tests
     torch.testing.assert_close(found, gradient(model))
     assert re.search(r"fused_gradients\.default\(\w+, reinterpret_tensor\(", codes[-1])
