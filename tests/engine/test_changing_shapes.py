@@ -16,6 +16,7 @@ import depthwise as dw
 from depthwise import dtypes, reference, runtimes
 from depthwise.engine import compile, dispatch, runners, specialize
 from depthwise.kernels import TunableRecipe
+from depthwise.kernels.gpu.spans_division import reciprocal
 from depthwise.selection import heuristics
 
 SIZES = random.Random(0).sample([(h, w) for h in range(3, 40) for w in range(3, 40)], 200)
@@ -202,6 +203,31 @@ def test_tensor_cores_with_run_time_sizes(device, seed, own_cache):
         for case in trials.cases_for(name, twist, target, rng, job):
             with suppress(trials.NoCandidateError):
                 return trials._Trial(device, case, job, twist, rng).convolve(seed, taken)
+
+
+@on_devices("seed", {seed: seed for seed in range(90)}, cuda=30, simulated=6)
+def test_one_staging_kernel_serves_every_width(device, seed, own_cache):
+    """Planes are staged whole, in strips and in parts of rows, with copies of each width."""
+    rng, name = random.Random(seed), ("spans", "spans", "banded")[seed % 3]
+    trials.skip_without_tensor_cores(runtimes.get(device).target, name)
+    taps, stride, dilation = ((rng.choice(each), rng.choice(each)) for each in ([2, 3, 7], [1, 1, 2], [1, 1, 1, 2]))
+    padding = tuple(
+        (n * apart // 2 + rng.choice([0, 0, 9]), n * apart // 2) for n, apart in zip(taps, dilation, strict=True)
+    )
+    geometry = {"stride": stride, "dilation": dilation, "padding": padding, "multiplier": rng.choice([1, 1, 3])}
+    dtype = rng.choice(["bfloat16", "float16"] + ["float32", "float64"] * (name == "spans"))
+    channels = rng.choice([8, 8, 6, 5])
+    with _always_generic(rng, (5, 10, 20)), trials.forced(name, lambda each: random.Random(seed).choice(each)):
+        for size in [*EDGE_SIZES, (4, 8), (6, 12), (90, 24), (11, 333)]:
+            Case(size, channels, taps, batch=2, layout="NCHW", dtype=dtype, **geometry).verify(device)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 255, 256, 257, 65537, 2**30 + 1, 2**31 - 1])
+def test_reciprocals_divide_exactly(divisor):
+    shift, multiplier = divmod(reciprocal(divisor), 2**32)
+    last = (2**31 - 1) // divisor * divisor
+    for number in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+        assert number * multiplier >> shift == number // divisor
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -44,7 +44,7 @@ OTHER_VALUES = {
         "grad_prologue": (NormGradient(Activation("relu")),),
     },
     Axis: {"size": 20, "outputs": 21, "taps": 3, "stride": 2, "dilation": 4, "pad": -1, "spread": 5, "typical": 41},
-    Access: {"x_pitch": 24, "y_pitch": 32, "alignment": 4, "weight_alignment": 8, "wide": True},
+    Access: {"x_pitch": 24, "y_pitch": 32, "alignment": 4, "weight_alignment": 8, "wide": True, "image_alignment": 8},
     Scaling: {
         "input_zero": 1,
         "output_zero": 2,
@@ -93,8 +93,15 @@ def test_each_field_of_a_problem_changes_the_key(name):
 @pytest.mark.parametrize("place", ["depth", "rows", "cols", "access"])
 def test_each_field_of_an_inner_record_changes_the_key(place):
     record = getattr(PLAIN, place)
-    for name in OTHER_VALUES[type(record)]:
+    for name in OTHER_VALUES[type(record)].keys() - {"image_alignment"}:
         assert key_of(replace(PLAIN, **{place: changed(record, name)})) != key_of(PLAIN), name
+
+
+def test_size_generic_layers_keep_the_keys_of_format_1():
+    """It has no alignment of images, and no typical size under 11."""
+    small, least = (replace(PLAIN, cols=Axis(None, None, typical=typical)) for typical in (6, 11))
+    assert key_of(replace(small, access=Access(image_alignment=8))) == key_of(least)
+    assert key_of(least)["cols"]["typical"] == 11
 
 
 def test_each_chain_of_fused_operations_has_a_key_of_its_own():

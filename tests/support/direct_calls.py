@@ -1,9 +1,11 @@
 """Runs a chosen recipe on seeded arrays for all its problem's operands, which may include fused operations'."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import trials
+from simulator import HOPPER
 from views import View
 
 from depthwise import dtypes, reference, runtimes
@@ -19,11 +21,8 @@ def with_run_time_sizes(problem):
     """Return the size-generic form of a problem."""
     if problem.cols.size is None:
         return problem
-    depth, rows, cols = (specialize.any_size(axis, axis.outputs) for axis in problem.axes)
-    problem = replace(problem, depth=depth) if problem.is_volume else problem
-    pixel = np.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
-    alignment = int(np.gcd(problem.access.alignment, pixel * problem.itemsize))
-    return replace(problem, rows=rows, cols=cols, access=replace(problem.access, alignment=alignment))
+    rows, cols, depth = problem.rows.outputs, problem.cols.outputs, problem.depth.outputs
+    return specialize.generic(problem, SimpleNamespace(target=HOPPER), rows, cols, depth)
 
 
 class Call:

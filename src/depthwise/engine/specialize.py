@@ -154,7 +154,7 @@ def _size_of(problem: Problem) -> tuple[int, ...]:
 
 def any_size(axis: Axis, outputs: float) -> Axis:
     # One of a few values, so that processes agree; and just past a round one, so that large tiles show their waste.
-    power = min(max(round(math.log2(outputs / 1.25)), 3), 8)
+    power = min(max(round(math.log2(outputs / 1.25)), 2), 8)
     return replace(axis.with_runtime_size(), typical=5 * 2**power // 4 + 1)
 
 
@@ -163,8 +163,11 @@ def generic(problem: Problem, runtime: Runtime, out_height: float, out_width: fl
     access = problem.access
     if isinstance(runtime.target, GpuTarget):
         # Only the alignment that every size has, or each class of sizes would need a kernel.
-        pixel = math.gcd(problem.x_pitch, problem.y_pitch) if problem.layout == "NHWC" else 1
-        access = replace(access, alignment=math.gcd(access.alignment, pixel * problem.itemsize))
+        common = math.gcd(access.alignment, math.gcd(problem.x_pitch, problem.y_pitch) * problem.itemsize)
+        if problem.layout == "NHWC":
+            access = replace(access, alignment=common)
+        else:
+            access = replace(access, alignment=math.gcd(common, problem.itemsize), image_alignment=common)
     rows, cols = any_size(problem.rows, out_height), any_size(problem.cols, out_width)
     depth = any_size(problem.depth, out_depth) if problem.is_volume else UNIT_AXIS
     return replace(problem, depth=depth, rows=rows, cols=cols, access=access)

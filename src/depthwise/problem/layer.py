@@ -145,6 +145,8 @@ class Access:
     weight_alignment: int = FULL_ALIGNMENT
     # Whether offsets within one image need 64 bits.
     wide: bool = False
+    # A size-generic NCHW problem has the `alignment` of its rows, and here that of its images.
+    image_alignment: int = 0
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def _axis_key(axis: Axis) -> Json:
         dilation=(axis.dilation, 1),
         pad=(axis.pad, 0),
         spread=(axis.spread, 1),
-        typical=(axis.typical, 1024),
+        typical=(max(axis.typical, 11), 1024),  # smaller planes share the results of these
     )
 
 

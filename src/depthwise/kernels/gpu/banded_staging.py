@@ -9,10 +9,10 @@ In a 3-D layer, adjacent slices of one volume take the place of the images.
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import TypeAlias, TypeVar
 
 from depthwise.ir import THREAD, Bool, Const, Int, Pointer, Type, all_of, ceil_div, lane, maximum, minimum, pack, within
 from depthwise.kernels.common.accessors import Accessor, Channels, Coord, Input
@@ -30,6 +30,7 @@ _MOST_INPUT_BLOCKS = 24
 _PAIRS_IN_FLIGHT = 4
 
 IntT = TypeVar("IntT", int, Int)
+Band: TypeAlias = dict[tuple[int, int], int]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ class Staging:
     rows: int
     blocks: int
     threads: int
+    # What divides a row's width, where that is known only at run time.
+    multiple: int = 1
+
+    @property
+    def by_multiple(self) -> list["Staging"]:
+        """List the variants that a kernel chooses among by the rows' width, from the widest copies down."""
+        problem = self.problem
+        widest = access_width(2, problem.access.image_alignment or 1) if problem.cols.size is None else 1
+        return [replace(self, multiple=each) for each in (8, 4, 2, 1) if each <= widest]
 
     @cached_property
     def grid(self) -> tuple[int, int, int]:
@@ -64,7 +74,7 @@ class Staging:
         return min(self.blocks * BLOCK, self.problem.cols.outputs or self.blocks * BLOCK)
 
     @cached_property
-    def band(self) -> dict[tuple[int, int], int]:
+    def band(self) -> Band:
         """Map each (input block, output block) pair that a tap joins to its distance from the diagonal."""
         cols = self.problem.cols
         joined = {
@@ -75,6 +85,18 @@ class Staging:
             if 0 <= place < self.in_columns
         }
         return {(i, j): i - j * cols.stride for i, j in sorted(joined)}
+
+    @property
+    def narrow_width(self) -> int:
+        """Return the width of the image whose outputs just fill a group's blocks."""
+        return self.blocks * BLOCK * self.problem.cols.stride
+
+    @cached_property
+    def narrow_band(self) -> Band:
+        """Return the part of a size-generic band that an image of `narrow_width` needs, if that is worth its code."""
+        inside = range(self.lead // BLOCK, (self.lead + self.narrow_width) // BLOCK)
+        band = {(i, j): diagonal for (i, j), diagonal in self.band.items() if i in inside}
+        return band if self.problem.cols.size is None and len(band) <= 0.9 * len(self.band) else {}
 
     @cached_property
     def diagonals(self) -> list[int]:
@@ -183,15 +205,15 @@ class Staging:
     @cached_property
     def widths(self) -> tuple[int, int]:
         """Return the elements in each global load, and in each global store."""
-        problem, alignment = self.problem, self.problem.access.alignment
+        problem, alignment = self.problem, max(self.problem.access.alignment, 2 * self.multiple)
         channels = math.gcd(self.channels, problem.channels)
-        out_channels, out_width = channels * problem.multiplier, problem.cols.outputs or 1
+        out_channels, out_width = channels * problem.multiplier, problem.cols.outputs or self.multiple
         if self.is_transposed:
             return access_width(2, alignment, channels, problem.x_pitch), access_width(
                 2, alignment, out_channels, problem.y_pitch
             )
         run = out_channels * self.rows * out_width if self.has_whole_planes else out_width
-        return access_width(2, alignment, problem.cols.size or 1), access_width(2, alignment, run)
+        return access_width(2, alignment, problem.cols.size or self.multiple), access_width(2, alignment, run)
 
     @cached_property
     def x_box(self) -> Box:
@@ -370,8 +392,24 @@ class StagingWriter:
         self.k.store(self.x, THREAD * BLOCK + staging.zeros, zero, staging.x_image // BLOCK >= THREAD)
         self.load_planes()
 
+    def _by_width(self, width: Int, variants: list[Staging], copy: Callable[[Staging], None]) -> None:
+        """Copy with the first of the variants that rows of this width allow."""
+        widest, *others = variants
+        if not others:
+            copy(widest)
+            return
+        with self.k.when(width % widest.multiple < 1):
+            copy(widest)
+            self.copier.flush()
+        with self.k.otherwise():
+            self._by_width(width, others, copy)
+            self.copier.flush()
+
     def load_planes(self) -> None:
-        k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[0]
+        self._by_width(self.source.width, self.staging.by_multiple, self._load_planes)
+
+    def _load_planes(self, staging: Staging) -> None:
+        k, problem, width = self.k, self.problem, staging.widths[0]
         has_every_column = staging.has_whole_rows and staging.in_columns % BLOCK == 0
         tensor, corner = self.source, _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
         lanes = width if staging.is_transposed else 1
@@ -398,7 +436,10 @@ class StagingWriter:
 
     def store(self, tensor: Accessor) -> None:
         """Copy the group's finished results from shared memory to the output."""
-        k, staging, problem, width = self.k, self.staging, self.problem, self.staging.widths[1]
+        self._by_width(tensor.width, self.staging.by_multiple, partial(self._store, tensor))
+
+    def _store(self, tensor: Accessor, staging: Staging) -> None:
+        k, problem, width = self.k, self.problem, staging.widths[1]
         is_run = staging.has_whole_planes and not staging.is_transposed
         corner = _Place(self.first_out_channel, self.first_image, self.top, self.left)
         for at, y, destination, is_wanted in self.walk(tensor, staging.y_box, width, corner):

@@ -169,13 +169,13 @@ class PlaneWriter(TileWriter):
     def __init__(self, recipe: PlaneRecipe) -> None:
         super().__init__(recipe)
         self.recipe = recipe
-        self.row_step, self.column_step = self.k.width, 1
+        self.row_step, self.out_row_step, self.column_step = self.k.width, self.k.out_width, 1
 
     def sum(self, x: Pointer, y: Pointer, w: Pointer, image: Int, channel: Int) -> None:
         """Sum a tile of one output channel. The pointers are to where the planes' first rows are, or would be."""
         k, problem = self.k, self.problem
-        self.x = k.offset("x_tile", x, self.top * k.width + self.ix)
-        self.y = k.offset("y_tile", y, self.out_top * k.out_width + self.ox)
+        self.x = k.offset("x_tile", x, self.top * self.row_step + self.ix)
+        self.y = k.offset("y_tile", y, self.out_top * self.out_row_step + self.ox)
         self.w, self.start = w, [k.output.initial(channel)]
         self.out_corner = Coord(image, k.output.for_channels(channel), self.out_top, self.ox)
         sources = (channel * problem.fan_in // problem.multiplier + summed for summed in range(problem.fan_in))
@@ -204,4 +204,4 @@ class PlaneWriter(TileWriter):
         for column in range(0, len(sums), width):
             wanted = all_of(guard, self.cols.has_output(self.ox, column, k.out_width))
             totals, at = [each[0] for each in sums[column : column + width]], self.out_corner.moved(row, column, width)
-            k.store(self.y, row * k.out_width + column, k.output.finish_each(totals, at, wanted), wanted)
+            k.store(self.y, row * self.out_row_step + column, k.output.finish_each(totals, at, wanted), wanted)

@@ -15,15 +15,17 @@ from depthwise.kernels.gpu.lines import GpuLines
 from depthwise.kernels.gpu.patches import GpuPatches
 from depthwise.kernels.gpu.registers import GpuRegisters
 from depthwise.kernels.gpu.shared import GpuShared
+from depthwise.kernels.gpu.spans import GpuSpans
 from depthwise.kernels.gpu.stacked import GpuStacked
 from depthwise.kernels.portable.gather import Gather
 from depthwise.kernels.portable.im2col import Im2col
 from depthwise.kernels.recipe import TunableRecipe
 from depthwise.problem.layer import Task
 
+_IN_PLANES = (GpuShared, GpuSpans, GpuDirect, GpuLines)
 _ON_TENSOR_CORES = (GpuBanded, GpuInterleaved, GpuStacked)
 BY_TASK: dict[Task, tuple[type[TunableRecipe[Any]], ...]] = {
-    "output": (GpuRegisters, GpuPatches, GpuShared, GpuDirect, GpuLines, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col),
+    "output": (GpuRegisters, GpuPatches, *_IN_PLANES, *_ON_TENSOR_CORES, GpuDots, Gather, Im2col),
     "weight_gradient": (
         GpuGradientRegisters,
         GpuGradientShared,

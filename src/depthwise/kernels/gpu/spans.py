@@ -1,0 +1,149 @@
+"""This GPU schedule for NCHW stages images of any size in shared memory, as `shared` does for a known size.
+
+A row of unknown width may begin at any alignment, but whole rows lie one after another. So a group copies the aligned
+vectors that cover its span of rows, and gathers its results in the same way. The host divides each size among the
+groups, and passes the `Division` to the kernel. Only rows that are too long for one group are copied one by one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Self
+
+from depthwise.dtypes import ITEMSIZE
+from depthwise.ir import (
+    Kernel,
+    ceil_div,
+    shared_size,
+)
+from depthwise.kernels.gpu.cost import Usage, bank_passes
+from depthwise.kernels.gpu.memory import access_width
+from depthwise.kernels.gpu.planes import PlaneRecipe
+from depthwise.kernels.gpu.spans_division import DIVISORS, Division, Room, divide, reciprocal
+from depthwise.kernels.gpu.spans_writer import SpansWriter
+from depthwise.kernels.recipe import Sizes
+from depthwise.problem.layer import FULL_ALIGNMENT, Problem
+from depthwise.target import GpuTarget
+
+# Threads read their tiles an element at a time, so odd widths meet the fewest bank conflicts.
+_COLUMNS = (1, 2, 3, 4, 5, 6, 7, 8)
+_LOOPED_COLUMNS = (7, 8, 15, 16)
+# The staged input has room for the halo of rows that are so many times the typical width.
+_WIDER = 1.5
+
+
+@dataclass(frozen=True)
+class GpuSpans(PlaneRecipe):
+    group: int  # threads in a group
+    planes: int  # the most output channels that a group takes
+
+    name = "spans"
+    summary = "each group stages a span of rows of any width in shared memory; each thread sums a tile"
+
+    @classmethod
+    def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
+        if problem.rows.size is not None:
+            return "it is for size-generic 2-D layers"
+        if problem.is_elementwise:
+            return "its loads reach into other groups' outputs, and a layer of one tap may run in place"
+        if problem.fan_in > 1:
+            return "it does not sum channels together"
+        return super().unsupported_reason(problem, target) if target.async_copy else "it needs asynchronous copies"
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        down, across = problem.rows.spread, problem.cols.spread
+        tiles = [(rows * down, columns * across, 1) for rows, columns in product((1, 2, 4, 6, 8), _COLUMNS)]
+        tiles += [(1, columns, 0) for columns in _LOOPED_COLUMNS if problem.plane_taps > 25]
+        for (rows, columns, unroll), group in product(tiles, (64, 128, 256)):
+            if 4 <= rows * columns <= 64:
+                # Enough planes to give each thread a tile when they have half the typical area.
+                plane = problem.rows.nominal_outputs * problem.cols.nominal_outputs
+                planes = min(ceil_div(2 * group * rows * columns, plane), group, problem.out_channels)
+                yield cls(problem, target, rows, columns, unroll, group, planes)
+
+    @property
+    def group_size(self) -> int:
+        return self.group
+
+    @property
+    def alignments(self) -> tuple[int, int]:
+        return self.problem.itemsize, self.problem.itemsize
+
+    @cached_property
+    def copy_widths(self) -> tuple[int, int]:
+        """Return the elements in each copy of the images, and of the weights."""
+        problem, access = self.problem, self.problem.access
+        return (
+            access_width(problem.itemsize, access.image_alignment or access.alignment, problem.channels),
+            access_width(ITEMSIZE[problem.weight_dtype], access.weight_alignment, problem.filters * problem.taps),
+        )
+
+    @cached_property
+    def room(self) -> Room:
+        rows, cols, vector = self.problem.rows, self.problem.cols, self.copy_widths[0]
+        phases, outputs = self.tilings[0].spacing, self.group * self.rows * self.columns
+        tiles, band = self.group // phases, self.rows * phases
+        width = max(self.columns, min(round(_WIDER * cols.nominal_outputs), tiles * self.columns))
+        x = max(1, rows.reach(max(band, outputs // width))) * max(1, cols.reach(width))
+        spare = 3 * vector  # for each row that is copied by itself
+        x, y = x + max(1, rows.reach(band)) * spare, outputs + band * spare
+        return Room(self.planes, phases, tiles, band, self.columns, x, y, vector)
+
+    @property
+    def zeros(self) -> int:
+        """Count the zeros before the staged input, which straight-line code reads in place of a row of padding."""
+        return self.unroll * ceil_div(self.problem.cols.reach(self.columns), FULL_ALIGNMENT) * FULL_ALIGNMENT
+
+    @property
+    def staged(self) -> tuple[int, int, int]:
+        """Count the elements of input, output and weights that shared memory has room for."""
+        weights = self.planes * self.problem.taps + 2 * self.copy_widths[1]
+        return self.zeros + self.room.x, self.room.y, weights * (self.problem.weight_order == "channels")
+
+    @property
+    def shared_bytes(self) -> int:
+        sizes = (self.problem.itemsize, self.problem.itemsize, ITEMSIZE[self.problem.weight_dtype])
+        return sum(shared_size(count * size) for count, size in zip(self.staged, sizes, strict=True))
+
+    def invalid_reason(self) -> str | None:
+        if self.tilings[0].spacing > self.group:
+            return "a group needs a thread for each phase of the dilation"
+        return self.limit_violation(self.shared_bytes) or super().invalid_reason()
+
+    def division(self, sizes: Sizes) -> Division[int]:
+        return divide(self.problem, self.room, sizes.height, sizes.width, sizes.out_height, sizes.out_width)
+
+    def work(self, sizes: Sizes) -> int:
+        each = self.division(sizes)
+        return sizes.batch * each.chunks * each.strips * each.segments
+
+    def arguments(self, sizes: Sizes) -> tuple[int, ...]:
+        each = self.division(sizes)
+        return *super().arguments(sizes), *each, *(reciprocal(getattr(each, name)) for name in DIVISORS)
+
+    def usage(self) -> Usage:
+        size, warps, width = self.problem.itemsize, self.group / 32, self.copy_widths[0]
+        counts, loads, stores, arithmetic, overhead, registers = self.thread_counts
+        reads, writes, _ = self.warp_addresses(self.tilings[0].nominal_count)
+        moved = sum(self.staged[:2]) * size
+        copies = sum(self.staged[:2]) / width / self.group
+        return Usage(
+            registers=registers,
+            arithmetic=arithmetic,
+            loads=loads + stores + counts.weights_read + 1.5 * copies,
+            overhead=overhead + 130 + 6 * copies,
+            cache_cycles=warps * (loads * bank_passes(reads, size) + stores * bank_passes(writes, size))
+            + warps * counts.weights_read
+            + 2 * moved / 128,
+            sectors=moved / 32,
+            round_trips=1.5,
+            requests=moved / 128,
+            unrolled=self.unroll * arithmetic,
+            barriers=2,
+            shared_bytes=self.shared_bytes,
+        )
+
+    def build(self) -> Kernel:
+        return SpansWriter(self).kernel()
