@@ -59,12 +59,16 @@ def _changed() -> None:
 
 
 def matches(problem: Problem, runtime: Runtime) -> Iterator[Winner]:
-    """Return the stored results whose schedules are legal for the problem, from the greatest effort down.
+    """Yield the stored results whose schedules are legal for the problem, from the greatest effort down.
 
     A small batch that has none of its own takes those for any batch.
     """
-    own = list(_under_key(problem, runtime))
-    return iter(own) if own or not problem.is_lone else _under_key(problem.for_any_batch, runtime)
+    has_own = False
+    for result in _under_key(problem, runtime):
+        has_own = True
+        yield result
+    if problem.is_lone and not has_own:
+        yield from _under_key(problem.for_any_batch, runtime)
 
 
 def _under_key(problem: Problem, runtime: Runtime) -> Iterator[Winner]:
