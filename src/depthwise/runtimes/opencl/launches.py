@@ -24,11 +24,14 @@ def _enqueue_function() -> Callable[..., int] | None:
     return None
 
 
-def enqueue(queue: Any, kernel: Any, threads: int, group_size: int) -> None:
-    function, sizes = _enqueue_function(), (byref(c_size_t(threads)), byref(c_size_t(group_size)))
+def enqueue(queue: Any, kernel: Any, threads: int, group_size: int, wants_event: bool) -> Any:
+    """Enqueue a kernel, and return its event. There may be none unless it is wanted."""
+    function = None if wants_event else _enqueue_function()
+    sizes = byref(c_size_t(threads)), byref(c_size_t(group_size))
     # After an error nothing is enqueued, and PyOpenCL then meets and names it.
     if function is None or function(queue.int_ptr, kernel.int_ptr, 1, None, *sizes, 0, None, None):
-        cl.enqueue_nd_range_kernel(queue, kernel, (threads,), (group_size,))
+        return cl.enqueue_nd_range_kernel(queue, kernel, (threads,), (group_size,))
+    return None
 
 
 class Stopwatch:

@@ -228,11 +228,8 @@ class OpenClRuntime(DeviceRuntime):
             stopwatch.note(event)
 
     def enqueue(self, queue: Stream, kernel: Any, groups: int, group_size: int) -> None:
-        if (stopwatch := self._timing.stopwatch) and stopwatch.wants_event:
-            self.record(cl.enqueue_nd_range_kernel(_in_order(queue), kernel, (groups * group_size,), (group_size,)))
-        else:
-            launches.enqueue(_in_order(queue), kernel, groups * group_size, group_size)
-            self.record(None)
+        wants_event = (stopwatch := self._timing.stopwatch) is not None and stopwatch.wants_event
+        self.record(launches.enqueue(_in_order(queue), kernel, groups * group_size, group_size, wants_event))
 
     def half_arithmetic_fault(self) -> str | None:
         return super().half_arithmetic_fault() or self._half_check
