@@ -38,6 +38,14 @@ def first_filter(vector: Int, lanes: int, filters: int) -> Int:
     return vector * lanes if filters % lanes == 0 else minimum(vector * lanes, filters - lanes)
 
 
+def concatenated(parts: Sequence[Expr]) -> Expr:
+    """Join vectors of one type end to end. Their number must be a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = concatenated(parts[: len(parts) // 2]), concatenated(parts[len(parts) // 2 :])
+    return mix(low, high, range(2 * low.type.lanes))
+
+
 def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
     """Return the columns of a square matrix, by swapping ever smaller blocks across its diagonal."""
     rows, lanes = list(vectors), len(vectors)

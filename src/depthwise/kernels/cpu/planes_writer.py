@@ -28,7 +28,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.accessors import Coord
 from depthwise.kernels.common.builders import ConvolutionBuilder
 from depthwise.kernels.common.windows import origin, taps_inside
-from depthwise.kernels.cpu.packing import first_filter
+from depthwise.kernels.cpu.packing import concatenated, first_filter
 from depthwise.kernels.cpu.tiles import accumulate, chunks
 
 if TYPE_CHECKING:
@@ -215,7 +215,7 @@ class Writer:
             for pixel, count in self.each_square(pixels):
                 at = k.offset("source", source, pixel)
                 runs = [resize(k.load("run", at, start, count), side) for start in starts[first : first + self.native]]
-                rows = [k.widen("widened", k.let("runs", _joined(runs[row::side]))) for row in range(side)]
+                rows = [k.widen("widened", k.let("runs", concatenated(runs[row::side]))) for row in range(side)]
                 for offset, value in enumerate(self.transposed(rows)[:count]):
                     k.store(
                         to, (pixel + offset) * lanes + first, transform(value, pixel + offset) if transform else value
@@ -231,10 +231,3 @@ class Writer:
                     stored = k.let("stored", k.output.round(runs))
                     for lane in range(0, self.native, side):
                         k.store(to, (first + lane + row) * plane, shuffle(stored, range(lane, lane + size)))
-
-
-def _joined(parts: Sequence[Expr]) -> Expr:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return mix(low, high, range(2 * low.type.lanes))

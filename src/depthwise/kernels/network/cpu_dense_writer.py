@@ -23,7 +23,6 @@ from depthwise.ir import (
     dot,
     maximum,
     minimum,
-    mix,
     multiply_add,
     resize,
     select,
@@ -32,6 +31,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.long_sums import carry
 from depthwise.kernels.common.requantization import load_requantization
 from depthwise.kernels.cpu.neon_requantization import requantize_vector
+from depthwise.kernels.cpu.packing import concatenated
 from depthwise.kernels.network.dense import DenseWriter
 from depthwise.problem.folding import Row
 
@@ -142,11 +142,11 @@ class CpuDenseWriter:
             parameters = load_requantization(k, layer, k.bias, channel, vectors * native, vectors * native)
             for place, own in enumerate(sums):
                 rows = (
-                    parameters | {Row.BASE: parameters[Row.BASE] + _joined(highs[place])}
+                    parameters | {Row.BASE: parameters[Row.BASE] + concatenated(highs[place])}
                     if layer.carries
                     else parameters
                 )
-                joined = k.let("sums", _joined(own))
+                joined = k.let("sums", concatenated(own))
                 result = requantize_vector(k, operation.target, layer, joined, rows, k.bias, operation.is_shifted)
                 k.store(y, place * layer.filters, resize(result, filters))
             return
@@ -193,10 +193,3 @@ class CpuDenseWriter:
             value = k.let(f"in_p{place}", bitcast(spread, x.scalar) if depth > 1 else spread)
             for total, weight in zip(own, weights, strict=True):
                 k.assign(total, dot(value, weight, total) if self.layer.scaling else multiply_add(value, weight, total))
-
-
-def _joined(parts: list[Name] | list[Expr]) -> Expr:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return mix(low, high, range(2 * low.type.lanes))
