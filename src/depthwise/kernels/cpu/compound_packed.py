@@ -16,7 +16,7 @@ from depthwise import dtypes
 from depthwise.ir import Kernel, ceil_div
 from depthwise.kernels.common.compound import CompoundRecipe, bias_reason, pixel_axes, pixel_extent
 from depthwise.kernels.cpu.compound_writer import Writer
-from depthwise.kernels.cpu.packing import Window
+from depthwise.kernels.cpu.packing import Window, lanes_violation
 from depthwise.kernels.cpu.tiles import CACHE_LINE, SCRATCH_BYTES, tile_lengths
 from depthwise.kernels.recipe import Sizes, even_splits
 from depthwise.problem.fused import chain_cost
@@ -102,8 +102,8 @@ class CpuCompoundPacked(CompoundRecipe[CpuTarget]):
 
     def invalid_reason(self) -> str | None:
         down, across = self.axes
-        if self.lanes not in (1, 2, 4, 8, 16) or self.lanes > self.problem.filters:
-            return "lanes must be a power of two up to 16, and at most the output channels"
+        if reason := lanes_violation(self.lanes, self.problem.filters):
+            return reason
         if self.problem.layout == "NCHW" and self.block > 1:
             return "in NCHW, block must be 1"
         if self.columns > 32 or self.columns % across.spread or self.strip % down.spread:

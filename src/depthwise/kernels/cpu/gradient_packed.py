@@ -31,7 +31,7 @@ from depthwise.ir import (
 from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms, has_nan
 from depthwise.kernels.common.windows import outputs_inside
-from depthwise.kernels.cpu.packing import Packer, Window, first_filter
+from depthwise.kernels.cpu.packing import Packer, Window, first_filter, lanes_violation
 from depthwise.kernels.cpu.slices import SliceRing, ring_slots
 from depthwise.kernels.cpu.tiles import CACHE_LINE, L1_BYTES, SCRATCH_BYTES, SUMS_IN_FLIGHT, IntT, accumulate
 from depthwise.kernels.recipe import GradientRecipe, Sizes, even_splits
@@ -126,8 +126,8 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
         return ceil_div(self.vectors, self.block)
 
     def invalid_reason(self) -> str | None:
-        if self.lanes not in (1, 2, 4, 8, 16) or self.lanes > self.problem.filters:
-            return "lanes must be a power of two up to 16, and at most the output channels"
+        if reason := lanes_violation(self.lanes, self.problem.filters):
+            return reason
         if max(self.tap_rows * self.tap_columns * self.copies, self.columns, self.block) > 32:
             return "a tile may have at most 32 sums and 32 columns, and a block 32 vectors"
         if self.scratch_bytes > SCRATCH_BYTES:

@@ -33,6 +33,12 @@ class Window:
         return (self.height * self.width | 1) * self.lanes
 
 
+def lanes_violation(lanes: int, filters: int) -> str | None:
+    if lanes not in (1, 2, 4, 8, 16) or lanes > filters:
+        return "lanes must be a power of two up to 16, and at most the output channels"
+    return None
+
+
 def first_filter(vector: Int, lanes: int, filters: int) -> Int:
     """Return a vector's first filter. The last vector overlaps the one before, rather than being narrower."""
     return vector * lanes if filters % lanes == 0 else minimum(vector * lanes, filters - lanes)
