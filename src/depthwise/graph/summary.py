@@ -7,6 +7,7 @@ from depthwise.graph.compiled import Compiled
 from depthwise.graph.form import Node
 from depthwise.graph.passes.rewriting import is_depthwise, is_pointwise
 from depthwise.graph.values import Value
+from depthwise.text import table_lines
 
 _ROUNDS = 20
 _LONGEST_NAME = 32
@@ -70,13 +71,12 @@ def describe(compiled: Compiled, with_times: bool) -> str:
         for row, text in zip(rows, [f"{'µs':>9}", *(f"{each * 1e6:9.1f}" for each in seconds)], strict=True):
             row.append(text)
         totals.append(f"time: {sum(seconds) * 1e3:.3f} ms, as the sum of the nodes'")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     state = sum(initial.nbytes for _, initial in compiled.states)
     pairs = sum(node.operator == "pair" for node in nodes)
     return "\n".join(
         [
             f"{', '.join(map(_tensor, graph.inputs))} on {compiled.runtime.device}",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            *table_lines(rows),
             f"nodes: {len(nodes)}, with {sum(len(node.fused) for node in nodes)} more fused into them; "
             f"{pairs} depthwise + pointwise pairs; {sum(bool(node.in_place) for node in nodes)} in place",
             f"peak memory: {_size(memory.nbytes)}, where the most that is alive at once is {_size(memory.most_alive)}",

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from depthwise.text import table_lines
+
 
 class CompileEntry(NamedTuple):
     """One convolution of a compiled graph."""
@@ -26,8 +28,7 @@ class CompileReport(tuple[CompileEntry, ...]):
             )
             for each in self
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join(table_lines(rows))
 
 
 entries: list[CompileEntry] = []

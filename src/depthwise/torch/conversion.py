@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from depthwise.engine import dispatch
 from depthwise.errors import ArgumentTypeError
+from depthwise.text import table_lines
 from depthwise.torch import bytecode, classes, counting, modules, tracing
 from depthwise.torch.transformers import mixers
 from depthwise.tuning import efforts
@@ -49,9 +50,7 @@ class Report(tuple[Entry | CountedEntry, ...]):
     """An entry for each convolution module. It prints as a table."""
 
     def __str__(self) -> str:
-        rows = [_cells(entry) for entry in self]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join(table_lines([_cells(entry) for entry in self]))
 
 
 def convert(model: _Model, *, tune: str = "off", budget: float | None = None) -> _Model:
