@@ -17,8 +17,8 @@ from flatbuffers import flexbuffers
 from depthwise.cli.detectors import Detector
 from depthwise.cli.labels import Labels, Listed
 from depthwise.cli.model_notes import Notes
+from depthwise.graph.formats.tflite_container import DAMAGE
 
-_DAMAGE = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _LARGEST_LABEL_FILE = 16 << 20
 # The schema's fields, by table.
 _SUBGRAPHS = 3
@@ -86,7 +86,7 @@ def read(content: bytes) -> Notes:
         entries = map(model.Metadata, range(model.MetadataLength()))
         if entry := next((each for each in entries if each.Name() == b"TFLITE_METADATA"), None):
             _add_metadata(notes, model.Subgraphs(0), model.Buffers(entry.Buffer()).DataAsNumpy().tobytes(), content)
-    except _DAMAGE:
+    except DAMAGE:
         return Notes(detector=notes.detector, is_damaged=True)
     return notes
 

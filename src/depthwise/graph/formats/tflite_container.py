@@ -37,6 +37,8 @@ ACTIVATION_NAMES = _names(tflite.ActivationFunctionType)
 TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
 # Those whose data can be read.
 READABLE = ("float32", "float16", "int8", "uint8", "int32", "int64", "bool")
+# What reading a damaged flatbuffer may raise.
+DAMAGE = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _OPERATORS = _names(tflite.BuiltinOperator)
 _OPTIONS = _names(tflite.BuiltinOptions)
 _SCHEMA_VERSION = 3
@@ -56,7 +58,7 @@ def parsing() -> Iterator[None]:
         yield
     except Error:
         raise
-    except (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+    except DAMAGE:
         raise ModelError("the file is truncated or damaged; fetch or export it again") from None
 
 
