@@ -121,7 +121,7 @@ def _power(call: Call) -> Value:
 
 def reduction(operator: str, call: Call, x: Value, axes: Value | list[int] | None) -> Value:
     keepdims, skips_empty = bool(call.integer("keepdims", 1)), call.integer("noop_with_empty_axes", 0)
-    if not axes or (isinstance(axes, Value) and call.tensors.fixed_shape(axes) == (0,)):
+    if call.is_empty(axes):
         return call.apply("identity", x) if skips_empty else call.apply(operator, x, keepdims=keepdims)
     if isinstance(axes, Value) and call.tensors.fixed_shape(axes) is None and not skips_empty:
         # Axes that are computed at load may turn out to be none, which means all. Otherwise this range is empty.

@@ -188,6 +188,10 @@ class Call:
         """Integers that are an attribute in early operator sets, and an input in later ones."""
         return self.integers(name, most) if self.has(name) else self.optional(place)
 
+    def is_empty(self, listed: Value | list[int] | None) -> bool:
+        """Say whether such integers are absent, or known to be none."""
+        return not listed or (isinstance(listed, Value) and self.tensors.fixed_shape(listed) == (0,))
+
     def require(self, name: str, only: int) -> None:
         """Refuse the variants that an integer attribute selects."""
         if (found := self.integer(name, only)) != only:

@@ -45,8 +45,7 @@ def _reshape(call: Call) -> Value:
 
 def _squeeze(call: Call) -> Value:
     axes = call.listed("axes", 1)
-    is_empty = not axes or (isinstance(axes, Value) and call.tensors.fixed_shape(axes) == (0,))
-    return call.apply("squeeze", call[0], axes=None if is_empty else axes)
+    return call.apply("squeeze", call[0], axes=None if call.is_empty(axes) else axes)
 
 
 def _slice(call: Call) -> Value:
