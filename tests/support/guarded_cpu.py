@@ -52,7 +52,7 @@ class _Program(Program):
         source = print_kernel(kernel, "llvm", runtime.target)
         assert not (runtime.guards_scratch and " alloca " in source), "some scratch is left unguarded"
         self.code = jit.Code(jit.object_code(source))
-        self.function = jit.FUNCTION(self.code.address(kernel.name))
+        self.function = ctypes.CFUNCTYPE(None)(self.code.address(kernel.name))
         runtime.kernels += 1
 
     def launch(self, stream, launch, addresses):

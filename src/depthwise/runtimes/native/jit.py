@@ -1,6 +1,5 @@
 """LLVM's view of the host, and machine code for it or for another machine."""
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -16,8 +15,6 @@ from depthwise.runtimes import exits, forks, interrupts
 from depthwise.runtimes.native import arm_features
 from depthwise.target import CpuTarget
 
-# Calls native code without the GIL. Declaring no argument types spares a conversion of each.
-FUNCTION = ctypes.CFUNCTYPE(None)
 _LEVEL = 2
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, -O{_LEVEL}"
 # All that a kernel may call: the heap, fused multiply-adds where the processor has none, and Windows's stack probe.
