@@ -33,9 +33,23 @@ class Window:
         return (self.height * self.width | 1) * self.lanes
 
 
+def lanes_violation(lanes: int, filters: int) -> str | None:
+    if lanes not in (1, 2, 4, 8, 16) or lanes > filters:
+        return "lanes must be a power of two up to 16, and at most the output channels"
+    return None
+
+
 def first_filter(vector: Int, lanes: int, filters: int) -> Int:
     """Return a vector's first filter. The last vector overlaps the one before, rather than being narrower."""
     return vector * lanes if filters % lanes == 0 else minimum(vector * lanes, filters - lanes)
+
+
+def concatenated(parts: Sequence[Expr]) -> Expr:
+    """Join vectors of one type end to end. Their number must be a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = concatenated(parts[: len(parts) // 2]), concatenated(parts[len(parts) // 2 :])
+    return mix(low, high, range(2 * low.type.lanes))
 
 
 def transposed(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
