@@ -213,6 +213,8 @@ EDGES = [
     Case((2, 3, 150), 31, "lines", "bfloat16", silu=False, states=True),
     Case((2, 3, 21), 5, "lines", silu=False, states=True, dilation=7),
     Case((2, 6, 150), 31, "channels", "bfloat16", states=True),
+    Case((3, 2, 1501), 31, "lines", "bfloat16", states=True),
+    Case((40, 1, 44), 10, "lines", dilation=3),
 ]
 
 

@@ -80,9 +80,7 @@ def for_views(
 
 def _fits_in_registers(problem: Causal) -> bool:
     filter = problem.filter
-    # Backward along a line, a thread would compute every sum that its run reaches again, for the SiLU's slope.
-    repeats_sums = problem.is_backward and filter.has_silu and not problem.is_channels_last
-    needs_more = problem.has_ids or filter.dtype == "float64" or repeats_sums
+    needs_more = problem.has_ids or filter.dtype == "float64"
     return not filter.is_wide or (filter.history < _WIDEST_IN_REGISTERS and not needs_more)
 
 

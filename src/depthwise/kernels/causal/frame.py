@@ -237,11 +237,11 @@ class CausalFrame(FilterBuilder):
         outer, inner = (t, channel) if self.problem.is_channels_last else (channel, t)
         return strides[0] * image + strides[1] * outer + inner
 
-    def start_of(self, channel: Int, guard: Bool = True) -> Expr:
+    def start_of(self, channel: Int) -> Expr:
         """What a channel's sums start from."""
         if self.filter.bias_dtype is None:
             return self.zero()
-        return self.widen("start", self.load("bias", self.bias, channel, 1, guard))
+        return self.widen("start", self.load("bias", self.bias, channel))
 
     def is_state(self, t: Int) -> Bool:
         return self.problem.has_initial and within(t + self.filter.history, self.filter.history)

@@ -32,6 +32,9 @@ from depthwise.kernels.causal.frame import Causal, CausalFrame, CausalRecipe, Ca
 from depthwise.kernels.gpu.reduction import Reduction
 from depthwise.target import GpuTarget
 
+# The slopes in each access to shared memory.
+_PASSED = 4
+
 
 class _Line(NamedTuple):
     image: Int
@@ -74,6 +77,13 @@ class CausalLines(CausalRecipe[GpuTarget]):
         has_lead = self.problem.is_backward and self.problem.has_initial
         return ceil_div(self.problem.filter.history, self.columns) * self.columns * has_lead
 
+    @property
+    def helpers(self) -> int:
+        """Count a group's last threads that only pass slopes back, where computing those twice would cost too much."""
+        filter = self.problem.filter
+        passes_slopes = self.problem.is_backward and filter.has_silu and filter.is_wide
+        return ceil_div(filter.history, self.columns) * passes_slopes
+
     def threads_per_line(self, length: Int) -> Int:
         return ceil_div(length + self.lead + (self.access - 1) * self.problem.is_ragged, self.columns * self.runs)
 
@@ -82,7 +92,7 @@ class CausalLines(CausalRecipe[GpuTarget]):
         assert isinstance(per_channel, int)
         if not self.problem.is_backward:
             return Split(ceil_div(per_channel * sizes.dim, self.group), 0, 1)
-        passes = ceil_div(per_channel, self.group)
+        passes = ceil_div(per_channel, self.group - self.helpers)
         # Longer turns spread the folding's cost, as long as they leave enough groups to fill the device.
         parts = ceil_div(passes, max(1, min(self.turns, passes * sizes.dim // (32 * self.target.units))))
         return Split(parts * sizes.dim, parts, ceil_div(passes, parts))
@@ -107,31 +117,69 @@ class CausalLines(CausalRecipe[GpuTarget]):
                 self.store(k, line, t, [taps.output(x, ids, step) for step in range(self.columns)])
 
     def backward(self, k: CausalFrame, per_line: Int) -> None:
-        history = k.filter.history
         channel, part = k.unflatten(cast(GROUP, k.index.scalar), channel=k.dim)
         taps = self.taps(k, channel)
         sums = taps.new_sums()
         with k.loop("turn", 0, k.share) as turn:
-            first, image = k.unflatten(k.let("flat", (k.share * part + turn) * self.group + THREAD), first=per_line)
-            with k.when(image < k.batch):
-                line = _Line(image, channel)
-                starts = self.starts(k, line, first, per_line)
-                loaded = [
-                    (
-                        self.load(k, k.x, k.x_strides, line, t, history, history * k.filter.has_silu),
-                        self.load(k, k.dy, k.dy_strides, line, t, 0, history),
-                    )
-                    for t in starts
-                ]
-                for t, (x_pieces, dy_pieces) in zip(starts, loaded, strict=True):
-                    x, dy = self.window(k, x_pieces, t, line), self.window(k, dy_pieces, t, None)
-                    ids = self.ids(k, image, t, history, history)
-                    slopes = {step: taps.slope(x, ids, step, dy[step]) for step in range(self.columns + history)}
-                    for step in range(self.columns):
-                        taps.accumulate(sums, x, ids, step, slopes[step])
-                    self.store(k, line, t, [taps.input_gradient(slopes, ids, step) for step in range(self.columns)])
+            flat = k.let("flat", (k.share * part + turn) * (self.group - self.helpers) + THREAD)
+            first, image = k.unflatten(flat, first=per_line)
+            (self.passing_slopes if self.helpers else self.alone)(k, taps, sums, _Line(image, channel), first, per_line)
         reduction = Reduction(1, self.group, False, len(sums), ITEMSIZE[k.filter.accumulator], self.group)
         reduction.write(k, sums, lambda _, tap, total: k.store_partial(part, tap, channel, total, True))
+
+    def alone(self, k: CausalFrame, taps: Taps, sums: list[Name], line: _Line, first: Int, per_line: Int) -> None:
+        """Take the gradients of a thread's runs, with every slope that they need."""
+        history = k.filter.history
+        with k.when(line.image < k.batch):
+            starts = self.starts(k, line, first, per_line)
+            loaded = [
+                (
+                    self.load(k, k.x, k.x_strides, line, t, history, history * k.filter.has_silu),
+                    self.load(k, k.dy, k.dy_strides, line, t, 0, history),
+                )
+                for t in starts
+            ]
+            for t, (x_pieces, dy_pieces) in zip(starts, loaded, strict=True):
+                x, dy = self.window(k, x_pieces, t, line), self.window(k, dy_pieces, t, None)
+                ids = self.ids(k, line.image, t, history, history)
+                slopes = {step: taps.slope(x, ids, step, dy[step]) for step in range(self.columns + history)}
+                for step in range(self.columns):
+                    taps.accumulate(sums, x, ids, step, slopes[step])
+                self.store(k, line, t, [taps.input_gradient(slopes, ids, step) for step in range(self.columns)])
+
+    def passing_slopes(
+        self, k: CausalFrame, taps: Taps, sums: list[Name], line: _Line, first: Int, per_line: Int
+    ) -> None:
+        """Do the same for one run without ids, but take the slopes beyond it from the next threads."""
+        history, own = k.filter.history, range(self.columns)
+        passed = k.allocate("passed", k.filter.accumulator, self.group * self.columns, "shared")
+        is_real = k.let_condition("is_real", line.image < k.batch)
+        is_owner = k.let_condition("is_owner", all_of(is_real, self.group - self.helpers > THREAD))
+        [t] = self.starts(k, line, first, per_line)
+        slopes: dict[int, Name] = {step: k.variable(f"slope{step}", k.zero()) for step in own}
+
+        def place(step: int) -> Int:
+            return (THREAD + step // self.columns) * _PASSED + step % self.columns * self.group
+
+        with k.when(is_real):
+            x_pieces = self.load(k, k.x, k.x_strides, line, t, history, 0)
+            dy_pieces = self.load(k, k.dy, k.dy_strides, line, t, 0, 0)
+            x, dy = self.window(k, x_pieces, t, line), self.window(k, dy_pieces, t, None)
+            for step in own:
+                k.assign(slopes[step], taps.slope(x, {}, step, dy[step]))
+            with k.when(is_owner):
+                for step in own:
+                    taps.accumulate(sums, x, {}, step, slopes[step])
+        k.barrier()
+        for step in own[::_PASSED]:
+            k.store(passed, place(step), pack([slopes[step + index] for index in range(_PASSED)]))
+        k.barrier()
+        with k.when(is_owner):
+            window: dict[int, Expr] = {**slopes}
+            for step in range(self.columns, self.columns + history, _PASSED):
+                piece = k.load("later", passed, place(step), _PASSED, first + step // self.columns < per_line)
+                window |= {step + index: lane(piece, index) for index in range(_PASSED)}
+            self.store(k, line, t, [taps.input_gradient(window, {}, step) for step in own])
 
     def taps(self, k: CausalFrame, channel: Int) -> Taps:
         width = k.filter.width

@@ -41,6 +41,7 @@ class CausalWalk(CausalRecipe[GpuTarget]):
     down: int  # and its spans
     registers: int
     span: int  # the most steps in a span
+    fill: int = 8  # the groups for each unit that shorter spans should make
 
     name = "walk"
 
@@ -65,7 +66,7 @@ class CausalWalk(CausalRecipe[GpuTarget]):
     def split(self, sizes: CausalSizes) -> Split:
         length, blocks = sizes.length + self.overrun, ceil_div(sizes.dim, self.channels * self.across)
         # Long spans load less twice, as long as they leave enough groups to fill the device.
-        filling = sizes.batch * length * blocks // (8 * self.target.units * self.down)
+        filling = sizes.batch * length * blocks // (self.fill * self.target.units * self.down)
         spans = ceil_div(length, max(self.steps, min(self.span, filling)))
         span = ceil_div(ceil_div(length, spans), self.steps) * self.steps
         parts = ceil_div(sizes.batch * ceil_div(length, span), self.down)

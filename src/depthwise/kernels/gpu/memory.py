@@ -35,10 +35,8 @@ def widened(k: LayerBuilder, name: str, loaded: Expr) -> list[Expr]:
     return [lane(whole, index) for index in range(loaded.type.lanes)]
 
 
-def load_run(
-    k: LayerBuilder, name: str, pointer: Pointer, index: Int, count: int, width: int, guard: Bool = True
-) -> list[Expr]:
-    vectors = [k.load(name, pointer, index + start, width, guard) for start in range(0, count, width)]
+def load_run(k: LayerBuilder, name: str, pointer: Pointer, index: Int, count: int, width: int) -> list[Expr]:
+    vectors = [k.load(name, pointer, index + start, width) for start in range(0, count, width)]
     return [value for vector in vectors for value in widened(k, name, vector)]
 
 
