@@ -57,6 +57,8 @@ class CausalLines(CausalRecipe[GpuTarget]):
         is_plain = problem.filter.history < 4 and size < 8 and not problem.has_ids
         columns = 8 if size == 2 else 4
         if problem.filter.is_wide:  # a long run spreads the cost of loading the weights and the steps before it
+            if problem.is_backward and problem.filter.has_silu:  # small groups wait less for each other's slopes
+                return cls(problem, target, 8 if is_short else 16, 1, 64, 168, turns=8)
             registers = (128, 255 if size == 2 else 168)[problem.is_backward]
             return cls(problem, target, 8 if is_short else 2 * columns, 1, 128, registers, turns=8)
         if is_short:  # a longer run would lie mostly beyond the line's end

@@ -41,7 +41,6 @@ class CausalWalk(CausalRecipe[GpuTarget]):
     down: int  # and its spans
     registers: int
     span: int  # the most steps in a span
-    fill: int = 8  # the groups for each unit that shorter spans should make
 
     name = "walk"
 
@@ -66,7 +65,9 @@ class CausalWalk(CausalRecipe[GpuTarget]):
     def split(self, sizes: CausalSizes) -> Split:
         length, blocks = sizes.length + self.overrun, ceil_div(sizes.dim, self.channels * self.across)
         # Long spans load less twice, as long as they leave enough groups to fill the device.
-        filling = sizes.batch * length * blocks // (self.fill * self.target.units * self.down)
+        # Backward, each group's folding costs so much that one wave of them is best.
+        groups = (4 if self.problem.is_backward else 8) * self.target.units
+        filling = sizes.batch * length * blocks // (groups * self.down)
         spans = ceil_div(length, max(self.steps, min(self.span, filling)))
         span = ceil_div(ceil_div(length, spans), self.steps) * self.steps
         parts = ceil_div(sizes.batch * ceil_div(length, span), self.down)

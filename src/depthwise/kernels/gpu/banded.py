@@ -27,7 +27,7 @@ from depthwise.kernels.gpu.banded_writer import BandedWriter
 from depthwise.kernels.gpu.cost import (
     NOMINAL_BATCH,
     Estimate,
-    GpuRecipe,
+    SizeAwareRecipe,
     Usage,
     finishing_instructions,
     no_tensor_cores_reason,
@@ -43,11 +43,10 @@ _MOST_PASSES = 128
 _RESIDENT_BLOCKS = 36
 # The most registers in which the next images may wait.
 _MOST_HELD = 64
-_USUAL_VARIANT = 3
 
 
 @dataclass(frozen=True)
-class GpuBanded(GpuRecipe):
+class GpuBanded(SizeAwareRecipe):
     channels: int  # a group's input channels
     images: int  # a group's images, or slices of a volume
     rows: int  # a group's output rows
@@ -60,7 +59,7 @@ class GpuBanded(GpuRecipe):
     summary = "each filter row is a banded matrix, multiplied on tensor cores"
     layouts = ("NHWC", "NCHW")
     optional = ("streams",)
-    any_size_penalty = 0.8
+    any_size_penalty = 0.85
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
@@ -68,10 +67,13 @@ class GpuBanded(GpuRecipe):
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        height, widths = problem.rows.nominal_outputs, tile_extents(problem.cols, BLOCK, (4, 8))
+        height = problem.rows.nominal_outputs
+        widths = tile_extents(problem.cols, BLOCK, (4, 8) if problem.cols.size else (2, 4, 8))
         heights = {*tile_extents(problem.rows, 1, (32, 64)), min(height, 16), min(height, 8)}
         depths = (1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32)
-        for channels, images, rows, blocks in product(depths, (1, 2, 4, 8, 16), sorted(heights), widths):
+        # Images of changing sizes come in small batches.
+        stacks = (1, 2, 4, 8, 16) if problem.cols.size else (1, 2, 4)
+        for channels, images, rows, blocks in product(depths, stacks, sorted(heights), widths):
             channels = min(channels, problem.channels)
             tiles = ceil_div(images * rows, TILE_ROWS)
             tasks = channels * problem.multiplier * tiles
@@ -157,7 +159,7 @@ class GpuBanded(GpuRecipe):
 
     @property
     def held_registers(self) -> int:
-        return self.staging.x_box.passes * self.staging.widths[0] if self.streams else 0
+        return self.staging.x_passes() * self.staging.widths[0] if self.streams else 0
 
     @property
     def shared_bytes(self) -> int:
@@ -167,25 +169,31 @@ class GpuBanded(GpuRecipe):
     def invalid_reason(self) -> str | None:
         if reason := self.staging.invalid_reason() or self.limit_violation(self.shared_bytes):
             return reason
-        if self.staging.x_box.passes + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
+        if self.staging.x_passes() + self.staging.y_box.passes + self.table_box.passes > _MOST_PASSES:
             return "its threads are too few for what they stage"
         if self.streams and (not self.staging.is_transposed or self.held_registers > _MOST_HELD):
             return f"streams is for NHWC, and for images that wait in at most {_MOST_HELD} registers of each thread"
         return None
 
-    def usage(self) -> Usage:
+    def usage_at(self, sizes: Sizes) -> Usage:
         problem, staging, rows = self.problem, self.staging, self.problem.rows
         pairs, singles = self.matrix_products
+        tiles, in_blocks = float(self.tiles), float(staging.in_blocks)
+        if problem.cols.size is None:
+            tiles = ceil_div(sizes.out_height * self.images, TILE_ROWS) / ceil_div(sizes.out_height, self.rows)
+        if is_narrow := bool(staging.narrow_band) and sizes.width <= staging.narrow_width:
+            share = len(staging.narrow_band) / len(staging.band)
+            pairs, singles, in_blocks = pairs * share, singles * share, len(staging.inner_blocks)
         covered = ceil_div(TILE_ROWS, self.images) * rows.stride
         iterations = problem.depth.taps * (
             rows.taps
             if self.unrolls_rows
             else min(rows.taps, rows.products_inside() / rows.nominal_outputs + min(covered, rows.nominal_size) / 2)
         )
-        own = ceil_div(self.out_channels, self.warps) * ceil_div(self.tiles, self.sharers)
-        tasks, table_loads = self.out_channels * self.tiles, 0 if self.is_resident else len(self.staging.diagonals)
-        # Rows of an unknown width are mostly even.
-        outputs, moved = 4 * self.blocks, staging.by_multiple[-_USUAL_VARIANT:][0].usage()
+        own = ceil_div(self.out_channels, self.warps) * math.ceil(tiles / self.sharers)
+        tasks, table_loads = self.out_channels * tiles, 0 if self.is_resident else len(self.staging.diagonals)
+        variant = next(each for each in staging.by_multiple if sizes.width % each.multiple == 0)
+        outputs, moved = 4 * self.blocks, variant.usage(is_narrow=is_narrow)
         return Usage(
             registers=max(
                 moved.registers,
@@ -199,11 +207,11 @@ class GpuBanded(GpuRecipe):
             + own * (iterations * (pairs + singles) + outputs * (2.5 + finishing_instructions(problem))),
             loads=moved.loads
             + 3 * self.table_box.passes
-            + own * (iterations * (staging.in_blocks / 2 + table_loads) + outputs / 2),
+            + own * (iterations * (in_blocks / 2 + table_loads) + outputs / 2),
             overhead=moved.overhead + 4 * self.table_box.passes + own * (40 + 5 * iterations),
             cache_cycles=moved.cache_cycles
             + 3 * self.table_box.passes * self.warps
-            + tasks * (iterations * (2 * staging.in_blocks + table_loads) + outputs / 2 * staging.store_passes),
+            + tasks * (iterations * (2 * in_blocks + table_loads) + outputs / 2 * staging.store_passes),
             sectors=moved.sectors + self.out_channels * problem.taps / 16,
             round_trips=moved.round_trips + self.table_box.passes / 8 + own * iterations / 25,
             requests=moved.requests,
@@ -212,12 +220,13 @@ class GpuBanded(GpuRecipe):
             matrix_cycles=tasks * iterations * (pairs + 0.8 * singles),
         )
 
-    def estimate(self, batch: int) -> Estimate:
+    def estimate_at(self, sizes: Sizes) -> Estimate:
         """Count each stack as a group. One that streams waits for memory, and fills its table, only for its first."""
-        stacks = self.staging.stacks(batch, self.problem.depth.nominal_outputs)
+        stacks = self.staging.stacks(sizes.batch, sizes.out_depth)
+        estimate = super().estimate_at(sizes)
         if not self.streams or stacks <= self.streams:
-            return super().estimate(batch)
-        usage, rounds = self.usage(), ceil_div(stacks, self.streams)
+            return estimate
+        usage, rounds = estimate.usage, ceil_div(stacks, self.streams)
         spared = (1 - 1 / rounds) * self.table_box.passes
         usage = replace(
             usage,
@@ -226,7 +235,8 @@ class GpuBanded(GpuRecipe):
             cache_cycles=usage.cache_cycles - 3 * spared * self.warps,
             round_trips=usage.round_trips / rounds,
         )
-        return self.queue(usage, rounds * self.queued(batch), batch * self.problem.bytes_per_image)
+        moved = estimate.memory_bytes * estimate.queued * self.target.units
+        return self.queue(usage, rounds * estimate.queued, moved)
 
     def work(self, sizes: Sizes) -> int:
         tiles = ceil_div(sizes.out_width, self.blocks * BLOCK) * ceil_div(sizes.out_height, self.rows)

@@ -46,12 +46,12 @@ class Staging:
     # What divides a row's width, where that is known only at run time.
     multiple: int = 1
 
-    @property
+    @cached_property
     def by_multiple(self) -> list["Staging"]:
         """List the variants that a kernel chooses among by the rows' width, from the widest copies down."""
         problem = self.problem
         widest = access_width(2, problem.access.image_alignment or 1) if problem.cols.size is None else 1
-        return [replace(self, multiple=each) for each in (8, 4, 2, 1) if each <= widest]
+        return [*(replace(self, multiple=each) for each in (8, 4, 2) if each <= widest), self]
 
     @cached_property
     def grid(self) -> tuple[int, int, int]:
@@ -91,12 +91,24 @@ class Staging:
         """Return the width of the image whose outputs just fill a group's blocks."""
         return self.blocks * BLOCK * self.problem.cols.stride
 
+    @property
+    def inner_blocks(self) -> range:
+        """Return the input blocks that such an image fills. The others are the halo."""
+        return range(self.lead // BLOCK, min((self.lead + self.narrow_width) // BLOCK, self.in_blocks))
+
     @cached_property
     def narrow_band(self) -> Band:
-        """Return the part of a size-generic band that an image of `narrow_width` needs, if that is worth its code."""
-        inside = range(self.lead // BLOCK, (self.lead + self.narrow_width) // BLOCK)
-        band = {(i, j): diagonal for (i, j), diagonal in self.band.items() if i in inside}
-        return band if self.problem.cols.size is None and len(band) <= 0.9 * len(self.band) else {}
+        """Return the part of a size-generic band that needs no halo, or nothing if there is no such part."""
+        band = {(i, j): diagonal for (i, j), diagonal in self.band.items() if i in self.inner_blocks}
+        return band if self.problem.cols.size is None and band != self.band else {}
+
+    @property
+    def column_parts(self) -> tuple[range, list[range]]:
+        """Return the input blocks that are always staged, and those that a narrow image does without."""
+        if self.is_transposed or not self.narrow_band:
+            return range(self.in_blocks), []
+        inner = self.inner_blocks
+        return inner, [side for side in (range(inner.start), range(inner.stop, self.in_blocks)) if side]
 
     @cached_property
     def diagonals(self) -> list[int]:
@@ -215,9 +227,12 @@ class Staging:
         run = out_channels * self.rows * out_width if self.has_whole_planes else out_width
         return access_width(2, alignment, problem.cols.size or self.multiple), access_width(2, alignment, run)
 
-    @cached_property
-    def x_box(self) -> Box:
-        columns = self.in_blocks * BLOCK
+    def x_passes(self, is_narrow: bool = False) -> int:
+        inner, halo = self.column_parts
+        return sum(self.x_box(blocks).passes for blocks in (inner, *halo * (not is_narrow)))
+
+    def x_box(self, blocks: range) -> Box:
+        columns = len(blocks) * BLOCK
         if self.is_transposed:
             return Box((self.channels // self.widths[0], columns // 2, self.in_rows, self.in_images), self.threads)
         return Box((columns // self.widths[0], self.in_rows, self.channels, self.in_images), self.threads)
@@ -232,9 +247,9 @@ class Staging:
             return Box((channels * self.y_strides[0] // width, 1, 1, self.images), self.threads)
         return Box((self.out_columns // width, self.rows, channels, self.images), self.threads)
 
-    def usage(self, stores: bool = True) -> Usage:
+    def usage(self, stores: bool = True, is_narrow: bool = False) -> Usage:
         problem, (x_width, y_width) = self.problem, self.widths
-        x_passes, y_passes, warps = self.x_box.passes, self.y_box.passes * stores, self.threads / 32
+        x_passes, y_passes, warps = self.x_passes(is_narrow), self.y_box.passes * stores, self.threads / 32
         read = self.in_images * self.channels * self.in_rows * min(self.in_columns, problem.cols.nominal_size)
         written = stores * self.images * self.channels * problem.multiplier * self.rows * self.out_columns
         if self.is_transposed:
@@ -406,20 +421,36 @@ class StagingWriter:
             self.copier.flush()
 
     def load_planes(self) -> None:
-        self._by_width(self.source.width, self.staging.by_multiple, self._load_planes)
+        self._by_width(self.source.width, self.staging.by_multiple, self._load_parts)
 
-    def _load_planes(self, staging: Staging) -> None:
+    @property
+    def needs_halo(self) -> Bool:
+        """Test whether the group must use the whole band, rather than its narrow part."""
+        return not self.staging.narrow_band or maximum(self.left, self.source.width - self.staging.narrow_width) > 0
+
+    def _load_parts(self, staging: Staging) -> None:
+        inner, halo = self.staging.column_parts
+        self._load_blocks(staging, inner)
+        if halo:
+            self.copier.flush()
+            with self.k.when(self.needs_halo):
+                for side in halo:
+                    self._load_blocks(staging, side)
+                self.copier.flush()
+
+    def _load_blocks(self, staging: Staging, blocks: range) -> None:
         k, problem, width = self.k, self.problem, staging.widths[0]
         has_every_column = staging.has_whole_rows and staging.in_columns % BLOCK == 0
-        tensor, corner = self.source, _Place(self.first_channel, self.first_image, self.in_top, self.in_left)
+        skipped = blocks.start * BLOCK
+        tensor, corner = self.source, _Place(self.first_channel, self.first_image, self.in_top, self.in_left + skipped)
         lanes = width if staging.is_transposed else 1
-        for at, x, source, is_wanted in self.walk(tensor, staging.x_box, width, corner):
-            iy, ix = self.in_top + at.row, self.in_left + at.column
+        for at, x, source, is_wanted in self.walk(tensor, staging.x_box(blocks), width, corner):
+            iy, ix = self.in_top + at.row, corner.column + at.column
             has_row = all_of(
                 self.exists(tensor, at.image, at.channel), staging.has_every_row or iy < self.source.height
             )
             is_real = [all_of(has_row, has_every_column or within(ix + side, self.source.width)) for side in (0, 1)]
-            index = self.x_index(at.channel, at.image, at.row) + at.column
+            index = self.x_index(at.channel, at.image, at.row) + at.column + skipped
             # Channels beyond the tensor are staged as zeros, so the operands of any real channel will do for them.
             channels = tensor.for_channels(minimum(self.first_channel + at.channel, tensor.channels - lanes), lanes)
             first = self.coord(tensor, at.image, channels, iy, ix)

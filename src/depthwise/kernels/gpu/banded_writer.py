@@ -171,19 +171,18 @@ class BandedWriter:
                     else:
                         self.multiply(sums, band, row_index(kz, each), blocks)
 
-        narrow = self.staging.narrow_band
-        is_narrow = bool(narrow) and all_of(data.left < 1, k.width <= self.staging.narrow_width)
-        with k.when(is_narrow):
-            add_rows(narrow)
-        with k.unless(is_narrow):
+        with k.when(data.needs_halo):
             add_rows(self.staging.band)
+        with k.unless(data.needs_halo):
+            add_rows(self.staging.narrow_band)
         self.finish(slot, tile, start, sums)
 
     def multiply(self, sums: list[Name], band: Band, index: Expr, weights: dict[int, Expr]) -> None:
-        k, blocks = self.k, self.staging.in_blocks
-        used = sorted({i - i % 2 for i, _ in band})
+        k, staging = self.k, self.staging
+        staged = range(staging.in_blocks) if band is staging.band else staging.inner_blocks
+        used = sorted({i - (i - staged.start) % 2 for i, _ in band})
         matrices = {
-            i: k.load_matrices(f"in_b{i}", self.data.x, index + i * BLOCK, 4 if i + 1 < blocks else 2) for i in used
+            i: k.load_matrices(f"in_b{i}", self.data.x, index + i * BLOCK, 4 if i + 1 in staged else 2) for i in used
         }
         for i, loaded in matrices.items():
             for j, total in enumerate(sums):

@@ -4,6 +4,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from statistics import fmean
 from typing import ClassVar, TypeVar
 
 from depthwise.ir import ceil_div
@@ -17,8 +19,9 @@ from depthwise.target import GpuTarget
 NOMINAL_BATCH, _NOMINAL_VOLUMES = 48, 3
 # Not fitted: it is just enough that a tile which stores whole words wins wherever there is one.
 _ATOMIC_STORES = 8
-# A size-generic kernel is chosen for planes of so many times its typical height and width.
-_SIZE_FACTORS = (0.65, 0.8, 0.95, 1.1, 1.25)
+# A size-generic kernel is chosen for the sides that networks have near its typical one: so many quarters of the power
+# of two below it, plus so many pixels.
+_USUAL_SIDES = ((4, 0), (4, 1), (5, 0), (6, 0), (7, 0))
 BuilderT = TypeVar("BuilderT", bound=LayerBuilder)
 
 
@@ -146,7 +149,10 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
             penalty *= self.any_size_penalty
         if self.builds_slowly:  # it is a last resort, and then the shortest code wins
             penalty *= self.straight_products**2
-        return penalty * (1 + 2 * is_wasteful) * estimate.cycles(Rates()) / batch
+        return penalty * (1 + 2 * is_wasteful) * self.estimated_cycles(estimate, batch) / batch
+
+    def estimated_cycles(self, estimate: Estimate, batch: int) -> float:
+        return estimate.cycles(Rates())
 
     @property
     def straight_products(self) -> int:
@@ -182,8 +188,8 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         sizes = self.nominal_sizes(batch)
         if self.problem.rows.size is not None or self.problem.computes != "output":
             return ceil_div(self.work(sizes), self.target.units)
-        scaled = [_scaled(sizes, by) for by in _SIZE_FACTORS]
-        work = sum(map(self.work, scaled)) / sum(each.out_pixels for each in scaled) * sizes.out_pixels
+        usual = usual_sizes(self.problem, batch)
+        work = _wary_mean(self.work(each) / each.out_pixels for each in usual) * sizes.out_pixels
         return math.ceil(work / self.target.units)
 
     def queue(self, usage: Usage, queued: int, moved: float) -> Estimate:
@@ -194,15 +200,55 @@ class GpuRecipe(TunableRecipe[GpuTarget]):
         return Estimate(usage, queued, max(1, min(resident, queued)), moved / target.units / queued, issue, spills)
 
 
+class SizeAwareRecipe(GpuRecipe):
+    """Is the base of schedules in which what a size-generic kernel's group does depends on the size."""
+
+    @abstractmethod
+    def usage_at(self, sizes: Sizes) -> Usage: ...
+
+    def usage(self) -> Usage:
+        return self.usage_at(self.nominal_sizes(1))
+
+    def estimate_at(self, sizes: Sizes) -> Estimate:
+        moved = sizes.batch * self.problem.bytes_per_image * sizes.out_pixels / self.nominal_sizes(1).out_pixels
+        return self.queue(self.usage_at(sizes), ceil_div(self.work(sizes), self.target.units), moved)
+
+    def estimate(self, batch: int) -> Estimate:
+        return self.estimate_at(self.nominal_sizes(batch))
+
+    def estimated_cycles(self, estimate: Estimate, batch: int) -> float:
+        if self.problem.rows.size is not None:
+            return super().estimated_cycles(estimate, batch)
+        usual = usual_sizes(self.problem, batch)
+        each_pixel = _wary_mean(self.estimate_at(each).cycles(Rates()) / each.out_pixels for each in usual)
+        return each_pixel * self.nominal_sizes(1).out_pixels
+
+
+def _wary_mean(values: Iterable[float]) -> float:
+    """Return a mean that leans towards the largest, so that a kernel which is very slow on some sizes loses."""
+    return math.cbrt(fmean(value**3 for value in values))
+
+
 def nominal_sizes(problem: Problem, batch: int) -> Sizes:
     depth, rows, cols = problem.axes
     plane = rows.nominal_size, cols.nominal_size, rows.nominal_outputs, cols.nominal_outputs
     return Sizes(batch, 0, 0, *plane, depth.nominal_size, depth.nominal_outputs)
 
 
-def _scaled(sizes: Sizes, factor: float) -> Sizes:
-    plane = ("height", "width", "out_height", "out_width")
-    return sizes._replace(**{name: round(getattr(sizes, name) * factor) for name in plane})
+@lru_cache(maxsize=8)
+def usual_sizes(problem: Problem, batch: int) -> list[Sizes]:
+    """List the sizes that a size-generic kernel is chosen for."""
+
+    def side(axis: Axis, quarters: int, more: int) -> tuple[int, int]:
+        outputs = (axis.nominal_outputs - 1) * quarters // 5 + more
+        return ceil_div(outputs * axis.stride, axis.spread), outputs
+
+    usual = []
+    for each in _USUAL_SIDES:
+        (height, out_height), (width, out_width) = side(problem.rows, *each), side(problem.cols, *each)
+        plane = {"height": height, "width": width, "out_height": out_height, "out_width": out_width}
+        usual.append(nominal_sizes(problem, batch)._replace(**plane))
+    return usual
 
 
 def tile_extents(axis: Axis, unit: int, largest: Iterable[int]) -> list[int]:

@@ -158,7 +158,7 @@ class GpuGradientBanded(GpuGradientRecipe):
             return reason
         if self.out_channels % self.own or self.sums > _MOST_SUMS:
             return f"own must divide a group's output channels, and a thread may keep at most {_MOST_SUMS} sums"
-        passes = sum(staging.x_box.passes for staging in self.stagings)
+        passes = sum(staging.x_passes() for staging in self.stagings)
         return "its threads are too few for what they stage" if passes > _MOST_PASSES else None
 
     def usage(self) -> Usage:

@@ -17,7 +17,7 @@ from depthwise.ir import (
     ceil_div,
     shared_size,
 )
-from depthwise.kernels.gpu.cost import Usage, bank_passes
+from depthwise.kernels.gpu.cost import SizeAwareRecipe, Usage, bank_passes, usual_sizes
 from depthwise.kernels.gpu.memory import access_width
 from depthwise.kernels.gpu.planes import PlaneRecipe
 from depthwise.kernels.gpu.spans_division import DIVISORS, Division, Room, divide, reciprocal
@@ -31,10 +31,12 @@ _COLUMNS = (1, 2, 3, 4, 5, 6, 7, 8)
 _LOOPED_COLUMNS = (7, 8, 15, 16)
 # The staged input has room for the halo of rows that are so many times the typical width.
 _WIDER = 1.5
+# The guards of so many columns stay in registers.
+_PREDICATES = 5
 
 
 @dataclass(frozen=True)
-class GpuSpans(PlaneRecipe):
+class GpuSpans(SizeAwareRecipe, PlaneRecipe):
     group: int  # threads in a group
     planes: int  # the most output channels that a group takes
 
@@ -53,15 +55,16 @@ class GpuSpans(PlaneRecipe):
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        down, across = problem.rows.spread, problem.cols.spread
+        down, across, usual = problem.rows.spread, problem.cols.spread, usual_sizes(problem, 1)
         tiles = [(rows * down, columns * across, 1) for rows, columns in product((1, 2, 4, 6, 8), _COLUMNS)]
         tiles += [(1, columns, 0) for columns in _LOOPED_COLUMNS if problem.plane_taps > 25]
         for (rows, columns, unroll), group in product(tiles, (64, 128, 256)):
             if 4 <= rows * columns <= 64:
-                # Enough planes to give each thread a tile when they have half the typical area.
-                plane = problem.rows.nominal_outputs * problem.cols.nominal_outputs
-                planes = min(ceil_div(2 * group * rows * columns, plane), group, problem.out_channels)
-                yield cls(problem, target, rows, columns, unroll, group, planes)
+                # Enough planes to give each thread a tile at the least usual size, or, if weights are many, at another.
+                for sizes in (usual[0], usual[-2])[: 1 + (problem.taps > 25)]:
+                    plane = ceil_div(sizes.out_height, rows) * ceil_div(sizes.out_width, columns)
+                    planes = min(max(1, group // plane), problem.out_channels)
+                    yield cls(problem, target, rows, columns, unroll, group, planes)
 
     @property
     def group_size(self) -> int:
@@ -123,20 +126,29 @@ class GpuSpans(PlaneRecipe):
         each = self.division(sizes)
         return *super().arguments(sizes), *each, *(reciprocal(getattr(each, name)) for name in DIVISORS)
 
-    def usage(self) -> Usage:
-        size, warps, width = self.problem.itemsize, self.group / 32, self.copy_widths[0]
-        counts, loads, stores, arithmetic, overhead, registers = self.thread_counts
-        reads, writes, _ = self.warp_addresses(self.tilings[0].nominal_count)
-        moved = sum(self.staged[:2]) * size
-        copies = sum(self.staged[:2]) / width / self.group
+    def usage_at(self, sizes: Sizes) -> Usage:
+        problem, each, size = self.problem, self.division(sizes), self.problem.itemsize
+        counts, loads, stores, arithmetic, _, registers = self.thread_counts
+        tiles = each.planes * each.down * each.across
+        warps = ceil_div(tiles, 32)
+        busy = 32 * warps / self.group
+        if self.unroll == 0:  # a warp goes through every filter row that any of its threads needs
+            share = min(problem.rows.taps, sizes.height) / counts.iterations
+            loads, arithmetic = loads * share, arithmetic * share
+        rows = min(problem.rows.reach(each.down * self.rows), sizes.height)
+        columns = min(problem.cols.reach(each.across * self.columns), sizes.width)
+        written = problem.out_channels * sizes.out_pixels / (each.chunks * each.strips * each.segments)
+        elements = ceil_div(each.planes, problem.multiplier) * rows * columns + written + each.planes * problem.taps
+        moved, copies = elements * size, elements / self.room.vector / self.group
+        # A pass that a bank conflict adds was measured to cost twice what the model takes a first one to.
+        reads, writes = (2 * passes - 1 for passes in self.bank_passes(sizes, each, min(32, tiles)))
+        guarded = max(0, self.tilings[1].counts[0] - _PREDICATES) / self.tilings[1].counts[0]
         return Usage(
             registers=registers,
-            arithmetic=arithmetic,
-            loads=loads + stores + counts.weights_read + 1.5 * copies,
-            overhead=overhead + 130 + 6 * copies,
-            cache_cycles=warps * (loads * bank_passes(reads, size) + stores * bank_passes(writes, size))
-            + warps * counts.weights_read
-            + 2 * moved / 128,
+            arithmetic=busy * arithmetic,
+            loads=busy * (loads + stores + counts.weights_read) + 1.5 * copies,
+            overhead=busy * (3 * counts.rows_read + guarded * loads + stores) + 200 + 6 * copies,
+            cache_cycles=warps * (loads * reads + stores * writes + counts.weights_read) + 2 * moved / 128,
             sectors=moved / 32,
             round_trips=1.5,
             requests=moved / 128,
@@ -144,6 +156,20 @@ class GpuSpans(PlaneRecipe):
             barriers=2,
             shared_bytes=self.shared_bytes,
         )
+
+    def bank_passes(self, sizes: Sizes, each: Division[int], threads: int) -> tuple[int, int]:
+        """Count the passes through shared memory of each of the first warp's loads, and of each of its stores."""
+        problem, reads, writes = self.problem, [], []
+        for thread in range(threads):
+            rest, column_tile = divmod(thread, each.across)
+            plane, row_tile = divmod(rest, each.down)
+            oy, ox = self.tilings[0].first_output(row_tile), column_tile * self.columns
+            assert isinstance(oy, int)
+            iy = plane // problem.multiplier * sizes.height + oy * problem.rows.stride // problem.rows.spread
+            reads.append(iy * (each.x_pitch or sizes.width) + ox * problem.cols.stride // problem.cols.spread)
+            writes.append((plane * sizes.out_height + oy) * (each.y_pitch or sizes.out_width) + ox)
+        size = problem.itemsize
+        return bank_passes([at * size for at in reads], size), bank_passes([at * size for at in writes], size)
 
     def build(self) -> Kernel:
         return SpansWriter(self).kernel()
