@@ -85,10 +85,41 @@ def test_a_family_gives_the_stock_results_on_our_kernels(family, place):
 
 
 @families("lfm2", among=FEW)
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"padding": 4}, {"prefill_chunk_size": 5}], ids=str)
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"padding": 4}], ids=str)
 def test_ways_to_generate(family, options, place):
     ours, stock = pair(family, place)
     assert_close(generate(ours, **options), generate(stock, **options))
+
+
+@families("lfm2", among=FEW)
+def test_chunked_prefill(family, place):
+    ours, stock = pair(family, place)
+    if transformers.__version__ == OLDEST and family in ("mamba", "mamba2"):
+        # This version's `generate` looks for `past_key_values`, and these families call their cache `cache_params`.
+        for model in (stock, ours):
+            with pytest.raises(ValueError, match="Cannot use prefill chunking without a cache"):
+                generate(model, prefill_chunk_size=5)
+    else:
+        assert_close(generate(ours, prefill_chunk_size=5), generate(stock, prefill_chunk_size=5))
+
+
+@families("lfm2", among=FEW)
+def test_chunks_that_are_fed_through_the_cache(family, place):
+    @torch.no_grad()
+    def logits(model):
+        names = inspect.signature(model.forward).parameters
+        name = next(each for each in ("cache", "cache_params", "past_key_values") if each in names)
+        cache, found = None, []
+        # Two chunks are shorter than the filter, and the single step is a decoding step.
+        for chunk in tokens(model).split([2, 5, 1, 3], dim=1):
+            result = model(chunk, use_cache=True, **{name: cache})
+            cache = result[name]
+            found.append(result.logits)
+        return found
+
+    ours, stock = pair(family, place)
+    assert_close(logits(ours), logits(stock))
+    assert kernels_of(lambda: logits(ours)) == {"ours"}
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
