@@ -265,6 +265,28 @@ def test_a_decorator_without_functools_wraps(monkeypatch):
     assert kernels_of(lambda: generate(ours)) == {"ours"}
 
 
+def test_a_filter_in_a_wrapper_like_pefts():
+    class Wrapper(torch.nn.Module):
+        """PEFT puts one in place of each of its `modules_to_save`."""
+
+        def __init__(self, layer):
+            super().__init__()
+            self.saved = torch.nn.ModuleDict({"default": layer})
+
+        def __getattr__(self, name):
+            if name in ("weight", "bias", "kernel_size"):
+                return getattr(self.saved["default"], name)
+            return super().__getattr__(name)
+
+    stock = build("lfm2")
+    first_mixer(stock).conv = Wrapper(first_mixer(stock).conv)
+    ours = dwt.convert(copy.deepcopy(stock))
+    for work in (train, generate):
+        assert kernels_of(lambda work=work: work(ours)) == {"ours"}
+        assert_close(work(ours), work(stock))
+    assert [*map(type, dwt.revert(ours).modules())] == [*map(type, stock.modules())]
+
+
 def test_a_mixer_under_a_hook_like_accelerates():
     model = build("lfm2")
     mixer = first_mixer(model)

@@ -42,7 +42,8 @@ def _base(cls: type) -> type | None:
 
 
 def is_mixer(module: nn.Module) -> bool:
-    has_filter = any(isinstance(child, nn.Conv1d) and child.groups > 1 for child in module.children())
+    # The filter need not be a child: PEFT puts a layer that it trains inside a wrapper.
+    has_filter = any(isinstance(each, nn.Conv1d) and each.groups > 1 for each in module.modules())
     return has_filter and _base(original(type(module))) is not None
 
 
