@@ -159,6 +159,25 @@ def test_errors_are_laxs(w, padding):
         layer(ours, padding=padding)(X, w)
 
 
+@pytest.mark.parametrize(
+    ("strides", "lhs_dilation", "rhs_dilation"),
+    [((0, 1), None, None), ((1, 1), (1,), None), ((1, 1), (1, 1, 2), None), ((1, 1), None, (1,))],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_errors_that_lax_finds_only_when_it_compiles(strides, lhs_dilation, rhs_dilation):
+    for conv in (stock, ours):
+        with pytest.raises(ValueError, match=r"expects (window to have positive stride|\w+-dilation factors)"):
+            conv(X, W, strides, [(1, 1)] * 2, lhs_dilation, rhs_dilation, NHWC, 4)
+
+
+def test_floats_are_refused_after_a_call_with_equal_integers():
+    layer(ours, stride=1)(X, W)
+    for conv in (stock, ours):
+        with pytest.raises(TypeError, match="integer"):
+            layer(conv, stride=1.0)(X, W)
+
+
 @pytest.mark.parametrize("numbers", [NHWC, NCHW])
 def test_no_image_is_copied_around_the_calls(numbers):
     x, w = (X, W) if numbers == NHWC else (X.transpose(0, 3, 1, 2), W.transpose(3, 2, 0, 1))

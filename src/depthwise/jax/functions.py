@@ -34,9 +34,10 @@ def conv_general_dilated(
     The arguments, the result's type and the errors are `jax.lax`'s. Sums are made in float32, or for float64 data in
     float64, whatever the `precision`.
     """
-    options = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers, feature_group_count)
-    options += (batch_group_count, precision, preferred_element_type, out_sharding)  # type: ignore[assignment]
-    return _convolve(lhs, rhs, _hashable(options))
+    geometry = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers)
+    groups = (feature_group_count, batch_group_count)
+    options = _hashable((*geometry, *groups, precision, preferred_element_type, out_sharding))
+    return _convolve(lhs, rhs, options, tuple(map(type, jax.tree.leaves(options))))
 
 
 def _hashable(value: Any) -> Any:
@@ -48,8 +49,9 @@ def _hashable(value: Any) -> Any:
 
 
 # A repeated call outside `jit` finds its compiled program here, and is not traced again.
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _convolve(lhs: jax.Array, rhs: jax.Array, options: tuple[Any, ...]) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _convolve(lhs: jax.Array, rhs: jax.Array, options: tuple[Any, ...], types: tuple[type, ...]) -> jax.Array:
+    """`types` is in the cache's key, since a stride of 1.0, which JAX refuses, equals one of 1."""
     return call_converted(jax.lax.conv_general_dilated, lhs, rhs, *options)
 
 

@@ -28,12 +28,16 @@ _MOST_OVERHANGING_WEIGHTS = 4096
 def is_depthwise(lhs: Any, rhs: Any, result: Any, params: Params) -> bool:
     """Say whether the kernels take a convolution, given the types of its arrays and the primitive's parameters."""
     sizes = (*lhs.shape, *rhs.shape, *result.shape)
-    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    windows = [params[name] for name in ("window_strides", "lhs_dilation", "rhs_dilation")]
+    steps = [step for window in windows for step in window]
     pads = [pad for pair in params["padding"] for pad in pair]
     # Sizes may be symbolic, for `jax.export`.
     if not all(isinstance(number, int | np.integer) for number in (*sizes, *steps, *pads)):
         return False
     if not 1 <= lhs.ndim - 2 <= LARGEST_RANK or 0 in sizes:
+        return False
+    # JAX finds these mistakes only when it lowers its own convolution.
+    if any(len(window) != lhs.ndim - 2 for window in windows) or min(steps) < 1:
         return False
     if any(each.dtype.name not in dtypes.FLOATS for each in (lhs, rhs, result)):
         return False
