@@ -91,6 +91,9 @@ NESTED = {
     "cond": lambda x, w: lax.cond(x.sum() > 0, stock, lambda x, w: -stock(x, w), x, w),
     "custom_jvp": _with_jvp,
     "custom_vjp": _with_vjp,
+    "linear_call": lambda x, w: jax.custom_derivatives.linear_call(
+        lambda w, x: stock(x, w), lambda w, grad: 7 * stock(grad, w), lax.stop_gradient(w), x
+    ),
 }
 
 
@@ -188,6 +191,13 @@ def test_convert_passes_any_arguments_and_results():
     assert (converted.__name__, converted.__doc__) == (model.__name__, model.__doc__)
     with pytest.raises(dw.ArgumentTypeError, match="function is 3"):
         dwj.convert(3)
+
+
+def test_a_converted_function_can_be_sent_to_another_process():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    converted = dwj.convert(lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, NHWC, 4))
+    dwj.convert(jax.jit(stock))(X, W)  # which fills the cache of rewritten jaxprs
+    assert_all_ours(cloudpickle.loads(cloudpickle.dumps(converted)), stock, X, W)
 
 
 def test_a_converted_jitted_function_is_compiled_once(monkeypatch):

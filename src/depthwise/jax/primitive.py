@@ -4,6 +4,7 @@ It has the same parameters and types. Each rule is JAX's own, with the convoluti
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,8 +27,13 @@ def _replace(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=depthwise_conv_p) if is_ours else eqn
 
 
-# It calls a function with the given arguments, and with each depthwise convolution in it replaced.
-call_converted = Rewriter(_replace).call
+_rewriter = Rewriter(_replace)
+
+
+# A function is pickled by its name. The rewriter's bound method would bring its cache, which cannot be pickled.
+def call_converted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function with each depthwise convolution in it replaced."""
+    return _rewriter.call(function, *args, **kwargs)
 
 
 def _transpose_lhs(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> Any:

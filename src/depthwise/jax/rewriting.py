@@ -10,7 +10,7 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 # These parameters hold custom derivative rules, which give their jaxpr only when it is first needed.
-_LAZY_JAXPRS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk")
+_LAZY_JAXPRS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "transpose_thunk")
 # It marks the place of an array among a function's results.
 _ARRAY = object()
 
