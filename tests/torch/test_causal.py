@@ -167,6 +167,14 @@ def test_only_padding_may_share_an_index(needs_gradients):
     assert torch.equal(state, before)
 
 
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_every_row_is_padding_if_the_state_has_no_entries(place, needs_gradients):
+    x, w, bias, state = layer(place)
+    with torch.set_grad_enabled(needs_gradients):
+        y = causal_conv1d_update(x, state[:0], w, bias, conv_state_indices=torch.tensor([-1, 0], device=place))
+    assert torch.equal(y, torch.zeros_like(x))
+
+
 def test_an_update_has_gradients(place):
     x, w, bias, state = layer(place, length=2)
     positions, indices = torch.tensor([[5, 1], [1, -1]], device=place)

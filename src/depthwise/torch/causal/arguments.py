@@ -61,6 +61,12 @@ def _check_optional(
             raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}; it must be {axes} = {shape}")
 
 
+def _check_states(name: str, states: Any, x: torch.Tensor, weight: torch.Tensor, dilation: int) -> None:
+    if states is not None:
+        axes, shape = f"(batch, dim, {_history_name(dilation)})", (*x.shape[:2], history_of(weight, dilation))
+        _check_optional(name, states, FLOATS, x, axes, shape)
+
+
 def _check_filter(x: torch.Tensor, weight: Any, bias: Any, dilation: int) -> None:
     _check_tensor("weight", weight, FLOATS, x)
     dim, shape = x.shape[1], weight.shape
@@ -97,15 +103,12 @@ def check_convolution(
     if x.ndim != 3:
         raise ArgumentError(f"x has shape {tuple(x.shape)}; it must be (batch, dim, seqlen)")
     _check_filter(x, weight, bias, dilation)
-    batch, dim, length = x.shape
-    _check_optional("seq_idx", seq_idx, INTEGERS, x, "(batch, seqlen)", (batch, length))
-    if initial_states is not None or final_states_out is not None:
-        axes, shape = f"(batch, dim, {_history_name(dilation)})", (batch, dim, history_of(weight, dilation))
-        _check_optional("initial_states", initial_states, FLOATS, x, axes, shape)
-        _check_optional("final_states_out", final_states_out, FLOATS, x, axes, shape)
-        if final_states_out is not None:
-            _check_writable("final_states_out", final_states_out)
-            refuse_freed(final_states_out=final_states_out)
+    _check_optional("seq_idx", seq_idx, INTEGERS, x, "(batch, seqlen)", (x.shape[0], x.shape[2]))
+    _check_states("initial_states", initial_states, x, weight, dilation)
+    _check_states("final_states_out", final_states_out, x, weight, dilation)
+    if final_states_out is not None:
+        _check_writable("final_states_out", final_states_out)
+        refuse_freed(final_states_out=final_states_out)
 
 
 def check_storage(x: Any, weight: Any, bias: Any, seq_idx: Any, initial_states: Any) -> None:
@@ -153,8 +156,7 @@ def check_distinct(indices: list[int], entries: int) -> None:
 
 def check_gradients(dy: Any, dfinal: Any, x: torch.Tensor, weight: torch.Tensor, dilation: int) -> None:
     _check_optional("dy", dy, FLOATS, x, "x's shape", tuple(x.shape))
-    axes, shape = f"(batch, dim, {_history_name(dilation)})", (*x.shape[:2], history_of(weight, dilation))
-    _check_optional("dfinal", dfinal, FLOATS, x, axes, shape)
+    _check_states("dfinal", dfinal, x, weight, dilation)
     refuse_freed(dy=dy, dfinal=dfinal)
 
 
@@ -162,8 +164,7 @@ def check_backward_buffers(x: torch.Tensor, weight: torch.Tensor, dout: Any, dfi
     _check_tensor("dout", dout, FLOATS, x)
     for name, tensor in (("dout", dout), ("dx", dx)):
         _check_optional(name, tensor, FLOATS, x, "x's shape", tuple(x.shape))
-    shape = (*x.shape[:2], weight.shape[1] - 1)
-    _check_optional("dfinal_states", dfinal_states, FLOATS, x, "(batch, dim, width - 1)", shape)
+    _check_states("dfinal_states", dfinal_states, x, weight, 1)
     if dx is not None:
         _check_writable("dx", dx)
         refuse_freed(dx=dx)

@@ -57,6 +57,8 @@ def final_states(x: Tensor, ids: Tensor | None, initial: Tensor | None, history:
 def state_history(state: Tensor, positions: Tensor | None, indices: Tensor | None, history: int) -> Tensor:
     """A copy of the steps of a decoding state that the next output reads. An index out of range reads any entry."""
     if indices is not None:
+        if not state.shape[0]:
+            return state.new_zeros(indices.shape[0], state.shape[1], history)
         state = state[indices.clamp(0, state.shape[0] - 1)]
     if positions is None or not history:
         return state[..., state.shape[2] - history :].clone()

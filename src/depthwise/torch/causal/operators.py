@@ -38,9 +38,8 @@ def _(
     wants_final: bool,
     dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    return calls.new_result(x), calls.new_states(
-        x, arguments.history_of(weight, dilation)
-    ) if wants_final else x.new_empty(0)
+    final = calls.new_states(x, arguments.history_of(weight, dilation)) if wants_final else x.new_empty(0)
+    return calls.new_result(x), final
 
 
 @torch.library.custom_op("depthwise::causal_conv1d_backward", mutates_args=())
