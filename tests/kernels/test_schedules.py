@@ -95,8 +95,8 @@ def test_no_schedule_or_twist_is_left_out(device, computes):
 
 
 def test_a_layer_that_may_run_in_place_gets_no_loads_that_overlap_other_threads_stores():
-    assert "lines" in trials.schedules(trials.HOPPER)
-    assert "lines" not in trials.schedules(trials.HOPPER, twist="in_place")
+    assert {"lines", "spans"} <= set(trials.schedules(trials.HOPPER))
+    assert not {"lines", "spans"} & set(trials.schedules(trials.HOPPER, twist="in_place"))
 
 
 @pytest.mark.parametrize("job", trials.JOBS[:3])

@@ -265,7 +265,7 @@ def test_a_decorator_without_functools_wraps(monkeypatch):
     assert kernels_of(lambda: generate(ours)) == {"ours"}
 
 
-def test_a_filter_in_a_wrapper_like_pefts():
+def test_a_filter_in_a_wrapper_like_pefts(monkeypatch):
     class Wrapper(torch.nn.Module):
         """PEFT puts one in place of each of its `modules_to_save`."""
 
@@ -284,7 +284,10 @@ def test_a_filter_in_a_wrapper_like_pefts():
     for work in (train, generate):
         assert kernels_of(lambda work=work: work(ours)) == {"ours"}
         assert_close(work(ours), work(stock))
+    assert statuses(ours) == {"converted"}
     assert [*map(type, dwt.revert(ours).modules())] == [*map(type, stock.modules())]
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", TOO_OLD)
+    assert_is_left(stock, f"transformers is {TOO_OLD}")
 
 
 def test_a_mixer_under_a_hook_like_accelerates():

@@ -73,12 +73,12 @@ def convert(model: _Model, *, tune: str = "off", budget: float | None = None) ->
 
 
 def _convert_mixers(model: nn.Module) -> set[nn.Module]:
-    """Return the children of those that must stay as transformers made them."""
+    """Return the modules inside those that must stay as transformers made them."""
     left, messages = set[nn.Module](), set[str]()
     for mixer in filter(mixers.is_mixer, _modules(model).values()):
         cls = mixers.original(_class(mixer))
         if reason := mixers.why_unsupported(cls) or mixers.why_bypassed(mixer):
-            left.update(mixer.children())
+            left.update(mixer.modules())
             messages.add(mixers.warning(cls, reason))
         elif not isinstance(mixer, mixers.ConvertedMixer):
             _set_class(mixer, mixers.converted(cls))
@@ -129,18 +129,19 @@ def report(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Report:
 
 def _entries(model: nn.Module) -> dict[nn.Module, Entry]:
     owners = {child: (owner, name) for owner in _modules(model).values() for name, child in owner.named_children()}
+    # A mixer reads its filter's weights, even through a wrapper.
+    mixer_of = {each: mixer for mixer in filter(mixers.is_mixer, model.modules()) for each in mixer.modules()}
     entries = {}
     for name, module in _convolutions(model):
         is_converted = _is_converted(module)
         # A converted layer that was lazy, or has been pruned or moved, may not suit the kernels after all.
         reason = (_why_not_depthwise(module) or _why_unsuited(module)) if is_converted else _obstacle(module)
-        if not reason and module in owners:
+        if not reason and (mixer := mixer_of.get(module)) is not None:
+            is_converted = isinstance(mixer, mixers.ConvertedMixer)
+            reason = mixers.why_unsupported(mixers.original(_class(mixer))) or mixers.why_bypassed(mixer)
+        elif not reason and module in owners:
             owner, attribute = owners[module]
-            if mixers.is_mixer(owner):
-                is_converted = isinstance(owner, mixers.ConvertedMixer)
-                reason = mixers.why_unsupported(mixers.original(_class(owner))) or mixers.why_bypassed(owner)
-            else:
-                reason = bytecode.why_bypassed(type(owner), attribute)
+            reason = bytecode.why_bypassed(type(owner), attribute)
         status: _Status = "left" if reason else "converted" if is_converted else "convertible"
         entries[module] = Entry(name, type(module).__name__, status, reason)
     return entries

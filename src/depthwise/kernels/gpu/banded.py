@@ -69,7 +69,9 @@ class GpuBanded(SizeAwareRecipe):
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         height = problem.rows.nominal_outputs
         widths = tile_extents(problem.cols, BLOCK, (4, 8) if problem.cols.size else (2, 4, 8))
-        heights = {*tile_extents(problem.rows, 1, (32, 64)), min(height, 16), min(height, 8)}
+        heights = set(tile_extents(problem.rows, 1, (32, 64) if problem.cols.size else (8, 16, 32, 64)))
+        if problem.cols.size:
+            heights |= {min(height, 16), min(height, 8)}
         depths = (1, 2, 4, 8) if problem.layout == "NCHW" else (8, 16, 32)
         # Images of changing sizes come in small batches.
         stacks = (1, 2, 4, 8, 16) if problem.cols.size else (1, 2, 4)

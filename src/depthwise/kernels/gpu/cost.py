@@ -104,7 +104,7 @@ class Estimate:
 
 
 class GpuRecipe(TunableRecipe[GpuTarget]):
-    # Measured: a size-generic kernel's time over its estimate, relative to the plain register tiles'.
+    # Measured: a size-generic kernel's time over its estimate, relative to that of `registers`.
     any_size_penalty: ClassVar[float] = 1
 
     @property
@@ -237,7 +237,9 @@ def nominal_sizes(problem: Problem, batch: int) -> Sizes:
 
 @lru_cache(maxsize=8)
 def usual_sizes(problem: Problem, batch: int) -> list[Sizes]:
-    """List the sizes that a size-generic kernel is chosen for."""
+    """List the sizes that a kernel is chosen for."""
+    if problem.rows.size is not None:
+        return [nominal_sizes(problem, batch)]
 
     def side(axis: Axis, quarters: int, more: int) -> tuple[int, int]:
         outputs = (axis.nominal_outputs - 1) * quarters // 5 + more

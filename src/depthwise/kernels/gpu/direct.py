@@ -34,6 +34,7 @@ class GpuDirect(PlaneRecipe):
     summary = "each thread sums a tile of one plane, straight from global memory"
     optional = ("slices",)
     takes_volumes = True
+    any_size_penalty = 1.3
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:

@@ -37,7 +37,6 @@ class GpuPatches(ChannelRecipe):
     summary = "each group stages a padded patch and the weights in shared memory; each thread sums a tile"
     switches = ("unroll",)
     takes_transposed = False
-    any_size_penalty = 1.2
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:

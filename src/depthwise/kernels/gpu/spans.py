@@ -1,8 +1,8 @@
-"""This GPU schedule for NCHW stages images of any size in shared memory, as `shared` does for a known size.
+"""This GPU schedule for NCHW stages rows in shared memory, as `shared` does, but in wide copies at any width.
 
-A row of unknown width may begin at any alignment, but whole rows lie one after another. So a group copies the aligned
-vectors that cover its span of rows, and gathers its results in the same way. The host divides each size among the
-groups, and passes the `Division` to the kernel. Only rows that are too long for one group are copied one by one.
+A row of odd or unknown width may begin at any alignment, but whole rows lie one after another. So a group copies the
+aligned vectors that cover its span of rows, and gathers its results in the same way. Only rows that are too long for
+one group are copied one by one. A size-generic kernel gets each call's `Division` from the host.
 """
 
 from collections.abc import Iterator
@@ -42,11 +42,12 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
 
     name = "spans"
     summary = "each group stages a span of rows of any width in shared memory; each thread sums a tile"
+    any_size_penalty = 0.9
 
     @classmethod
     def unsupported_reason(cls, problem: Problem, target: GpuTarget) -> str | None:
-        if problem.rows.size is not None:
-            return "it is for size-generic 2-D layers"
+        if problem.rows.size is not None and (problem.cols.size or 0) * problem.itemsize % FULL_ALIGNMENT == 0:
+            return "it is for 2-D layers whose rows may begin at any alignment"
         if problem.is_elementwise:
             return "its loads reach into other groups' outputs, and a layer of one tap may run in place"
         if problem.fan_in > 1:
@@ -61,7 +62,7 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
         for (rows, columns, unroll), group in product(tiles, (64, 128, 256)):
             if 4 <= rows * columns <= 64:
                 # Enough planes to give each thread a tile at the least usual size, or, if weights are many, at another.
-                for sizes in (usual[0], usual[-2])[: 1 + (problem.taps > 25)]:
+                for sizes in usual[:: 3 if problem.taps > 25 else len(usual)]:
                     plane = ceil_div(sizes.out_height, rows) * ceil_div(sizes.out_width, columns)
                     planes = min(max(1, group // plane), problem.out_channels)
                     yield cls(problem, target, rows, columns, unroll, group, planes)
@@ -78,8 +79,9 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
     def copy_widths(self) -> tuple[int, int]:
         """Return the elements in each copy of the images, and of the weights."""
         problem, access = self.problem, self.problem.access
+        image = problem.channels * (problem.rows.size or 1) * (problem.cols.size or 1)
         return (
-            access_width(problem.itemsize, access.image_alignment or access.alignment, problem.channels),
+            access_width(problem.itemsize, access.image_alignment or access.alignment, image),
             access_width(ITEMSIZE[problem.weight_dtype], access.weight_alignment, problem.filters * problem.taps),
         )
 
@@ -88,7 +90,7 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
         rows, cols, vector = self.problem.rows, self.problem.cols, self.copy_widths[0]
         phases, outputs = self.tilings[0].spacing, self.group * self.rows * self.columns
         tiles, band = self.group // phases, self.rows * phases
-        width = max(self.columns, min(round(_WIDER * cols.nominal_outputs), tiles * self.columns))
+        width = max(self.columns, min(cols.outputs or round(_WIDER * cols.typical), tiles * self.columns))
         x = max(1, rows.reach(max(band, outputs // width))) * max(1, cols.reach(width))
         spare = 3 * vector  # for each row that is copied by itself
         x, y = x + max(1, rows.reach(band)) * spare, outputs + band * spare
@@ -133,7 +135,7 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
         warps = ceil_div(tiles, 32)
         busy = 32 * warps / self.group
         if self.unroll == 0:  # a warp goes through every filter row that any of its threads needs
-            share = min(problem.rows.taps, sizes.height) / counts.iterations
+            share = min(problem.rows.taps, ceil_div(sizes.height, problem.rows.dilation)) / counts.iterations
             loads, arithmetic = loads * share, arithmetic * share
         rows = min(problem.rows.reach(each.down * self.rows), sizes.height)
         columns = min(problem.cols.reach(each.across * self.columns), sizes.width)
@@ -142,12 +144,13 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
         moved, copies = elements * size, elements / self.room.vector / self.group
         # A pass that a bank conflict adds was measured to cost twice what the model takes a first one to.
         reads, writes = (2 * passes - 1 for passes in self.bank_passes(sizes, each, min(32, tiles)))
-        guarded = max(0, self.tilings[1].counts[0] - _PREDICATES) / self.tilings[1].counts[0]
+        places, guarded, _ = self.tilings[1].counts
+        lost_guards = max(0, guarded - _PREDICATES) / max(1, places) * loads
         return Usage(
             registers=registers,
             arithmetic=busy * arithmetic,
             loads=busy * (loads + stores + counts.weights_read) + 1.5 * copies,
-            overhead=busy * (3 * counts.rows_read + guarded * loads + stores) + 200 + 6 * copies,
+            overhead=busy * (3 * counts.rows_read + lost_guards + stores) + 200 + 6 * copies,
             cache_cycles=warps * (loads * reads + stores * writes + counts.weights_read) + 2 * moved / 128,
             sectors=moved / 32,
             round_trips=1.5,

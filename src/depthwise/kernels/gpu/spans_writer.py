@@ -1,6 +1,6 @@
 """Writes the kernel of the `spans` schedule."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -51,8 +51,11 @@ class SpansWriter(PlaneWriter):
     def __init__(self, recipe: "GpuSpans") -> None:
         super().__init__(recipe)
         k = self.k
-        self.each = Division[Int](*(k.let_index(name, k.integer(f"arg_{name}")) for name in Division._fields))
+        given: Sequence[Int] = [k.integer(f"arg_{name}") for name in Division._fields]
         self.reciprocals = {name: k.integer(f"arg_per_{name}") for name in DIVISORS}
+        if self.problem.rows.size is not None:
+            given = recipe.division(recipe.nominal_sizes(1))
+        self.each = Division[Int](*map(k.let_index, Division._fields, given))
         self.copier = Copier(k, recipe.target)
         self.inputs: dict[int, Name] = {}
 
@@ -100,6 +103,8 @@ class SpansWriter(PlaneWriter):
     def unflatten(self, flat: Int, **divisors: str) -> list[Int]:
         """Do as the builder's does with these fields of the `Division`, but multiply by their `reciprocal`."""
         k, coordinates = self.k, []
+        if self.problem.rows.size is not None:
+            return k.unflatten(flat, **{name: getattr(self.each, divisor) for name, divisor in divisors.items()})
         for name, divisor in divisors.items():
             packed = self.reciprocals[divisor]
             product = cast(as_expr(flat), "int64") * (packed & 0xFFFFFFFF)
@@ -150,7 +155,7 @@ class SpansWriter(PlaneWriter):
 
         top, height = clipped("row", *rows, tensor.height)
         left, width = clipped("column", *columns, tensor.width)
-        left = k.let("left", select(is_whole, 0, as_expr(left)))
+        left = k.let("left", select(is_whole, 0, as_expr(left, k.index)))
         start = k.let("span_start", channels[0] * tensor.pixels + top * tensor.width + left)
         whole = (channels[1] - channels[0]) * tensor.pixels + height * tensor.width
         length, runs = k.let("length", select(is_whole, whole, width)), k.let("runs", select(is_whole, 1, height))
