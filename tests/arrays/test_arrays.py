@@ -224,3 +224,10 @@ def test_writing_a_tensor_is_seen_by_autograd():
         case.convolve(x, w, bias, out=out)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.parametrize("side", [3, 64])
+def test_results_start_on_a_cache_line_and_large_ones_just_before_a_page(side):
+    y = dw.conv2d(np.ones((1, side, side, 16), np.float32), np.ones((3, 3, 16), np.float32), padding=1)
+    assert y.ctypes.data % 64 == 0 and y[0, 1, 1, -1] == 9 and y[0, -1, -1, -1] == 4
+    assert side == 3 or -y.ctypes.data % 4096 == 128

@@ -14,7 +14,10 @@ from depthwise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from depthwise.problem.arguments import Shape
 from depthwise.problem.layer import FULL_ALIGNMENT
 
-_CACHE_LINE = 64
+_CACHE_LINE, _PAGE = 64, 4096
+# The C library starts large arrays just past a page boundary. A result that began a line or two further into its page
+# would make a kernel's loads wait for its last stores, since CPUs first compare only the place in the page.
+_LARGE_BYTES, _BEFORE_PAGE = 64 << 10, 128
 # NumPy's C interface fixes the data pointer as the first field after the object header. Indexed by an
 # array's own address in words, this gives `array.ctypes.data` at a twentieth of the cost.
 _DATA_FIELDS: Any = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
@@ -36,12 +39,14 @@ def host_tensor(kind: Kind, array: Any, view: HostArray, name: str) -> Tensor:
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> tuple[HostArray, int]:
     """Return an array that starts on a cache line, so that no vector straddles two, and its address."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    block = _CACHE_LINE if nbytes < _LARGE_BYTES else _PAGE
     try:
-        storage = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+        storage = np.empty(nbytes + block, np.uint8)
     except MemoryError as error:
         raise OutOfMemoryError(f"there is no memory for a {dtype} array of shape {shape}") from error
     start = _address(storage)
-    skip = -start % _CACHE_LINE
+    skip = -(start + _BEFORE_PAGE) % block
     return np.ndarray(shape, dtype, storage, skip), start + skip
 
 

@@ -70,12 +70,12 @@ class CpuChannels(TunableRecipe[CpuTarget]):
         shares_rows = problem.is_plain and down.stride < down.span and down.dilation == 1 and down.nominal_outputs > 1
         shares_rows &= problem.plane_taps <= _TALL_TILE_TAPS
         # Under a filter of one column, only rows can share their inputs.
-        heights = (1,) if not shares_rows else (1, 2, 3) if across.taps > 1 else (1, 2, 3, 4, 6)
+        heights = (1,) if not shares_rows else (1, 2, 3, 4) if across.taps > 1 else (1, 2, 3, 4, 6)
         for lanes, rows in product((native, 2 * native), heights):
             registers = target.registers * native // lanes
             largest = min(registers - 2, 14) if rows == 1 else (registers - 1) // rows - 2
             lengths = tile_lengths(across, largest) if largest > 0 else []
-            for columns in lengths[: 3 if rows > 1 else 7 if problem.cols.outputs else 10]:
+            for columns in lengths[: 5 if rows > 1 else 7 if problem.cols.outputs else 10]:
                 plain = cls(problem, target, lanes, columns, 1, 0, 0, rows)
                 if rows > 1 and plain.invalid_reason():
                     continue
