@@ -33,6 +33,7 @@ _LOOPED_COLUMNS = (7, 8, 15, 16)
 _WIDER = 1.5
 # The guards of so many columns stay in registers.
 _PREDICATES = 5
+_LARGE_PLANE = 2000
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,14 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
         if self.tilings[0].spacing > self.group:
             return "a group needs a thread for each phase of the dilation"
         return self.limit_violation(self.shared_bytes) or super().invalid_reason()
+
+    @property
+    def penalty(self) -> float:
+        """Return what it was measured to gain on large planes, where the other schedules make narrow accesses."""
+        rows, cols = self.problem.rows, self.problem.cols
+        if (rows.outputs or 0) * (cols.outputs or 0) < _LARGE_PLANE or self.problem.is_lone:
+            return 1
+        return 0.8 if self.problem.itemsize == 2 else 0.92
 
     def division(self, sizes: Sizes) -> Division[int]:
         return divide(self.problem, self.room, sizes.height, sizes.width, sizes.out_height, sizes.out_width)
