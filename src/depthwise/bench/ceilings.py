@@ -20,14 +20,17 @@ from depthwise.runtimes.cpu import threads
 from depthwise.target import CpuTarget, GpuTarget, Target
 
 _ROUNDS = 7
-_GPU_COPY_BYTES, _CPU_COPY_BYTES = 1 << 30, 1 << 26
+# So many copies in rotation, each of so many bytes. NVIDIA's OpenGL ES is slower on one large copy than on small ones.
+_GPU_COPIES, _CPU_COPIES = ((1, 1 << 30), (2, 200 << 20)), ((1, 1 << 26),)
 _LINES_PER_ITEM = 10
 
 
-def _best_seconds(runtime: Runtime, call: Callable[[], object]) -> float:
+def _best_seconds(runtime: Runtime, calls: list[Callable[[], object]]) -> float:
+    """Return the least time of one call. A device goes through the calls in turn, and a CPU has only one."""
+    call = calls[0]
     call()
     if isinstance(runtime, DeviceRuntime):
-        return min(runtime.time([call] * 3) for _ in range(_ROUNDS))
+        return min(runtime.time(calls * 3) for _ in range(_ROUNDS))
 
     def mean(repeats: int) -> float:
         start = time.perf_counter()
@@ -39,25 +42,32 @@ def _best_seconds(runtime: Runtime, call: Callable[[], object]) -> float:
     return min(mean(repeats) for _ in range(_ROUNDS))
 
 
-def _seconds(probe: Recipe[Target], work: int, runtime: Runtime, **nbytes: int) -> float:
+def _seconds(probe: Recipe[Target], work: int, runtime: Runtime, turns: int = 1, **nbytes: int) -> float:
     stream = runtime.default_stream
-    tensors = [device_arrays.allocate(runtime, (size // 4,), "float32", stream) for size in nbytes.values()]
-    if tensors[0].host is not None:  # untouched pages would all be one page of zeros
-        tensors[0].host[...] = np.float32(1)
+    rotation = [
+        [device_arrays.allocate(runtime, (size // 4,), "float32", stream) for size in nbytes.values()]
+        for _ in range(turns)
+    ]
+    if (source := rotation[0][0].host) is not None:  # untouched pages would all be one page of zeros
+        source[...] = np.float32(1)
     buffers = [Buffer(name, "output", size, FULL_ALIGNMENT) for name, size in nbytes.items()]
-    runner = runtime.prepare(lower.single(probe, work, buffers, runtime), {})
-    return _best_seconds(runtime, functools.partial(runner.run, stream, *(each.address for each in tensors)))
+    run = runtime.prepare(lower.single(probe, work, buffers, runtime), {}).run
+    return _best_seconds(
+        runtime, [functools.partial(run, stream, *(each.address for each in turn)) for turn in rotation]
+    )
 
 
 @functools.cache
 def _copy_bandwidth(device: str) -> float:
-    """Return the bytes read plus the bytes written a second, by a copy that no cache holds."""
+    """Return the bytes read plus the bytes written a second, by the fastest copy that no cache holds."""
     runtime = runtimes.get(device)
     assert isinstance(runtime.target, GpuTarget)
-    probe, nbytes = probes.CopyProbe(runtime.target), _GPU_COPY_BYTES if runtime.device.is_gpu else _CPU_COPY_BYTES
-    work = min(nbytes, 2 * (split.limit(runtime.target) or nbytes)) // probe.bytes_per_item
-    moved = work * probe.bytes_per_item
-    return moved / _seconds(probe, work, runtime, source=moved // 2, destination=moved // 2)
+    probe, rates = probes.CopyProbe(runtime.target), []
+    for turns, nbytes in _GPU_COPIES if runtime.device.is_gpu else _CPU_COPIES:
+        work = min(nbytes, 2 * (split.limit(runtime.target) or nbytes)) // probe.bytes_per_item
+        moved = work * probe.bytes_per_item
+        rates.append(moved / _seconds(probe, work, runtime, turns, source=moved // 2, destination=moved // 2))
+    return max(rates)
 
 
 def memory_seconds(device: str, read: int, written: int) -> float:
