@@ -51,6 +51,8 @@ class Rates:
     ring: float = 8  # the same for a volume's, once they come from main memory
     parted: float = 0  # for each output line, where threads take different channels and fetch each other's lines
     idle: float = 0  # the items' worth of time for which a thread waits at the end
+    odd: float = 0  # and more, where two threads cannot have as many items each
+    restaged: float = 0  # the further times that the weights are staged, if every thread needs them all
 
 
 _AVX512_RATES = Rates(
@@ -132,7 +134,7 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
     # The items of work for one block in one slice.
     items = recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
-    stagings = recipe.bands(rows.nominal_outputs)[0] * recipe.slabs(slices)[0] if blocks > 1 else 1
+    stagings = recipe.bands(rows.nominal_outputs)[0] * recipe.slabs(slices)[0] if blocks > 1 else 1 + rates.restaged
     if recipe.has_ring:
         stagings = items
     cycles += stagings * recipe.stage_weights * recipe.vectors * problem.taps * width * gather * rates.copy_weight
@@ -152,7 +154,8 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
     cycles += moved / CACHE_LINE * scatter * min(distance, math.sqrt(distance), 3)
     if blocks > 1 and not problem.is_volume:
         cycles += rates.parted * problem.outputs_per_image * problem.itemsize / CACHE_LINE
-    return float(cycles * (1 + rates.idle / (blocks * slices * items)))
+    items *= blocks * slices
+    return float(cycles * (1 + (rates.idle + rates.odd * (items % 2)) / items))
 
 
 def _miss_cycles(recipe: "CpuChannels", inputs: int, share: float, rates: Rates) -> float:

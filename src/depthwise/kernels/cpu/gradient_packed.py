@@ -61,7 +61,6 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        rows, cols, registers = problem.rows, problem.cols, target.registers
         native = target.sums_per_vector(problem.dtype)
         lanes = min(native, 1 << (problem.filters.bit_length() - 1))
         while problem.is_volume and lanes > 1:  # narrower vectors make room for all the slices of a large filter
@@ -70,6 +69,15 @@ class CpuGradientPacked(GradientRecipe[CpuTarget]):
             lanes //= 2
         vectors = ceil_div(problem.filters, lanes)
         blocks = {even_splits(vectors, most)[0] for most in (2, 4, 8)} if problem.layout == "NHWC" else {1}
+        # A large filter may leave room for just one vector, or for a narrower one.
+        for width, counts in [(lanes, blocks), *((lanes >> halvings, {1}) for halvings in range(lanes.bit_length()))]:
+            if fitting := [each for each in cls.tiles(problem, target, width, counts) if not each.invalid_reason()]:
+                return iter(fitting)
+        return iter(())
+
+    @classmethod
+    def tiles(cls, problem: Problem, target: CpuTarget, lanes: int, blocks: set[int]) -> Iterator[Self]:
+        rows, cols, registers = problem.rows, problem.cols, target.registers
         for tap_columns in even_splits(cols.taps, registers * 2 // 3)[:2]:
             for tap_rows in even_splits(rows.taps, registers * 3 // 4 // tap_columns)[:3]:
                 taps = tap_rows * tap_columns
