@@ -20,7 +20,7 @@ def draw(axes, title, speedups, color):
     bars = axes.barh(list(speedups), [float(each.rstrip("×")) for each in speedups.values()], color=color)
     axes.bar_label(bars, speedups.values(), padding=3)
     axes.axvline(1, color="gray", linewidth=1)
-    axes.set(title=title, xlim=(0, 6))
+    axes.set(title=title, xlim=(0, 7.5))
     axes.margins(y=0.02)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -28,7 +28,7 @@ def draw(axes, title, speedups, color):
 
 def main():
     page = Path(sys.argv[1]).read_text("utf-8")
-    steps = {f"{row[0]}, batch {row[1].rstrip('†')}": row[4] for row in rows_after(page, "### Whole steps")}
+    steps = {f"{row[0]}, batch {row[1]}": row[4] for row in rows_after(page, "### Whole steps")}
     models = {f"{row[0]} ({row[1]})": row[3] for row in rows_after(page, "### Whole models") if row[0] != "Mean"}
     plt.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "depthwise"})
     shares = [len(steps), len(models)]

@@ -17,6 +17,7 @@ from depthwise.engine import dispatch, split
 from depthwise.kernels import recipes_for
 from depthwise.kernels.cpu import tiles
 from depthwise.kernels.gpu import stacked
+from depthwise.selection import heuristics
 
 SEEDS = 6
 
@@ -206,3 +207,14 @@ def test_planning_lists_no_band_that_is_far_too_large(monkeypatch):
     monkeypatch.setattr(stacked, "_band", lambda *axes: pytest.fail("a million terms would be listed"))
     case = Case((1200, 1), taps=(1199, 1), padding=((599, 599), (0, 0)), layout="NCHW", dtype="float16")
     assert "too many products" in stacked.GpuStacked.unsupported_reason(trials.layer_of(case).problem, HOPPER)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("taps", [27, 31, 51])
+def test_a_cpu_sums_a_large_filters_gradient_in_vectors(layout, taps):
+    case = Case((20, 20), 32, (taps, taps), batch=1, padding=((taps // 2,) * 2,) * 2, layout=layout)
+    widest = replace(trials.TARGETS["cpu"], vector_bytes=64, registers=32)
+    assert heuristics.choose(trials.layer_of(case, "weight_gradient").problem, widest).name == "packed"
+    (x, w, _), grad = case.operands(), case.normal(trials.layer_of(case).out_shape)
+    gradients = case.weight_gradient(x, grad, w.shape, bias=True)
+    case.check_weight_gradients(gradients, case.expected_weight_gradients(x, grad), grad)

@@ -52,39 +52,43 @@ class Rates:
     parted: float = 0  # for each output line, where threads take different channels and fetch each other's lines
     idle: float = 0  # the items' worth of time for which a thread waits at the end
     odd: float = 0  # and more, where two threads cannot have as many items each
+    lone_line: float = 0  # for each line of input or output that is fetched without its neighbour
     restaged: float = 0  # the further times that the weights are staged, if every thread needs them all
 
 
 _AVX512_RATES = Rates(
-    load=0.553,
-    latency=0.679,
-    blend=0.933,
-    row=1.94,
-    shared_row=0.00863,
-    overhang=0.318,
-    tile=0.0487,
-    block=4.35,
-    miss=0.668,
-    crowding=0.707,
-    conflict=1.02,
-    weight_conflict=0.298,
-    store_conflict=2.23,
-    sets=0.529,
-    copy=7.49,
-    copy_vector=0.535,
-    copy_weight=0.312,
-    stream=0.0356,
-    tall=0.32,
-    apart=0.0243,
-    run=1.21,
-    page=0.105,
-    straddle=0.627,
-    far_input=0.152,
-    slice=0.157,
-    halo=0.591,
-    ring=4.81,
-    parted=1.11,
-    idle=0.0356,
+    load=0.48,
+    latency=0.867,
+    blend=1.18,
+    row=2.8,
+    shared_row=0.00866,
+    overhang=0.202,
+    tile=0.047,
+    block=12,
+    miss=0.731,
+    crowding=0.855,
+    conflict=0.76,
+    weight_conflict=0.194,
+    store_conflict=5.55,
+    sets=0.392,
+    copy=4.75,
+    copy_vector=0.259,
+    copy_weight=0.21,
+    stream=0.0352,
+    tall=0.298,
+    apart=0.0286,
+    run=1.04,
+    page=0.0668,
+    straddle=0.561,
+    far_input=0.246,
+    slice=0.227,
+    halo=4.46,
+    ring=1.8,
+    parted=0.2,
+    idle=0.046,
+    odd=0.11,
+    lone_line=0.233,
+    restaged=0.208,
 )
 
 
@@ -131,6 +135,8 @@ def cycles(recipe: "CpuChannels", rates: Rates) -> float:
         read = tiles * rows.products_inside() * problem.depth.mean_taps * fill * share * inputs * lines
         cycles += read * far * (rates.slice if problem.is_volume else rates.far_input)
     blocks = ceil_div(recipe.vectors, recipe.block)
+    if lines <= 1 and blocks > 1 and not recipe.strip:
+        cycles += rates.lone_line * moved / CACHE_LINE
     cycles += blocks * slices * rows.nominal_outputs * rates.block * across / recipe.rows
     # The items of work for one block in one slice.
     items = recipe.strips(rows.nominal_outputs) * ceil_div(walk.tiles, recipe.segment_tiles)
