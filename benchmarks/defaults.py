@@ -2,7 +2,7 @@
 
     python benchmarks/defaults.py cuda --dtype float32 bfloat16 --budget 10
 
-No cost model may be fitted to the `held_out` or `held_out_2` layers.
+Fit no cost model to the `held_out` sets. The GPU's for NHWC has seen `held_out`, so judge that one on `held_out_2`.
 """
 
 import argparse

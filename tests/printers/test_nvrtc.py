@@ -54,11 +54,18 @@ def _assert_compiles(nvrtc, kernel, capability):
     assert nvrtc.compile_source(source, capability).startswith(b"\x7fELF")
 
 
+def _has(capability, name):
+    """The asynchronous copies of `spans` came with capability 8.0."""
+    return capability >= 80 or name != "spans"
+
+
 def _samples():
     """The forward call meets every GPU and type by default, and the other jobs a few of them."""
     named = [(job, name) for job in trials.JOBS for name in trials.schedules(HOPPER, job)]
     for turn, ((job, name), capability, dtype) in enumerate(itertools.product(named, GPUS, DTYPES)):
-        if not trials.needs_tensor_cores(name, job) or (capability >= 80 and dtype.endswith("16")):
+        if _has(capability, name) and (
+            not trials.needs_tensor_cores(name, job) or (capability >= 80 and dtype.endswith("16"))
+        ):
             is_sampled = (
                 job == "forward" or turn % 17 == 0 or (job, capability, dtype) == ("weight_gradient", 90, "bfloat16")
             )
@@ -85,8 +92,10 @@ def test_fused_operations_compile(nvrtc, job, name, chain):
     _assert_compiles(nvrtc, fused_trials.find(_target(90), job, name, chain, "plain", 1)[1].build(), 90)
 
 
-@pytest.mark.parametrize("capability", GPUS)
-@pytest.mark.parametrize("name", trials.schedules(HOPPER, "quantized"))
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    [each for each in itertools.product(GPUS, trials.schedules(HOPPER, "quantized")) if _has(*each)],
+)
 def test_8_bit_schedule_compiles(nvrtc, capability, name):
     """Each GPU meets another method of scaling."""
     target, rng = _target(capability), random.Random(f"{capability} {name}")

@@ -181,6 +181,8 @@ def needs_tensor_cores(name, job="forward"):
 def skip_without_tensor_cores(target, name, job="forward"):
     if not isinstance(target, CpuTarget) and not target.matrix_products and needs_tensor_cores(name, job):
         pytest.skip("this GPU has no tensor cores that the schedule can use")
+    if not isinstance(target, CpuTarget) and not target.async_copy and name == "spans":
+        pytest.skip("this GPU has no asynchronous copies")
     if not isinstance(target, CpuTarget) and not target.dot_products and name == "dots":
         pytest.skip("this GPU has no dot-product instructions that the schedule can use")
 
