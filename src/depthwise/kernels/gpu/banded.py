@@ -5,7 +5,7 @@
 A warp takes 16 output rows m of one channel, drawn from several images so that small maps fill
 them. T is cut into 8×8 blocks; those off the band are skipped, and the rest depend only on their
 distance from the diagonal, so they are read from one small table of tap pairs. A row in the padding
-is read from a row of zeros. `banded_writer.py` writes the products, and `banded_staging.py` moves the data.
+is read from a row of zeros. `banded_writer.py` writes the products, and `banded_staging_writer.py` the copies.
 
 In a volume the 16 rows come from adjacent slices, and the filter's rows are counted through all its slices.
 """

@@ -30,7 +30,8 @@ from depthwise.ir import (
 from depthwise.kernels.common.accessors import lanes_of
 from depthwise.kernels.common.non_finite import probed
 from depthwise.kernels.common.windows import meets_tap, taps_inside
-from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Band, StagingWriter
+from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Band
+from depthwise.kernels.gpu.banded_staging_writer import StagingWriter
 from depthwise.kernels.gpu.memory import Copier, HoldingCopier
 
 if TYPE_CHECKING:

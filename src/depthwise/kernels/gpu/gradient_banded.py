@@ -40,7 +40,8 @@ from depthwise.ir import (
 from depthwise.kernels.common.builders import GradientBuilder
 from depthwise.kernels.common.non_finite import add_tap_terms
 from depthwise.kernels.common.windows import taps_inside
-from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging, StagingWriter, locate_stack
+from depthwise.kernels.gpu.banded_staging import BLOCK, TILE_ROWS, Staging
+from depthwise.kernels.gpu.banded_staging_writer import StagingWriter, locate_stack
 from depthwise.kernels.gpu.cost import Usage, no_tensor_cores_reason
 from depthwise.kernels.gpu.gradients import GpuGradientRecipe, each_iteration, register_budget
 from depthwise.kernels.gpu.memory import Copier

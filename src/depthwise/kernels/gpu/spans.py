@@ -33,6 +33,7 @@ _LOOPED_COLUMNS = (7, 8, 15, 16)
 _WIDER = 1.5
 # The guards of so many columns stay in registers.
 _PREDICATES = 5
+# From so many outputs in a plane, it was measured to beat the other schedules.
 _LARGE_PLANE = 2000
 
 
@@ -63,7 +64,7 @@ class GpuSpans(SizeAwareRecipe, PlaneRecipe):
         for (rows, columns, unroll), group in product(tiles, (64, 128, 256)):
             if 4 <= rows * columns <= 64:
                 # Enough planes to give each thread a tile at the least usual size, or, if weights are many, at another.
-                for sizes in usual[:: 3 if problem.taps > 25 else len(usual)]:
+                for sizes in usual[::3] if problem.taps > 25 else usual[:1]:
                     plane = ceil_div(sizes.out_height, rows) * ceil_div(sizes.out_width, columns)
                     planes = min(max(1, group // plane), problem.out_channels)
                     yield cls(problem, target, rows, columns, unroll, group, planes)
